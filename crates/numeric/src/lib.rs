@@ -1,0 +1,1 @@
+//! Element types, operators, reduction loops and exact test data.

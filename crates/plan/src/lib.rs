@@ -1,0 +1,1 @@
+//! The step language, the algorithms, their selection and their checker.

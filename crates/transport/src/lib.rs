@@ -1,0 +1,1 @@
+//! Rendezvous, liveness and shared memory.

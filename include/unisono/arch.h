@@ -1,0 +1,30 @@
+// The few operations that differ between device architectures, and the types that they share.
+#pragma once
+
+namespace unisono {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+
+// What one lane moves in one access.
+struct alignas(16) Vector {
+  u32 word[4];
+};
+
+struct FloatPair {
+  float low, high;
+};
+
+}  // namespace unisono
+
+#if defined(UNISONO_SIMULATOR)
+#include "unisono/arch/simulator.h"
+#else
+#include "unisono/arch/cuda.h"
+#endif
