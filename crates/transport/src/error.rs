@@ -1,0 +1,130 @@
+//! The error type of the whole library.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use serde::{Deserialize, Serialize};
+
+/// The result of a call that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What sort of thing went wrong, for callers that react to some failures and not to others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument is wrong in itself, such as a root that is not a rank.
+    InvalidArgument,
+    /// The calls do not fit together, such as ranks that disagree on a count.
+    InvalidUsage,
+    /// Another rank failed, was aborted, died or left too early.
+    Remote,
+    /// Another rank did not arrive in time.
+    Timeout,
+    /// This rank's communicator was aborted.
+    Aborted,
+    /// The operating system refused something, such as memory or a file descriptor.
+    System,
+    /// A GPU, its driver or its compiler failed or is missing.
+    Device,
+    /// A bug in this library.
+    Internal,
+}
+
+/// A failure: its kind, a message that says what happened and what to do next, and the rank at fault.
+///
+/// `Display` prints the message. Cloning is cheap.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    rank: Option<usize>,
+}
+
+impl Error {
+    /// An error that blames no rank.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, message: message.into(), rank: None }))
+    }
+
+    /// A [`ErrorKind::System`] error that reads "`doing` failed: cause", and names the resource if one ran out.
+    #[cold]
+    pub fn system(doing: &str, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        let advice = match cause.raw_os_error() {
+            Some(libc::EMFILE | libc::ETOOMANYREFS) => {
+                "; file descriptors ran out: raise the limit with `ulimit -n`"
+            }
+            Some(libc::ENFILE) => "; the machine's file descriptors ran out: raise fs.file-max",
+            Some(libc::ENOMEM | libc::ENOBUFS) => {
+                "; memory ran out: use fewer ranks or smaller buffers, or raise the memory limit"
+            }
+            Some(libc::ENOSPC | libc::EDQUOT) => "; disk space ran out: free some",
+            Some(libc::EAGAIN) => "; threads or lockable memory ran out: see `ulimit -u` and `ulimit -l`",
+            _ => "",
+        };
+        Self::new(ErrorKind::System, format!("{doing} failed: {cause}{advice}"))
+    }
+
+    /// The same error with `rank` as the rank at fault.
+    #[must_use]
+    pub fn blaming(mut self, rank: usize) -> Self {
+        Arc::make_mut(&mut self.0).rank = Some(rank);
+        self
+    }
+
+    /// What sort of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The rank at fault, where one is known.
+    pub fn rank(&self) -> Option<usize> {
+        self.0.rank
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { kind, message, rank } = &*self.0;
+        formatter
+            .debug_struct("Error")
+            .field("kind", kind)
+            .field("message", message)
+            .field("rank", rank)
+            .finish()
+    }
+}
+
+impl std::error::Error for Error {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_result_is_one_pointer_wide() {
+        assert_eq!(size_of::<Result<()>>(), size_of::<usize>());
+    }
+
+    #[test]
+    fn system_errors_name_the_resource() {
+        for (code, resource) in [
+            (libc::EMFILE, "descriptors ran"),
+            (libc::ENOMEM, "memory ran"),
+            (libc::ENOSPC, "disk space ran"),
+        ] {
+            let error = Error::system("opening", io::Error::from_raw_os_error(code));
+            assert!(error.to_string().contains(resource), "{error}");
+        }
+    }
+}
