@@ -1,1 +1,4 @@
 //! Runs plans on a GPU.
+
+pub mod compiler;
+pub mod driver;

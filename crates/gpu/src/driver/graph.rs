@@ -1,0 +1,111 @@
+//! Captures a stream's work in a graph, and ties resources to the graph's life.
+
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::null_mut;
+
+use unisono_transport::Result;
+
+use super::cuda::{self, Handle, call};
+use super::{Gpu, Stream, device_error};
+
+/// A capture in progress. It is of no use once that has ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Capture {
+    /// Unique in the process, and the same on every stream that has joined the capture.
+    pub id: u64,
+    graph: Handle,
+}
+
+/// Captured work that is ready to replay.
+#[derive(Debug)]
+pub struct Graph {
+    gpu: Gpu,
+    executable: Handle,
+}
+
+impl Gpu {
+    /// The capture that the stream is part of, if any.
+    #[inline]
+    pub fn capture(&self, stream: Stream) -> Result<Option<Capture>> {
+        let _entered = self.enter()?;
+        let (mut status, mut id, mut graph) = (0, 0, Handle::default());
+        // SAFETY: the stream is alive, and the outputs are live or null.
+        unsafe {
+            call!(
+                self.api(),
+                cuStreamGetCaptureInfo_v2(stream.0, &mut status, &mut id, &mut graph, null_mut(), null_mut())
+            )
+        }?;
+        match status {
+            cuda::CAPTURE_STATUS_NONE => Ok(None),
+            cuda::CAPTURE_STATUS_ACTIVE => Ok(Some(Capture { id, graph })),
+            _ => {
+                Err(device_error("an earlier error invalidated the stream's capture; end it and start again"))
+            }
+        }
+    }
+
+    /// Starts a capture, which restricts only this thread, and which this thread must end.
+    pub fn begin_capture(&self, stream: Stream) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: the stream is alive.
+        unsafe { call!(self.api(), cuStreamBeginCapture_v2(stream.0, cuda::CAPTURE_MODE_THREAD_LOCAL)) }
+    }
+
+    /// Ends a capture, and queues the graph's upload so that its first replay is as fast as the rest.
+    pub fn end_capture(&self, stream: Stream) -> Result<Graph> {
+        let (api, _entered) = (self.api(), self.enter_relaxed()?);
+        let (mut captured, mut executable) = (Handle::default(), Handle::default());
+        // SAFETY: the stream is alive, the outputs are live, and the executable does not need its graph.
+        unsafe {
+            call!(api, cuStreamEndCapture(stream.0, &mut captured))?;
+            let instantiated = call!(api, cuGraphInstantiateWithFlags(&mut executable, captured, 0));
+            (api.cuGraphDestroy)(captured);
+            instantiated?;
+        }
+        let graph = Graph { gpu: self.clone(), executable };
+        // SAFETY: both handles are alive.
+        unsafe { call!(api, cuGraphUpload(executable, stream.0)) }?;
+        Ok(graph)
+    }
+
+    /// Keeps `resource` until the captured graph, its executables and their replays are all gone.
+    ///
+    /// It is then dropped on a thread of the driver's, where it must neither call the driver nor block.
+    pub fn keep_alive(&self, capture: &Capture, resource: Box<dyn Send>) -> Result<()> {
+        unsafe extern "C" fn destroy(resource: *mut c_void) {
+            // SAFETY: this is the box that `keep_alive` leaked, and it is destroyed once.
+            let resource = unsafe { Box::from_raw(resource.cast::<Box<dyn Send>>()) };
+            let _ = catch_unwind(AssertUnwindSafe(|| drop(resource)));
+        }
+
+        let (api, _entered) = (self.api(), self.enter_relaxed()?);
+        let resource = Box::into_raw(Box::new(resource)).cast();
+        let (mut object, flags) = (Handle::default(), cuda::USER_OBJECT_NO_DESTRUCTOR_SYNC);
+        // SAFETY: the box passes to the object, and the object to the graph; each failure frees what is left.
+        unsafe {
+            call!(api, cuUserObjectCreate(&mut object, resource, destroy, 1, flags))
+                .inspect_err(|_| destroy(resource))?;
+            call!(api, cuGraphRetainUserObject(capture.graph, object, 1, cuda::USER_OBJECT_MOVE))
+                .inspect_err(|_| _ = (api.cuUserObjectRelease)(object, 1))
+        }
+    }
+}
+
+impl Graph {
+    /// Queues one replay.
+    pub fn launch(&self, stream: Stream) -> Result<()> {
+        let _entered = self.gpu.enter()?;
+        // SAFETY: both handles are alive.
+        unsafe { call!(self.gpu.api(), cuGraphLaunch(self.executable, stream.0)) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        let Ok(_entered) = self.gpu.enter_relaxed() else { return };
+        // SAFETY: the executable is ours, and the driver lets queued replays finish.
+        unsafe { (self.gpu.api().cuGraphExecDestroy)(self.executable) };
+    }
+}

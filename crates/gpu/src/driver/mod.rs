@@ -1,0 +1,44 @@
+//! The GPU driver, opened at run time and wrapped under names that belong to no vendor.
+//!
+//! Every wrapper makes its GPU's context current for the length of the call, so the caller's current device
+//! never matters. Calls that a stream capture elsewhere would forbid run in relaxed capture mode.
+
+mod cuda;
+mod device;
+mod event;
+mod graph;
+mod memory;
+mod module;
+mod pinned;
+mod sharing;
+mod stream;
+
+pub(crate) use cuda::identity;
+pub use device::{Gpu, Guard, Info};
+pub use event::Event;
+pub use graph::{Capture, Graph};
+pub use memory::{DeviceMemory, Located};
+pub use module::{Kernel, Launch, Module};
+pub use pinned::{PinnedMemory, Pinning};
+pub use sharing::{Export, Imported};
+pub use stream::{MemoryOperation, OwnedStream, Stream};
+
+use std::ffi::{CStr, OsStr, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use unisono_transport::{Error, ErrorKind};
+
+pub(crate) fn device_error(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Device, message.into())
+}
+
+/// The file from which the code at `address` was loaded.
+pub(crate) fn library_containing(address: *const c_void) -> Option<PathBuf> {
+    // SAFETY: `Dl_info` may be all zeros, `dladdr` takes any address, and the name is a C string.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        let found = libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null();
+        found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
+    }
+}

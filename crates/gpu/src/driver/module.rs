@@ -1,0 +1,110 @@
+//! Loads compiled kernels and launches them.
+
+use std::ffi::CString;
+
+use bytemuck::Pod;
+use unisono_transport::Result;
+
+use super::cuda::{self, Handle, call};
+use super::{Gpu, Stream, device_error};
+
+/// Compiled code on one GPU. It is never unloaded, since that would wait for running kernels.
+#[derive(Debug)]
+pub struct Module {
+    gpu: Gpu,
+    handle: Handle,
+}
+
+/// A kernel of a loaded module.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    handle: Handle,
+    registers: u32,
+}
+
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Launch {
+    /// Blocks in the grid.
+    pub blocks: u32,
+    /// Threads in each block.
+    pub threads: u32,
+    /// Lets it start before the previous kernel has ended, where the GPU can. It must then call
+    /// `arch::await_previous_kernel` before it touches memory.
+    pub overlap: bool,
+}
+
+impl Module {
+    /// Loads what [`crate::compiler::build`] made. This waits for the GPU's running kernels.
+    pub fn load(gpu: &Gpu, image: &[u8]) -> Result<Self> {
+        let _entered = gpu.enter_relaxed()?;
+        // The driver may read the image again when it loads a kernel lazily, and expects it aligned.
+        let mut kept = vec![0u64; image.len() / 8 + 8];
+        bytemuck::cast_slice_mut(&mut kept)[..image.len()].copy_from_slice(image);
+        let mut handle = Handle::default();
+        // SAFETY: the output is a live handle, and the image states its own length.
+        unsafe { call!(gpu.api(), cuModuleLoadData(&mut handle, kept.as_ptr().cast())) }?;
+        kept.leak();
+        Ok(Self { gpu: gpu.clone(), handle })
+    }
+
+    /// Finds a kernel and finishes loading it, so that its first launch does not wait for other kernels.
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+        let (api, _entered) = (self.gpu.api(), self.gpu.enter_relaxed()?);
+        let symbol = CString::new(name).map_err(|_| device_error(format!("{name:?} is no kernel's name")))?;
+        let (mut handle, mut registers) = (Handle::default(), 0);
+        // SAFETY: the module is never unloaded, the name is a C string, and the outputs are live.
+        unsafe {
+            let found = (api.cuModuleGetFunction)(&mut handle, self.handle, symbol.as_ptr());
+            api.check(&format!("cuModuleGetFunction for {name}"), found)?;
+            if let Some(load) = api.cuFuncLoad {
+                api.check("cuFuncLoad", load(handle))?;
+            }
+            call!(api, cuFuncGetAttribute(&mut registers, cuda::FUNCTION_NUM_REGS, handle))?;
+        }
+        Ok(Kernel { handle, registers: registers as u32 })
+    }
+}
+
+impl Kernel {
+    /// How many registers each thread uses.
+    pub fn registers(&self) -> u32 {
+        self.registers
+    }
+}
+
+impl Gpu {
+    /// Queues a kernel.
+    ///
+    /// # Safety
+    /// `A` must have the layout of the kernel's one parameter, and the memory that the kernel touches must
+    /// stay valid until it has run.
+    #[inline]
+    pub unsafe fn launch<A: Pod>(
+        &self,
+        kernel: Kernel,
+        stream: Stream,
+        launch: Launch,
+        args: &A,
+    ) -> Result<()> {
+        static OVERLAP: cuda::LaunchAttribute = cuda::LaunchAttribute {
+            id: cuda::LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION,
+            padding: 0,
+            value: [1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0],
+        };
+        let _entered = self.enter()?;
+        let config = cuda::LaunchConfig {
+            grid: [launch.blocks, 1, 1],
+            block: [launch.threads, 1, 1],
+            shared_bytes: 0,
+            stream: stream.0,
+            attributes: &OVERLAP,
+            attribute_count: (launch.overlap && self.info().architecture >= 90).into(),
+        };
+        let parameters = [std::ptr::from_ref(args).cast()];
+        // SAFETY: the caller vouches for the parameter, which the driver copies before it returns.
+        unsafe {
+            call!(self.api(), cuLaunchKernelEx(&config, kernel.handle, parameters.as_ptr(), std::ptr::null()))
+        }
+    }
+}

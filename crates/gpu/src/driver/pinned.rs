@@ -1,0 +1,123 @@
+//! Host memory that kernels can read and write.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use unisono_transport::Result;
+
+use super::cuda::{self, call};
+use super::{Gpu, device_error};
+
+const SMALLEST_BLOCK: usize = 4096;
+
+#[derive(Clone, Copy, Debug)]
+struct Block {
+    host: usize,
+    address: u64,
+    capacity: usize,
+}
+
+/// Freeing pinned memory waits for every running kernel, so blocks are kept for the next user instead.
+fn spare_blocks() -> MutexGuard<'static, Vec<Block>> {
+    static SPARE: Mutex<Vec<Block>> = Mutex::new(Vec::new());
+    SPARE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn device_address(gpu: &Gpu, host: *mut u8) -> Result<u64> {
+    let mut address = 0;
+    // SAFETY: the output is a live integer, and `host` is only looked up.
+    unsafe { call!(gpu.api(), cuMemHostGetDevicePointer_v2(&mut address, host, 0)) }?;
+    Ok(address)
+}
+
+/// Zeroed host memory that every GPU can reach. It is reused once dropped, so no kernel may outlast it.
+#[derive(Debug)]
+pub struct PinnedMemory {
+    block: Block,
+    bytes: usize,
+}
+
+impl PinnedMemory {
+    /// Takes a block from the process's pool, or adds one to it.
+    pub fn allocate(gpu: &Gpu, bytes: usize) -> Result<Self> {
+        let capacity = (bytes.max(SMALLEST_BLOCK).checked_next_power_of_two())
+            .ok_or_else(|| device_error(format!("out of memory: cannot pin {bytes} bytes")))?;
+        let reused = {
+            let mut spare = spare_blocks();
+            spare.iter().position(|block| block.capacity == capacity).map(|index| spare.swap_remove(index))
+        };
+        let block = reused.map_or_else(|| Self::new_block(gpu, capacity), Ok)?;
+        // SAFETY: the block is ours alone, and holds at least `bytes`.
+        unsafe { (block.host as *mut u8).write_bytes(0, bytes) };
+        Ok(Self { block, bytes })
+    }
+
+    fn new_block(gpu: &Gpu, capacity: usize) -> Result<Block> {
+        let _entered = gpu.enter_relaxed()?;
+        let mut host = std::ptr::null_mut();
+        // SAFETY: the output is a live pointer.
+        unsafe { call!(gpu.api(), cuMemHostAlloc(&mut host, capacity, cuda::HOST_PORTABLE_AND_MAPPED)) }?;
+        Ok(Block { host: host as usize, address: device_address(gpu, host)?, capacity })
+    }
+
+    /// Where the CPU finds it.
+    pub fn host(&self) -> *mut u8 {
+        self.block.host as *mut u8
+    }
+
+    /// Where kernels find it.
+    pub fn address(&self) -> u64 {
+        self.block.address
+    }
+
+    /// The size that was asked for.
+    pub fn len(&self) -> usize {
+        self.bytes
+    }
+
+    /// Whether no bytes were asked for.
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+}
+
+impl Drop for PinnedMemory {
+    fn drop(&mut self) {
+        spare_blocks().push(self.block);
+    }
+}
+
+/// Keeps existing host memory within every GPU's reach. A range can be pinned once in a process.
+#[derive(Debug)]
+pub struct Pinning {
+    gpu: Gpu,
+    host: usize,
+    address: u64,
+}
+
+impl Pinning {
+    /// Pins `bytes` at `host`.
+    ///
+    /// # Safety
+    /// The range must stay mapped and writable until this is dropped.
+    pub unsafe fn new(gpu: &Gpu, host: *mut u8, bytes: usize) -> Result<Self> {
+        let _entered = gpu.enter_relaxed()?;
+        // SAFETY: the caller vouches for the range.
+        unsafe { call!(gpu.api(), cuMemHostRegister_v2(host, bytes, cuda::HOST_PORTABLE_AND_MAPPED)) }?;
+        let mut pinning = Self { gpu: gpu.clone(), host: host as usize, address: 0 };
+        pinning.address = device_address(gpu, host)?;
+        Ok(pinning)
+    }
+
+    /// Where kernels find it.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Pinning {
+    fn drop(&mut self) {
+        let Ok(_entered) = self.gpu.enter_relaxed() else { return };
+        // SAFETY: `new` registered this range, and it is still mapped.
+        unsafe { (self.gpu.api().cuMemHostUnregister)(self.host as *mut u8) };
+    }
+}
