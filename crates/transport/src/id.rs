@@ -6,7 +6,8 @@
 //! | 7 | layout version |
 //! | 8..40 | secret |
 //! | 40..56 | the machine that made it |
-//! | 56..120 | zero; room for network addresses |
+//! | 56 | 1 if the secret comes from a name, else 0 |
+//! | 57..120 | zero; room for network addresses |
 //! | 120..128 | checksum |
 
 use std::fmt;
@@ -20,6 +21,7 @@ const LAYOUT: u8 = 1;
 const LAYOUT_AT: usize = 7;
 const SECRET: Range<usize> = 8..40;
 const MACHINE: Range<usize> = 40..56;
+const NAMED_AT: usize = 56;
 const CHECKSUM: Range<usize> = 120..128;
 
 /// Names one communicator. One rank makes it and hands it to the others; whoever holds it can join.
@@ -29,23 +31,23 @@ pub struct UniqueId([u8; 128]);
 impl UniqueId {
     /// A fresh id with a random secret. It holds no resource, so an unused one costs nothing.
     pub fn new() -> Result<Self> {
-        Ok(Self::assemble(&process::random()?, &process::machine()))
+        Ok(Self::assemble(&process::random()?, &process::machine(), false))
     }
 
     /// The id that every process of this user on this machine gets for `name`.
     ///
-    /// It is as easy to guess as the name is.
+    /// Since a name can be guessed, only this user's processes are admitted under it.
     pub fn from_name(name: &str) -> Self {
         let user = rustix::process::geteuid().as_raw().to_le_bytes();
         let machine = process::machine();
         let secret = blake3::derive_key("unisono named id", &[&machine[..], &user, name.as_bytes()].concat());
-        Self::assemble(&secret, &machine)
+        Self::assemble(&secret, &machine, true)
     }
 
     /// Another id that all holders of this one can compute without talking, one for each `label`.
     #[must_use]
     pub fn derive(&self, label: &[u8]) -> Self {
-        Self::assemble(&self.digest("unisono derived id", label), &self.0[MACHINE])
+        Self::assemble(&self.digest("unisono derived id", label), &self.0[MACHINE], self.is_named())
     }
 
     /// The form in which the id travels to other ranks.
@@ -74,17 +76,22 @@ impl UniqueId {
         self.0[MACHINE] == process::machine()
     }
 
+    pub(crate) fn is_named(&self) -> bool {
+        self.0[NAMED_AT] != 0
+    }
+
     /// A value that only holders of the secret can compute, and that does not reveal it.
     pub(crate) fn digest(&self, purpose: &str, input: &[u8]) -> [u8; 32] {
         blake3::Hasher::new_derive_key(purpose).update(&self.0[SECRET]).update(input).finalize().into()
     }
 
-    fn assemble(secret: &[u8; 32], machine: &[u8]) -> Self {
+    fn assemble(secret: &[u8; 32], machine: &[u8], named: bool) -> Self {
         let mut bytes = [0; 128];
         bytes[..MAGIC.len()].copy_from_slice(MAGIC);
         bytes[LAYOUT_AT] = LAYOUT;
         bytes[SECRET].copy_from_slice(secret);
         bytes[MACHINE].copy_from_slice(machine);
+        bytes[NAMED_AT] = named.into();
         let checksum = checksum(&bytes);
         bytes[CHECKSUM].copy_from_slice(&checksum);
         Self(bytes)
@@ -169,6 +176,6 @@ mod tests {
     #[test]
     fn an_id_knows_its_machine() {
         assert!(UniqueId::new().unwrap().derive(b"x").is_from_this_machine());
-        assert!(!UniqueId::assemble(&[1; 32], &[2; 16]).is_from_this_machine());
+        assert!(!UniqueId::assemble(&[1; 32], &[2; 16], false).is_from_this_machine());
     }
 }

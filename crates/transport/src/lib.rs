@@ -1,18 +1,40 @@
-//! Rendezvous, liveness and shared memory.
+//! Rendezvous, liveness and shared memory for the ranks of one machine.
+//!
+//! The first rank to arrive becomes the *hub*. It creates the *board*, a shared segment, and hands it out at
+//! the *door*, a Unix socket named after the [`UniqueId`]. Each rank takes its *seat* on the board and ties a
+//! *lifeline* to it, which the kernel marks if the process dies. When all are seated the door closes and the hub
+//! is a rank like any other: control calls and failures travel through the board alone, so no rank depends on
+//! another to relay them. The *watcher* thread turns what it finds on the board into each rank's [`Alarm`].
 
 mod alarm;
+mod board;
+mod control;
+mod descriptors;
+mod door;
 mod error;
 mod id;
+mod join;
+mod lifeline;
 pub mod log;
 mod memory;
+mod patience;
 mod process;
+mod seat;
+mod session;
+mod share;
+mod terms;
+mod text;
+mod watcher;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use alarm::Alarm;
 pub use error::{Error, ErrorKind, Result};
 pub use id::UniqueId;
+pub use join::Join;
 pub use memory::SharedMemory;
+pub use seat::Member;
+pub use session::Session;
 
 /// The most ranks that a communicator can have.
 pub const MAX_RANKS: usize = 256;

@@ -1,0 +1,185 @@
+//! The board: the shared segment through which the ranks of a session see each other.
+
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use rustix::net::{AddressFamily, SocketType, socketpair};
+use rustix::thread::futex;
+
+use crate::descriptors::SOCKET_FLAGS;
+use crate::seat::Seat;
+use crate::text::Text;
+use crate::{Error, ErrorKind, MAX_RANKS, Result, SharedMemory, lock, process};
+
+/// The same in every version, so that any version can map any other's board. Untouched pages cost nothing.
+const BOARD_BYTES: usize = 4 << 20;
+const _: () = assert!(size_of::<Layout>() <= BOARD_BYTES);
+
+pub(crate) const TERMS_BYTES: usize = 32 << 10;
+pub(crate) const CHUNK_BYTES: usize = 4092;
+const NOBODY: u64 = u64::MAX;
+
+/// The kinds that a failure can have on the ranks to which it spreads.
+const SPREAD_KINDS: [ErrorKind; 3] = [ErrorKind::Remote, ErrorKind::InvalidUsage, ErrorKind::Timeout];
+
+/// All atomics, and valid when zeroed. The fields up to `terms` may never change: through them ranks of
+/// different versions tell each other so.
+#[repr(C)]
+pub(crate) struct Layout {
+    /// Tells boards apart.
+    key: AtomicU64,
+    /// A futex, bumped after each change that a sleeping rank may be waiting for.
+    bell: AtomicU32,
+    reports_taken: AtomicU32,
+    /// One more than the index of the first complete report.
+    first_report: AtomicU32,
+    /// Several, so that a rank that dies while writing one silences nobody.
+    reports: [Report; 8],
+    /// The hub's terms, written before the door opens.
+    pub terms: Text<TERMS_BYTES>,
+    /// The highest rank count that any rank has given.
+    pub expected: AtomicU32,
+    /// Set once all ranks are seated and the door is closed.
+    pub started: AtomicU32,
+    /// How often ranks have arrived at a barrier, all counted together.
+    pub arrivals: AtomicU64,
+    /// One more than the last round (joining is round 0) whose slowness some rank has logged.
+    pub warned: AtomicU64,
+    /// How many ranks have copied the batch of descriptors now on offer.
+    pub copies: AtomicU32,
+    pub seats: [Seat; MAX_RANKS],
+    /// By the round's parity, since a rank can be one round ahead of a reader and no more.
+    pub chunks: [[Text<CHUNK_BYTES>; MAX_RANKS]; 2],
+}
+
+#[repr(C)]
+struct Report {
+    blamed: AtomicU64,
+    /// An index into `SPREAD_KINDS`.
+    kind: AtomicU32,
+    message: Text<8192>,
+}
+
+/// A process's hold on a board. Its ranks share one, so that threads cost no descriptors.
+pub(crate) struct Board {
+    memory: SharedMemory,
+    /// Both ends of one socket pair, which every rank holds; descriptors travel through it.
+    pub relay: [OwnedFd; 2],
+}
+
+impl Board {
+    pub fn create() -> Result<Arc<Self>> {
+        let (near, far) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
+            .map_err(|cause| Error::system("creating a socket pair", cause))?;
+        let board = Arc::new(Self { memory: SharedMemory::create(BOARD_BYTES)?, relay: [near, far] });
+        board.key.store(u64::from_ne_bytes(process::random()?), Relaxed);
+        let mut boards = lock(&process::current().boards);
+        boards.retain(|known| known.strong_count() > 0);
+        boards.push(Arc::downgrade(&board));
+        Ok(board)
+    }
+
+    /// The board whose [`descriptors`](Self::descriptors) `receive` yields, if it yields them.
+    ///
+    /// Threads take turns, so that hundreds of them do not hold duplicates at once.
+    pub fn adopt(receive: impl FnOnce() -> Result<Vec<OwnedFd>>) -> Result<Option<Arc<Self>>> {
+        let mut boards = lock(&process::current().boards);
+        let Ok([memory, near, far]) = <[OwnedFd; 3]>::try_from(receive()?) else { return Ok(None) };
+        let board = Arc::new(Self { memory: SharedMemory::map(memory, BOARD_BYTES)?, relay: [near, far] });
+        let key = board.key.load(Relaxed);
+        boards.retain(|known| known.strong_count() > 0);
+        let known = boards.iter().filter_map(Weak::upgrade).find(|known| known.key.load(Relaxed) == key);
+        if known.is_none() {
+            boards.push(Arc::downgrade(&board));
+        }
+        Ok(known.or(Some(board)))
+    }
+
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.memory.fd().into_iter().chain(self.relay.iter().map(AsFd::as_fd)).collect()
+    }
+}
+
+impl Deref for Board {
+    type Target = Layout;
+
+    #[inline]
+    fn deref(&self) -> &Layout {
+        // SAFETY: the mapping is page-aligned, large enough and lives as long as `self`, and a `Layout` is made
+        // of atomic integers, which any bits and any concurrent access suit.
+        unsafe { &*self.memory.address().cast() }
+    }
+}
+
+impl Layout {
+    /// Wakes every sleeping rank.
+    pub fn ring(&self) {
+        self.bell.fetch_add(1, Release);
+        let _ = futex::wake(&self.bell, futex::Flags::empty(), i32::MAX as u32);
+    }
+
+    /// Read this before looking for a change, and pass it to [`sleep`](Self::sleep).
+    pub fn rings(&self) -> u32 {
+        self.bell.load(Acquire)
+    }
+
+    pub fn sleep(&self, rings: u32, at_most: Duration) {
+        let _ = futex::wait(&self.bell, futex::Flags::empty(), rings, at_most.try_into().ok().as_ref());
+    }
+
+    /// Tells all ranks that `rank`, described as `who`, has failed, unless a failure is already known.
+    pub fn report(&self, rank: usize, who: &str, cause: &Error) {
+        if self.first_report.load(Acquire) != 0 {
+            return;
+        }
+        let index = self.reports_taken.fetch_add(1, Relaxed);
+        let Some(report) = self.reports.get(index as usize) else { return };
+        let (kind, blamed, message) = match (cause.kind(), cause.rank()) {
+            (ErrorKind::InvalidUsage | ErrorKind::Timeout, _) | (ErrorKind::Remote, Some(_)) => {
+                (cause.kind(), cause.rank(), cause.to_string())
+            }
+            _ => (ErrorKind::Remote, Some(rank), format!("{who} failed: {cause}")),
+        };
+        report.kind.store(SPREAD_KINDS.iter().position(|&known| known == kind).unwrap_or(0) as u32, Relaxed);
+        report.blamed.store(blamed.map_or(NOBODY, |rank| rank as u64), Relaxed);
+        report.message.write(message.as_bytes());
+        let _ = self.first_report.compare_exchange(0, index + 1, AcqRel, Acquire);
+        self.ring();
+    }
+
+    /// The first failure that any rank has reported.
+    pub fn reported(&self) -> Option<Error> {
+        let report = self.reports.get(self.first_report.load(Acquire).checked_sub(1)? as usize)?;
+        let kind = SPREAD_KINDS.get(report.kind.load(Relaxed) as usize).copied();
+        let error = Error::new(kind.unwrap_or(ErrorKind::Remote), report.message.read());
+        Some(match report.blamed.load(Relaxed) {
+            NOBODY => error,
+            rank => error.blaming(rank as usize),
+        })
+    }
+
+    /// The first reported failure, or else a death among the first `ranks` ranks.
+    pub fn failure(&self, ranks: usize) -> Option<Error> {
+        // Deaths are read first: a rank that reports a failure and then exits is known by its report.
+        let dead = self.seats.iter().take(ranks).position(Seat::has_died);
+        self.reported().or_else(|| {
+            let rank = dead?;
+            let message = format!(
+                "{} was killed, or exited without destroying its communicator; its own output may say why",
+                self.describe(rank)
+            );
+            Some(Error::new(ErrorKind::Remote, message).blaming(rank))
+        })
+    }
+
+    pub fn describe(&self, rank: usize) -> String {
+        match self.seats.get(rank).and_then(Seat::member) {
+            Some(member) => member.describe(rank),
+            None => format!("rank {rank}"),
+        }
+    }
+}

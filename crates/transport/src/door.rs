@@ -1,0 +1,211 @@
+//! The door: the abstract Unix socket at which the hub hands the board to those who know the secret.
+//!
+//! The hub sends a challenge; the visitor answers it and adds its own; the hub answers that and attaches the
+//! board. The visitor hangs up once it is seated, which wakes the hub to count the seats.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, SocketAddrUnix, SocketType};
+
+use crate::board::Board;
+use crate::descriptors::{self, SOCKET_FLAGS};
+use crate::patience::GLANCE;
+use crate::{Error, MAX_RANKS, Result, UniqueId, process};
+
+/// Beyond this the oldest connection is dropped. If that was a rank's, it knocks again.
+const MOST_VISITORS: usize = MAX_RANKS + 32;
+const VISITOR_PROOF: &str = "unisono visitor proof";
+const HUB_PROOF: &str = "unisono hub proof";
+
+type Challenge = [u8; 32];
+
+/// The hub's side.
+pub(crate) struct Door {
+    id: UniqueId,
+    listener: OwnedFd,
+    /// Oldest first, each with the challenge that it has yet to answer.
+    visitors: Vec<(OwnedFd, Option<Challenge>)>,
+}
+
+impl Door {
+    /// Opens the door of `id`, unless another rank already has.
+    pub fn open(id: UniqueId) -> Result<Option<Self>> {
+        let listener = socket()?;
+        match net::bind(&listener, &address(&id)?).and_then(|()| net::listen(&listener, 1024)) {
+            Ok(()) => Ok(Some(Self { id, listener, visitors: Vec::new() })),
+            Err(Errno::ADDRINUSE) => Ok(None),
+            Err(cause) => Err(Error::system("listening for the other ranks", cause)),
+        }
+    }
+
+    /// Waits up to `patience` for something to happen, and deals with all that has.
+    pub fn serve(&mut self, board: &Board, patience: Duration) -> Result<()> {
+        let sockets = self.visitors.iter().map(|(socket, _)| socket).chain([&self.listener]);
+        let mut ready = readable(sockets, patience)?.into_iter();
+        self.visitors.retain_mut(|(socket, challenge)| {
+            ready.next() == Some(false)
+                || challenge.take().is_some_and(|challenge| admit(&self.id, socket, &challenge, board))
+        });
+        if ready.next() == Some(true) { self.accept() } else { Ok(()) }
+    }
+
+    fn accept(&mut self) -> Result<()> {
+        // Bounded, so that a stream of strangers cannot keep the hub from those that it has challenged.
+        for _ in 0..32 {
+            let socket = match net::accept_with(&self.listener, SOCKET_FLAGS) {
+                Ok(socket) => socket,
+                Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => break,
+                Err(Errno::MFILE | Errno::NFILE) if !self.visitors.is_empty() => {
+                    self.visitors.remove(0);
+                    break;
+                }
+                Err(cause) => return Err(Error::system("accepting another rank", cause)),
+            };
+            let challenge = process::random()?;
+            if may_hold(&self.id, &socket) && descriptors::send(&socket, &challenge, &[]).is_ok() {
+                if self.visitors.len() == MOST_VISITORS {
+                    self.visitors.remove(0);
+                }
+                self.visitors.push((socket, Some(challenge)));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Sends the board if the visitor has answered `challenge`.
+fn admit(id: &UniqueId, socket: &OwnedFd, challenge: &Challenge, board: &Board) -> bool {
+    let mut answer = [0; 64];
+    rustix::io::read(socket, &mut answer) == Ok(64)
+        && blake3::Hash::from(id.digest(VISITOR_PROOF, challenge)) == answer[..32]
+        && descriptors::send(socket, &id.digest(HUB_PROOF, &answer[32..]), &board.descriptors()).is_ok()
+}
+
+/// The visitor's side. Dropping it hangs up.
+pub(crate) struct Visit(OwnedFd);
+
+impl Visit {
+    /// Fetches the board, if a hub is there and stays to the end. Waits for as long as `go_on` succeeds.
+    pub fn knock(id: &UniqueId, mut go_on: impl FnMut() -> Result<()>) -> Result<Option<(Self, Arc<Board>)>> {
+        let visit = Self(socket()?);
+        let socket = &visit.0;
+        match net::connect(socket, &address(id)?) {
+            Ok(()) if may_hold(id, socket) => {}
+            Ok(()) | Err(Errno::CONNREFUSED | Errno::NOENT | Errno::AGAIN | Errno::INTR) => return Ok(None),
+            Err(cause) => return Err(Error::system("connecting to the other ranks", cause)),
+        }
+        let mut await_message = || -> Result<()> {
+            while readable([socket], GLANCE)? == [false] {
+                go_on()?;
+            }
+            Ok(())
+        };
+
+        await_message()?;
+        let mut challenge = Challenge::default();
+        let own_challenge: Challenge = process::random()?;
+        if rustix::io::read(socket, &mut challenge) != Ok(challenge.len()) {
+            return Ok(None);
+        }
+        let answer = [id.digest(VISITOR_PROOF, &challenge), own_challenge];
+        if descriptors::send(socket, answer.as_flattened(), &[]).is_err() {
+            return Ok(None);
+        }
+
+        await_message()?;
+        let expected = blake3::Hash::from(id.digest(HUB_PROOF, &own_challenge));
+        let board = Board::adopt(|| {
+            let mut proof = [0; 32];
+            match descriptors::receive(socket, &mut proof, RecvFlags::empty()) {
+                Ok((_, descriptors)) if expected == proof => Ok(descriptors),
+                Ok(_) | Err(Errno::CONNRESET | Errno::AGAIN) => Ok(Vec::new()),
+                Err(cause) => Err(Error::system("receiving shared memory from another rank", cause)),
+            }
+        })?;
+        Ok(board.map(|board| (visit, board)))
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        // Closing would not do if a forked child held a copy.
+        let _ = net::shutdown(&self.0, Shutdown::Both);
+    }
+}
+
+/// Knowing the secret of a named id proves little, so its holders must also be the same user.
+fn may_hold(id: &UniqueId, peer: &OwnedFd) -> bool {
+    !id.is_named() || peer_user(peer) == Some(rustix::process::geteuid().as_raw())
+}
+
+/// Through libc, since rustix cannot represent the process id 0 of a peer in another namespace.
+fn peer_user(socket: &OwnedFd) -> Option<u32> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut length = size_of_val(&peer) as libc::socklen_t;
+    let socket = std::os::fd::AsRawFd::as_raw_fd(socket);
+    // SAFETY: `peer` is writable for `length` bytes.
+    let status = unsafe {
+        libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
+    };
+    (status == 0).then_some(peer.uid)
+}
+
+fn readable<'a>(sockets: impl IntoIterator<Item = &'a OwnedFd>, patience: Duration) -> Result<Vec<bool>> {
+    let mut polled: Vec<_> = sockets.into_iter().map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+    match poll(&mut polled, patience.try_into().ok().as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(polled.iter().map(|socket| !socket.revents().is_empty()).collect()),
+        Err(cause) => Err(Error::system("waiting for the other ranks", cause)),
+    }
+}
+
+fn socket() -> Result<OwnedFd> {
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
+        .map_err(|cause| Error::system("creating a socket", cause))
+}
+
+fn address(id: &UniqueId) -> Result<SocketAddrUnix> {
+    let digest = blake3::Hash::from(id.digest("unisono door name", &[])).to_hex();
+    SocketAddrUnix::new_abstract_name(format!("unisono-{}", &digest[..32]).as_bytes())
+        .map_err(|cause| Error::system("naming a socket", cause))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Alarm, Join, Session};
+
+    #[test]
+    fn junk_and_silence_get_nothing_and_hold_up_nobody() {
+        let id = UniqueId::new().unwrap();
+        let timeout = Some(Duration::from_secs(20));
+        let join = move |rank| {
+            Session::join(Join { id, rank, ranks: 2, terms: vec![], timeout, alarm: Alarm::new() })
+        };
+        let hub = std::thread::spawn(move || join(0));
+        let connect = || loop {
+            let socket = socket().unwrap();
+            if net::connect(&socket, &address(&id).unwrap()).is_ok() {
+                break socket;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        };
+        let _silent: Vec<_> = (0..MOST_VISITORS + 8).map(|_| connect()).collect();
+        for junk in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[7; 64], &[7; 5000]] {
+            let stranger = connect();
+            let next_message = || {
+                assert_eq!(readable([&stranger], timeout.unwrap()).unwrap(), [true]);
+                let (bytes, descriptors) =
+                    descriptors::receive(&stranger, &mut [0; 64], RecvFlags::empty()).unwrap();
+                (bytes, descriptors.len())
+            };
+            assert_eq!(next_message(), (32, 0));
+            descriptors::send(&stranger, junk, &[]).unwrap();
+            assert_eq!(next_message(), (0, 0));
+        }
+        assert_eq!(join(1).unwrap().members(), hub.join().unwrap().unwrap().members());
+    }
+}

@@ -1,0 +1,45 @@
+//! The policy for slow waits: a warning first, an error at the timeout.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use crate::{Error, ErrorKind, Result, warn};
+
+/// The longest sleep of a wait that an alarm cannot wake.
+pub(crate) const GLANCE: Duration = Duration::from_millis(40);
+
+const WARN_AFTER: Duration = Duration::from_secs(60);
+
+/// A wait that has gone on for some time.
+pub(crate) struct SlowWait<'a> {
+    pub rank: usize,
+    pub what: &'a dyn Display,
+    pub waited: Duration,
+    pub timeout: Option<Duration>,
+}
+
+impl SlowWait<'_> {
+    /// Fails at the timeout. Before that it warns if it is time to and `first_to_warn` agrees.
+    pub fn judge(&self, whom: impl FnOnce() -> String, first_to_warn: impl FnOnce() -> bool) -> Result<()> {
+        let Self { rank, what, waited, timeout } = *self;
+        if timeout.is_some_and(|timeout| waited >= timeout) {
+            let message = format!(
+                "rank {rank} timed out after {waited:.1?} waiting for {} at {what}; make sure that every rank \
+                 runs and makes the same calls, or raise UNISONO_TIMEOUT",
+                whom()
+            );
+            return Err(Error::new(ErrorKind::Timeout, message));
+        }
+        if waited >= timeout.map_or(WARN_AFTER, |timeout| WARN_AFTER.min(timeout / 2)) && first_to_warn() {
+            warn!("rank {rank} has waited {waited:.1?} for {} at {what}", whom());
+        }
+        Ok(())
+    }
+}
+
+/// Names the first few of `ranks` and counts the rest.
+pub(crate) fn list(ranks: &[usize], describe: impl Fn(usize) -> String) -> String {
+    let (shown, rest) = ranks.split_at(ranks.len().min(16));
+    let shown = shown.iter().map(|&rank| describe(rank)).collect::<Vec<_>>().join(", ");
+    if rest.is_empty() { shown } else { format!("{shown} and {} more", rest.len()) }
+}

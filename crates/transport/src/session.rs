@@ -1,0 +1,232 @@
+//! A rank's membership of a communicator: who its peers are, and how failures pass between them.
+
+use std::fmt::{self, Display};
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use crate::board::Board;
+use crate::patience::SlowWait;
+use crate::seat::{Member, Occupant, Seat};
+use crate::{Alarm, Error, ErrorKind, Join, Result, UniqueId, lock, process};
+
+/// One rank's link to the others, made by [`Session::join`].
+///
+/// Raising any rank's alarm raises them all, and so does the death of a rank. Dropping the session is a clean
+/// leave that waits for no peer; dropping it in a panic is a failure.
+pub struct Session {
+    id: UniqueId,
+    timeout: Option<Duration>,
+    members: Vec<Member>,
+    /// Never dropped in a forked child, where it stands for the parent's seat and thread.
+    occupant: ManuallyDrop<Occupant>,
+    watched: ManuallyDrop<Arc<Watched>>,
+    /// The last barrier passed; locked for the length of a control call.
+    pub(crate) round: Mutex<u64>,
+}
+
+/// The part of a session that the watcher and the alarm's hook see.
+struct Watched {
+    board: Arc<Board>,
+    rank: usize,
+    ranks: usize,
+    alarm: Alarm,
+    generation: u64,
+    checks: Mutex<Vec<Arc<dyn Fn() + Send + Sync>>>,
+    /// Held during a tick.
+    ticking: Mutex<()>,
+    dropped: AtomicBool,
+}
+
+impl Session {
+    pub(crate) fn new(join: &Join, board: Arc<Board>, occupant: Occupant) -> Self {
+        let members = board.seats[..join.ranks].iter().filter_map(Seat::member).collect();
+        let watched = Arc::new(Watched {
+            board,
+            rank: join.rank,
+            ranks: join.ranks,
+            alarm: join.alarm.clone(),
+            generation: process::generation(),
+            checks: Mutex::default(),
+            ticking: Mutex::default(),
+            dropped: false.into(),
+        });
+        let weak = Arc::downgrade(&watched);
+        join.alarm.on_raise(Box::new(move || _ = weak.upgrade().inspect(|watched| watched.spread_failure())));
+        let weak = Arc::downgrade(&watched);
+        occupant.watcher.add(move || weak.upgrade().inspect(|watched| watched.tick()).is_some());
+        Self {
+            id: join.id,
+            timeout: join.timeout,
+            members,
+            occupant: ManuallyDrop::new(occupant),
+            watched: ManuallyDrop::new(watched),
+            round: Mutex::new(0),
+        }
+    }
+
+    /// The id under which the ranks joined.
+    pub fn id(&self) -> UniqueId {
+        self.id
+    }
+
+    /// This rank's number.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.watched.rank
+    }
+
+    /// How many ranks joined.
+    #[inline]
+    pub fn ranks(&self) -> usize {
+        self.watched.ranks
+    }
+
+    /// This rank's alarm.
+    #[inline]
+    pub fn alarm(&self) -> &Alarm {
+        &self.watched.alarm
+    }
+
+    /// How long a late rank is waited for. `None` is for ever.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    /// Where each rank runs, by rank.
+    pub fn members(&self) -> &[Member] {
+        &self.members
+    }
+
+    /// Names `rank` for a message: "rank 2 (host, pid 77)".
+    pub fn describe(&self, rank: usize) -> String {
+        self.board().describe(rank)
+    }
+
+    /// Whether `rank` has dropped its session. All that it wrote before is then visible, so look once more
+    /// before giving up on it. If it left after a failure, this rank's alarm is raised with that cause.
+    pub fn has_left(&self, rank: usize) -> bool {
+        let left = self.board().seats.get(rank).is_some_and(Seat::has_left);
+        if left {
+            self.watched.notice_failure();
+        }
+        left
+    }
+
+    /// Whether this is a forked child's copy of its parent's session, which it may only drop.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.watched.is_inherited()
+    }
+
+    /// Runs `check` on the watcher thread about ten times a second, and never after the session's drop returns.
+    ///
+    /// The drop waits for a running check, so a check must not block.
+    pub fn on_tick(&self, check: Box<dyn Fn() + Send + Sync>) {
+        if !self.is_inherited() {
+            lock(&self.watched.checks).push(check.into());
+        }
+    }
+
+    /// Judges a wait for `peer` at the call `what`; call it now and then, with `warned` false at first.
+    ///
+    /// It warns once, after 60 s or half the timeout. At the timeout it raises the alarm, blaming `peer`.
+    /// It fails whenever the alarm is raised.
+    pub fn late(&self, peer: usize, what: &dyn Display, waited: Duration, warned: &mut bool) -> Result<()> {
+        self.alarm().check()?;
+        SlowWait { rank: self.rank(), what, waited, timeout: self.timeout }
+            .judge(|| self.describe(peer), || !std::mem::replace(warned, true))
+            .map_err(|error| self.fail(error.blaming(peer)))
+    }
+
+    #[inline]
+    pub(crate) fn board(&self) -> &Board {
+        &self.watched.board
+    }
+
+    /// Like the alarm's check, but without waiting for the next tick to learn of a peer's failure.
+    pub(crate) fn check_now(&self) -> Result<()> {
+        self.watched.notice_failure();
+        self.alarm().check()
+    }
+
+    /// Raises the alarm and returns the first cause, which may be an earlier one than `error`.
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        self.watched.notice_failure();
+        self.alarm().raise(error.clone());
+        self.alarm().check().err().unwrap_or(error)
+    }
+}
+
+impl Watched {
+    #[inline]
+    fn is_inherited(&self) -> bool {
+        self.generation != process::generation()
+    }
+
+    fn notice_failure(&self) {
+        if !self.alarm.is_raised()
+            && let Some(failure) = self.board.failure(self.ranks)
+        {
+            self.alarm.raise(failure);
+        }
+    }
+
+    fn spread_failure(&self) {
+        if !self.is_inherited()
+            && !self.dropped.load(Ordering::Acquire)
+            && let Err(cause) = self.alarm.check()
+        {
+            self.board.report(self.rank, &self.board.describe(self.rank), &cause);
+        }
+    }
+
+    fn tick(&self) {
+        let _ticking = lock(&self.ticking);
+        let is_live = || !self.dropped.load(Ordering::Acquire);
+        // The watcher serves other sessions too, so it must outlive a panic in a hook or a check.
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            if is_live() {
+                self.notice_failure();
+            }
+            let checks = lock(&self.checks).clone();
+            checks.iter().take_while(|_| is_live()).for_each(|check| check());
+        }));
+        if outcome.is_err() {
+            let message =
+                format!("a background check of rank {} panicked; please report this bug", self.rank);
+            let _ =
+                catch_unwind(AssertUnwindSafe(|| self.alarm.raise(Error::new(ErrorKind::Internal, message))));
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            return;
+        }
+        if std::thread::panicking() {
+            self.alarm().raise(Error::new(ErrorKind::Aborted, "its thread panicked"));
+        }
+        // The thread that raised the alarm may not have reached the hook yet.
+        self.watched.spread_failure();
+        self.watched.dropped.store(true, Ordering::Release);
+        if !self.occupant.watcher.is_this_thread() {
+            drop(lock(&self.watched.ticking));
+        }
+        // SAFETY: neither field is used again.
+        unsafe {
+            ManuallyDrop::drop(&mut self.watched);
+            ManuallyDrop::drop(&mut self.occupant);
+        }
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Session(rank {} of {}, {:?})", self.rank(), self.ranks(), self.id)
+    }
+}
