@@ -1,7 +1,8 @@
 //! The door: the abstract Unix socket at which the hub hands the board to those who know the secret.
 //!
 //! The hub sends a challenge; the visitor answers it and adds its own; the hub answers that and attaches the
-//! board. The visitor hangs up once it is seated, which wakes the hub to count the seats.
+//! board. The visitor hangs up once it is seated, which wakes the hub to count the seats. If it
+//! cannot take the board, it says why instead, and the hub reports that for it.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -14,7 +15,8 @@ use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, SocketAddrUnix, Sock
 use crate::board::Board;
 use crate::descriptors::{self, SOCKET_FLAGS};
 use crate::patience::GLANCE;
-use crate::{Error, MAX_RANKS, Result, UniqueId, process};
+use crate::terms::Terms;
+use crate::{Error, ErrorKind, MAX_RANKS, Result, UniqueId, process};
 
 /// Beyond this the oldest connection is dropped. If that was a rank's, it knocks again.
 const MOST_VISITORS: usize = MAX_RANKS + 32;
@@ -47,8 +49,14 @@ impl Door {
         let sockets = self.visitors.iter().map(|(socket, _)| socket).chain([&self.listener]);
         let mut ready = readable(sockets, patience)?.into_iter();
         self.visitors.retain_mut(|(socket, challenge)| {
-            ready.next() == Some(false)
-                || challenge.take().is_some_and(|challenge| admit(&self.id, socket, &challenge, board))
+            if ready.next() == Some(false) {
+                return true;
+            }
+            let Some(challenge) = challenge.take() else {
+                hear_out(socket, board);
+                return false;
+            };
+            admit(&self.id, socket, &challenge, board)
         });
         if ready.next() == Some(true) { self.accept() } else { Ok(()) }
     }
@@ -85,12 +93,26 @@ fn admit(id: &UniqueId, socket: &OwnedFd, challenge: &Challenge, board: &Board) 
         && descriptors::send(socket, &id.digest(HUB_PROOF, &answer[32..]), &board.descriptors()).is_ok()
 }
 
+/// Reports the failure of an admitted visitor, if it has sent one rather than hung up.
+fn hear_out(socket: &OwnedFd, board: &Board) {
+    let mut bytes = [0; 2048];
+    if let Ok(length) = rustix::io::read(socket, &mut bytes)
+        && let Ok((rank, who, cause)) = serde_json::from_slice::<(usize, String, String)>(&bytes[..length])
+    {
+        board.report(rank, &who, &Error::new(ErrorKind::System, cause));
+    }
+}
+
 /// The visitor's side. Dropping it hangs up.
 pub(crate) struct Visit(OwnedFd);
 
 impl Visit {
     /// Fetches the board, if a hub is there and stays to the end. Waits for as long as `go_on` succeeds.
-    pub fn knock(id: &UniqueId, mut go_on: impl FnMut() -> Result<()>) -> Result<Option<(Self, Arc<Board>)>> {
+    pub fn knock(
+        id: &UniqueId,
+        visitor: &Terms,
+        mut go_on: impl FnMut() -> Result<()>,
+    ) -> Result<Option<(Self, Arc<Board>)>> {
         let visit = Self(socket()?);
         let socket = &visit.0;
         match net::connect(socket, &address(id)?) {
@@ -125,8 +147,12 @@ impl Visit {
                 Ok(_) | Err(Errno::CONNRESET | Errno::AGAIN) => Ok(Vec::new()),
                 Err(cause) => Err(Error::system("receiving shared memory from another rank", cause)),
             }
-        })?;
-        Ok(board.map(|board| (visit, board)))
+        });
+        if let Err(cause) = &board {
+            let complaint = serde_json::json!([visitor.rank, visitor.who, cause.to_string()]).to_string();
+            let _ = descriptors::send(socket, complaint.as_bytes(), &[]);
+        }
+        Ok(board?.map(|board| (visit, board)))
     }
 }
 
@@ -197,7 +223,7 @@ mod tests {
         for junk in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[7; 64], &[7; 5000]] {
             let stranger = connect();
             let next_message = || {
-                assert_eq!(readable([&stranger], timeout.unwrap()).unwrap(), [true]);
+                assert_eq!(readable([&stranger], Duration::from_secs(20)).unwrap(), [true]);
                 let (bytes, descriptors) =
                     descriptors::receive(&stranger, &mut [0; 64], RecvFlags::empty()).unwrap();
                 (bytes, descriptors.len())

@@ -115,19 +115,38 @@ impl<'a> Arrival<'a> {
         };
         let mut pause = Duration::from_micros(50);
         loop {
-            match Visit::knock(&id, &mut go_on)? {
+            match Visit::knock(&id, &self.terms, &mut go_on)? {
                 Some((visit, board)) if !self.is_retrying(&board) => return Ok((Some(visit), board)),
                 Some(_) => {}
                 None => {
                     if let Some(door) = Door::open(id)? {
-                        self.door = Some(door);
-                        return Ok((None, Board::create()?));
+                        return self.host(door).map(|board| (None, board));
                     }
                 }
             }
             go_on()?;
             std::thread::sleep(pause);
             pause = GLANCE.min(pause * 2);
+        }
+    }
+
+    fn host(&mut self, door: Door) -> Result<Arc<Board>> {
+        let board = Board::create();
+        // Without a board the door closes here, so that another rank can open it.
+        self.door = board.is_ok().then_some(door);
+        board.inspect_err(|error| self.tell_next_hub(error))
+    }
+
+    /// For a rank that has no board of its own on which to report `error`.
+    fn tell_next_hub(&self, error: &Error) {
+        let deadline = Instant::now() + GRACE;
+        let go_on = || if Instant::now() < deadline { self.join.alarm.check() } else { Err(error.clone()) };
+        while self.join.ranks > 1 && go_on().is_ok() {
+            match Visit::knock(&self.join.id, &self.terms, go_on) {
+                Ok(Some((_, board))) => return self.report(&board, error),
+                Ok(None) => std::thread::sleep(GLANCE),
+                Err(_) => return,
+            }
         }
     }
 

@@ -11,7 +11,7 @@ const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
 /// One rank's side of the agreement. Every version must be able to read every other's.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Terms {
-    rank: usize,
+    pub rank: usize,
     pub who: String,
     version: String,
     entries: Vec<(String, String)>,
