@@ -1,1 +1,17 @@
 //! Element types, operators, reduction loops and exact test data.
+
+mod dtype;
+mod element;
+mod loops;
+mod minifloat;
+mod names;
+mod op;
+#[cfg(test)]
+mod reference;
+
+pub use dtype::DType;
+pub use element::{Element, F8E4M3, F8E5M2};
+pub use half::{bf16, f16};
+pub use loops::{MAX_SOURCES, Reduction, Sink, Source, copy, reduce};
+pub use names::UnknownName;
+pub use op::Op;

@@ -1,0 +1,301 @@
+//! The one reduction loop and the one copy loop, for any register, type and operator.
+//!
+//! Both work in blocks of a few registers. A block is read from every source before it is written to any
+//! sink, so a sink may be a source, and memory is crossed once however many there are.
+
+use std::mem::MaybeUninit;
+
+use super::arithmetic::{Accumulator, Multiply, Operator};
+use super::codec::Codec;
+use super::vector::Vector;
+#[cfg(target_arch = "x86_64")]
+use super::x86;
+use super::{MAX_SOURCES, Reduction, Sink, Source};
+use crate::Op;
+
+/// The registers in a whole block. Anything shorter moves in ragged blocks of one register.
+const WHOLE: usize = 4;
+const CACHE_LINE: usize = 64;
+
+/// # Safety
+///
+/// As for [`super::reduce`], with 1 to [`MAX_SOURCES`] sources.
+#[inline(always)]
+pub(super) unsafe fn reduce<V: Vector, C: Codec, O: Operator>(
+    reduction: Reduction,
+    sources: &[Source],
+    sinks: &[Sink],
+    count: usize,
+) {
+    let lanes = V::BYTES / size_of::<C::Accumulator>();
+    let mut schedule = Schedule::new(sinks, count, lanes, |sink| stride::<C>(sink.partial));
+    // SAFETY: the schedule keeps every block within `count`, and the caller vouches for that much.
+    unsafe {
+        while let Some(stretch) = schedule.next() {
+            match stretch {
+                Stretch::Ragged { first, count } => {
+                    reduce_block::<V, C, O, 1>(reduction, sources, sinks, first, count)
+                }
+                Stretch::Whole { mut first, end } => {
+                    while first < end {
+                        reduce_block::<V, C, O, WHOLE>(reduction, sources, sinks, first, lanes);
+                        first += WHOLE * lanes;
+                    }
+                    schedule.fence();
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`super::copy`].
+#[inline(always)]
+pub(super) unsafe fn copy<V: Vector>(source: *const u8, sinks: &[Sink], bytes: usize) {
+    let mut schedule = Schedule::new(sinks, bytes, V::BYTES, |_| 1);
+    // SAFETY: the schedule keeps every block within `bytes`, and the caller vouches for that much.
+    unsafe {
+        while let Some(stretch) = schedule.next() {
+            match stretch {
+                Stretch::Ragged { first, count } => copy_block::<V, 1>(source, sinks, first, count),
+                Stretch::Whole { mut first, end } => {
+                    while first < end {
+                        copy_block::<V, WHOLE>(source, sinks, first, V::BYTES);
+                        first += WHOLE * V::BYTES;
+                    }
+                    schedule.fence();
+                }
+            }
+        }
+    }
+}
+
+/// Cuts a range of elements into a ragged head, whole blocks and a ragged tail.
+struct Schedule {
+    done: usize,
+    head: usize,
+    count: usize,
+    lanes: usize,
+    streaming: bool,
+}
+
+enum Stretch {
+    Ragged { first: usize, count: usize },
+    Whole { first: usize, end: usize },
+}
+
+impl Schedule {
+    /// The head brings one sink to the start of a cache line: a streaming one if there is one.
+    #[inline(always)]
+    fn new(sinks: &[Sink], count: usize, lanes: usize, stride: impl Fn(&Sink) -> usize) -> Self {
+        let mut schedule = Self { done: 0, head: 0, count, lanes, streaming: false };
+        if count >= WHOLE * lanes {
+            let streaming = sinks.iter().find(|sink| sink.streaming);
+            let worth_aligning = sinks.first().filter(|_| count >= 8 * WHOLE * lanes);
+            if let Some(sink) = streaming.or(worth_aligning) {
+                schedule.head = count.min(sink.address.addr().wrapping_neg() % CACHE_LINE / stride(sink));
+            }
+            schedule.streaming = streaming.is_some();
+        }
+        schedule
+    }
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Stretch> {
+        let first = self.done;
+        if first == self.count {
+            return None;
+        }
+        let left = if first < self.head { self.head } else { self.count } - first;
+        let block = WHOLE * self.lanes;
+        if left < block {
+            let count = left.min(self.lanes);
+            self.done += count;
+            Some(Stretch::Ragged { first, count })
+        } else {
+            self.done += left - left % block;
+            Some(Stretch::Whole { first, end: self.done })
+        }
+    }
+
+    #[inline(always)]
+    fn fence(&self) {
+        if self.streaming {
+            #[cfg(target_arch = "x86_64")]
+            x86::fence_streams();
+        }
+    }
+}
+
+/// The bytes from one element, or accumulator, to the next.
+#[inline(always)]
+fn stride<C: Codec>(partial: bool) -> usize {
+    if partial { size_of::<C::Accumulator>() } else { size_of::<C>() }
+}
+
+/// Reduces `N` registers of `lanes` elements each, from element `first` on.
+#[inline(always)]
+unsafe fn reduce_block<V: Vector, C: Codec, O: Operator, const N: usize>(
+    reduction: Reduction,
+    sources: &[Source],
+    sinks: &[Sink],
+    first: usize,
+    lanes: usize,
+) {
+    let scaled = O::IS_SUM && reduction.op == Op::PreMulSum;
+    let averaged = O::IS_SUM && reduction.op == Op::Average;
+    // SAFETY: the caller vouches for this block of every source and sink.
+    unsafe {
+        let total = fold::<V, C, O, N>(sources, scaled, first, lanes);
+        let mut finished = total;
+        if averaged {
+            for vector in &mut finished {
+                *vector = vector.map(|sum: C::Accumulator| sum.shared_among(reduction.ranks));
+            }
+        }
+        for vector in &mut finished {
+            *vector = C::narrow(*vector);
+        }
+        for sink in sinks {
+            if sink.partial && (averaged || C::PACKING > 1) {
+                write(total, sink, first * stride::<C>(true), lanes * stride::<C>(true));
+            } else {
+                write(finished, sink, first * stride::<C>(false), lanes * stride::<C>(false));
+            }
+        }
+    }
+}
+
+/// Combines one block of every source in the canonical order.
+///
+/// Finished subtrees wait on a stack, like the carries of a binary counter of pairs.
+#[inline(always)]
+unsafe fn fold<V: Vector, C: Codec, O: Operator, const N: usize>(
+    sources: &[Source],
+    scaled: bool,
+    first: usize,
+    lanes: usize,
+) -> [V; N] {
+    let mut waiting = [const { MaybeUninit::<[V; N]>::uninit() }; MAX_SOURCES.ilog2() as usize];
+    let (mut depth, mut taken) = (0, 0);
+    // SAFETY: the caller vouches for the block. There is a source at `taken` whenever the loop begins.
+    // The stack holds one written entry for each set bit in the number of pairs taken, which is under 128.
+    unsafe {
+        loop {
+            let mut total = contribution::<V, C, N>(sources.get_unchecked(taken), scaled, first, lanes);
+            if let Some(neighbour) = sources.get(taken + 1) {
+                total =
+                    combine::<V, C, O, N>(total, contribution::<V, C, N>(neighbour, scaled, first, lanes));
+            }
+            taken += 2;
+            let last = taken >= sources.len();
+            let keep = if last { 0 } else { depth - (taken / 2).trailing_zeros() as usize };
+            while depth > keep {
+                depth -= 1;
+                total = combine::<V, C, O, N>(waiting.get_unchecked(depth).assume_init(), total);
+            }
+            if last {
+                return total;
+            }
+            waiting.get_unchecked_mut(depth).write(total);
+            depth += 1;
+        }
+    }
+}
+
+#[inline(always)]
+fn combine<V: Vector, C: Codec, O: Operator, const N: usize>(mut left: [V; N], right: [V; N]) -> [V; N] {
+    for index in 0..N {
+        left[index] = O::apply::<V, C::Accumulator>(left[index], right[index]);
+    }
+    left
+}
+
+/// One block of a source, as accumulators.
+#[inline(always)]
+unsafe fn contribution<V: Vector, C: Codec, const N: usize>(
+    source: &Source,
+    scaled: bool,
+    first: usize,
+    lanes: usize,
+) -> [V; N] {
+    if C::PACKING > 1 && source.partial {
+        // SAFETY: the caller vouches for this block of accumulators.
+        return unsafe { read(source.address.add(first * stride::<C>(true)), lanes * stride::<C>(true)) };
+    }
+    // SAFETY: the caller vouches for this block of elements.
+    let mut block: [V; N] =
+        unsafe { read(source.address.add(first * size_of::<C>()), lanes * size_of::<C>()) };
+    for vector in &mut block {
+        *vector = C::widen(*vector);
+    }
+    if scaled && !source.partial {
+        let scalar: C = bytemuck::pod_read_unaligned(&source.scalar.to_le_bytes()[..size_of::<C>()]);
+        block = combine::<V, C, Multiply, N>(block, [C::widen(V::zeroed().map(|_: C| scalar)); N]);
+    }
+    block
+}
+
+#[inline(always)]
+unsafe fn copy_block<V: Vector, const N: usize>(
+    source: *const u8,
+    sinks: &[Sink],
+    offset: usize,
+    bytes: usize,
+) {
+    // SAFETY: the caller vouches for this block of the source and of every sink.
+    unsafe {
+        let block = read::<V, N>(source.add(offset), bytes);
+        for sink in sinks {
+            if sink.address.cast_const() != source {
+                write(block, sink, offset, bytes);
+            }
+        }
+    }
+}
+
+/// Reads `bytes` bytes into each of `N` registers.
+#[inline(always)]
+unsafe fn read<V: Vector, const N: usize>(address: *const u8, bytes: usize) -> [V; N] {
+    let mut block = [V::zeroed(); N];
+    for (index, vector) in block.iter_mut().enumerate() {
+        // SAFETY: the caller vouches for `N * bytes` bytes.
+        *vector = unsafe {
+            if N == WHOLE {
+                V::load(address.add(index * bytes), bytes)
+            } else {
+                V::load_ragged(address, bytes)
+            }
+        };
+    }
+    block
+}
+
+/// Writes `bytes` bytes from each of `N` registers.
+#[inline(always)]
+unsafe fn write<V: Vector, const N: usize>(block: [V; N], sink: &Sink, offset: usize, bytes: usize) {
+    // SAFETY: the caller vouches for `N * bytes` bytes. A whole block is a multiple of the streaming unit,
+    // and the loops fence after their whole blocks.
+    unsafe {
+        let address = sink.address.add(offset);
+        if N != WHOLE {
+            return block[0].store_ragged(address, bytes);
+        }
+        #[cfg(target_arch = "x86_64")]
+        if sink.streaming && address.addr().is_multiple_of(x86::STREAM_UNIT) {
+            let mut packed = MaybeUninit::<[V; N]>::uninit();
+            store_all(block, packed.as_mut_ptr().cast(), bytes);
+            return x86::stream(packed.as_ptr().cast(), address, N * bytes);
+        }
+        store_all(block, address, bytes);
+    }
+}
+
+#[inline(always)]
+unsafe fn store_all<V: Vector, const N: usize>(block: [V; N], address: *mut u8, bytes: usize) {
+    for (index, vector) in block.iter().enumerate() {
+        // SAFETY: the caller vouches for `N * bytes` bytes.
+        unsafe { vector.store(address.add(index * bytes), bytes) };
+    }
+}

@@ -1,0 +1,128 @@
+//! One vector register: what the loops need of it, and a portable way to do each thing.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::arithmetic::Operator;
+use super::codec::Codec;
+use super::{Reduction, Sink, Source, kernel};
+use crate::minifloat;
+
+/// The register of one instruction set.
+///
+/// The other methods may use that instruction set freely: they are only ever inlined into `reduce` and
+/// `copy`, whose callers vouch for it.
+pub(super) trait Vector: Pod {
+    const BYTES: usize = size_of::<Self>();
+
+    /// [`kernel::reduce`], compiled for this instruction set, which must be present.
+    unsafe fn reduce<C: Codec, O: Operator>(
+        reduction: Reduction,
+        sources: &[Source],
+        sinks: &[Sink],
+        count: usize,
+    );
+
+    /// [`kernel::copy`], compiled for this instruction set, which must be present.
+    unsafe fn copy(source: *const u8, sinks: &[Sink], bytes: usize);
+
+    /// Reads the first `bytes` bytes, at most a whole vector, and zeroes the rest. Best for a constant size.
+    #[inline(always)]
+    unsafe fn load(address: *const u8, bytes: usize) -> Self {
+        let mut vector = Self::zeroed();
+        // SAFETY: the caller vouches for the address, and the bytes fit in a vector.
+        unsafe { address.copy_to_nonoverlapping((&raw mut vector).cast(), bytes) };
+        vector
+    }
+
+    /// Writes the first `bytes` bytes, at most a whole vector. Best for a constant size.
+    #[inline(always)]
+    unsafe fn store(self, address: *mut u8, bytes: usize) {
+        // SAFETY: the caller vouches for the address, and the bytes lie within the vector.
+        unsafe { address.copy_from_nonoverlapping((&raw const self).cast(), bytes) }
+    }
+
+    /// `load` for a size that is known only at run time, and is not zero.
+    #[inline(always)]
+    unsafe fn load_ragged(address: *const u8, bytes: usize) -> Self {
+        // SAFETY: the same contract.
+        unsafe { Self::load(address, bytes) }
+    }
+
+    /// `store` for a size that is known only at run time, and is not zero.
+    #[inline(always)]
+    unsafe fn store_ragged(self, address: *mut u8, bytes: usize) {
+        // SAFETY: the same contract.
+        unsafe { self.store(address, bytes) }
+    }
+
+    /// Converts as many leading lanes as both types have room for, and zeroes the rest.
+    #[inline(always)]
+    fn map<From: Pod, To: Pod>(self, function: impl Fn(From) -> To) -> Self {
+        let mut result = Self::zeroed();
+        let (from, to) = ((&raw const self).cast::<From>(), (&raw mut result).cast::<To>());
+        for lane in 0..const { Self::BYTES / larger(size_of::<From>(), size_of::<To>()) } {
+            // SAFETY: the lane lies within both vectors, which are plain data and aligned for any lane.
+            unsafe { to.add(lane).write(function(from.add(lane).read())) };
+        }
+        result
+    }
+
+    /// Combines two vectors lane by lane.
+    #[inline(always)]
+    fn zip<T: Pod>(mut self, other: Self, function: impl Fn(T, T) -> T) -> Self {
+        let (left, right) = ((&raw mut self).cast::<T>(), (&raw const other).cast::<T>());
+        for lane in 0..Self::BYTES / size_of::<T>() {
+            // SAFETY: the lane lies within both vectors, which are plain data and aligned for any lane.
+            unsafe { left.add(lane).write(function(left.add(lane).read(), right.add(lane).read())) };
+        }
+        self
+    }
+
+    #[inline(always)]
+    fn widen_f16(self) -> Self {
+        self.map(|code: u16| minifloat::HALF.widen(code.into()))
+    }
+
+    #[inline(always)]
+    fn narrow_f16(self) -> Self {
+        self.map(|value: f32| minifloat::HALF.narrow(value) as u16)
+    }
+}
+
+const fn larger(left: usize, right: usize) -> usize {
+    if left > right { left } else { right }
+}
+
+#[cfg(target_arch = "x86_64")]
+type Register = std::arch::x86_64::__m128i;
+#[cfg(target_arch = "aarch64")]
+type Register = std::arch::aarch64::uint8x16_t;
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+type Register = [u64; 2];
+
+/// The 16-byte register that needs no detection: NEON on AArch64, SSE2 on x86-64.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Baseline(Register);
+
+// SAFETY: a register is 16 plain bytes, and any bits are valid.
+unsafe impl Zeroable for Baseline {}
+// SAFETY: as above.
+unsafe impl Pod for Baseline {}
+
+impl Vector for Baseline {
+    unsafe fn reduce<C: Codec, O: Operator>(
+        reduction: Reduction,
+        sources: &[Source],
+        sinks: &[Sink],
+        count: usize,
+    ) {
+        // SAFETY: the same contract.
+        unsafe { kernel::reduce::<Self, C, O>(reduction, sources, sinks, count) }
+    }
+
+    unsafe fn copy(source: *const u8, sinks: &[Sink], bytes: usize) {
+        // SAFETY: the same contract.
+        unsafe { kernel::copy::<Self>(source, sinks, bytes) }
+    }
+}
