@@ -72,6 +72,9 @@ pub(crate) struct Board {
 }
 
 impl Board {
+    /// The memory and the two ends of the relay.
+    pub const DESCRIPTORS: usize = 3;
+
     pub fn create() -> Result<Arc<Self>> {
         let (near, far) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
             .map_err(|cause| Error::system("creating a socket pair", cause))?;
@@ -88,7 +91,9 @@ impl Board {
     /// Threads take turns, so that hundreds of them do not hold duplicates at once.
     pub fn adopt(receive: impl FnOnce() -> Result<Vec<OwnedFd>>) -> Result<Option<Arc<Self>>> {
         let mut boards = lock(&process::current().boards);
-        let Ok([memory, near, far]) = <[OwnedFd; 3]>::try_from(receive()?) else { return Ok(None) };
+        let Ok([memory, near, far]) = <[OwnedFd; Self::DESCRIPTORS]>::try_from(receive()?) else {
+            return Ok(None);
+        };
         let board = Arc::new(Self { memory: SharedMemory::map(memory, BOARD_BYTES)?, relay: [near, far] });
         let key = board.key.load(Relaxed);
         boards.retain(|known| known.strong_count() > 0);

@@ -9,7 +9,6 @@ use serde::de::DeserializeOwned;
 
 use crate::board::CHUNK_BYTES;
 use crate::patience::{self, SlowWait};
-use crate::watcher::TICK;
 use crate::{Error, ErrorKind, Result, Session};
 
 impl Session {
@@ -93,7 +92,7 @@ impl Call<'_> {
             }
             session.check_now()?;
             self.judge_the_missing(began)?;
-            board.sleep(rings, TICK);
+            board.sleep(rings, patience::nap(session.ranks()));
         }
     }
 

@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::{Errno, Result};
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, recvmsg, sendmsg,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, SocketFlags, recvmsg, sendmsg,
 };
 
 /// No socket of this crate blocks, since every wait must notice an alarm.
@@ -27,10 +27,13 @@ pub(crate) fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd<'_
     sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
 }
 
-/// The next message's length and descriptors. With `RecvFlags::PEEK` they are copies, and the message stays.
+/// The next message's length and the `count` descriptors that came with it, or nothing after a hang-up.
+///
+/// With `RecvFlags::PEEK` they are copies, and the message stays.
 pub(crate) fn receive(
     socket: impl AsFd,
     bytes: &mut [u8],
+    count: usize,
     flags: RecvFlags,
 ) -> Result<(usize, Vec<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); SPACE];
@@ -43,8 +46,8 @@ pub(crate) fn receive(
             descriptors.extend(received);
         }
     }
-    // This is all that the kernel says when the descriptor table is full.
-    if message.flags.contains(ReturnFlags::CTRUNC) {
+    // Descriptors that do not fit in the table are dropped, under gVisor without even a flag.
+    if message.bytes > 0 && descriptors.len() < count {
         return Err(Errno::MFILE);
     }
     Ok((message.bytes, descriptors))

@@ -142,7 +142,7 @@ impl Visit {
         let expected = blake3::Hash::from(id.digest(HUB_PROOF, &own_challenge));
         let board = Board::adopt(|| {
             let mut proof = [0; 32];
-            match descriptors::receive(socket, &mut proof, RecvFlags::empty()) {
+            match descriptors::receive(socket, &mut proof, Board::DESCRIPTORS, RecvFlags::empty()) {
                 Ok((_, descriptors)) if expected == proof => Ok(descriptors),
                 Ok(_) | Err(Errno::CONNRESET | Errno::AGAIN) => Ok(Vec::new()),
                 Err(cause) => Err(Error::system("receiving shared memory from another rank", cause)),
@@ -225,7 +225,7 @@ mod tests {
             let next_message = || {
                 assert_eq!(readable([&stranger], Duration::from_secs(20)).unwrap(), [true]);
                 let (bytes, descriptors) =
-                    descriptors::receive(&stranger, &mut [0; 64], RecvFlags::empty()).unwrap();
+                    descriptors::receive(&stranger, &mut [0; 64], 0, RecvFlags::empty()).unwrap();
                 (bytes, descriptors.len())
             };
             assert_eq!(next_message(), (32, 0));

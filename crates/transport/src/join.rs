@@ -91,6 +91,8 @@ impl<'a> Arrival<'a> {
         }
         let seated = self.sit(&board, hub);
         drop(visit);
+        let weak = Arc::downgrade(&board);
+        self.join.alarm.on_raise(Box::new(move || _ = weak.upgrade().inspect(|board| board.ring())));
         match seated.and_then(|()| self.await_the_others(&board)) {
             Ok(()) => Ok(Session::new(self.join, board, self.occupant.expect("`sit` has succeeded"))),
             Err(error) => {
@@ -218,7 +220,7 @@ impl<'a> Arrival<'a> {
                 .map_err(|error| missing.first().map_or(error.clone(), |&late| error.blaming(late)))?;
             match &mut self.door {
                 Some(door) => door.serve(board, GLANCE)?,
-                None => board.sleep(rings, GLANCE),
+                None => board.sleep(rings, patience::nap(ranks)),
             }
         }
     }

@@ -8,6 +8,12 @@ use crate::{Error, ErrorKind, Result, warn};
 /// The longest sleep of a wait that an alarm cannot wake.
 pub(crate) const GLANCE: Duration = Duration::from_millis(40);
 
+/// The longest sleep of a wait that the board's bell can wake. It grows with the job, so that hundreds of ranks
+/// looking at the clock do not starve those that they are waiting for.
+pub(crate) fn nap(ranks: usize) -> Duration {
+    GLANCE + Duration::from_millis(2) * ranks as u32
+}
+
 const WARN_AFTER: Duration = Duration::from_secs(60);
 
 /// A wait that has gone on for some time.

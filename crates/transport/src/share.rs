@@ -93,7 +93,7 @@ impl Call<'_> {
         }
         self.barrier()?;
         if session.rank() == 0 {
-            let offers = owners.iter().map(|_| self.receive(bundlers_end, RecvFlags::empty()));
+            let offers = owners.iter().map(|_| self.receive(bundlers_end, 1, RecvFlags::empty()));
             let mut offers = offers.collect::<Result<Vec<_>>>()?;
             offers.sort_by_key(|&(position, _)| position);
             let bundle: Vec<_> = offers.iter().flat_map(|(_, fds)| fds).map(AsFd::as_fd).collect();
@@ -101,7 +101,7 @@ impl Call<'_> {
             self.send(bundlers_end, 0, &bundle)?;
         }
         self.barrier()?;
-        let (_, copies) = self.receive(ranks_end, RecvFlags::PEEK)?;
+        let (_, copies) = self.receive(ranks_end, owners.len(), RecvFlags::PEEK)?;
         // The last rank removes the bundle, which would otherwise keep the files alive.
         if board.copies.fetch_add(1, AcqRel) as usize + 1 == session.ranks() {
             rustix::io::read(ranks_end, &mut [0]).map_err(|cause| self.system_error(cause))?;
@@ -123,10 +123,10 @@ impl Call<'_> {
     }
 
     /// Takes a message that a barrier has shown to be there.
-    fn receive(&self, socket: &OwnedFd, flags: RecvFlags) -> Result<(u8, Vec<OwnedFd>)> {
+    fn receive(&self, socket: &OwnedFd, count: usize, flags: RecvFlags) -> Result<(u8, Vec<OwnedFd>)> {
         let mut tag = [0];
         let (_, fds) =
-            descriptors::receive(socket, &mut tag, flags).map_err(|cause| self.system_error(cause))?;
+            descriptors::receive(socket, &mut tag, count, flags).map_err(|cause| self.system_error(cause))?;
         Ok((tag[0], fds))
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::lifeline::{Lifeline, Lifelines};
 use crate::{Error, ErrorKind, Result, lock, process, warn};
 
-pub(crate) const TICK: Duration = Duration::from_millis(100);
+const TICK: Duration = Duration::from_millis(100);
 
 /// Runs at each tick until it returns false.
 type Task = Box<dyn FnMut() -> bool + Send>;
