@@ -5,10 +5,12 @@
 
 #![forbid(unsafe_code)]
 
+mod double;
 mod rerun;
 mod setup;
 mod tools;
 
+pub use double::Double;
 pub use rerun::{rerun, rerun_output};
 pub use setup::repository;
 pub use tools::{Tools, real_nvrtc, tools};

@@ -1,0 +1,42 @@
+// The simulated cards. Each has one context, its primary one.
+#pragma once
+
+#include <vector>
+
+#include "entry.h"
+
+namespace unisono::simulator {
+
+constexpr int kMostCards = 32;
+constexpr uint32_t kArchitecture = 90;
+constexpr uint32_t kMultiprocessors = 8;
+constexpr uint32_t kMostThreads = 128;
+constexpr size_t kMemoryBytes = size_t(8) << 30;
+
+struct Device {
+  int ordinal;  // Its number in this process.
+  int card;     // Its number in every process.
+  int retained = 0;
+  uint32_t enabled_peers = 0;  // The devices whose plain allocations it may use, by `bit`.
+  std::atomic<size_t> used_bytes = 0;
+  std::atomic<CUresult> failure = CUDA_SUCCESS;
+
+  uint32_t bit() const { return 1u << ordinal; }
+
+  // Cards 0 and 1 are linked, 2 and 3, and so on.
+  bool can_reach(const Device& other) const { return card / 2 == other.card / 2; }
+
+  // Ends its work, and makes every later call in its context fail. Needs no lock.
+  __attribute__((format(printf, 3, 4))) void fail(CUresult status, const char* format, ...);
+  void require_healthy() const { require(failure == CUDA_SUCCESS, failure); }
+};
+
+const std::vector<Device*>& visible_devices();
+Device& device_at(int ordinal);
+uint32_t wave_size();
+
+// Refuses the call if there is none, or if it has failed.
+Device& current_device();
+Device* current_device_if_any();
+
+}  // namespace unisono::simulator

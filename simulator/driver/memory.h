@@ -1,0 +1,66 @@
+// The simulated address space.
+//
+// A device address is only reserved on the host, so that the CPU faults on it as it would with a real card.
+// The bytes lie elsewhere, once for all their mappings, so that the sanitizer sees through aliases.
+#pragma once
+
+#include <map>
+
+#include "device.h"
+
+namespace unisono::simulator {
+
+constexpr int kJunk = 0xa5;
+
+struct Physical {
+  char* host = nullptr;
+  size_t bytes = 0;
+  Device* device = nullptr;  // Null for host memory.
+  int descriptor = -1;
+  uint64_t inode = 0, file_offset = 0;
+  bool is_borrowed = false;  // The program mapped it, and will unmap it.
+  bool is_exportable = false;
+
+  ~Physical();
+};
+
+// Fresh device memory, which holds junk.
+std::shared_ptr<Physical> allocate_physical(Device& device, size_t bytes);
+
+// The device memory behind a descriptor, which stays the caller's.
+std::shared_ptr<Physical> adopt_physical(int descriptor);
+
+struct Region {
+  enum Kind { kPlain, kOpened, kVirtual, kPinned, kRegistered } kind;
+  uint64_t start, bytes;
+  std::shared_ptr<Physical> physical;
+  char* host;
+  uint32_t granted = 0;  // The devices that may use it, by `Device::bit`, beside those with peer access.
+  int times_opened = 1;
+
+  bool contains(uint64_t address, uint64_t length) const {
+    return address - start < bytes && length <= bytes - (address - start);
+  }
+  bool is_open_to(const Device& device) const {
+    return (granted & device.bit()) || (kind == kPlain && (device.enabled_peers & physical->device->bit()));
+  }
+};
+
+inline auto& regions = immortal<std::map<uint64_t, Region>>();
+
+// The lengths of the reserved ranges of device addresses, by their starts.
+inline auto& reservations = immortal<std::map<uint64_t, uint64_t>>();
+
+// Changes whenever access is taken away, so that running kernels drop their copies of regions.
+inline std::atomic<uint64_t> revocations;
+
+Region* region_at(uint64_t address);
+Region& region_starting_at(uint64_t address, Region::Kind kind);
+bool overlaps_region(uint64_t start, uint64_t bytes);
+void remove_region(uint64_t start);
+
+uint64_t reserve_addresses(size_t bytes, size_t alignment);
+void free_addresses(uint64_t start);
+const std::pair<const uint64_t, uint64_t>* reservation_at(uint64_t address);
+
+}  // namespace unisono::simulator
