@@ -2,11 +2,11 @@
 
 mod dtype;
 mod element;
+pub mod exact;
 mod loops;
 mod minifloat;
 mod names;
 mod op;
-#[cfg(test)]
 mod reference;
 
 pub use dtype::DType;

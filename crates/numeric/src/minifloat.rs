@@ -60,7 +60,8 @@ impl Minifloat {
 
 #[inline(always)]
 pub(crate) fn narrow_bf16(value: f32) -> u32 {
-    if value.is_nan() { 0x7fff } else { round_off(value.to_bits(), 16) }
+    let rounded = round_off(value.to_bits(), 16);
+    if value.is_nan() { 0x7fff } else { rounded }
 }
 
 /// Drops the low bits, rounding to nearest even.

@@ -58,7 +58,7 @@ impl Codec for bf16 {
 
     #[inline(always)]
     fn narrow<V: Vector>(accumulators: V) -> V {
-        accumulators.map(|value: f32| minifloat::narrow_bf16(value) as u16)
+        accumulators.map(minifloat::narrow_bf16).pack_u16()
     }
 }
 
@@ -77,7 +77,7 @@ impl Codec for F8E4M3 {
 
     #[inline(always)]
     fn narrow<V: Vector>(accumulators: V) -> V {
-        accumulators.map(|value: f32| minifloat::E4M3.narrow(value) as u8)
+        accumulators.map(|value: f32| minifloat::E4M3.narrow(value)).pack_u8()
     }
 }
 
@@ -92,6 +92,6 @@ impl Codec for F8E5M2 {
 
     #[inline(always)]
     fn narrow<V: Vector>(accumulators: V) -> V {
-        accumulators.map(|value: f32| minifloat::E5M2.narrow(value) as u8)
+        accumulators.map(|value: f32| minifloat::E5M2.narrow(value)).pack_u8()
     }
 }

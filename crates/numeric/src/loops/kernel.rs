@@ -286,6 +286,8 @@ unsafe fn write<V: Vector, const N: usize>(block: [V; N], sink: &Sink, offset: u
         if sink.streaming && address.addr().is_multiple_of(x86::STREAM_UNIT) {
             let mut packed = MaybeUninit::<[V; N]>::uninit();
             store_all(block, packed.as_mut_ptr().cast(), bytes);
+            // Seeing through this, the compiler would split the whole loop's registers into units.
+            let packed = std::hint::black_box(&packed);
             return x86::stream(packed.as_ptr().cast(), address, N * bytes);
         }
         store_all(block, address, bytes);

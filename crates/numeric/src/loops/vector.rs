@@ -45,14 +45,18 @@ pub(super) trait Vector: Pod {
     #[inline(always)]
     unsafe fn load_ragged(address: *const u8, bytes: usize) -> Self {
         // SAFETY: the same contract.
-        unsafe { Self::load(address, bytes) }
+        unsafe {
+            if bytes == Self::BYTES { Self::load(address, Self::BYTES) } else { Self::load(address, bytes) }
+        }
     }
 
     /// `store` for a size that is known only at run time, and is not zero.
     #[inline(always)]
     unsafe fn store_ragged(self, address: *mut u8, bytes: usize) {
         // SAFETY: the same contract.
-        unsafe { self.store(address, bytes) }
+        unsafe {
+            if bytes == Self::BYTES { self.store(address, Self::BYTES) } else { self.store(address, bytes) }
+        }
     }
 
     /// Converts as many leading lanes as both types have room for, and zeroes the rest.
@@ -78,6 +82,18 @@ pub(super) trait Vector: Pod {
         self
     }
 
+    /// Packs 32-bit lanes whose values fit in 16 bits.
+    #[inline(always)]
+    fn pack_u16(self) -> Self {
+        self.map(|lane: u32| lane as u16)
+    }
+
+    /// Packs 32-bit lanes whose values fit in 8 bits.
+    #[inline(always)]
+    fn pack_u8(self) -> Self {
+        self.map(|lane: u32| lane as u8)
+    }
+
     #[inline(always)]
     fn widen_f16(self) -> Self {
         self.map(|code: u16| minifloat::HALF.widen(code.into()))
@@ -85,7 +101,7 @@ pub(super) trait Vector: Pod {
 
     #[inline(always)]
     fn narrow_f16(self) -> Self {
-        self.map(|value: f32| minifloat::HALF.narrow(value) as u16)
+        self.map(|value: f32| minifloat::HALF.narrow(value)).pack_u16()
     }
 }
 

@@ -38,6 +38,21 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    fn pack_u16(self) -> Self {
+        // SAFETY: this runs only within `reduce`, so AVX2 is present.
+        unsafe {
+            let (low, high) = (_mm256_castsi256_si128(self.0), _mm256_extracti128_si256::<1>(self.0));
+            Self(_mm256_zextsi128_si256(_mm_packus_epi32(low, high)))
+        }
+    }
+
+    #[inline(always)]
+    fn pack_u8(self) -> Self {
+        // SAFETY: this runs only within `reduce`, so AVX2 is present.
+        unsafe { Self(_mm256_packus_epi16(self.pack_u16().0, _mm256_setzero_si256())) }
+    }
+
+    #[inline(always)]
     fn widen_f16(self) -> Self {
         // SAFETY: this runs only within `reduce`, so F16C is present.
         unsafe { Self(_mm256_castps_si256(_mm256_cvtph_ps(_mm256_castsi256_si128(self.0)))) }
@@ -99,6 +114,18 @@ impl Vector for Avx512 {
     unsafe fn store_ragged(self, address: *mut u8, bytes: usize) {
         // SAFETY: AVX-512 is present, and the mask keeps to the bytes that the caller vouches for.
         unsafe { _mm512_mask_storeu_epi8(address.cast(), _bzhi_u64(u64::MAX, bytes as u32), self.0) }
+    }
+
+    #[inline(always)]
+    fn pack_u16(self) -> Self {
+        // SAFETY: this runs only within `reduce`, so AVX-512 is present.
+        unsafe { Self(_mm512_zextsi256_si512(_mm512_cvtepi32_epi16(self.0))) }
+    }
+
+    #[inline(always)]
+    fn pack_u8(self) -> Self {
+        // SAFETY: this runs only within `reduce`, so AVX-512 is present.
+        unsafe { Self(_mm512_zextsi128_si512(_mm512_cvtepi32_epi8(self.0))) }
     }
 
     #[inline(always)]
