@@ -1,7 +1,8 @@
 // A stand-in for NVRTC, which compiles kernels for the CPU with g++.
 //
 // SIMULATED_WAVE sets the lanes in a wave. SIMULATED_PLANT_FROM is replaced by SIMULATED_PLANT_TO wherever
-// it occurs, to plant a fault. Kernels are instrumented if this process runs under ThreadSanitizer.
+// it occurs, or only in SIMULATED_PLANT_FILE, to plant a fault. Kernels are instrumented if this process runs
+// under ThreadSanitizer.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <nvrtc.h>
@@ -48,15 +49,19 @@ fs::path own_directory() {
 bool plant_fault(_nvrtcProgram& program) {
   const char *from = getenv("SIMULATED_PLANT_FROM"), *to = getenv("SIMULATED_PLANT_TO");
   if (!from || !*from || !to) return true;
-  bool found = false;
+  const char* only_in = getenv("SIMULATED_PLANT_FILE");
+  bool searched = false, found = false;
   for (auto& [name, text] : program.files) {
+    if (only_in && *only_in && name != only_in) continue;
+    searched = true;
     for (size_t at = 0; (at = text.find(from, at)) != text.npos; at += strlen(to)) {
       text.replace(at, strlen(from), to);
       found = true;
     }
   }
-  if (!found) program.log = std::string("the text to replace with a planted fault was not found: ") + from;
-  return found;
+  if (found || !searched) return true;
+  program.log = std::string("the text to replace with a planted fault was not found: ") + from;
+  return false;
 }
 
 bool run(std::vector<std::string> words, const fs::path& directory, const char* log) {

@@ -50,7 +50,14 @@ pub struct Double {
 struct Kernels {
     wave: u32,
     sanitized: bool,
-    plant: (String, String),
+    plant: Plant,
+}
+
+#[derive(Clone, Debug, Default, Hash)]
+struct Plant {
+    file: String,
+    from: String,
+    to: String,
 }
 
 impl Default for Double {
@@ -93,8 +100,13 @@ impl Double {
     }
 
     /// Replaces `from` with `to` throughout each source and its headers. One that lacks it does not compile.
-    pub fn plant(mut self, from: &str, to: &str) -> Self {
-        self.kernels.plant = (from.into(), to.into());
+    pub fn plant(self, from: &str, to: &str) -> Self {
+        self.plant_in("", from, to)
+    }
+
+    /// Plants only in the source or header of this name, and leaves programs without that file alone.
+    pub fn plant_in(mut self, file: &str, from: &str, to: &str) -> Self {
+        self.kernels.plant = Plant { file: file.into(), from: from.into(), to: to.into() };
         self
     }
 
@@ -109,8 +121,9 @@ impl Double {
             .env("SIMULATED_GPUS", self.devices.to_string())
             .env("SIMULATED_MPS", u8::from(self.mps).to_string())
             .env("SIMULATED_WAVE", self.kernels.wave.to_string())
-            .env("SIMULATED_PLANT_FROM", &self.kernels.plant.0)
-            .env("SIMULATED_PLANT_TO", &self.kernels.plant.1);
+            .env("SIMULATED_PLANT_FILE", &self.kernels.plant.file)
+            .env("SIMULATED_PLANT_FROM", &self.kernels.plant.from)
+            .env("SIMULATED_PLANT_TO", &self.kernels.plant.to);
         if self.kernels.sanitized {
             let runtime = run(Command::new("g++").arg("-print-file-name=libtsan.so"));
             assert!(Path::new(&runtime).exists(), "g++ has no ThreadSanitizer; install its libtsan");

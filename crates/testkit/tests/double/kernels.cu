@@ -95,3 +95,13 @@ UNISONO_KERNEL(convert, Args, 1) {
     store<float>(word + 4, widen_f16(half).low);
   }
 }
+
+// Passes a token `value` times round a ring of 8 ranks, in each block. `data` is this rank's number.
+UNISONO_KERNEL(ring, Args, 128) {
+  u64 token = args.flag + 8 * block_index();
+  for (u64 turn = args.data; turn < 8 * args.value; turn += 8) {
+    await_value(token, turn);
+    sync_block();
+    if (thread_index() == 0) store_release(token, turn + 1);
+  }
+}

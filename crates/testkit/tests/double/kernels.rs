@@ -136,3 +136,20 @@ fn loading_and_freeing_wait_for_kernels_but_the_wrappers_memory_does_not() {
         assert_eq!(finished, [false; 3]);
     });
 }
+
+#[test]
+fn eight_ranks_of_polling_blocks_make_progress_on_few_cores() {
+    if ![false, true].into_iter().any(|sanitized| Double::new().sanitized(sanitized).rerun()) {
+        return;
+    }
+    let ranks = [0, 0, 1, 1, 2, 2, 3, 3].map(Bench::on);
+    let (kernels, tokens) = (
+        ranks.each_ref().map(|rank| rank.kernel("ring")),
+        PinnedMemory::allocate(&ranks[0].gpu, 32).unwrap(),
+    );
+    for (number, (rank, kernel)) in (0..).zip(ranks.iter().zip(kernels)) {
+        rank.launch(kernel, rank.stream, grid(4, 128), [number, tokens.address(), 50]).unwrap();
+    }
+    ranks.iter().for_each(|rank| rank.finish().unwrap());
+    assert_eq!(ranks[0].read(tokens.address()), [400; 4]);
+}

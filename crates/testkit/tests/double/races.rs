@@ -3,7 +3,7 @@
 use std::process::Output;
 use std::thread;
 
-use unisono_gpu::compiler::build;
+use unisono_gpu::compiler::{Source, build};
 use unisono_gpu::driver::{Event, OwnedStream};
 use unisono_testkit::Double;
 
@@ -69,7 +69,8 @@ fn a_race_between_blocks_is_caught() {
 
 #[test]
 fn a_plant_that_finds_no_text_is_an_error() {
-    if Double::new().plant("no such text", "").rerun() {
+    if Double::new().plant_in(SOURCE.name, "no such text", "").rerun() {
+        build(90, &Source { name: "another.cu", ..SOURCE }, None).unwrap();
         assert_fails(build(90, &SOURCE, None), "was not found");
     }
 }
