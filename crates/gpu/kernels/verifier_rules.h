@@ -91,7 +91,7 @@ UNISONO_DEVICE Site site_of(const Recipe& recipe, u64 index) {
   if (recipe.rank == kResult) return {key, 0, recipe.ranks};
   u32 from = recipe.rank;
   if (recipe.active < recipe.ranks) {
-    u32 start = u32(index * recipe.active % recipe.ranks);
+    u32 start = u32(index % recipe.ranks * recipe.active % recipe.ranks);
     from = from < start ? from + recipe.ranks - start : from - start;
   }
   return {key, from, from + 1};

@@ -1,5 +1,7 @@
 //! Converts between float32 and the narrow floats, with selects for branches so that it vectorises.
 
+use std::hint::select_unpredictable as select;
+
 /// A float format whose subnormals are all normal in float32.
 #[derive(Clone, Copy)]
 pub(crate) struct Minifloat {
@@ -38,8 +40,8 @@ impl Minifloat {
         let subnormal = (magnitude as i32 as f32 * smallest).to_bits();
         let normal = shifted + ((127 - self.bias) << 23);
         let special = if self.has_infinity { shifted | INFINITY } else { INFINITY | QUIET };
-        let finite = if magnitude < 1 << self.mantissa_bits { subnormal } else { normal };
-        f32::from_bits(sign << (32 - self.bits) | if magnitude > self.largest { special } else { finite })
+        let finite = select(magnitude < 1 << self.mantissa_bits, subnormal, normal);
+        f32::from_bits(sign << (32 - self.bits) | select(magnitude > self.largest, special, finite))
     }
 
     /// Rounds to nearest even.
@@ -52,16 +54,15 @@ impl Minifloat {
         let anchor = (128 - self.bias + dropped) << 23;
         let subnormal = (value.abs() + f32::from_bits(anchor)).to_bits().wrapping_sub(anchor);
         let normal = round_off(magnitude.wrapping_sub((127 - self.bias) << 23), dropped);
-        let code = if magnitude < (128 - self.bias) << 23 { subnormal } else { normal };
+        let code = select(magnitude < (128 - self.bias) << 23, subnormal, normal);
         let code = code.min(self.largest + u32::from(!self.saturates));
-        value.to_bits() >> (32 - self.bits) & sign_bit | if value.is_nan() { sign_bit - 1 } else { code }
+        value.to_bits() >> (32 - self.bits) & sign_bit | select(value.is_nan(), sign_bit - 1, code)
     }
 }
 
 #[inline(always)]
 pub(crate) fn narrow_bf16(value: f32) -> u32 {
-    let rounded = round_off(value.to_bits(), 16);
-    if value.is_nan() { 0x7fff } else { rounded }
+    select(value.is_nan(), 0x7fff, round_off(value.to_bits(), 16))
 }
 
 /// Drops the low bits, rounding to nearest even.

@@ -12,5 +12,6 @@ pub(super) fn draw(key: u64, counter: u64) -> u64 {
 /// A number under `limit`, from the upper half of `random`.
 #[inline]
 pub(super) fn below(random: u64, limit: u64) -> u64 {
-    ((u128::from(random >> 32) * u128::from(limit)) >> 32) as u64
+    let fraction = random >> 32;
+    fraction * (limit >> 32) + ((fraction * (limit & 0xffff_ffff)) >> 32)
 }

@@ -7,7 +7,7 @@
 
 use super::random::{below, draw};
 use super::recipe::{RESULT, Recipe};
-use crate::{DType, Op, reference};
+use crate::{DType, Op, loops, reference};
 
 #[derive(Clone, Copy)]
 #[repr(u32)]
@@ -55,7 +55,7 @@ struct Site {
 }
 
 impl Site {
-    #[inline]
+    #[inline(always)]
     fn link(self, position: u32) -> u64 {
         draw(self.key, position.into())
     }
@@ -63,17 +63,22 @@ impl Site {
 
 impl Recipe {
     /// Makes the elements from index `first` on. Bits above the type's width mean nothing.
-    pub fn generate(&self, first: u64, elements: &mut [u64]) {
-        match Rule::ALL[self.rule as usize] {
-            Rule::Bits => self.each(first, elements, |site| site.key),
-            Rule::IntegerSum => self.each(first, elements, |site| self.integer_sum(site)),
-            Rule::IntegerProduct => self.each(first, elements, integer_product),
-            Rule::Xor => self.each(first, elements, |site| site.link(site.to) ^ site.link(site.from)),
-            Rule::Union => self.each(first, elements, |site| self.union(site)),
-            Rule::Extreme => self.each(first, elements, |site| self.extreme(site)),
-            Rule::FloatSum => self.each(first, elements, |site| self.float_sum(site)),
-            Rule::FloatProduct => self.each(first, elements, |site| self.float_product(site)),
-        }
+    pub fn generate(self, first: u64, elements: &mut [u64]) {
+        // Each element briefly holds its position, so that the rules' loops are plain enough to vectorise.
+        self.write_positions(first, elements);
+        loops::with_wide_multiplies(
+            #[inline(always)]
+            || match Rule::ALL[self.rule as usize] {
+                Rule::Bits => self.apply(Rule::Bits, first, elements),
+                Rule::IntegerSum => self.apply(Rule::IntegerSum, first, elements),
+                Rule::IntegerProduct => self.apply(Rule::IntegerProduct, first, elements),
+                Rule::Xor => self.apply(Rule::Xor, first, elements),
+                Rule::Union => self.apply(Rule::Union, first, elements),
+                Rule::Extreme => self.apply(Rule::Extreme, first, elements),
+                Rule::FloatSum => self.apply(Rule::FloatSum, first, elements),
+                Rule::FloatProduct => self.apply(Rule::FloatProduct, first, elements),
+            },
+        );
         if self.rank == RESULT && self.op == Op::Average as u32 {
             let dtype = DType::ALL[self.dtype as usize];
             for element in elements {
@@ -83,35 +88,49 @@ impl Recipe {
         }
     }
 
-    #[inline]
-    fn each(&self, first: u64, elements: &mut [u64], rule: impl Fn(Site) -> u64) {
+    /// Replaces positions by elements. It is inlined with a constant `rule`, to give each rule its own loop.
+    #[inline(always)]
+    fn apply(self, rule: Rule, first: u64, elements: &mut [u64]) {
+        let span = if self.rank == RESULT { self.ranks } else { 1 };
         for (offset, element) in elements.iter_mut().enumerate() {
-            *element = rule(self.site(first.wrapping_add(offset as u64)));
+            let (key, from) = (draw(self.key, first.wrapping_add(offset as u64)), *element as u32);
+            let site = Site { key, from, to: from + span };
+            *element = match rule {
+                Rule::Bits => key,
+                Rule::IntegerSum => self.integer_sum(site),
+                Rule::IntegerProduct => integer_product(site),
+                Rule::Xor => site.link(site.to) ^ site.link(site.from),
+                Rule::Union => self.union(site),
+                Rule::Extreme => self.extreme(site),
+                Rule::FloatSum => self.float_sum(site),
+                Rule::FloatProduct => self.float_product(site),
+            };
         }
     }
 
-    #[inline]
-    fn site(&self, index: u64) -> Site {
-        let key = draw(self.key, index);
+    fn write_positions(&self, first: u64, positions: &mut [u64]) {
+        let (rank, ranks, active) = (u64::from(self.rank), u64::from(self.ranks), u64::from(self.active));
         if self.rank == RESULT {
-            return Site { key, from: 0, to: self.ranks };
+            positions.fill(0);
+        } else if active == ranks {
+            positions.fill(rank);
+        } else {
+            let mut start = first % ranks * active % ranks;
+            for position in positions {
+                *position = if rank < start { rank + ranks - start } else { rank - start };
+                start = if start + active < ranks { start + active } else { start + active - ranks };
+            }
         }
-        let mut from = self.rank;
-        if self.active < self.ranks {
-            let start = (index.wrapping_mul(self.active.into()) % u64::from(self.ranks)) as u32;
-            from = if from < start { from + self.ranks - start } else { from - start };
-        }
-        Site { key, from, to: from + 1 }
     }
 
-    #[inline]
+    #[inline(always)]
     fn integer_sum(&self, site: Site) -> u64 {
         site.link(site.to).wrapping_sub(site.link(site.from)).wrapping_mul(self.factor)
     }
 
     /// Or, and by complement and. Each active rank has a bit that no other sets. The first also has all the
     /// result's other bits, of which the rest have a random part.
-    #[inline]
+    #[inline(always)]
     fn union(&self, site: Site) -> u64 {
         let shift = below(draw(site.key, SPARE), u64::from(self.width / 2 + 1));
         let owned_before = |position: u32| ((1u64 << position.min(self.active)) - 1) << shift;
@@ -122,7 +141,7 @@ impl Recipe {
     }
 
     /// Min, and by reflection max. The one active rank holds the result, and the others anything beyond it.
-    #[inline]
+    #[inline(always)]
     fn extreme(&self, site: Site) -> u64 {
         let mut place = below(site.key, self.last_place);
         if site.from != 0 {
@@ -142,23 +161,23 @@ impl Recipe {
 
     /// The sum of small integers, one for each active rank: an odd base plus a difference of even noise.
     /// None is zero, so each one matters.
-    #[inline]
+    #[inline(always)]
     fn term(&self, site: Site) -> i64 {
         let (from, to) = (site.from.min(self.active), site.to.min(self.active));
         let noise = |position| (site.link(position) & self.noise_mask) as i64;
         let base = (site.key & self.base_mask | 1) as i64;
         let sum = i64::from(to - from) * base + noise(to) - noise(from);
-        if site.key >> 63 == 0 { sum } else { -sum }
+        sum * (site.key as i64 >> 63 | 1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn float_sum(&self, site: Site) -> u64 {
         let exponent = self.lowest_exponent + below(draw(site.key, SPARE), self.exponents.into()) as i32;
         self.float(self.term(site) * self.factor as i64, exponent)
     }
 
     /// Every rank has a sign, each active rank a power of two, and the first two a share of the mantissa.
-    #[inline]
+    #[inline(always)]
     fn float_product(&self, site: Site) -> u64 {
         let spare = draw(site.key, SPARE);
         let (mut significand, mut exponent) = (1, self.term(site) as i32);
@@ -172,7 +191,7 @@ impl Recipe {
     }
 
     /// The bits of `integer * 2^exponent`, which must be zero or normal, and need no rounding.
-    #[inline]
+    #[inline(always)]
     pub fn float(&self, integer: i64, exponent: i32) -> u64 {
         if integer == 0 {
             return 0;
@@ -182,19 +201,19 @@ impl Recipe {
         fields.wrapping_add_signed(rebias) | (u64::from(integer < 0) * self.sign_bit())
     }
 
-    #[inline]
+    #[inline(always)]
     fn sign_bit(&self) -> u64 {
         1 << (self.width - 1)
     }
 }
 
-#[inline]
+#[inline(always)]
 fn integer_product(site: Site) -> u64 {
     (site.link(site.to) | 1).wrapping_mul(inverse(site.link(site.from) | 1))
 }
 
 /// The inverse of an odd number modulo 2^64. Five bits start right, and each Newton step doubles them.
-#[inline]
+#[inline(always)]
 pub(super) fn inverse(odd: u64) -> u64 {
     let step = |guess: u64, _| guess.wrapping_mul(2u64.wrapping_sub(odd.wrapping_mul(guess)));
     (0..4).fold(odd.wrapping_mul(3) ^ 2, step)

@@ -96,18 +96,18 @@ floats!(f32, f64);
 
 /// A way to combine two vectors of accumulators.
 pub(super) trait Operator {
-    /// Whether this loop also serves averages and pre-multiplied sums.
-    const IS_SUM: bool;
+    /// Whether this loop serves averages and pre-multiplied sums.
+    const SCALES: bool;
 
     fn apply<V: Vector, A: Accumulator>(left: V, right: V) -> V;
 }
 
 macro_rules! operators {
-    ($($name:ident, sum: $is_sum:literal, on $lane:ty => $function:path;)*) => {$(
+    ($($name:ident, scales: $scales:literal, on $lane:ty => $function:path;)*) => {$(
         pub(super) struct $name;
 
         impl Operator for $name {
-            const IS_SUM: bool = $is_sum;
+            const SCALES: bool = $scales;
 
             #[inline(always)]
             fn apply<V: Vector, A: Accumulator>(left: V, right: V) -> V {
@@ -118,11 +118,12 @@ macro_rules! operators {
 }
 
 operators! {
-    Add, sum: true, on A => A::plus;
-    Multiply, sum: false, on A => A::times;
-    Min, sum: false, on A => A::lesser;
-    Max, sum: false, on A => A::greater;
-    And, sum: false, on u64 => std::ops::BitAnd::bitand;
-    Or, sum: false, on u64 => std::ops::BitOr::bitor;
-    Xor, sum: false, on u64 => std::ops::BitXor::bitxor;
+    Add, scales: false, on A => A::plus;
+    ScaledAdd, scales: true, on A => A::plus;
+    Multiply, scales: false, on A => A::times;
+    Min, scales: false, on A => A::lesser;
+    Max, scales: false, on A => A::greater;
+    And, scales: false, on u64 => std::ops::BitAnd::bitand;
+    Or, scales: false, on u64 => std::ops::BitOr::bitor;
+    Xor, scales: false, on u64 => std::ops::BitXor::bitxor;
 }

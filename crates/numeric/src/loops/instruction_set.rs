@@ -1,9 +1,13 @@
 //! Picks the compiled loop for a processor, a type and an operator.
 
+use std::ops::Range;
+
 use half::{bf16, f16};
 
-use super::arithmetic::{Add, And, Max, Min, Multiply, Operator, Or, Xor};
+use super::arithmetic::{Add, And, Max, Min, Multiply, Operator, Or, ScaledAdd, Xor};
 use super::codec::Codec;
+use super::kernel::{RAGGED, WHOLE};
+use super::schedule;
 use super::vector::{Baseline, Vector};
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2, Avx512};
@@ -43,6 +47,7 @@ impl InstructionSet {
     /// # Safety
     ///
     /// As for [`super::reduce`], and the instruction set must be present.
+    #[inline]
     pub unsafe fn reduce(self, reduction: Reduction, sources: &[Source], sinks: &[Sink], count: usize) {
         let Reduction { dtype, op, ranks } = reduction;
         assert!((1..=MAX_SOURCES).contains(&sources.len()), "a reduction takes 1 to 256 sources");
@@ -54,9 +59,16 @@ impl InstructionSet {
             Self::Avx2 => const { &kernels::<Avx2>() },
             Self::Baseline => const { &kernels::<Baseline>() },
         };
-        let kernel = kernels[dtype as usize][op as usize].expect("bitwise operators need an integer type");
-        // SAFETY: the lists were checked above, and the caller vouches for the rest.
-        unsafe { kernel(reduction, sources, sinks, count) }
+        let kernel =
+            kernels[dtype as usize][op as usize].as_ref().expect("bitwise operators need an integer type");
+        let stride = |sink: &Sink| if sink.partial { dtype.accumulator_size() } else { dtype.size() };
+        // SAFETY: the list was checked above, the schedule keeps within `count`, gives `whole` only whole blocks
+        // and fences, and the caller vouches for the rest.
+        unsafe {
+            let ragged = |range| (kernel.ragged)(reduction, sources, sinks, range);
+            let whole = |range| (kernel.whole)(reduction, sources, sinks, range);
+            schedule::cover(count, kernel.block, sinks, stride, ragged, whole)
+        }
     }
 
     /// # Safety
@@ -69,17 +81,37 @@ impl InstructionSet {
                 (_, [sink]) if sink.address.cast_const() == source => {}
                 (_, [sink]) if !sink.streaming => sink.address.copy_from_nonoverlapping(source, bytes),
                 #[cfg(target_arch = "x86_64")]
-                (Self::Avx512, _) => Avx512::copy(source, sinks, bytes),
+                (Self::Avx512, _) => copy::<Avx512>(source, sinks, bytes),
                 #[cfg(target_arch = "x86_64")]
-                (Self::Avx2, _) => Avx2::copy(source, sinks, bytes),
-                (Self::Baseline, _) => Baseline::copy(source, sinks, bytes),
+                (Self::Avx2, _) => copy::<Avx2>(source, sinks, bytes),
+                (Self::Baseline, _) => copy::<Baseline>(source, sinks, bytes),
             }
         }
     }
 }
 
-type Kernel = Option<unsafe fn(Reduction, &[Source], &[Sink], usize)>;
-type Row = [Kernel; Op::ALL.len()];
+unsafe fn copy<V: Vector>(source: *const u8, sinks: &[Sink], bytes: usize) {
+    // SAFETY: the schedule keeps within `bytes`, gives `whole` only whole blocks and fences, and the caller
+    // vouches for the rest.
+    unsafe {
+        let ragged = |range| V::copy::<RAGGED>(source, sinks, range);
+        let whole = |range| V::copy::<WHOLE>(source, sinks, range);
+        schedule::cover(bytes, WHOLE * V::BYTES, sinks, |_| 1, ragged, whole)
+    }
+}
+
+type Loop = unsafe fn(Reduction, &[Source], &[Sink], Range<usize>);
+
+/// The loops for one type and operator. They are apart so that a short call pays for no long one's set-up.
+#[derive(Clone, Copy)]
+struct Kernel {
+    ragged: Loop,
+    whole: Loop,
+    /// The elements in a whole block.
+    block: usize,
+}
+
+type Row = [Option<Kernel>; Op::ALL.len()];
 
 /// The loops by type and operator, in the order of their numbers.
 const fn kernels<V: Vector>() -> [Row; DType::ALL.len()] {
@@ -101,14 +133,18 @@ const fn kernels<V: Vector>() -> [Row; DType::ALL.len()] {
     ]
 }
 
-const fn kernel<V: Vector, C: Codec, O: Operator>() -> Kernel {
-    Some(V::reduce::<C, O>)
+const fn kernel<V: Vector, C: Codec, O: Operator>() -> Option<Kernel> {
+    Some(Kernel {
+        ragged: V::reduce::<C, O, RAGGED>,
+        whole: V::reduce::<C, O, WHOLE>,
+        block: WHOLE * V::BYTES / size_of::<C::Accumulator>(),
+    })
 }
 
 const fn floats<V: Vector, C: Codec>() -> Row {
-    let sum = kernel::<V, C, Add>();
+    let (sum, scaled) = (kernel::<V, C, Add>(), kernel::<V, C, ScaledAdd>());
     let (min, max) = (kernel::<V, C, Min>(), kernel::<V, C, Max>());
-    [sum, kernel::<V, C, Multiply>(), min, max, sum, sum, None, None, None]
+    [sum, kernel::<V, C, Multiply>(), min, max, scaled, scaled, None, None, None]
 }
 
 /// Operators that are blind to the sign share the loop of the `Unsigned` type.
@@ -118,8 +154,8 @@ const fn integers<V: Vector, C: Codec, Unsigned: Codec>() -> Row {
         kernel::<V, Unsigned, Multiply>(),
         kernel::<V, C, Min>(),
         kernel::<V, C, Max>(),
-        kernel::<V, C, Add>(),
-        kernel::<V, Unsigned, Add>(),
+        kernel::<V, C, ScaledAdd>(),
+        kernel::<V, Unsigned, ScaledAdd>(),
         kernel::<V, Unsigned, And>(),
         kernel::<V, Unsigned, Or>(),
         kernel::<V, Unsigned, Xor>(),

@@ -4,6 +4,7 @@
 //! sink, so a sink may be a source, and memory is crossed once however many there are.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use super::arithmetic::{Accumulator, Multiply, Operator};
 use super::codec::Codec;
@@ -14,117 +15,51 @@ use super::{MAX_SOURCES, Reduction, Sink, Source};
 use crate::Op;
 
 /// The registers in a whole block. Anything shorter moves in ragged blocks of one register.
-const WHOLE: usize = 4;
-const CACHE_LINE: usize = 64;
+pub(super) const WHOLE: usize = 4;
+pub(super) const RAGGED: usize = 1;
 
+/// Reduces the elements in `range`, in blocks of `N` registers.
+///
 /// # Safety
 ///
-/// As for [`super::reduce`], with 1 to [`MAX_SOURCES`] sources.
+/// As for [`super::reduce`], with 1 to [`MAX_SOURCES`] sources. If `N` is [`WHOLE`], the range must be a
+/// number of whole blocks, and streaming stores must be fenced afterwards.
 #[inline(always)]
-pub(super) unsafe fn reduce<V: Vector, C: Codec, O: Operator>(
+pub(super) unsafe fn reduce<V: Vector, C: Codec, O: Operator, const N: usize>(
     reduction: Reduction,
     sources: &[Source],
     sinks: &[Sink],
-    count: usize,
+    mut range: Range<usize>,
 ) {
-    let lanes = V::BYTES / size_of::<C::Accumulator>();
-    let mut schedule = Schedule::new(sinks, count, lanes, |sink| stride::<C>(sink.partial));
-    // SAFETY: the schedule keeps every block within `count`, and the caller vouches for that much.
-    unsafe {
-        while let Some(stretch) = schedule.next() {
-            match stretch {
-                Stretch::Ragged { first, count } => {
-                    reduce_block::<V, C, O, 1>(reduction, sources, sinks, first, count)
-                }
-                Stretch::Whole { mut first, end } => {
-                    while first < end {
-                        reduce_block::<V, C, O, WHOLE>(reduction, sources, sinks, first, lanes);
-                        first += WHOLE * lanes;
-                    }
-                    schedule.fence();
-                }
-            }
-        }
+    let full = V::BYTES / size_of::<C::Accumulator>();
+    while range.start < range.end {
+        let lanes = if N == WHOLE { full } else { full.min(range.len()) };
+        // SAFETY: the block lies within the range, which the caller vouches for.
+        unsafe { reduce_block::<V, C, O, N>(reduction, sources, sinks, range.start, lanes) };
+        range.start += N * full;
     }
 }
 
+/// Copies the bytes in `range`, in blocks of `N` registers.
+///
 /// # Safety
 ///
-/// As for [`super::copy`].
+/// As for [`super::copy`], and for `N` as in [`reduce`].
 #[inline(always)]
-pub(super) unsafe fn copy<V: Vector>(source: *const u8, sinks: &[Sink], bytes: usize) {
-    let mut schedule = Schedule::new(sinks, bytes, V::BYTES, |_| 1);
-    // SAFETY: the schedule keeps every block within `bytes`, and the caller vouches for that much.
-    unsafe {
-        while let Some(stretch) = schedule.next() {
-            match stretch {
-                Stretch::Ragged { first, count } => copy_block::<V, 1>(source, sinks, first, count),
-                Stretch::Whole { mut first, end } => {
-                    while first < end {
-                        copy_block::<V, WHOLE>(source, sinks, first, V::BYTES);
-                        first += WHOLE * V::BYTES;
-                    }
-                    schedule.fence();
-                }
-            }
+pub(super) unsafe fn copy<V: Vector, const N: usize>(
+    source: *const u8,
+    sinks: &[Sink],
+    mut range: Range<usize>,
+) {
+    while range.start < range.end {
+        let bytes = if N == WHOLE { V::BYTES } else { V::BYTES.min(range.len()) };
+        // SAFETY: the block lies within the range, which the caller vouches for.
+        let block = unsafe { read::<V, N>(source.add(range.start), bytes) };
+        for sink in sinks.iter().filter(|sink| sink.address.cast_const() != source) {
+            // SAFETY: as above.
+            unsafe { write(block, sink, range.start, bytes) };
         }
-    }
-}
-
-/// Cuts a range of elements into a ragged head, whole blocks and a ragged tail.
-struct Schedule {
-    done: usize,
-    head: usize,
-    count: usize,
-    lanes: usize,
-    streaming: bool,
-}
-
-enum Stretch {
-    Ragged { first: usize, count: usize },
-    Whole { first: usize, end: usize },
-}
-
-impl Schedule {
-    /// The head brings one sink to the start of a cache line: a streaming one if there is one.
-    #[inline(always)]
-    fn new(sinks: &[Sink], count: usize, lanes: usize, stride: impl Fn(&Sink) -> usize) -> Self {
-        let mut schedule = Self { done: 0, head: 0, count, lanes, streaming: false };
-        if count >= WHOLE * lanes {
-            let streaming = sinks.iter().find(|sink| sink.streaming);
-            let worth_aligning = sinks.first().filter(|_| count >= 8 * WHOLE * lanes);
-            if let Some(sink) = streaming.or(worth_aligning) {
-                schedule.head = count.min(sink.address.addr().wrapping_neg() % CACHE_LINE / stride(sink));
-            }
-            schedule.streaming = streaming.is_some();
-        }
-        schedule
-    }
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<Stretch> {
-        let first = self.done;
-        if first == self.count {
-            return None;
-        }
-        let left = if first < self.head { self.head } else { self.count } - first;
-        let block = WHOLE * self.lanes;
-        if left < block {
-            let count = left.min(self.lanes);
-            self.done += count;
-            Some(Stretch::Ragged { first, count })
-        } else {
-            self.done += left - left % block;
-            Some(Stretch::Whole { first, end: self.done })
-        }
-    }
-
-    #[inline(always)]
-    fn fence(&self) {
-        if self.streaming {
-            #[cfg(target_arch = "x86_64")]
-            x86::fence_streams();
-        }
+        range.start += N * V::BYTES;
     }
 }
 
@@ -143,8 +78,8 @@ unsafe fn reduce_block<V: Vector, C: Codec, O: Operator, const N: usize>(
     first: usize,
     lanes: usize,
 ) {
-    let scaled = O::IS_SUM && reduction.op == Op::PreMulSum;
-    let averaged = O::IS_SUM && reduction.op == Op::Average;
+    let scaled = O::SCALES && reduction.op == Op::PreMulSum;
+    let averaged = O::SCALES && reduction.op == Op::Average;
     // SAFETY: the caller vouches for this block of every source and sink.
     unsafe {
         let total = fold::<V, C, O, N>(sources, scaled, first, lanes);
@@ -187,6 +122,9 @@ unsafe fn fold<V: Vector, C: Codec, O: Operator, const N: usize>(
             if let Some(neighbour) = sources.get(taken + 1) {
                 total =
                     combine::<V, C, O, N>(total, contribution::<V, C, N>(neighbour, scaled, first, lanes));
+            }
+            if sources.len() <= 2 {
+                return total;
             }
             taken += 2;
             let last = taken >= sources.len();
@@ -237,24 +175,6 @@ unsafe fn contribution<V: Vector, C: Codec, const N: usize>(
     block
 }
 
-#[inline(always)]
-unsafe fn copy_block<V: Vector, const N: usize>(
-    source: *const u8,
-    sinks: &[Sink],
-    offset: usize,
-    bytes: usize,
-) {
-    // SAFETY: the caller vouches for this block of the source and of every sink.
-    unsafe {
-        let block = read::<V, N>(source.add(offset), bytes);
-        for sink in sinks {
-            if sink.address.cast_const() != source {
-                write(block, sink, offset, bytes);
-            }
-        }
-    }
-}
-
 /// Reads `bytes` bytes into each of `N` registers.
 #[inline(always)]
 unsafe fn read<V: Vector, const N: usize>(address: *const u8, bytes: usize) -> [V; N] {
@@ -276,7 +196,7 @@ unsafe fn read<V: Vector, const N: usize>(address: *const u8, bytes: usize) -> [
 #[inline(always)]
 unsafe fn write<V: Vector, const N: usize>(block: [V; N], sink: &Sink, offset: usize, bytes: usize) {
     // SAFETY: the caller vouches for `N * bytes` bytes. A whole block is a multiple of the streaming unit,
-    // and the loops fence after their whole blocks.
+    // and the caller fences afterwards.
     unsafe {
         let address = sink.address.add(offset);
         if N != WHOLE {

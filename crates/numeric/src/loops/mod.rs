@@ -4,6 +4,7 @@ mod arithmetic;
 mod codec;
 mod instruction_set;
 mod kernel;
+mod schedule;
 #[cfg(test)]
 mod tests;
 mod vector;
@@ -79,4 +80,16 @@ pub unsafe fn reduce(reduction: Reduction, sources: &[Source], sinks: &[Sink], c
 pub unsafe fn copy(source: *const u8, sinks: &[Sink], bytes: usize) {
     // SAFETY: the processor has the best instruction set, and the caller vouches for the memory.
     unsafe { InstructionSet::best().copy(source, sinks, bytes) }
+}
+
+/// Runs `work`, compiled for vectors that multiply 64-bit lanes if the processor has them. Only code that is
+/// inlined into it gains.
+#[inline]
+pub(crate) fn with_wide_multiplies(work: impl FnOnce()) {
+    #[cfg(target_arch = "x86_64")]
+    if InstructionSet::best() == InstructionSet::Avx512 {
+        // SAFETY: the processor has AVX-512.
+        return unsafe { x86::Avx512::enable(work) };
+    }
+    work()
 }

@@ -1,5 +1,7 @@
 //! One vector register: what the loops need of it, and a portable way to do each thing.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::arithmetic::Operator;
@@ -15,15 +17,15 @@ pub(super) trait Vector: Pod {
     const BYTES: usize = size_of::<Self>();
 
     /// [`kernel::reduce`], compiled for this instruction set, which must be present.
-    unsafe fn reduce<C: Codec, O: Operator>(
+    unsafe fn reduce<C: Codec, O: Operator, const N: usize>(
         reduction: Reduction,
         sources: &[Source],
         sinks: &[Sink],
-        count: usize,
+        range: Range<usize>,
     );
 
     /// [`kernel::copy`], compiled for this instruction set, which must be present.
-    unsafe fn copy(source: *const u8, sinks: &[Sink], bytes: usize);
+    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], range: Range<usize>);
 
     /// Reads the first `bytes` bytes, at most a whole vector, and zeroes the rest. Best for a constant size.
     #[inline(always)]
@@ -127,18 +129,18 @@ unsafe impl Zeroable for Baseline {}
 unsafe impl Pod for Baseline {}
 
 impl Vector for Baseline {
-    unsafe fn reduce<C: Codec, O: Operator>(
+    unsafe fn reduce<C: Codec, O: Operator, const N: usize>(
         reduction: Reduction,
         sources: &[Source],
         sinks: &[Sink],
-        count: usize,
+        range: Range<usize>,
     ) {
         // SAFETY: the same contract.
-        unsafe { kernel::reduce::<Self, C, O>(reduction, sources, sinks, count) }
+        unsafe { kernel::reduce::<Self, C, O, N>(reduction, sources, sinks, range) }
     }
 
-    unsafe fn copy(source: *const u8, sinks: &[Sink], bytes: usize) {
+    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], range: Range<usize>) {
         // SAFETY: the same contract.
-        unsafe { kernel::copy::<Self>(source, sinks, bytes) }
+        unsafe { kernel::copy::<Self, N>(source, sinks, range) }
     }
 }

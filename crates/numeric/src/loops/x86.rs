@@ -1,6 +1,7 @@
 //! The AVX2 and AVX-512 registers, and stores that bypass the cache.
 
 use std::arch::x86_64::*;
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -21,20 +22,20 @@ impl Avx2 {
 
 impl Vector for Avx2 {
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn reduce<C: Codec, O: Operator>(
+    unsafe fn reduce<C: Codec, O: Operator, const N: usize>(
         reduction: Reduction,
         sources: &[Source],
         sinks: &[Sink],
-        count: usize,
+        range: Range<usize>,
     ) {
         // SAFETY: the same contract.
-        unsafe { kernel::reduce::<Self, C, O>(reduction, sources, sinks, count) }
+        unsafe { kernel::reduce::<Self, C, O, N>(reduction, sources, sinks, range) }
     }
 
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn copy(source: *const u8, sinks: &[Sink], bytes: usize) {
+    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], range: Range<usize>) {
         // SAFETY: the same contract.
-        unsafe { kernel::copy::<Self>(source, sinks, bytes) }
+        unsafe { kernel::copy::<Self, N>(source, sinks, range) }
     }
 
     #[inline(always)]
@@ -84,24 +85,30 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("bmi2")
     }
+
+    /// Runs `work`. Whatever is inlined into it may use AVX-512.
+    #[target_feature(enable = "avx512bw,avx512dq,avx512vl,bmi2")]
+    pub fn enable(work: impl FnOnce()) {
+        work()
+    }
 }
 
 impl Vector for Avx512 {
     #[target_feature(enable = "avx512bw,avx512dq,avx512vl,bmi2")]
-    unsafe fn reduce<C: Codec, O: Operator>(
+    unsafe fn reduce<C: Codec, O: Operator, const N: usize>(
         reduction: Reduction,
         sources: &[Source],
         sinks: &[Sink],
-        count: usize,
+        range: Range<usize>,
     ) {
         // SAFETY: the same contract.
-        unsafe { kernel::reduce::<Self, C, O>(reduction, sources, sinks, count) }
+        unsafe { kernel::reduce::<Self, C, O, N>(reduction, sources, sinks, range) }
     }
 
     #[target_feature(enable = "avx512bw,avx512dq,avx512vl,bmi2")]
-    unsafe fn copy(source: *const u8, sinks: &[Sink], bytes: usize) {
+    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], range: Range<usize>) {
         // SAFETY: the same contract.
-        unsafe { kernel::copy::<Self>(source, sinks, bytes) }
+        unsafe { kernel::copy::<Self, N>(source, sinks, range) }
     }
 
     #[inline(always)]
