@@ -1,1 +1,25 @@
 //! The step language, the algorithms, their selection and their checker.
+//!
+//! A [`Plan`] says what one rank does with one chunk of a message, and a [`Geometry`] says how a
+//! message of some size is cut into channels and chunks. Neither knows what will run it.
+#![forbid(unsafe_code)]
+
+mod algorithms;
+mod builder;
+mod call;
+pub mod checker;
+mod collective;
+mod cost;
+mod geometry;
+mod selection;
+mod step;
+mod variant;
+
+pub use algorithms::{ALGORITHMS, Algorithm};
+pub use call::{Call, Direction, Signature, Transfer};
+pub use collective::{Collective, Shape};
+pub use cost::{Costs, Machine};
+pub use geometry::{Area, Geometry};
+pub use selection::{Choice, Chosen, Hint, Policy, Rule, Selector};
+pub use step::{Operand, Phase, Place, Plan, Step};
+pub use variant::{Protocol, Route, UnknownName, Variant};

@@ -1,0 +1,121 @@
+//! What executors are asked to do, and the signature by which ranks compare it.
+
+use std::fmt;
+
+use unisono_numeric::{DType, Op};
+
+use crate::{Collective, Variant};
+
+/// What all ranks must agree on in a collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Signature {
+    /// What the ranks do.
+    pub collective: Collective,
+    /// The elements in one part.
+    pub count: u64,
+    /// The element type.
+    pub dtype: DType,
+    /// `Sum` if the collective does not reduce.
+    pub op: Op,
+    /// 0 if the collective has no root.
+    pub root: u32,
+    /// A plan to use in place of the one that would be selected.
+    pub variant: Option<Variant>,
+}
+
+impl Signature {
+    /// The bytes in one part.
+    #[inline]
+    pub fn bytes(&self) -> u64 {
+        self.count * self.dtype.size() as u64
+    }
+
+    /// The two words that ranks exchange.
+    #[inline]
+    pub fn to_words(&self) -> [u64; 2] {
+        let variant = self.variant.map_or(0, Variant::code);
+        let kinds = u32::from_le_bytes([self.collective as u8, self.dtype as u8, self.op as u8, variant]);
+        [self.count, u64::from(kinds) | u64::from(self.root) << 32]
+    }
+
+    /// Reads a peer's words.
+    pub fn from_words([count, word]: [u64; 2]) -> Option<Self> {
+        let [collective, dtype, op, variant] = (word as u32).to_le_bytes();
+        Some(Self {
+            collective: *Collective::ALL.get(usize::from(collective))?,
+            count,
+            dtype: *DType::ALL.get(usize::from(dtype))?,
+            op: *Op::ALL.get(usize::from(op))?,
+            root: (word >> 32) as u32,
+            variant: Variant::all().find(|known| known.code() == variant),
+        })
+    }
+
+    /// A peer's words as text.
+    pub fn describe(words: [u64; 2]) -> String {
+        Self::from_words(words).map_or_else(|| "an unknown call".to_owned(), |call| call.to_string())
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}", self.collective)?;
+        if self.collective == Collective::Barrier {
+            return Ok(());
+        }
+        write!(f, "(count {}, {}", self.count, self.dtype)?;
+        if self.collective.reduces() {
+            write!(f, ", {}", self.op)?;
+        }
+        if self.collective.has_root() {
+            write!(f, ", root {}", self.root)?;
+        }
+        if let Some(variant) = self.variant {
+            write!(f, ", plan {variant}")?;
+        }
+        f.write_str(")")
+    }
+}
+
+/// One rank's share in a collective, with its arguments checked.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    /// What the ranks agree on.
+    pub signature: Signature,
+    /// The input's address.
+    pub input: u64,
+    /// The length of the input: 0 if the rank does not send.
+    pub input_bytes: u64,
+    /// The output's address.
+    pub output: u64,
+    /// The length of the output: 0 if the rank does not receive.
+    pub output_bytes: u64,
+    /// Whether input and output share a buffer.
+    pub in_place: bool,
+    /// The bits of this rank's pre-multiplier, or their address.
+    pub scalar: u64,
+    /// Whether `scalar` is an address, to be read when the call runs.
+    pub scalar_is_address: bool,
+}
+
+/// Which way a [`Transfer`] goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Direction {
+    /// To the peer.
+    Send,
+    /// From the peer.
+    Receive,
+}
+
+/// A send or a receive, with its arguments checked.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    /// Which way it goes.
+    pub direction: Direction,
+    /// The other rank, or this one.
+    pub peer: usize,
+    /// The buffer's address.
+    pub address: u64,
+    /// The buffer's length.
+    pub bytes: u64,
+}

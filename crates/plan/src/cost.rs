@@ -1,0 +1,127 @@
+//! The cost model: how long a plan will take, from what its steps move and how often it waits.
+
+use crate::{Area, Geometry, Place, Plan, Protocol, Route, Shape, Variant};
+
+/// What selection knows of the executor and the links. It must be the same on every rank.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    /// The ranks of the communicator.
+    pub ranks: usize,
+    /// The routes that every link offers.
+    pub routes: Vec<Route>,
+    /// The staging of each protocol, or `None` where the links cannot carry it.
+    pub areas: [Option<Area>; 3],
+    /// The fewest channels that a call should use, if it is large enough to be cut that finely.
+    pub least_channels: u32,
+    /// The most channels that a call may use.
+    pub most_channels: u32,
+    /// Latencies and bandwidths.
+    pub costs: Costs,
+}
+
+/// Times are in microseconds, and arrays are by protocol. *Traffic* is bytes loaded and stored by one
+/// rank, weighted by where they lie.
+#[derive(Clone, Debug)]
+pub struct Costs {
+    /// The start of a call.
+    pub start: [f64; 3],
+    /// Added to the start unless the call is one round of LL in two phases.
+    pub long_start: f64,
+    /// Added to the start of a direct plan, which first learns its peers' addresses.
+    pub direct_start: f64,
+    /// One wait between phases.
+    pub hop: [f64; 3],
+    /// A wait for peers that have only read, and so need no fence.
+    pub unfenced_hop: f64,
+    /// One source or destination in one round.
+    pub operand: f64,
+    /// The weight of a byte loaded from a slot.
+    pub slot_load: [f64; 3],
+    /// The weight of a byte stored into a slot.
+    pub slot_store: [f64; 3],
+    /// The weight of a byte loaded from a peer's buffer. A rank's own buffers weigh 1.
+    pub peer_load: f64,
+    /// The weight of a byte stored into a peer's buffer.
+    pub peer_store: f64,
+    /// The traffic that one channel moves in a microsecond.
+    pub channel_rate: f64,
+    /// The traffic that one rank moves in a microsecond.
+    pub rank_rate: f64,
+    /// The traffic that is worth a channel of its own.
+    pub channel_traffic: [f64; 3],
+}
+
+/// A variant's load on its busiest rank, for each byte of a part.
+#[derive(Clone, Debug)]
+pub(crate) struct Load {
+    /// The root's plan, which stands for all in the fields that ranks share.
+    plan: Plan,
+    /// Traffic in elements and in partial results.
+    traffic: [f64; 2],
+    operands: usize,
+}
+
+impl Load {
+    pub fn new(variant: Variant, shape: Shape, costs: &Costs) -> Option<Self> {
+        let mut load = Self { plan: variant.plan(shape, shape.root)?, traffic: [0.0; 2], operands: 0 };
+        let protocol = variant.protocol as usize;
+        // The root and its two neighbours play every role that there is.
+        for rank in [0, 1, shape.ranks - 1].map(|distance| (shape.root + distance) % shape.ranks) {
+            let plan = variant.plan(shape, rank)?;
+            let (mut traffic, mut operands) = ([0.0; 2], 0);
+            for step in plan.phases.iter().flat_map(|phase| &phase.steps) {
+                let loads = step.sources.iter().map(|at| (at, costs.slot_load[protocol], costs.peer_load));
+                let stores =
+                    step.destinations.iter().map(|at| (at, costs.slot_store[protocol], costs.peer_store));
+                for (operand, in_slot, at_peer) in loads.chain(stores) {
+                    operands += 1;
+                    traffic[usize::from(operand.partial)] += match operand.place {
+                        Place::Slot => in_slot,
+                        _ if operand.rank != rank => at_peer,
+                        _ => 1.0,
+                    };
+                }
+            }
+            load.traffic = [0, 1].map(|kind| load.traffic[kind].max(traffic[kind]));
+            load.operands = load.operands.max(operands);
+        }
+        Some(load)
+    }
+
+    pub fn variant(&self) -> Variant {
+        self.plan.variant
+    }
+
+    /// The geometry for parts of `bytes`, on the given channels or the best number, and its time.
+    pub fn predict(
+        &self,
+        machine: &Machine,
+        shape: Shape,
+        bytes: u64,
+        widening: u64,
+        channels: Option<u32>,
+    ) -> (Geometry, f64) {
+        let (costs, variant) = (&machine.costs, self.variant());
+        let protocol = variant.protocol as usize;
+        let area = machine.areas[protocol].expect("loads are made only for protocols with an area");
+        let stride = bytes as f64 / if self.plan.splits { shape.ranks as f64 } else { 1.0 };
+        let traffic = stride * (self.traffic[0] + self.traffic[1] * widening as f64);
+
+        let cut = |channels| Geometry::new(&self.plan, shape, bytes, widening, channels, area);
+        let geometry = cut(channels.unwrap_or_else(|| {
+            let worthwhile = (traffic / costs.channel_traffic[protocol]).ceil() as u32;
+            let for_one_round = cut(1).rounds().min(u32::MAX.into()) as u32;
+            worthwhile.max(for_one_round).max(machine.least_channels).min(machine.most_channels)
+        }));
+
+        let (rounds, hops) = (geometry.rounds(), self.plan.phases.len() - 1);
+        let is_short = variant.protocol == Protocol::LL && rounds == 1 && hops == 1;
+        let start = costs.start[protocol]
+            + if is_short { 0.0 } else { costs.long_start }
+            + if variant.route.is_direct() { costs.direct_start } else { 0.0 };
+        let hop = if variant.route == Route::Read { costs.unfenced_hop } else { costs.hop[protocol] };
+        let round = hops as f64 * hop + self.operands as f64 * costs.operand;
+        let rate = costs.rank_rate.min(costs.channel_rate * f64::from(geometry.channels));
+        (geometry, start + rounds as f64 * round + traffic / rate)
+    }
+}
