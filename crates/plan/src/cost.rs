@@ -21,7 +21,7 @@ pub struct Machine {
 
 /// Times are in microseconds, and arrays are by protocol. *Traffic* is bytes loaded and stored by one
 /// rank, weighted by where they lie.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Costs {
     /// The start of a call.
     pub start: [f64; 3],
@@ -33,6 +33,8 @@ pub struct Costs {
     pub hop: [f64; 3],
     /// A wait for peers that have only read, and so need no fence.
     pub unfenced_hop: f64,
+    /// Added to each round of a plan that pushes, where a rank first waits for the slots' owners.
+    pub push_start: f64,
     /// One source or destination in one round.
     pub operand: f64,
     /// The weight of a byte loaded from a slot.
@@ -120,7 +122,8 @@ impl Load {
             + if is_short { 0.0 } else { costs.long_start }
             + if variant.route.is_direct() { costs.direct_start } else { 0.0 };
         let hop = if variant.route == Route::Read { costs.unfenced_hop } else { costs.hop[protocol] };
-        let round = hops as f64 * hop + self.operands as f64 * costs.operand;
+        let greeting = if variant.route == Route::Push { costs.push_start } else { 0.0 };
+        let round = greeting + hops as f64 * hop + self.operands as f64 * costs.operand;
         let rate = costs.rank_rate.min(costs.channel_rate * f64::from(geometry.channels));
         (geometry, start + rounds as f64 * round + traffic / rate)
     }
