@@ -1,0 +1,204 @@
+//! One rank's executor: takes calls, settles on a plan with its peers, and runs the plan's rounds.
+
+use std::sync::Arc;
+
+use unisono_numeric::{Op, Reduction};
+use unisono_plan::{Call, Policy, Selector, Signature, Transfer};
+use unisono_transport::{Error, ErrorKind, Result, Session};
+
+use crate::float_mode::DefaultFloatMode;
+use crate::rounds::Rounds;
+use crate::segment::Segment;
+use crate::steps::{Job, Round, Workspace};
+use crate::transfers::Transfers;
+use crate::wait::Waiter;
+use crate::windows::Windows;
+use crate::{machine, mismatch, visits};
+
+/// Runs one rank's collectives and transfers on host memory.
+pub struct Executor {
+    segment: Arc<Segment>,
+    selector: Selector,
+    rounds: Rounds,
+    workspace: Workspace,
+    transfers: Transfers,
+    windows: Windows,
+    streaming_bytes: u64,
+}
+
+impl Executor {
+    /// All ranks call it together, with the same policy.
+    pub fn new(session: Arc<Session>, policy: Policy) -> Result<Self> {
+        let ranks = session.ranks();
+        let crowded = machine::is_crowded(&session)?;
+        let segment = Arc::new(Segment::new(&session)?);
+        watch_signatures(&session, &segment);
+        let windows = Windows::new(&session);
+        let mut selector = Selector::new(machine::machine(ranks, crowded), policy, session.rank());
+        selector.set_peers_reachable(windows.are_in_use());
+        Ok(Self {
+            rounds: Rounds::new(Waiter::new(session, segment.clone(), crowded)),
+            segment,
+            selector,
+            workspace: Workspace::new(ranks),
+            transfers: Transfers::default(),
+            windows,
+            streaming_bytes: machine::streaming_bytes(ranks),
+        })
+    }
+
+    /// Runs the collectives in order and then all transfers at once, and returns when the buffers are free.
+    /// Any failure raises the session's alarm.
+    ///
+    /// # Safety
+    /// The arguments must have been checked, and each buffer and scalar must be valid and left alone until the
+    /// return.
+    #[inline]
+    pub unsafe fn run(&mut self, calls: &[Call], transfers: &[Transfer]) -> Result<()> {
+        let session = &self.rounds.waiter.session;
+        session.alarm().check()?;
+        if session.is_inherited() {
+            let message = "a forked child used its parent's communicator; a child must make one of its own";
+            return Err(Error::new(ErrorKind::InvalidUsage, message));
+        }
+        // SAFETY: the caller vouches for the buffers.
+        unsafe {
+            calls.iter().try_for_each(|call| self.collective(call))?;
+            if !transfers.is_empty() {
+                self.transfers.run(&self.rounds.waiter, transfers, self.streaming_bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The selection that calls go through.
+    pub fn selector(&mut self) -> &mut Selector {
+        &mut self.selector
+    }
+
+    /// Lets peers use these bytes in place, and gives the window's id. All ranks call it together, and all get
+    /// `None` if ranks are in several processes and some rank's bytes are not in one [`HostMemory`].
+    ///
+    /// [`HostMemory`]: crate::HostMemory
+    pub fn register(&mut self, address: u64, bytes: u64) -> Result<Option<u64>> {
+        let window = self.windows.register(&self.rounds.waiter.session, address, bytes)?;
+        self.selector.set_peers_reachable(self.windows.are_in_use());
+        Ok(window)
+    }
+
+    /// Stops offering this rank's side of a window. Peers unmap it at the next registration.
+    pub fn deregister(&mut self, window: u64) {
+        self.windows.deregister(window);
+    }
+
+    /// Whether peers could use the call's buffers in place, as far as this rank's buffers decide it.
+    #[inline]
+    pub fn is_within_reach(&self, call: &Call) -> bool {
+        self.windows.reach(call.input, call.input_bytes) && self.windows.reach(call.output, call.output_bytes)
+    }
+
+    /// Moves the count of rounds on, so that tests can reach its wrap-around. All ranks call it together.
+    #[doc(hidden)]
+    pub fn skip_rounds(&mut self, rounds: u64) -> Result<()> {
+        self.rounds.waiter.session.all_gather(&format!("skip {rounds} rounds"), &())?;
+        self.rounds.skip(rounds);
+        Ok(())
+    }
+
+    unsafe fn collective(&mut self, call: &Call) -> Result<()> {
+        let is_within_reach = self.is_within_reach(call);
+        let Self { segment, selector, rounds, workspace, windows, streaming_bytes, .. } = self;
+        let signature = &call.signature;
+        let Some(choice) = selector.choose(signature) else {
+            return Err(rounds.waiter.fail(unserved(signature)));
+        };
+        let direct = (choice.direct.as_ref())
+            .filter(|direct| is_within_reach && (!call.in_place || direct.plan.allows_in_place));
+        let combines = signature.collective.reduces() && (segment.ranks > 1 || signature.op == Op::PreMulSum);
+        let _mode = (combines && signature.dtype.is_float()).then(DefaultFloatMode::enter);
+        let job = Job {
+            segment,
+            chosen: &choice.staged,
+            reduction: combines.then_some(Reduction {
+                dtype: signature.dtype,
+                op: signature.op,
+                ranks: segment.ranks as u32,
+            }),
+            streams: call.output_bytes >= *streaming_bytes,
+        };
+        let (buffers, protocol) = ([call.input, call.output], choice.staged.plan.variant.protocol);
+        workspace.buffers[segment.rank] = buffers;
+        // SAFETY: the caller vouches for the scalar.
+        rounds.begin_call(signature, unsafe { scalar(call) }, direct.map(|_| buffers));
+        rounds.begin_round(protocol)?;
+
+        if let Some(chosen) = direct {
+            let outcome = gather_buffers(rounds, windows, workspace).and_then(|all_offered| {
+                if all_offered {
+                    // SAFETY: every rank has offered its buffers for this very call.
+                    unsafe { Round::new(&Job { chosen, ..job }, rounds, workspace, 0).run() }?;
+                }
+                Ok(all_offered)
+            });
+            if outcome.inspect_err(|_| visits::end(rounds))? {
+                return Ok(());
+            }
+        }
+        let (geometry, mut offset) = (&choice.staged.geometry, 0);
+        loop {
+            // SAFETY: a staged plan names only this rank's buffers, which the caller vouches for.
+            unsafe { Round::new(&job, rounds, workspace, offset).run() }?;
+            offset += geometry.chunk;
+            if offset >= geometry.stride.min(geometry.total) {
+                return Ok(());
+            }
+            rounds.waiter.session.alarm().check()?;
+            rounds.begin_round(protocol)?;
+        }
+    }
+}
+
+/// Learns where the peers' buffers are, and says whether all are on offer.
+fn gather_buffers(rounds: &mut Rounds, windows: &Windows, workspace: &mut Workspace) -> Result<bool> {
+    for peer in rounds.segment().peers() {
+        rounds.hear(peer, 0)?;
+        let Some(buffers) = rounds.header(peer).buffers() else { return Ok(false) };
+        workspace.buffers[peer] = buffers.map(|address| windows.locate(peer, address));
+    }
+    Ok(true)
+}
+
+/// # Safety
+/// A scalar that is given by its address must be readable.
+#[inline]
+unsafe fn scalar(call: &Call) -> u64 {
+    if !call.scalar_is_address || call.signature.op != Op::PreMulSum {
+        return call.scalar;
+    }
+    let mut bits = [0; 8];
+    // SAFETY: the caller vouches for one element, and none is larger than `bits`.
+    unsafe { bits.as_mut_ptr().copy_from(call.scalar as *const u8, call.signature.dtype.size()) };
+    u64::from_le_bytes(bits)
+}
+
+#[cold]
+fn unserved(signature: &Signature) -> Error {
+    Error::new(
+        ErrorKind::InvalidArgument,
+        format!("the host cannot run {signature}; name another plan, or none"),
+    )
+}
+
+/// Has the watcher compare signatures too, since ranks that only send never wait for each other.
+fn watch_signatures(session: &Arc<Session>, segment: &Arc<Segment>) {
+    // Were the watcher to hold the session, a rank could be seen to leave only after its drop had returned.
+    let names: Vec<_> = (0..session.ranks()).map(|rank| session.describe(rank)).collect();
+    let (alarm, segment) = (session.alarm().clone(), Arc::downgrade(segment));
+    session.on_tick(Box::new(move || {
+        if let Some(segment) = segment.upgrade().filter(|_| !alarm.is_raised())
+            && let Some(error) = mismatch::find(&segment, |rank| names[rank].clone())
+        {
+            alarm.raise(error);
+        }
+    }));
+}

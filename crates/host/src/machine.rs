@@ -1,0 +1,78 @@
+//! What the host offers to selection: its cores, its staging sizes and its costs.
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+use unisono_plan::{Area, Costs, Machine, Route};
+use unisono_transport::{Result, Session};
+
+use crate::frames::{Frames, Lines, Words};
+use crate::segment::MOST_LEAD;
+
+const KIB: u64 = 1024;
+
+/// The staging of each protocol.
+pub(crate) fn areas(ranks: usize) -> [Area; 3] {
+    let bytes = |wanted: u64| wanted.max(Area::least_bytes(ranks));
+    let deep = if ranks <= 32 { MOST_LEAD } else { 4 };
+    [
+        Area { bytes: bytes(4 * KIB), depth: 4, payload: Words::PAYLOAD as u64, frame: Words::FRAME as u64 },
+        Area {
+            bytes: bytes(8 * KIB),
+            depth: deep,
+            payload: Lines::PAYLOAD as u64,
+            frame: Lines::FRAME as u64,
+        },
+        Area { bytes: bytes(128 * KIB), depth: 4, payload: 1, frame: 1 },
+    ]
+}
+
+/// The room in the queue from one rank to another: a power of two, and at most 2 MiB for all of a rank's.
+pub(crate) fn queue_bytes(ranks: usize) -> usize {
+    ((2 << 20) / ranks.next_power_of_two()).min(256 << 10)
+}
+
+/// The size of output from which stores should bypass the cache.
+pub(crate) fn streaming_bytes(_ranks: usize) -> u64 {
+    8 << 20
+}
+
+/// Whether the ranks outnumber the cores that they may run on, taken together. A control call.
+pub(crate) fn is_crowded(session: &Session) -> Result<bool> {
+    let own: Vec<usize> = match sched_getaffinity(None) {
+        Ok(set) => (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect(),
+        // The machine has more cores than a set holds.
+        Err(_) => (0..session.ranks()).collect(),
+    };
+    let mut cores = session.all_gather("host cores", &own)?.concat();
+    cores.sort_unstable();
+    cores.dedup();
+    Ok(cores.len() < session.ranks())
+}
+
+pub(crate) fn machine(ranks: usize, crowded: bool) -> Machine {
+    // On shared cores a wait lasts until the scheduler has given the other ranks a turn.
+    let turn = if crowded { ranks as f64 } else { 0.0 };
+    let costs = Costs {
+        start: [0.05, 0.0, 0.0],
+        long_start: 0.0,
+        direct_start: 0.2 + turn,
+        hop: [0.2 + turn, 0.1 + turn, 0.25 + turn],
+        unfenced_hop: 0.2 + turn,
+        push_start: 0.2 + turn,
+        operand: 0.01,
+        slot_load: [12.0, 4.0, 2.0],
+        slot_store: [12.0, 4.0, 2.0],
+        peer_load: 1.5,
+        peer_store: 2.0,
+        channel_rate: 80e3,
+        rank_rate: 80e3,
+        channel_traffic: [f64::INFINITY; 3],
+    };
+    Machine {
+        ranks,
+        routes: Route::ALL.to_vec(),
+        areas: areas(ranks).map(Some),
+        least_channels: 1,
+        most_channels: 1,
+        costs,
+    }
+}

@@ -1,0 +1,183 @@
+//! One rank's passage through the rounds: posting, signalling, hearing from peers and reusing memory.
+//!
+//! To *hear* from a peer is to see that it has started a round with the same digest. It has then finished all
+//! earlier rounds, which is how a rank learns that their areas and headers are free.
+
+use std::fmt;
+use std::sync::atomic::Ordering::Release;
+
+use unisono_plan::{Protocol, Signature};
+use unisono_transport::{Error, ErrorKind, Result};
+
+use crate::frames::Words;
+use crate::header::{Header, Notice};
+use crate::mismatch;
+use crate::segment::{MOST_LEAD, Segment};
+use crate::wait::Waiter;
+
+pub(crate) struct Rounds {
+    pub waiter: Waiter,
+    /// The round that was posted last.
+    round: u64,
+    notice: Notice,
+    /// By rank: the last round in which it was heard.
+    heard: Box<[u64]>,
+    /// No entry of `heard` is lower.
+    floor: u64,
+    /// By area of LL: the epoch of the flags in it.
+    epochs: [u64; MOST_LEAD as usize],
+}
+
+impl Rounds {
+    pub fn new(waiter: Waiter) -> Self {
+        // Starting here, no look back goes below zero.
+        let round = MOST_LEAD;
+        let heard = vec![round; waiter.segment.ranks].into();
+        Self { waiter, round, notice: Notice::default(), heard, floor: round, epochs: Default::default() }
+    }
+
+    #[inline]
+    pub fn segment(&self) -> &Segment {
+        &self.waiter.segment
+    }
+
+    #[inline]
+    pub fn round(&self) -> u64 {
+        self.round
+    }
+
+    #[inline]
+    pub fn digest(&self) -> u64 {
+        self.notice.digest
+    }
+
+    /// A rank's header for this round.
+    #[inline]
+    pub fn header(&self, rank: usize) -> &Header {
+        self.segment().header(rank, self.round)
+    }
+
+    /// Sets what the following rounds will post.
+    #[inline]
+    pub fn begin_call(&mut self, signature: &Signature, scalar: u64, buffers: Option<[u64; 2]>) {
+        let Notice { digest, call, .. } = self.notice;
+        self.notice = Notice { digest, call: call + 1, signature: signature.to_words(), scalar, buffers };
+    }
+
+    /// Starts the next round, once its header and its area of `protocol` are free.
+    #[inline]
+    pub fn begin_round(&mut self, protocol: Protocol) -> Result<()> {
+        let (round, depth) = (self.round + 1, self.segment().area(protocol).depth);
+        if self.floor + depth <= round {
+            self.raise_floor(round, depth)?;
+        }
+        self.round = round;
+        if protocol == Protocol::LL {
+            self.scrub();
+        }
+        let [count, kinds] = self.notice.signature;
+        self.notice.digest = mix(mix(self.notice.digest.wrapping_add(round) ^ count) ^ kinds);
+        let segment = self.segment();
+        self.header(segment.rank).post(round, &self.notice);
+        segment.desk(segment.rank).round.0.store(round, Release);
+        self.waiter.wake_all();
+        Ok(())
+    }
+
+    /// Tells peers that this round's first `phases` are done.
+    #[inline]
+    pub fn signal(&self, phases: usize) {
+        self.header(self.segment().rank).signal(self.round, phases);
+    }
+
+    /// Waits until `peer` has done this round's first `phases`, in the same call as this rank.
+    #[inline]
+    pub fn hear(&mut self, peer: usize, phases: usize) -> Result<()> {
+        if phases == 0 && self.heard[peer] == self.round {
+            return Ok(());
+        }
+        self.hear_in(peer, self.round, phases, self.notice.digest)
+    }
+
+    /// Records that `peer` has shown this round's digest by other means than its header.
+    #[inline]
+    pub fn note_heard(&mut self, peer: usize) {
+        self.heard[peer] = self.round;
+    }
+
+    /// Waits, as part of this call, for something that `peer` will write.
+    #[inline]
+    pub fn until(&self, peer: usize, is_ready: impl Fn() -> bool) -> Result<()> {
+        self.waiter.until(&[peer], self, is_ready)
+    }
+
+    /// Leaves out rounds. Every rank must have finished all earlier ones.
+    pub fn skip(&mut self, rounds: u64) {
+        self.round += rounds;
+        self.heard.fill(self.round);
+    }
+
+    #[inline]
+    fn hear_in(&mut self, peer: usize, round: u64, phases: usize, digest: u64) -> Result<()> {
+        let header = self.segment().header(peer, round);
+        self.until(peer, || header.has_reached(round, phases))?;
+        if header.digest() != digest {
+            return Err(self.disagreement(peer));
+        }
+        self.heard[peer] = round;
+        Ok(())
+    }
+
+    /// Makes sure that all ranks have finished the round `depth` before `round`.
+    fn raise_floor(&mut self, round: u64, depth: u64) -> Result<()> {
+        // Waiting for half the ring at once leaves a slower peer's headers alone most of the time.
+        let target = round - depth / 2;
+        let digest = self.segment().header(self.segment().rank, target).digest();
+        let mut floor = self.round;
+        for peer in self.segment().peers() {
+            if self.heard[peer] + depth <= round {
+                self.hear_in(peer, target, 0, digest)?;
+            }
+            floor = floor.min(self.heard[peer]);
+        }
+        self.floor = floor;
+        Ok(())
+    }
+
+    /// Clears this rank's area of flags from an earlier epoch, which could match this round's. Peers touch the
+    /// area only after they have heard the round.
+    fn scrub(&mut self) {
+        let segment = &self.waiter.segment;
+        let (area, epoch) = (segment.area(Protocol::LL), Words::epoch(self.round));
+        if std::mem::replace(&mut self.epochs[(self.round % area.depth) as usize], epoch) != epoch {
+            let (first, distance) = segment.areas(Protocol::LL, self.round);
+            // SAFETY: it is this rank's area, and all ranks have finished the round that last used it.
+            unsafe { first.add(segment.rank * distance).write_bytes(0, area.bytes as usize) };
+        }
+    }
+
+    #[cold]
+    fn disagreement(&self, peer: usize) -> Error {
+        let session = &self.waiter.session;
+        let error = mismatch::find(self.segment(), |rank| session.describe(rank)).unwrap_or_else(|| {
+            let (peer, rank) = (session.describe(peer), session.rank());
+            let message = format!("{peer} made other calls than rank {rank}, which is at {self}");
+            Error::new(ErrorKind::InvalidUsage, message)
+        });
+        self.waiter.fail(error)
+    }
+}
+
+/// Names the call in progress.
+impl fmt::Display for Rounds {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "collective call {}, {}", self.notice.call, Signature::describe(self.notice.signature))
+    }
+}
+
+/// One to one, so that digests that differ in one input never agree.
+#[inline]
+fn mix(word: u64) -> u64 {
+    let product = word.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ product >> 32
+}

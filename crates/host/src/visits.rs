@@ -1,0 +1,68 @@
+//! Keeps a rank that has failed in a direct plan from returning while a peer still uses its buffers.
+//!
+//! A visitor raises its flag and then looks whether visits have ended; an owner ends them and then looks at the
+//! flags. All four accesses are sequentially consistent, so at least one of the two sees the other.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::time::{Duration, Instant};
+
+use unisono_transport::Result;
+
+use crate::rounds::Rounds;
+use crate::segment::Segment;
+
+/// A visitor in another process may be dead or stopped. It has its own mapping, so it cannot touch freed memory.
+const PATIENCE_WITH_PROCESSES: Duration = Duration::from_millis(250);
+
+/// While it lives, buffers that were on offer at a [`check`] stay valid.
+pub(crate) struct Visit<'a>(&'a AtomicBool);
+
+impl<'a> Visit<'a> {
+    #[inline]
+    pub fn begin(segment: &'a Segment) -> Self {
+        let visiting = &segment.desk(segment.rank).visiting.0;
+        // Alone, a rank can spare itself the fence.
+        if segment.ranks > 1 {
+            visiting.store(true, SeqCst);
+        }
+        Self(visiting)
+    }
+}
+
+impl Drop for Visit<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.store(false, Release);
+    }
+}
+
+/// Fails if the visit must end.
+#[inline]
+pub(crate) fn check(rounds: &Rounds) -> Result<()> {
+    let (segment, session) = (rounds.segment(), &rounds.waiter.session);
+    if segment.common().visits_ended.0.load(SeqCst) {
+        // The rank that ended them has failed, and its cause is on its way to this rank's alarm.
+        while !session.alarm().is_raised() {
+            segment.desk(segment.rank).visiting.0.store(false, Release);
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+    session.alarm().check()
+}
+
+/// Ends all visits for good, and waits for those in progress. The alarm must have been raised.
+#[cold]
+pub(crate) fn end(rounds: &Rounds) {
+    let (segment, members) = (rounds.segment(), rounds.waiter.session.members());
+    segment.common().visits_ended.0.store(true, SeqCst);
+    let began = Instant::now();
+    for peer in segment.peers() {
+        let is_thread = members[peer].process == members[segment.rank].process;
+        while segment.desk(peer).visiting.0.load(SeqCst)
+            && (is_thread || began.elapsed() < PATIENCE_WITH_PROCESSES)
+        {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Waiting for peers: spin, then yield, then sleep, and give up when the wait can never end.
+//!
+//! A rank that signals looks for sleepers without a fence, so it can miss one that lies down in that very
+//! moment. A sleeper's first nap is short for that reason. By its end, either the signal or the sleeper is visible.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use rustix::thread::futex::{self, Flags, Timespec};
+use unisono_transport::{Error, ErrorKind, Result, Session};
+
+use crate::mismatch;
+use crate::segment::Segment;
+
+/// Some tens of microseconds.
+const SPINS: u32 = 1000;
+const YIELDING: Duration = Duration::from_millis(2);
+const FIRST_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+
+/// The values of a bell, beside 1 more than the one peer that is awaited.
+const AWAKE: u32 = 0;
+const AWAITS_SEVERAL: u32 = u32::MAX;
+
+/// One rank's view of its communicator, with the means to wait in it.
+pub(crate) struct Waiter {
+    pub session: Arc<Session>,
+    pub segment: Arc<Segment>,
+    spins: u32,
+}
+
+impl Waiter {
+    pub fn new(session: Arc<Session>, segment: Arc<Segment>, crowded: bool) -> Self {
+        let weak = Arc::downgrade(&segment);
+        session.alarm().on_raise(Box::new(move || _ = weak.upgrade().inspect(|own| ring(own, own.rank))));
+        Self { session, segment, spins: if crowded { 0 } else { SPINS } }
+    }
+
+    /// Waits until one of `peers` has made `is_ready` true.
+    #[inline]
+    pub fn until(&self, peers: &[usize], what: &dyn Display, is_ready: impl Fn() -> bool) -> Result<()> {
+        if is_ready() {
+            return Ok(());
+        }
+        for _ in 0..self.spins {
+            std::hint::spin_loop();
+            if is_ready() {
+                return Ok(());
+            }
+        }
+        self.linger(peers, what, &is_ready)
+    }
+
+    /// Wakes the ranks that await this one alone. It follows each signal in a collective.
+    #[inline]
+    pub fn wake_all(&self) {
+        if self.segment.common().sleepers.0.load(Relaxed) != 0 {
+            self.ring_for_sleepers();
+        }
+    }
+
+    /// Wakes `peer` if it may be waiting for this rank.
+    #[inline]
+    pub fn wake(&self, peer: usize) {
+        let awaited = self.segment.common().bells[peer].load(Relaxed);
+        if awaited == AWAITS_SEVERAL || awaited == self.segment.rank as u32 + 1 {
+            ring(&self.segment, peer);
+        }
+    }
+
+    /// Raises the alarm and returns its first cause.
+    #[cold]
+    pub fn fail(&self, error: Error) -> Error {
+        self.session.alarm().raise(error.clone());
+        self.session.alarm().check().err().unwrap_or(error)
+    }
+
+    #[cold]
+    fn ring_for_sleepers(&self) {
+        let Segment { rank, .. } = *self.segment;
+        for peer in self.segment.peers() {
+            if self.segment.common().bells[peer].load(Relaxed) == rank as u32 + 1 {
+                ring(&self.segment, peer);
+            }
+        }
+    }
+
+    #[cold]
+    fn linger(&self, peers: &[usize], what: &dyn Display, is_ready: &dyn Fn() -> bool) -> Result<()> {
+        let began = Instant::now();
+        while began.elapsed() < YIELDING {
+            std::thread::yield_now();
+            if is_ready() {
+                return Ok(());
+            }
+        }
+        let common = self.segment.common();
+        common.sleepers.0.fetch_add(1, SeqCst);
+        let outcome = self.sleep(peers, what, began, is_ready);
+        common.bells[self.segment.rank].store(AWAKE, Relaxed);
+        common.sleepers.0.fetch_sub(1, Relaxed);
+        outcome
+    }
+
+    fn sleep(
+        &self,
+        peers: &[usize],
+        what: &dyn Display,
+        began: Instant,
+        is_ready: &dyn Fn() -> bool,
+    ) -> Result<()> {
+        let bell = &self.segment.common().bells[self.segment.rank];
+        let awaited = if let &[peer] = peers { peer as u32 + 1 } else { AWAITS_SEVERAL };
+        let mut warned = false;
+        loop {
+            let nap = if bell.swap(awaited, SeqCst) == awaited { NAP } else { FIRST_NAP };
+            let departed = peers.iter().find(|&&peer| self.session.has_left(peer));
+            if is_ready() {
+                return Ok(());
+            }
+            if let Some(error) = mismatch::find(&self.segment, |rank| self.session.describe(rank)) {
+                return Err(self.fail(error));
+            }
+            if let Some(&peer) = departed {
+                return Err(self.fail(self.departure(peer, what)));
+            }
+            self.session.late(peers[0], what, began.elapsed(), &mut warned)?;
+            // However it ends, the loop looks again.
+            let _ = futex::wait(bell, Flags::empty(), awaited, Some(&nap));
+        }
+    }
+
+    fn departure(&self, peer: usize, what: &dyn Display) -> Error {
+        let message = format!(
+            "{} destroyed its communicator while rank {} needed it for {what}; make the same calls on every rank",
+            self.session.describe(peer),
+            self.segment.rank
+        );
+        Error::new(ErrorKind::Remote, message).blaming(peer)
+    }
+}
+
+fn ring(segment: &Segment, rank: usize) {
+    let bell = &segment.common().bells[rank];
+    if bell.swap(AWAKE, SeqCst) != AWAKE {
+        // It fails only for a bad address.
+        let _ = futex::wake(bell, Flags::empty(), 1);
+    }
+}
