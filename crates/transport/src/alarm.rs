@@ -62,6 +62,14 @@ impl Alarm {
             hooks.push(hook);
         }
     }
+
+    /// Like [`on_raise`](Self::on_raise), for a hook that needs the cause.
+    pub fn on_cause(&self, hook: impl Fn(Error) + Send + Sync + 'static) {
+        // A strong reference would keep an alarm that is never raised alive for ever.
+        let cell = Arc::downgrade(&self.0);
+        let cause = move || cell.upgrade()?.cause.get().cloned();
+        self.on_raise(Box::new(move || _ = cause().map(&hook)));
+    }
 }
 
 impl fmt::Debug for Alarm {
