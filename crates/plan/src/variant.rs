@@ -19,6 +19,11 @@ pub enum Protocol {
 impl Protocol {
     /// Every protocol.
     pub const ALL: [Self; 3] = [Self::LL, Self::LL128, Self::Simple];
+
+    /// What settings and tables call it.
+    pub fn name(self) -> &'static str {
+        ["ll", "ll128", "simple"][self as usize]
+    }
 }
 
 /// Where data lies on its way between two ranks.
@@ -82,7 +87,7 @@ impl Variant {
 
 impl fmt::Display for Protocol {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(["ll", "ll128", "simple"][*self as usize])
+        f.pad(self.name())
     }
 }
 
