@@ -1,0 +1,114 @@
+//! What a program can say about a communicator before it exists.
+
+use std::time::Duration;
+
+use unisono_plan::Hint;
+use unisono_transport::Alarm;
+
+use crate::{Error, ErrorKind, Result, refuse};
+
+/// Options for a new communicator. Those that are set here win over the `UNISONO_*` variables.
+///
+/// ```
+/// use std::time::Duration;
+/// use unisono::{Communicator, Config, Device, UniqueId};
+///
+/// let config = Config::new().name("gradients").timeout(Duration::from_secs(120));
+/// let communicator = Communicator::join_with(&UniqueId::new()?, 0, 1, Device::Host, &config)?;
+/// assert!(communicator.description().contains("gradients"));
+/// # Ok::<(), unisono::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Config {
+    pub(crate) min_blocks: Option<u32>,
+    pub(crate) max_blocks: Option<u32>,
+    pub(crate) name: Option<String>,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) abort_handle: Option<AbortHandle>,
+    pub(crate) hints: Vec<Hint>,
+    pub(crate) untuned: bool,
+}
+
+impl Config {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The fewest GPU blocks that a rank sets aside for its calls. It must be the same on every rank.
+    pub fn min_blocks(self, blocks: u32) -> Self {
+        Self { min_blocks: Some(blocks), ..self }
+    }
+
+    /// The most GPU blocks that a rank's calls may occupy. It must be the same on every rank.
+    pub fn max_blocks(self, blocks: u32) -> Self {
+        Self { max_blocks: Some(blocks), ..self }
+    }
+
+    /// What the log and [`Communicator::description`](crate::Communicator::description) call it.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// How long a late rank is waited for. Zero is for ever.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Lets `handle` abort the communicator, also while it is still waiting for ranks to join.
+    pub fn abort_handle(self, handle: AbortHandle) -> Self {
+        Self { abort_handle: Some(handle), ..self }
+    }
+
+    /// Preferences among plans. Those of rank 0 are used on all ranks.
+    #[doc(hidden)]
+    pub fn hints(self, hints: Vec<Hint>) -> Self {
+        Self { hints, ..self }
+    }
+
+    /// Reads no tuning file, for the program that is about to replace it.
+    #[doc(hidden)]
+    pub fn untuned(self) -> Self {
+        Self { untuned: true, ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        match (self.min_blocks, self.max_blocks) {
+            (_, Some(0)) => refuse!(InvalidArgument, "max_blocks is 0; a call needs at least one block"),
+            (Some(min), Some(max)) if min > max => {
+                refuse!(InvalidArgument, "min_blocks ({min}) exceeds max_blocks ({max}); lower it")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Ends a communicator's calls from any thread.
+///
+/// ```
+/// use unisono::{AbortHandle, Communicator, Config, Device, ErrorKind, UniqueId};
+///
+/// let (id, handle) = (UniqueId::new()?, AbortHandle::new());
+/// let config = Config::new().abort_handle(handle.clone());
+/// // Rank 1 never comes.
+/// let joining = std::thread::spawn(move || Communicator::join_with(&id, 0, 2, Device::Host, &config));
+/// handle.abort();
+/// assert_eq!(joining.join().unwrap().unwrap_err().kind(), ErrorKind::Aborted);
+/// # Ok::<(), unisono::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct AbortHandle(pub(crate) Alarm);
+
+impl AbortHandle {
+    /// A handle for [`Config::abort_handle`].
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Fails the communicator without waiting: its blocked calls return, its queued calls drain, and its peers
+    /// get an error that names this rank.
+    pub fn abort(&self) {
+        self.0.raise(Error::new(ErrorKind::Aborted, "the communicator was aborted"));
+    }
+}

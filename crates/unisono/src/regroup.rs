@@ -1,0 +1,68 @@
+//! Makes communicators from some of another's ranks.
+
+use std::sync::Arc;
+
+use unisono_transport::Alarm;
+
+use crate::start::start;
+use crate::{Communicator, Config, Result, refuse};
+
+impl Communicator {
+    /// Divides the ranks by `color` into new communicators, numbered by `key` and then by their rank here.
+    ///
+    /// Every rank calls it. One with no colour gets no communicator. The children inherit this one's options,
+    /// and fail independently of it.
+    pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
+        self.split_with(color, key, &self.core.config)
+    }
+
+    /// Like [`split`](Self::split), with other options.
+    pub fn split_with(&self, color: Option<u32>, key: i64, config: &Config) -> Result<Option<Self>> {
+        config.check()?;
+        let (session, mut engine) = (&self.core.session, self.core.engine()?);
+        let choices = session.all_gather("split", &(color, key))?;
+        engine.splits += 1;
+        let child = color.map(|color| {
+            let mut members: Vec<_> =
+                (0..self.ranks()).filter(|&rank| choices[rank].0 == Some(color)).collect();
+            members.sort_by_key(|&rank| choices[rank].1);
+            let rank = members.iter().take_while(|&&member| member != self.rank()).count();
+            let id = session.id().derive(format!("split {} {color}", engine.splits).as_bytes());
+            // While this lives, an abort or a death in the parent ends the wait for the child's ranks.
+            let alarm = Arc::new(Alarm::new());
+            let weak = Arc::downgrade(&alarm);
+            session.alarm().on_cause(move |cause| _ = weak.upgrade().map(|alarm| alarm.raise(cause)));
+            start(id, rank, members.len(), self.device(), config, Alarm::clone(&alarm))
+        });
+        // No rank may go on to abort the parent while that could still fail a child.
+        let ended = session.all_gather("end of split", &());
+        let child = child.transpose()?;
+        ended.map(|_| child)
+    }
+
+    /// A new communicator without the `excluded` ranks, in which the others keep their order.
+    ///
+    /// Only those others call it, all with the same list. It works whether or not this communicator has failed,
+    /// and [`Error::rank`](crate::Error::rank) says whom a failure came from.
+    pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
+        self.shrink_with(excluded, &self.core.config)
+    }
+
+    /// Like [`shrink`](Self::shrink), with other options.
+    pub fn shrink_with(&self, excluded: &[usize], config: &Config) -> Result<Self> {
+        self.core.check_process()?;
+        let (rank, ranks) = (self.rank(), self.ranks());
+        if let Some(stranger) = excluded.iter().find(|&&excluded| excluded >= ranks) {
+            refuse!(
+                InvalidArgument,
+                "shrink: excluded rank {stranger} is out of range; there are {ranks} ranks"
+            );
+        }
+        let survivors: Vec<_> = (0..ranks).filter(|rank| !excluded.contains(rank)).collect();
+        let Ok(new_rank) = survivors.binary_search(&rank) else {
+            refuse!(InvalidArgument, "shrink: rank {rank} excludes itself; only the ranks that stay call it")
+        };
+        let id = self.core.session.id().derive(format!("shrink to {survivors:?}").as_bytes());
+        start(id, new_rank, survivors.len(), self.device(), config, Alarm::new())
+    }
+}

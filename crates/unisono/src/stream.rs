@@ -1,0 +1,146 @@
+//! A queue of GPU work that keeps alive whatever that work uses.
+
+use std::fmt;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+
+use unisono_gpu::driver::{Gpu, OwnedStream};
+
+use crate::buffer::Memory;
+use crate::communicator::Core;
+use crate::raw::StreamHandle;
+use crate::window::Registration;
+use crate::{Device, Result, lock, refuse};
+
+/// A queue of calls that run in order.
+///
+/// It holds the buffers and communicators of its calls until it is [synchronised](Self::synchronize) or dropped,
+/// so no call outlives them; forgetting a stream only leaks them. Each rank needs a stream of its own.
+///
+/// On the host, calls are complete when they return, so the same program runs without a GPU.
+pub struct Stream {
+    device: Device,
+    /// `None` on the host.
+    pub(crate) queue: Option<(Gpu, OwnedStream)>,
+    /// Locked while work is queued or awaited, so that it always covers what is in the queue.
+    pub(crate) state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    /// What queued work uses. Each buffer here counts this stream among its `streams`.
+    pending: Held,
+    /// What the capture in progress uses.
+    pub captured: Option<Held>,
+}
+
+/// What some work uses, each thing once.
+#[derive(Default)]
+pub(crate) struct Held {
+    windows: Vec<Arc<Registration>>,
+    communicators: Vec<Arc<Core>>,
+    buffers: Vec<Arc<Memory>>,
+}
+
+/// Whether `item` was new to the list.
+fn insert<T>(list: &mut Vec<Arc<T>>, item: &Arc<T>) -> bool {
+    let is_new = !list.iter().rev().any(|held| Arc::ptr_eq(held, item));
+    if is_new {
+        list.push(item.clone());
+    }
+    is_new
+}
+
+impl State {
+    /// Holds what a call is about to use.
+    pub fn hold<'a>(&mut self, core: &Arc<Core>, buffers: impl Iterator<Item = &'a Arc<Memory>>) {
+        if let Some(captured) = &mut self.captured {
+            insert(&mut captured.communicators, core);
+            buffers.for_each(|buffer| _ = insert(&mut captured.buffers, buffer));
+            // Replays go on using the peers' mappings that the capture found.
+            core.registrations().iter().for_each(|window| _ = insert(&mut captured.windows, window));
+        } else {
+            insert(&mut self.pending.communicators, core);
+            buffers.for_each(|buffer| self.hold_buffer(buffer));
+        }
+    }
+
+    /// Holds what a graph's replay is about to use.
+    pub fn hold_all(&mut self, used: &Held) {
+        used.windows.iter().for_each(|window| _ = insert(&mut self.pending.windows, window));
+        used.communicators.iter().for_each(|core| _ = insert(&mut self.pending.communicators, core));
+        used.buffers.iter().for_each(|buffer| self.hold_buffer(buffer));
+    }
+
+    fn hold_buffer(&mut self, buffer: &Arc<Memory>) {
+        if insert(&mut self.pending.buffers, buffer) {
+            buffer.streams.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    fn release(&mut self) {
+        self.pending.windows.clear();
+        self.pending.communicators.clear();
+        self.pending.buffers.drain(..).for_each(|buffer| _ = buffer.streams.fetch_sub(1, Ordering::Release));
+    }
+}
+
+impl Held {
+    /// The failure of any of the communicators.
+    pub fn status(&self) -> Result<()> {
+        self.communicators.iter().try_for_each(|core| core.status())
+    }
+}
+
+impl Stream {
+    /// Creates one. On a GPU it does not synchronise with the default stream.
+    pub fn new(device: Device) -> Result<Self> {
+        let queue =
+            device.open()?.map(|gpu| OwnedStream::new(&gpu).map(|stream| (gpu, stream))).transpose()?;
+        Ok(Self { device, queue, state: Mutex::default() })
+    }
+
+    /// Where its work runs.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The driver's handle, on which a program can queue kernels of its own. It is null on the host.
+    pub fn raw(&self) -> StreamHandle {
+        self.queue.as_ref().map_or_else(StreamHandle::default, |(_, stream)| StreamHandle(stream.handle()))
+    }
+
+    /// Waits for this stream's work alone, and lets go of what it used.
+    ///
+    /// If a communicator that the work used has failed, this gives the cause, and the outputs are unspecified.
+    pub fn synchronize(&self) -> Result<()> {
+        let Some((gpu, stream)) = &self.queue else { return Ok(()) };
+        let mut state = lock(&self.state);
+        if state.captured.is_some() {
+            refuse!(InvalidUsage, "a stream cannot be synchronised while it is being captured");
+        }
+        state.pending.communicators.iter().try_for_each(|core| core.check_process())?;
+        gpu.synchronize(stream.handle())?;
+        let status = state.pending.status();
+        state.release();
+        status
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        lock(&self.state).pending.communicators.iter().for_each(|core| core.fail_if_panicking());
+        let _ = self.synchronize();
+        // Anything still held could not be shown to be idle.
+        let pending = std::mem::take(&mut lock(&self.state).pending);
+        if !pending.communicators.is_empty() {
+            std::mem::forget(pending);
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Stream({:p} on {})", self.raw().as_ptr(), self.device)
+    }
+}
