@@ -97,14 +97,6 @@ impl Executor {
         self.windows.reach(call.input, call.input_bytes) && self.windows.reach(call.output, call.output_bytes)
     }
 
-    /// Moves the count of rounds on, so that tests can reach its wrap-around. All ranks call it together.
-    #[doc(hidden)]
-    pub fn skip_rounds(&mut self, rounds: u64) -> Result<()> {
-        self.rounds.waiter.session.all_gather(&format!("skip {rounds} rounds"), &())?;
-        self.rounds.skip(rounds);
-        Ok(())
-    }
-
     unsafe fn collective(&mut self, call: &Call) -> Result<()> {
         let is_within_reach = self.is_within_reach(call);
         let Self { segment, selector, rounds, workspace, windows, streaming_bytes, .. } = self;
@@ -201,4 +193,58 @@ fn watch_signatures(session: &Arc<Session>, segment: &Arc<Segment>) {
             alarm.raise(error);
         }
     }));
+}
+
+#[cfg(test)]
+mod tests {
+    use unisono_numeric::DType;
+    use unisono_plan::Collective;
+    use unisono_transport::{Alarm, Join, UniqueId};
+
+    use super::*;
+
+    fn broadcast(executor: &mut Executor, plan: &str, value: u32) {
+        let is_root = executor.segment.rank == 0;
+        let mut data = [if is_root { value } else { 0 }; 50];
+        let (collective, variant) = (Collective::Broadcast, plan.parse().ok());
+        let call = Call {
+            signature: Signature { collective, count: 50, dtype: DType::U32, op: Op::Sum, root: 0, variant },
+            input: data.as_mut_ptr() as u64,
+            input_bytes: if is_root { 200 } else { 0 },
+            output: data.as_mut_ptr() as u64,
+            output_bytes: 200,
+            in_place: true,
+            scalar: 0,
+            scalar_is_address: false,
+        };
+        // The receiver is then already looking at the slot when the root starts.
+        std::thread::sleep(std::time::Duration::from_micros(if is_root { 300 } else { 0 }));
+        // SAFETY: the buffer is as long as the call says.
+        unsafe { executor.run(&[call], &[]) }.unwrap();
+        assert_eq!(data, [value; 50], "{plan}");
+    }
+
+    #[test]
+    fn flags_that_wrap_around_match_no_stale_data() {
+        const CALLS: u64 = 40;
+        let id = UniqueId::new().unwrap();
+        let rank = |rank| {
+            let join = Join { id, rank, ranks: 2, terms: vec![], timeout: None, alarm: Alarm::new() };
+            let session = Arc::new(Session::join(join).unwrap());
+            let mut executor = Executor::new(session.clone(), Policy::default()).unwrap();
+            let mut values = 1..;
+            for plan in
+                ["one-shot/ll/push", "one-shot/ll/pull", "one-shot/ll128/pull", "one-shot/simple/pull"]
+            {
+                // First across a wrap-around, and then to the rounds whose low bits the last calls have left behind.
+                for low_bits in [(1 << 32) - CALLS / 2, CALLS / 2 - 4] {
+                    session.all_gather("skip", &()).unwrap();
+                    let round = executor.rounds.round();
+                    executor.rounds.skip(round.next_multiple_of(1 << 32) + low_bits - round);
+                    (0..CALLS).for_each(|_| broadcast(&mut executor, plan, values.next().unwrap()));
+                }
+            }
+        };
+        std::thread::scope(|scope| _ = [0, 1].map(|number| scope.spawn(move || rank(number))));
+    }
 }

@@ -112,6 +112,7 @@ impl Rounds {
     }
 
     /// Leaves out rounds. Every rank must have finished all earlier ones.
+    #[cfg(test)]
     pub fn skip(&mut self, rounds: u64) {
         self.round += rounds;
         self.heard.fill(self.round);
