@@ -46,10 +46,11 @@ UNISONO_DEVICE u16 narrow_e5m2(FloatPair wide) {
 }
 #endif
 
-template <class UnitType, class AccumulatorType, u32 kElements>
+template <class UnitType, class AccumulatorType, u32 kElements, bool kFloat = true>
 struct Codec {
   using Unit = UnitType;
   using Accumulator = AccumulatorType;
+  static constexpr bool kIsFloat = kFloat;
   static constexpr u32 kCount = kElements;
   static constexpr u32 kElementBytes = sizeof(Unit) / kElements;
 };
@@ -106,7 +107,7 @@ struct Float64 : Codec<u64, double, 1> {
 
 // Integers of either sign, zero-extended. Packing drops the upper bits, which is how they wrap.
 template <class Unit, u32 kBits>
-struct Integer : Codec<Unit, Unit, sizeof(Unit) * 8 / kBits> {
+struct Integer : Codec<Unit, Unit, sizeof(Unit) * 8 / kBits, false> {
   static constexpr Unit kMask = ~Unit(0) >> (sizeof(Unit) * 8 - kBits);
 
   static UNISONO_DEVICE void unpack(Unit unit, Unit* values) {

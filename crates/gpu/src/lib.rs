@@ -1,4 +1,27 @@
 //! Runs plans on a GPU.
+//!
+//! The device code is under `kernels/`. It is embedded here, and compiled when it is first needed.
 
+mod arena;
 pub mod compiler;
+mod costs;
 pub mod driver;
+mod encode;
+mod executor;
+mod kernels;
+mod layout;
+mod links;
+mod monitor;
+mod ordering;
+mod packets;
+mod placement;
+mod queue;
+mod residency;
+mod slicing;
+mod verifier;
+mod windows;
+
+pub use executor::{Executor, Options};
+pub use kernels::compile_all;
+pub use monitor::Monitor;
+pub use verifier::Verifier;

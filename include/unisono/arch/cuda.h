@@ -83,6 +83,9 @@ UNISONO_DEVICE void store_release(u64 address, u64 value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
+// Orders everything before it against everything after it, a store against a load too.
+UNISONO_DEVICE void fence() { asm volatile("fence.sc.sys;" ::: "memory"); }
+
 // Says "I have finished reading", and vouches for no write. A load whose value was used before a block
 // barrier has been performed, so this needs no fence.
 UNISONO_DEVICE void store_after_reads(u64 address, u64 value) { store_relaxed(address, value); }

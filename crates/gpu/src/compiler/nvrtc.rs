@@ -34,7 +34,14 @@ struct Nvrtc {
 
 /// Results must have the host's bits, so nothing may be fused, flushed or approximated.
 pub fn options(architecture: u32, defines: &[String]) -> Vec<String> {
-    let fixed = ["--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"];
+    let fixed = [
+        "--std=c++17",
+        "--fmad=false",
+        "-default-device",
+        "--ftz=false",
+        "--prec-div=true",
+        "--prec-sqrt=true",
+    ];
     let mut options = vec![format!("--gpu-architecture=sm_{architecture}")];
     options.extend(fixed.map(String::from));
     options.extend(defines.iter().map(|define| format!("-D{define}")));

@@ -169,14 +169,14 @@ impl Gpu {
         &self.0.info
     }
 
-    /// Whether this GPU can be given access to `peer`'s memory. It always can to its own.
-    pub fn can_access(&self, peer: &Gpu) -> Result<bool> {
-        if self.ordinal() == peer.ordinal() {
+    /// Whether this GPU can be given access to the memory of GPU number `peer`. It always can to its own.
+    pub fn can_access(&self, peer: usize) -> Result<bool> {
+        if self.ordinal() == peer {
             return Ok(true);
         }
-        let mut possible = 0;
+        let (mut possible, peer) = (0, device_at(self.api(), peer)?);
         // SAFETY: the output is a live integer.
-        unsafe { call!(self.api(), cuDeviceCanAccessPeer(&mut possible, self.0.device, peer.0.device)) }?;
+        unsafe { call!(self.api(), cuDeviceCanAccessPeer(&mut possible, self.0.device, peer)) }?;
         Ok(possible != 0)
     }
 
@@ -194,13 +194,13 @@ impl Gpu {
     }
 
     /// Whether `peer` is another GPU that is known to be reached over NVLink.
-    pub fn nvlink_to(&self, peer: &Gpu) -> bool {
+    pub fn nvlink_to(&self, peer: usize) -> bool {
+        let Ok(peer) = device_at(self.api(), peer) else { return false };
         // PCI Express does not carry the full set of atomic operations.
         let (mut native, attribute) = (0, cuda::P2P_NATIVE_ATOMIC_SUPPORTED);
         // SAFETY: the output is a live integer.
-        let status = unsafe {
-            (self.api().cuDeviceGetP2PAttribute)(&mut native, attribute, self.0.device, peer.0.device)
-        };
+        let status =
+            unsafe { (self.api().cuDeviceGetP2PAttribute)(&mut native, attribute, self.0.device, peer) };
         status == cuda::SUCCESS && native != 0
     }
 

@@ -20,6 +20,11 @@ impl Stream {
         Self(Handle(raw as usize))
     }
 
+    /// Whether this is `CU_STREAM_PER_THREAD`, which names another stream in each thread.
+    pub fn is_per_thread(self) -> bool {
+        self.0.0 == 2
+    }
+
     /// The driver's handle.
     pub fn raw(self) -> *mut c_void {
         self.0.0 as *mut c_void

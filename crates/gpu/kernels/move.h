@@ -1,0 +1,259 @@
+// The data loop: reads up to eight sources, sums them or copies the only one, and writes any number of
+// destinations. Each lane keeps eight 16-byte loads in flight.
+#pragma once
+
+#include "rounds.h"
+#include "sum.h"
+
+namespace unisono {
+
+constexpr u32 kRows = 8;
+constexpr u32 kLineLanes = 8;
+constexpr u32 kLineData = 16 * (kLineLanes - 1);
+
+// The whole waves that share a step.
+struct Team {
+  u32 lane, lanes;
+};
+
+// A step with its addresses: first the sources, then the destinations.
+struct Move {
+  const u64* addresses;
+  const Operand* operands;  // Needed only where slots carry flags.
+  u32 sources, destinations;
+  u64 bytes;
+};
+
+struct Summation {
+  u64 identity;
+  u32 dtype, element_bytes;
+  float scale;
+};
+
+UNISONO_DEVICE Vector repeat(u64 pattern) {
+  return {{u32(pattern), u32(pattern >> 32), u32(pattern), u32(pattern >> 32)}};
+}
+UNISONO_DEVICE bool holds_line_flag(Vector share, u64 round) {
+  return share.word[2] == u32(round) && share.word[3] == u32(round >> 32);
+}
+
+// The 16 bytes that begin `skew` bytes into two consecutive vectors.
+UNISONO_DEVICE Vector realign(Vector low, Vector high, u32 skew) {
+  u32 words[8] = {low.word[0],  low.word[1],  low.word[2],  low.word[3],
+                  high.word[0], high.word[1], high.word[2], high.word[3]};
+  UNISONO_UNROLL
+  for (u32 i = 0; i < 6; i++) words[i] = skew & 8 ? words[i + 2] : words[i];
+  UNISONO_UNROLL
+  for (u32 i = 0; i < 5; i++) words[i] = skew & 4 ? words[i + 1] : words[i];
+  Vector result;
+  UNISONO_UNROLL
+  for (u32 i = 0; i < 4; i++) result.word[i] = arch::funnel_shift(words[i], words[i + 1], skew % 4 * 8);
+  return result;
+}
+
+UNISONO_DEVICE void store_bytes(u64 address, Vector data, u32 bytes) {
+  UNISONO_NO_UNROLL
+  for (u32 i = 0; i < bytes; i++) {
+    arch::store<u8>(address + i, u8(data.word[0]));
+    data = realign(data, Vector{}, 1);
+  }
+}
+
+UNISONO_DEVICE void store_skewed(u64 address, Vector data) {
+  if (address % 2 != 0) return store_bytes(address, data, 16);
+  UNISONO_UNROLL
+  for (u32 i = 0; i < 4; i++) {
+    if (address % 4 == 0) {
+      arch::store<u32>(address + 4 * i, data.word[i]);
+    } else {
+      arch::store<u16>(address + 4 * i, u16(data.word[i]));
+      arch::store<u16>(address + 4 * i + 2, u16(data.word[i] >> 16));
+    }
+  }
+}
+
+UNISONO_DEVICE u64 load_element(u64 address, u32 bytes) {
+  if (bytes == 8) return arch::load<u64>(address);
+  return bytes == 4 ? arch::load<u32>(address) : bytes == 2 ? arch::load<u16>(address) : arch::load<u8>(address);
+}
+
+// A way of walking a move says which positions there are, and how a row is loaded and stored at one.
+
+// Vectors that are aligned in every operand.
+struct AlignedWalk {
+  u64 start, positions;
+
+  template <u32 kWidth>
+  UNISONO_DEVICE bool load(const Move& move, const u64 (&sources)[kWidth], u64 position, u32 stride,
+                           Vector (&rows)[kRows]) const {
+    UNISONO_UNROLL
+    for (u32 row = 0; row < kRows; row++) {
+      u64 at = position + row / kWidth * stride;
+      if (row % kWidth < move.sources && at < positions) {
+        rows[row] = arch::load<Vector>(sources[row % kWidth] + start + 16 * at);
+      }
+    }
+    return true;
+  }
+  UNISONO_DEVICE void store(const Move&, u32, u64 address, u64 at, Vector data) const {
+    if (at < positions) arch::store<Vector>(address + start + 16 * at, data);
+  }
+};
+
+// Vectors that are aligned in the first destination. A skewed source is put together from two vectors.
+struct SkewedWalk {
+  u64 start, positions;
+
+  template <u32 kWidth>
+  UNISONO_DEVICE bool load(const Move& move, const u64 (&sources)[kWidth], u64 position, u32 stride,
+                           Vector (&rows)[kRows]) const {
+    Vector next[kRows];
+    UNISONO_UNROLL
+    for (u32 row = 0; row < kRows; row++) {
+      u64 at = position + row / kWidth * stride, address = sources[row % kWidth] + start + 16 * at;
+      bool active = row % kWidth < move.sources && at < positions;
+      if (active) rows[row] = arch::load<Vector>(address & ~15ull);
+      next[row] = active && address % 16 != 0 ? arch::load<Vector>((address & ~15ull) + 16) : Vector{};
+    }
+    UNISONO_UNROLL
+    for (u32 row = 0; row < kRows; row++) {
+      if (row % kWidth < move.sources) rows[row] = realign(rows[row], next[row], (sources[row % kWidth] + start) % 16);
+    }
+    return true;
+  }
+  UNISONO_DEVICE void store(const Move&, u32, u64 address, u64 at, Vector data) const {
+    if (at >= positions) return;
+    address += start + 16 * at;
+    address % 16 == 0 ? arch::store<Vector>(address, data) : store_skewed(address, data);
+  }
+};
+
+// LL128: a position is a lane's share of a line, and the last share of each line is the flag.
+struct LineWalk {
+  const Context& context;
+  u64 round, positions;
+
+  static UNISONO_DEVICE bool is_flag(u64 at) { return at % kLineLanes == kLineLanes - 1; }
+  static UNISONO_DEVICE u64 data_offset(u64 at) { return 16 * (at - at / kLineLanes); }
+
+  template <u32 kWidth>
+  UNISONO_DEVICE bool load(const Move& move, const u64 (&sources)[kWidth], u64 position, u32 stride,
+                           Vector (&rows)[kRows]) const {
+    for (Patience patience;;) {
+      u32 flags = 0;
+      UNISONO_UNROLL
+      for (u32 row = 0; row < kRows; row++) {
+        u64 at = position + row / kWidth * stride, source = sources[row % kWidth];
+        if (row % kWidth >= move.sources) continue;
+        if (move.operands[row % kWidth].place == kSlot) {
+          rows[row] = arch::load_line(source + 16 * at, at < positions);
+          flags |= u32(at < positions && is_flag(at)) << row;
+        } else if (at < positions && !is_flag(at)) {
+          rows[row] = arch::load<Vector>(source + data_offset(at));
+        }
+      }
+      bool missing = false;
+      UNISONO_UNROLL
+      for (u32 row = 0; row < kRows; row++) missing |= (flags >> row & 1) && !holds_line_flag(rows[row], round);
+      if (!arch::wave_any(missing)) return true;
+      if (arch::wave_any(patience.has_run_out(context))) return false;
+    }
+  }
+  UNISONO_DEVICE void store(const Move& move, u32 operand, u64 address, u64 at, Vector data) const {
+    if (move.operands[operand].place == kSlot) {
+      arch::store_line(address + 16 * at, is_flag(at) ? repeat(round) : data, at < positions);
+    } else if (at < positions && !is_flag(at)) {
+      arch::store<Vector>(address + data_offset(at), data);
+    }
+  }
+};
+
+// Waves stay together, since lines need that.
+template <u32 kWidth, class Walk>
+UNISONO_DEVICE bool walk_move(const Walk& walk, const Move& move, const Summation& sum, Team team) {
+  u64 sources[kWidth];
+  UNISONO_UNROLL
+  for (u32 i = 0; i < kWidth; i++) sources[i] = move.addresses[i < move.sources ? i : 0];
+  const u32 lane = team.lane % arch::kWave;
+  UNISONO_NO_UNROLL
+  for (u64 wave_at = team.lane - lane; wave_at < walk.positions; wave_at += kRows / kWidth * team.lanes) {
+    Vector rows[kRows];
+    UNISONO_UNROLL
+    for (u32 row = 0; row < kRows; row++) rows[row] = repeat(sum.identity);
+    if (!walk.load(move, sources, wave_at + lane, team.lanes, rows)) return false;
+    if constexpr (kWidth > 1) sum_rows<kWidth>(reinterpret_cast<u32(&)[kRows][4]>(rows), sum.dtype, sum.scale);
+    UNISONO_NO_UNROLL
+    for (u32 operand = move.sources; operand < move.sources + move.destinations; operand++) {
+      const u64 address = move.addresses[operand];
+      if (kWidth == 1 && address == sources[0]) continue;
+      UNISONO_UNROLL
+      for (u32 row = 0; row < kRows; row += kWidth) {
+        walk.store(move, operand, address, wave_at + lane + row / kWidth * team.lanes, rows[row]);
+      }
+    }
+  }
+  return true;
+}
+
+template <class Walk>
+UNISONO_DEVICE bool walk_any_width(const Walk& walk, const Move& move, const Summation& sum, Team team) {
+  if (move.sources == 1) return walk_move<1>(walk, move, sum, team);
+  if (move.sources == 2) return walk_move<2>(walk, move, sum, team);
+  if (move.sources <= 4) return walk_move<4>(walk, move, sum, team);
+  return walk_move<8>(walk, move, sum, team);
+}
+
+// The elements outside [head, tail), one to a lane, from the team's last lanes, which have the least to do.
+UNISONO_DEVICE void move_edges(const Move& move, const Summation& sum, Team team, u64 head, u64 tail) {
+  const u32 size = move.sources == 1 ? 1 : sum.element_bytes;
+  UNISONO_NO_UNROLL
+  for (u64 edge = (team.lanes - 1 - team.lane) * size; edge < head + move.bytes - tail; edge += team.lanes * size) {
+    const u64 at = edge < head ? edge : edge - head + tail;
+    u32 rows[kRows][2];
+    UNISONO_UNROLL
+    for (u32 row = 0; row < kRows; row++) {
+      u64 element = row < move.sources ? load_element(move.addresses[row] + at, size) : sum.identity;
+      rows[row][0] = u32(element);
+      rows[row][1] = u32(element >> 32);
+    }
+    if (move.sources > 1) sum_rows<kRows>(rows, sum.dtype, sum.scale);
+    UNISONO_NO_UNROLL
+    for (u32 operand = move.sources; operand < move.sources + move.destinations; operand++) {
+      if (move.sources == 1 && move.addresses[operand] == move.addresses[0]) continue;
+      store_bytes(move.addresses[operand] + at, {{rows[0][0], rows[0][1], 0, 0}}, size);
+    }
+  }
+}
+
+// Whether any operand lies differently from `address` within a vector. The whole wave asks.
+UNISONO_DEVICE bool is_skewed(const Move& move, u64 address, Team team) {
+  bool skewed = false;
+  for (u32 i = team.lane % arch::kWave; i < move.sources + move.destinations; i += arch::kWave) {
+    skewed |= (move.addresses[i] ^ address) % 16 != 0;
+  }
+  return arch::wave_any(skewed);
+}
+
+UNISONO_DEVICE_OUTLINED void move_skewed(Move move, Summation sum, Team team, u64 start, u64 positions) {
+  walk_any_width(SkewedWalk{start, positions}, move, sum, team);
+}
+
+// A move with no flags in it, at any alignment.
+UNISONO_DEVICE void move_plain(const Move& move, const Summation& sum, Team team) {
+  const u64 destination = move.addresses[move.sources];
+  if (move.sources == 1 && move.destinations == 1 && destination == move.addresses[0]) return;
+  const bool skewed = is_skewed(move, destination, team);
+  // Skewed loads reach into the vectors on either side, which must still be part of the move.
+  const u64 margin = skewed ? 16 : 0;
+  u64 head = (0 - destination) % 16 + margin;
+  const u64 positions = move.bytes > head + margin ? (move.bytes - head - margin) / 16 : 0;
+  if (positions == 0) head = 0;
+  if (skewed) {
+    move_skewed(move, sum, team, head, positions);
+  } else {
+    walk_any_width(AlignedWalk{head, positions}, move, sum, team);
+  }
+  if (16 * positions != move.bytes) move_edges(move, sum, team, head, head + 16 * positions);
+}
+
+}  // namespace unisono

@@ -1,0 +1,420 @@
+//! One rank of a GPU communicator: turns groups of calls into launches.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use bytemuck::Zeroable;
+use unisono_plan::{Call, Policy, Selector, Transfer};
+use unisono_transport::{Error, ErrorKind, Result, Session};
+
+use crate::{
+    arena::Arena,
+    costs,
+    driver::{Capture, Gpu, Launch, Stream},
+    encode::Encoder,
+    kernels::Kernels,
+    layout::{Context, INLINE_WORDS, UNREACHABLE, Work},
+    links::{Connector, Links},
+    monitor::{Monitor, Signals, Watch},
+    ordering::Ordering,
+    packets,
+    placement::Placement,
+    queue::Queue,
+    residency::Residency,
+    slicing::Flags,
+    windows::Windows,
+};
+
+/// What a rank may ask of its executor. Where ranks differ, the stricter wish wins.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Where compiled kernels are kept.
+    pub cache: Option<PathBuf>,
+    /// The fewest blocks that a large enough call takes.
+    pub least_blocks: Option<u32>,
+    /// The most blocks that a call takes.
+    pub most_blocks: Option<u32>,
+    /// Whether to stage through host memory even where GPUs can reach each other.
+    pub host_staging: bool,
+}
+
+/// All the memory that kernels use, which a graph keeps alive after its communicator has gone.
+#[derive(Clone)]
+struct Memory {
+    links: Arc<Links>,
+    signals: Arc<Signals>,
+}
+
+/// A graph's references end on a thread that may not call the driver, so they are dropped later.
+struct HeldByGraph(Memory);
+
+static RELEASED_BY_GRAPHS: Mutex<Vec<Memory>> = Mutex::new(Vec::new());
+
+impl Drop for HeldByGraph {
+    fn drop(&mut self) {
+        RELEASED_BY_GRAPHS.lock().unwrap_or_else(PoisonError::into_inner).push(self.0.clone());
+    }
+}
+
+fn free_what_graphs_released() {
+    let released = std::mem::take(&mut *RELEASED_BY_GRAPHS.lock().unwrap_or_else(PoisonError::into_inner));
+    drop(released);
+}
+
+/// Queues one rank's collectives and transfers on a GPU.
+pub struct Executor {
+    session: Arc<Session>,
+    gpu: Gpu,
+    kernels: Arc<Kernels>,
+    placement: Placement,
+    arena: Arena,
+    memory: Memory,
+    context: Context,
+    monitor: Monitor,
+    _watch: Watch,
+    residency: Residency,
+    selector: Selector,
+    windows: Windows,
+    ordering: Ordering,
+    encoder: Encoder,
+    queue: Queue,
+    knobs: [u32; 3],
+}
+
+impl Executor {
+    /// Collective. Loads the kernels and connects to every peer.
+    pub fn new(session: Arc<Session>, gpu: Gpu, policy: Policy, options: Options) -> Result<Self> {
+        free_what_graphs_released();
+        let alarm = session.alarm().clone();
+        Self::connect(session, gpu, policy, &options).inspect_err(|cause| alarm.raise(cause.clone()))
+    }
+
+    fn connect(session: Arc<Session>, gpu: Gpu, policy: Policy, options: &Options) -> Result<Self> {
+        let (rank, ranks) = (session.rank(), session.ranks());
+        let placement = Placement::agree(&session, &gpu, options)?;
+        let kernels = Kernels::of(&gpu, options.cache.as_deref())?;
+        let arena = Arena::new(ranks, &placement);
+        let signals = Arc::new(Signals::new(&session, &gpu, placement.sliced)?);
+        let ordering = Ordering::new(&gpu)?;
+        let residency = Residency::claim(&gpu, if ranks == 1 { 0 } else { placement.processes_here });
+        let connector = Connector {
+            session: &session,
+            gpu: &gpu,
+            kernels: &kernels,
+            placement: &placement,
+            arena: &arena,
+        };
+        let links = Arc::new(connector.connect()?);
+
+        let all_threads =
+            session.members().iter().all(|member| member.process == session.members()[rank].process);
+        let threads_on =
+            (all_threads && links.direct).then(|| Self::open_peers(&gpu, &placement)).transpose()?;
+        let windows = Windows::new(&gpu, threads_on);
+        let mut selector = Selector::new(costs::machine(&placement, &arena, &links), policy, rank);
+        selector.set_peers_reachable(windows.any_in_reach());
+        let context = Context {
+            state: links.state,
+            status: signals.status_address(),
+            arena: links.arenas[rank],
+            rank: rank as u32,
+            ranks: ranks as u32,
+            control_bytes: arena.control_bytes,
+            area_bytes: arena.area_bytes,
+            area_start: arena.area_start,
+            padding: 0,
+        };
+        let advice = match placement.shares_context {
+            true => {
+                " (ranks in one process can also block each other, by sharing a stream or a hardware queue: \
+                     see CUDA_DEVICE_MAX_CONNECTIONS)"
+            }
+            false => "",
+        };
+        let (monitor, _watch) = Monitor::start(&session, &signals, advice);
+        let (memory, encoder, queue) = (Memory { links, signals }, Encoder::default(), Queue::default());
+        let knobs =
+            [costs::knob("X_OVERLAP", 1), costs::knob("X_THREADS", 512), costs::knob("X_NOPACKETS", 0)];
+        Ok(Self {
+            session,
+            gpu,
+            kernels,
+            placement,
+            arena,
+            memory,
+            context,
+            monitor,
+            _watch,
+            residency,
+            selector,
+            windows,
+            ordering,
+            encoder,
+            queue,
+            knobs,
+        })
+    }
+
+    /// The other GPUs that threads of this process use, each with access to this one's plain allocations.
+    fn open_peers(gpu: &Gpu, placement: &Placement) -> Result<Vec<Gpu>> {
+        let mut peers = Vec::<Gpu>::new();
+        for &uuid in placement.uuids.iter().filter(|&&uuid| uuid != gpu.info().uuid) {
+            if let Some(ordinal) =
+                Gpu::find(uuid)?.filter(|&found| peers.iter().all(|peer| peer.ordinal() != found))
+            {
+                let peer = Gpu::open(ordinal)?;
+                peer.enable_access(gpu)?;
+                peers.push(peer);
+            }
+        }
+        Ok(peers)
+    }
+
+    /// Queues the collectives in order and then the transfers, on the first stream, which waits for the
+    /// others and holds them. It never waits for a peer.
+    ///
+    /// # Safety
+    /// The buffers must be within this GPU's reach, and stay valid until the work has run.
+    pub unsafe fn enqueue(
+        &mut self,
+        streams: &[Stream],
+        calls: &[Call],
+        transfers: &[Transfer],
+    ) -> Result<()> {
+        self.monitor.check()?;
+        if calls.is_empty() && transfers.is_empty() {
+            return Ok(());
+        }
+        let default = [Stream::default()];
+        let streams = if streams.is_empty() { &default } else { streams };
+        let _entered = self.gpu.enter()?;
+        let capture = self.ordering.capture(streams)?;
+        let timeline = capture.as_ref().map(|capture| capture.id);
+        let mut launch = || {
+            if let (true, Some(capture)) = (self.ordering.before(streams, timeline)?, &capture) {
+                self.gpu.keep_alive(capture, Box::new(HeldByGraph(self.memory.clone())))?;
+            }
+            self.launch(streams[0], capture.as_ref(), calls, transfers)?;
+            self.ordering.after(streams, timeline)
+        };
+        launch().inspect_err(|cause| self.session.alarm().raise(cause.clone()))
+    }
+
+    fn launch(
+        &mut self,
+        stream: Stream,
+        capture: Option<&Capture>,
+        calls: &[Call],
+        transfers: &[Transfer],
+    ) -> Result<()> {
+        if let ([call], [], false) = (calls, transfers, self.placement.sliced)
+            && self.knobs[2] == 0
+            && self.launch_packets(stream, call)?
+        {
+            return Ok(());
+        }
+        self.begin_work();
+        for call in calls {
+            if !self.encoder.has_room() {
+                self.launch_work(stream, capture, &[])?;
+            }
+            let choice = self.selector.choose(&call.signature).ok_or_else(|| unserved(call))?;
+            let reach = match &choice.direct {
+                Some(direct) if direct.plan.allows_in_place || !call.in_place => {
+                    if self.context.ranks == 1 {
+                        crate::layout::BY_ADDRESS
+                    } else {
+                        self.windows.reach(call, self.session.ranks())
+                    }
+                }
+                _ => UNREACHABLE,
+            };
+            self.encoder.add_call(call, choice, reach, &self.windows.views);
+            if self.placement.sliced {
+                self.launch_work(stream, capture, &[])?;
+            }
+        }
+        self.launch_work(stream, capture, transfers)
+    }
+
+    /// Gives false if the call needs the interpreter.
+    fn launch_packets(&mut self, stream: Stream, call: &Call) -> Result<bool> {
+        let choice = self.selector.choose(&call.signature).ok_or_else(|| unserved(call))?;
+        let (geometry, wave) = (choice.staged.geometry, self.gpu.info().wave);
+        let lowered = packets::lower(call, choice, &self.context, &self.memory.links.arenas);
+        let Some(lowered) = lowered.filter(|_| geometry.channels <= self.residency.blocks()) else {
+            return Ok(false);
+        };
+        let lanes = (geometry.span.min(geometry.stride).div_ceil(8) as u32).next_multiple_of(wave);
+        let threads = (lanes + wave).min(self.placement.block_threads);
+        let kernel = self.kernels.packets(self.session.ranks(), lowered.sums, lowered.whole);
+        let launch = Launch { blocks: geometry.channels, threads, overlap: self.knobs[0] == 1 };
+        // SAFETY: these are the kernel's arguments. The caller vouches for the buffers, and `drop` waits.
+        unsafe { self.gpu.launch(kernel, stream, launch, &lowered.args) }.map(|()| true)
+    }
+
+    fn threads(&self) -> u32 {
+        self.placement.block_threads.min(self.knobs[1])
+    }
+
+    fn begin_work(&mut self) {
+        self.encoder.begin(&self.memory.links.arenas, self.threads() / self.gpu.info().wave);
+    }
+
+    /// Launches what the encoder holds, with the transfers, and leaves it ready for more.
+    fn launch_work(
+        &mut self,
+        stream: Stream,
+        capture: Option<&Capture>,
+        transfers: &[Transfer],
+    ) -> Result<()> {
+        if self.encoder.items.is_empty() && transfers.is_empty() {
+            return Ok(());
+        }
+        let (encoder, arena) = (&mut self.encoder, &self.arena);
+        let items = encoder.close_items();
+        let (links, slots) = encoder.add_transfers(transfers, arena);
+        let mut work = Work {
+            context: self.context,
+            word_count: encoder.words.len() as u32,
+            items,
+            item_count: encoder.items.len() as u32,
+            links,
+            pipes_in_use: encoder.links.iter().map(|link| u32::from(link.pipes)).sum(),
+            pipes: arena.pipes,
+            pipe_controls: arena.pipe_controls,
+            pipe_slots: arena.pipe_slots,
+            pipe_slot_bytes: arena.pipe_slot_bytes,
+            ..Work::zeroed()
+        };
+        let wanted = encoder.items.iter().map(|item| item.channels.into()).fold(work.pipes_in_use, u32::max);
+        let blocks = wanted.min(self.placement.channels).min(self.residency.blocks());
+
+        let mut acknowledgements = 0;
+        if work.word_count <= INLINE_WORDS {
+            work.words[..encoder.words.len()].copy_from_slice(&encoder.words);
+        } else {
+            let slot = self.queue.fill(&self.gpu, &encoder.words, blocks)?;
+            work.queue = slot.words();
+            match capture {
+                Some(capture) => self.gpu.keep_alive(capture, Box::new(slot))?,
+                None => {
+                    acknowledgements = slot.acknowledgements();
+                    self.queue.await_acknowledgement(slot);
+                }
+            }
+        }
+        let shape =
+            Launch { blocks, threads: self.threads(), overlap: !self.placement.sliced && self.knobs[0] == 1 };
+        let launch = |work: &mut Work, is_last: bool| {
+            work.acknowledgements = if is_last { acknowledgements } else { 0 };
+            // SAFETY: these are the kernel's arguments. The caller vouches for the buffers, and `drop` waits.
+            unsafe { self.gpu.launch(self.kernels.work, stream, shape, work) }
+        };
+        match &self.memory.signals.flags {
+            None => launch(&mut work, true)?,
+            Some(flags) => self.launch_in_slices(stream, flags, &mut work, slots, launch)?,
+        }
+        self.begin_work();
+        Ok(())
+    }
+
+    /// Cuts one collective, or a group's transfers, into launches that need not wait, with the waits between.
+    fn launch_in_slices(
+        &self,
+        stream: Stream,
+        flags: &Flags,
+        work: &mut Work,
+        slots: u64,
+        launch: impl Fn(&mut Work, bool) -> Result<()>,
+    ) -> Result<()> {
+        (work.sliced, work.bells) = (1, flags.bells());
+        if let [item] = &self.encoder.items[..] {
+            let (rounds, phases) = (item.staged.rounds, u32::from(item.staged.phase_count));
+            for (round, phase) in (0..rounds).flat_map(|round| (0..phases).map(move |phase| (round, phase))) {
+                if phase > 0 {
+                    self.gpu.memory_operations(stream, &flags.meeting)?;
+                }
+                (work.only_round, work.only_phase) = (round, phase);
+                launch(work, (round + 1, phase + 1) == (rounds, phases))?;
+            }
+            return Ok(());
+        }
+        // Each launch moves whatever is ready, and a peer rings when more is. That is nearly always a slot
+        // on every pipe of a link; should the launches run out anyway, the last one waits for the rest.
+        for number in 0..=slots {
+            self.gpu.memory_operations(stream, &flags.await_bell[usize::from(number == 0)..])?;
+            (work.resumes, work.may_leave) = ((number > 0).into(), (number < slots).into());
+            launch(work, number == slots)?;
+        }
+        Ok(())
+    }
+
+    /// This rank's selection.
+    pub fn selector(&mut self) -> &mut Selector {
+        &mut self.selector
+    }
+
+    /// Collective. Lets peers use a buffer in place, and gives its window's id, or `None` on every rank if
+    /// some rank's memory cannot be shared.
+    pub fn register(&mut self, address: u64, bytes: u64) -> Result<Option<u64>> {
+        if self.placement.sliced || !self.memory.links.direct {
+            // No plan here touches a peer's buffers, so any will do as they are.
+            return self.session.all_gather("window", &()).map(|_| Some(0));
+        }
+        if self.windows.has_withdrawn() {
+            self.drain()?;
+        }
+        let window = self.windows.register(&self.session, address, bytes)?;
+        self.selector.set_peers_reachable(self.windows.any_in_reach());
+        Ok(window)
+    }
+
+    /// Stops offering a window. Its mappings go at the next `register` that no rank offers it at, or at drop.
+    pub fn deregister(&mut self, window: u64) {
+        self.windows.withdraw(window);
+    }
+
+    /// Waits for the work that was not captured.
+    pub fn drain(&mut self) -> Result<()> {
+        self.ordering.drain()?;
+        self.monitor.check()
+    }
+
+    /// A way to ask for failures from any thread.
+    pub fn monitor(&self) -> Monitor {
+        self.monitor.clone()
+    }
+
+    /// The GPU, the links and the way of waiting.
+    pub fn description(&self) -> String {
+        let links = match (self.memory.links.direct, self.placement.crowd as usize == self.session.ranks()) {
+            (true, true) => "all ranks on one GPU",
+            (true, false) if self.memory.links.whole_lines => "peer access over NVLink",
+            (true, false) => "peer access",
+            (false, _) => "staging through host memory",
+        };
+        let waiting =
+            if self.placement.sliced { "time-sliced, waiting in streams" } else { "waiting in kernels" };
+        format!("{}, {links}, {waiting}, up to {} blocks", self.gpu.info().name, self.placement.channels)
+    }
+
+    /// The device memory that this rank has allocated.
+    pub fn device_bytes(&self) -> u64 {
+        self.memory.links.device_bytes
+    }
+}
+
+fn unserved(call: &Call) -> Error {
+    Error::new(ErrorKind::InvalidArgument, format!("no such plan can run {} here", call.signature))
+}
+
+impl Drop for Executor {
+    fn drop(&mut self) {
+        // A failure has already been reported to whoever asked, and has ended the kernels' waits.
+        let _ = self.drain();
+        free_what_graphs_released();
+    }
+}

@@ -1,0 +1,90 @@
+//! The embedded device code: compiling it, and loading it once for each GPU.
+
+use std::{
+    collections::HashMap,
+    path::Path,
+    sync::{Arc, LazyLock, Mutex, PoisonError},
+    thread,
+};
+
+use unisono_transport::Result;
+
+use crate::{
+    compiler::{self, Source},
+    driver::{Gpu, Kernel, Module},
+    layout,
+};
+
+const MOST_THREADS: u32 = 512;
+
+macro_rules! embedded {
+    ($directory:literal: $($name:literal),*) => { [$(($name, include_str!(concat!($directory, $name)))),*] };
+}
+
+/// A file's name and text.
+pub type Unit = (&'static str, &'static str);
+
+const UNITS: [Unit; 3] = embedded!("../kernels/": "work.cu", "packets.cu", "verifier.cu");
+pub const VERIFIER: Unit = UNITS[2];
+
+pub fn compile((name, text): Unit, architecture: u32, threads: u32, cache: Option<&Path>) -> Result<Vec<u8>> {
+    let layout = layout::header();
+    let public = embedded!("../../../include/": "unisono/arch.h", "unisono/arch/cuda.h");
+    let private = embedded!("../kernels/": "any_step.h", "arithmetic.h", "elements.h", "interpreter.h", "move.h",
+        "rounds.h", "sum.h", "transfers.h", "verifier_rules.h", "waiting.h");
+    let headers = [&public[..], &private, &[("layout.h", layout.as_str())]].concat();
+    let defines = [format!("UNISONO_BLOCK={threads}")];
+    compiler::build(architecture, &Source { name, text, headers: &headers, defines: &defines }, cache)
+}
+
+/// Machine code for every kernel, with each file's name, as a card of that architecture would get it.
+pub fn compile_all(architecture: u32) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    UNITS.into_iter().map(|unit| Ok((unit.0, compile(unit, architecture, MOST_THREADS, None)?))).collect()
+}
+
+/// The threads of the largest block that is launched on this GPU.
+pub fn block_threads(gpu: &Gpu) -> u32 {
+    gpu.info().max_block.min(MOST_THREADS)
+}
+
+/// Every kernel that a communicator may need. Loading waits for running kernels, so none comes later.
+pub struct Kernels {
+    pub work: Kernel,
+    pub probe: Kernel,
+    /// For 2, 4 and 8 ranks; that copy or sum; with ragged or whole packets.
+    packets: Vec<Kernel>,
+}
+
+impl Kernels {
+    pub fn of(gpu: &Gpu, cache: Option<&Path>) -> Result<Arc<Self>> {
+        static LOADED: LazyLock<Mutex<HashMap<usize, Arc<Kernels>>>> = LazyLock::new(Mutex::default);
+        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(kernels) = loaded.get(&gpu.ordinal()) {
+            return Ok(kernels.clone());
+        }
+        let kernels = Arc::new(Self::load(gpu, cache)?);
+        loaded.insert(gpu.ordinal(), kernels.clone());
+        Ok(kernels)
+    }
+
+    fn load(gpu: &Gpu, cache: Option<&Path>) -> Result<Self> {
+        let build = |unit| compile(unit, gpu.info().architecture, block_threads(gpu), cache);
+        let (work, packets) = thread::scope(|scope| {
+            let packets = scope.spawn(|| build(UNITS[1]));
+            (build(UNITS[0]), packets.join().expect("compiling does not panic"))
+        });
+        let (work, module) = (Module::load(gpu, &work?)?, Module::load(gpu, &packets?)?);
+        let mut packets = Vec::new();
+        for ranks in [2, 4, 8] {
+            for kind in ["copy_ragged", "copy_whole", "sum_ragged", "sum_whole"] {
+                packets.push(module.kernel(&format!("unisono_{kind}_{ranks}"))?);
+            }
+        }
+        Ok(Self { work: work.kernel("unisono_work")?, probe: module.kernel("unisono_probe")?, packets })
+    }
+
+    pub fn packets(&self, ranks: usize, sums: bool, whole: bool) -> Kernel {
+        let size = ranks.next_power_of_two().ilog2() as usize - 1;
+        self.packets[4 * size + 2 * usize::from(sums) + usize::from(whole)]
+    }
+}

@@ -1,0 +1,327 @@
+//! Everything whose layout the host and the kernels share. The kernels' `layout.h` is printed from here.
+
+use std::fmt::Write;
+
+use bytemuck::{Pod, Zeroable};
+use unisono_numeric::{DType, Op};
+use unisono_plan::{Place, Protocol};
+
+/// A type that C++ can spell.
+trait Declared {
+    fn declare(name: &str) -> String;
+}
+
+impl<T: Declared, const N: usize> Declared for [T; N] {
+    fn declare(name: &str) -> String {
+        T::declare(&format!("{name}[{N}]"))
+    }
+}
+
+macro_rules! spelled {
+    ($($rust:ty => $c:expr),*) => {$(
+        impl Declared for $rust {
+            fn declare(name: &str) -> String {
+                format!("{} {name}", $c)
+            }
+        }
+    )*};
+}
+spelled!(u8 => "u8", u16 => "u16", u32 => "u32", u64 => "u64", f32 => "float");
+
+/// `MOST_RANKS` is `kMostRanks` in C++.
+fn constant_name(name: &str) -> String {
+    name.split('_').fold("k".to_owned(), |name, word| name + &word[..1] + &word[1..].to_lowercase())
+}
+
+macro_rules! shared {
+    (
+        $($(#[$constant_doc:meta])* const $constant:ident = $value:expr;)*
+        ---
+        $($(#[$doc:meta])* struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* })*
+    ) => {
+        $($(#[$constant_doc])* pub const $constant: u32 = $value;)*
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Pod, Zeroable)]
+            #[repr(C)]
+            pub struct $name { $($(#[$field_doc])* pub $field: $type,)* }
+            spelled!($name => stringify!($name));
+        )*
+
+        /// Each field's offset is there too, as `kStruct_field`.
+        fn print_shared(out: &mut String) -> std::fmt::Result {
+            $(writeln!(out, "constexpr u32 {} = {};", constant_name(stringify!($constant)), $constant)?;)*
+            $(
+                let name = stringify!($name);
+                writeln!(out, "struct alignas({}) {name} {{", size_of::<$name>().min(8))?;
+                $(writeln!(out, "  {};", <$type>::declare(stringify!($field)))?;)*
+                writeln!(out, "}};\nstatic_assert(sizeof({name}) == {});", size_of::<$name>())?;
+                $(writeln!(out, "constexpr u32 k{name}_{} = {};", stringify!($field), std::mem::offset_of!($name, $field))?;)*
+            )*
+            Ok(())
+        }
+    };
+}
+
+shared! {
+    /// A set of ranks fits in a word.
+    const MOST_RANKS = 64;
+    const MOST_CHANNELS = 64;
+    /// The sources and destinations of one phase.
+    const MOST_OPERANDS = 256;
+    /// One thread minds each, and one block may get them all.
+    const MOST_PIPE_ENDS = 256;
+    /// The most ranks that the packet kernels serve.
+    const PACKET_RANKS = 8;
+    /// Work up to this many words travels in the kernel's arguments.
+    const INLINE_WORDS = 144;
+    /// A block keeps this much of the work in shared memory.
+    const WORK_WORDS = 3072;
+    const GREETING_BYTES = 128;
+    const COUNTER_BYTES = 32;
+    /// In words, so that channels do not share a sector.
+    const ROUND_SPACING = 4;
+    /// How many rounds before each multiple of 2^30 packets are scrubbed.
+    const SCRUB_LEAD = 100;
+
+    /// `Item::reach`: peers cannot use the buffers in place.
+    const UNREACHABLE = 0;
+    /// They can, at the same addresses.
+    const BY_ADDRESS = 1;
+    /// They can, at the addresses listed in `Item::views`.
+    const BY_VIEWS = 2;
+
+    /// `Status::failure`: `ours` and `theirs` are signatures.
+    const CALLS_DIFFER = 1;
+    /// They are the sizes of a receive and of its send.
+    const SIZES_DIFFER = 2;
+    /// These stand in a signature's second word for a transfer, whose size is in the first.
+    const AWAITS_SEND = 0xff;
+    const AWAITS_RECEIVE = 0xfe;
+
+    /// The states of a word that a stream waits on. An abort sets both bits.
+    const FLAG_CLEAR = 1;
+    const FLAG_SET = 2;
+    ---
+    /// Where one end of a pipe stands.
+    struct PipeState {
+        count: u64,
+        message: u64,
+        done: u64,
+    }
+
+    /// A rank's own device memory. Its counters let graphs replay.
+    struct State {
+        failed: u64,
+        blocks_left: u64,
+        padding: [u64; 14],
+        rounds: [u64; (MOST_CHANNELS * ROUND_SPACING) as usize],
+        pipes: [PipeState; MOST_PIPE_ENDS as usize],
+    }
+
+    /// Pinned host memory through which the host and the kernels tell each other of trouble.
+    struct Status {
+        abort: u64,
+        /// The kind, and the peer in the upper half.
+        failure: u64,
+        ours: [u64; 2],
+        theirs: [u64; 2],
+        awaited_call: [u64; 2],
+        /// For each peer that a kernel has long been waiting for, a mark that is not 0.
+        waits: [u64; MOST_RANKS as usize],
+    }
+
+    /// What the other end of a pipe writes to this one.
+    struct Pipe {
+        /// The slots that it has filled or emptied.
+        counter: u64,
+        /// The value of this end's counter at which it wants its bell rung.
+        wish: u64,
+        /// The size of the message that each slot holds a piece of.
+        sizes: [u64; 2],
+    }
+
+    /// What every kernel knows of its communicator. Arrays are by protocol.
+    struct Context {
+        state: u64,
+        status: u64,
+        arena: u64,
+        rank: u32,
+        ranks: u32,
+        control_bytes: u32,
+        area_bytes: [u32; 3],
+        area_start: [u32; 3],
+        padding: u32,
+    }
+
+    struct Operand {
+        place: u8,
+        rank: u8,
+        index: u8,
+        partial: u8,
+        sender: u8,
+        padding: [u8; 3],
+    }
+
+    struct Step {
+        first_operand: u16,
+        sources: u8,
+        destinations: u8,
+        part: u8,
+        reduces: u8,
+        /// Whether the data loop can hold its sources, none of its operands being partial.
+        is_plain: u8,
+        padding: u8,
+    }
+
+    /// `steps` and `operands`, like every `u16` position below, count words from the start of the work.
+    struct Phase {
+        waits: u64,
+        signals: u64,
+        /// 2^16 over `team_waves`, rounded up.
+        team_reciprocal: u32,
+        steps: u16,
+        operands: u16,
+        operand_count: u16,
+        step_count: u16,
+        teams: u8,
+        team_waves: u8,
+        publishes: u8,
+        padding: u8,
+    }
+
+    /// A plan with its geometry.
+    struct Program {
+        total: u64,
+        stride: u64,
+        span: u64,
+        chunk: u64,
+        /// 0 where there is no such plan.
+        rounds: u32,
+        slot_bytes: u32,
+        plane_bytes: u32,
+        phases: u16,
+        phase_count: u8,
+        protocol: u8,
+    }
+
+    /// One collective.
+    struct Item {
+        signature: [u64; 2],
+        input: u64,
+        output: u64,
+        scalar: u64,
+        /// What fills the place of a missing source in a sum.
+        identity: u64,
+        staged: Program,
+        direct: Program,
+        /// What a plain sum of floats is multiplied by.
+        scale: f32,
+        /// Each rank's addresses for this rank's input and output.
+        views: u16,
+        channels: u8,
+        reach: u8,
+        dtype: u8,
+        op: u8,
+        element_bytes: u8,
+        planes: u8,
+        reduces: u8,
+        is_plain_sum: u8,
+        scalar_is_address: u8,
+        is_last: u8,
+    }
+
+    /// A send or a receive, of which each pipe carries `span` bytes.
+    struct Message {
+        address: u64,
+        bytes: u64,
+        span: u64,
+    }
+
+    /// All that a group sends to one peer, or receives from it.
+    struct Link {
+        messages: u32,
+        message_count: u32,
+        peer: u32,
+        pipes: u16,
+        sends: u16,
+    }
+
+    /// The argument of `unisono_work`.
+    struct Work {
+        context: Context,
+        /// Where the words are, unless they are in `words`.
+        queue: u64,
+        /// A word for each block to set once it has no more use for the queue, or 0.
+        acknowledgements: u64,
+        /// The words on which time-sliced streams wait for their transfers.
+        bells: u64,
+        word_count: u32,
+        items: u32,
+        item_count: u32,
+        links: u32,
+        pipes_in_use: u32,
+        pipes: u32,
+        pipe_controls: u32,
+        pipe_slots: u32,
+        pipe_slot_bytes: u32,
+        /// A sliced launch runs one phase of one round.
+        only_round: u32,
+        only_phase: u32,
+        sliced: u8,
+        /// Whether transfers go on from where an earlier launch left them.
+        resumes: u8,
+        /// Whether the kernel ends, rather than waits, when no transfer is ready.
+        may_leave: u8,
+        padding: u8,
+        words: [u64; INLINE_WORDS as usize],
+    }
+
+    /// One copy of a packet kernel. Slots are those of the first channel and area, and 0 is nowhere.
+    struct Hop {
+        from: u64,
+        to: u64,
+    }
+
+    /// The argument of the packet kernels.
+    struct Packets {
+        context: Context,
+        signature: [u64; 2],
+        identity: u64,
+        bytes: u32,
+        span: u32,
+        dtype: u32,
+        scale: f32,
+        /// Where in a sum the rank's own input stands.
+        own_position: u32,
+        padding: u32,
+        /// From the rank's input to its output.
+        own: Hop,
+        sends: [Hop; PACKET_RANKS as usize - 1],
+        receives: [Hop; PACKET_RANKS as usize],
+        arenas: [u64; PACKET_RANKS as usize],
+    }
+
+    /// The argument of `unisono_probe`.
+    struct Probe {
+        address: u64,
+        value: u64,
+    }
+}
+
+/// The first round's number. Every job passes the scrub and the wrap-around of 32-bit flags early.
+pub const FIRST_ROUND: u64 = (1 << 32) - 2 * SCRUB_LEAD as u64;
+
+/// The text of `layout.h`.
+pub fn header() -> String {
+    let dtypes = DType::ALL.map(|dtype| format!("k{dtype:?} = {}", dtype as u8));
+    let ops = Op::ALL.map(|op| format!("k{op:?} = {}", op as u8));
+    let protocols = Protocol::ALL.map(|protocol| format!("k{protocol:?} = {}", protocol as u8));
+    let places =
+        [Place::Input, Place::Output, Place::Slot].map(|place| format!("k{place:?} = {}", place as u8));
+    let names = [&dtypes[..], &ops, &protocols, &places].concat().join(", ");
+    let mut out =
+        format!("#pragma once\n#include \"unisono/arch.h\"\nnamespace unisono {{\nconstexpr u32 {names};\n");
+    print_shared(&mut out).expect("a string takes any text");
+    out + "}\n"
+}

@@ -1,0 +1,193 @@
+//! Gives every rank a way to write to every other rank's arena, and proves it.
+
+use std::{
+    collections::HashMap,
+    os::fd::AsFd,
+    sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak},
+};
+
+use unisono_transport::{Error, ErrorKind, Result, Session, SharedMemory, warn};
+
+use crate::{
+    arena::Arena,
+    driver::{DeviceMemory, Export, Gpu, Launch, OwnedStream, PinnedMemory, Pinning},
+    kernels::Kernels,
+    layout::{FIRST_ROUND, Probe, State},
+    placement::Placement,
+};
+
+/// Shared host memory that this process's GPUs can reach.
+pub struct PinnedShared {
+    pub pinning: Pinning,
+    pub memory: SharedMemory,
+}
+
+impl PinnedShared {
+    pub fn new(session: &Session, gpu: &Gpu, label: &str, bytes: usize) -> Result<Self> {
+        let memory = session.common_memory(label, bytes.next_multiple_of(1 << 16))?;
+        // SAFETY: the pinning is dropped before the memory, being the earlier field.
+        Ok(Self { pinning: unsafe { Pinning::new(gpu, memory.address(), memory.len()) }?, memory })
+    }
+}
+
+/// This rank's ways to its peers.
+pub struct Links {
+    /// Each rank's arena, as this GPU finds it.
+    pub arenas: Vec<u64>,
+    /// The rank's [`State`].
+    pub state: u64,
+    /// Whether the arenas are in device memory, so that all GPUs can reach each other's.
+    pub direct: bool,
+    /// Whether a 128-byte line arrives whole on every link.
+    pub whole_lines: bool,
+    pub device_bytes: u64,
+    /// Mappings keep a peer's memory alive, so writing to a rank that has gone is harmless.
+    _held: Vec<Box<dyn Send + Sync>>,
+}
+
+/// Ranks of one process find each other's arenas here, by address.
+fn local_arenas() -> MutexGuard<'static, HashMap<u64, Weak<DeviceMemory>>> {
+    static ARENAS: LazyLock<Mutex<HashMap<u64, Weak<DeviceMemory>>>> = LazyLock::new(Mutex::default);
+    ARENAS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What connecting needs.
+pub struct Connector<'a> {
+    pub session: &'a Session,
+    pub gpu: &'a Gpu,
+    pub kernels: &'a Kernels,
+    pub placement: &'a Placement,
+    pub arena: &'a Arena,
+}
+
+impl Connector<'_> {
+    /// Takes the best kind of link that works between all ranks.
+    pub fn connect(&self) -> Result<Links> {
+        let stream = OwnedStream::new(self.gpu)?;
+        let (mut reachable, mut whole_lines) = (!self.placement.host_staging, true);
+        for &uuid in self.placement.uuids.iter().filter(|&&uuid| uuid != self.gpu.info().uuid) {
+            let peer = Gpu::find(uuid)?;
+            reachable &= peer.map_or(Ok(false), |peer| self.gpu.can_access(peer))?;
+            whole_lines &= peer.is_some_and(|peer| self.gpu.nvlink_to(peer));
+        }
+        let all = self.session.all_gather("peer access", &(reachable, whole_lines))?;
+        if all.iter().all(|&(reachable, _)| reachable) {
+            match self.in_device_memory(&stream, all.iter().all(|&(_, whole_lines)| whole_lines))? {
+                Ok(links) => return Ok(links),
+                Err(cause) if self.session.rank() == 0 => {
+                    warn!("{cause}; staging through host memory instead")
+                }
+                Err(_) => {}
+            }
+        }
+        let links = self.in_host_memory(&stream)?;
+        self.probe(&links, &stream)?.map_or(Ok(links), |cause| Err(Error::new(ErrorKind::Device, cause)))
+    }
+
+    /// The inner error, which all ranks get alike, says which link does not work.
+    fn in_device_memory(&self, stream: &OwnedStream, whole_lines: bool) -> Result<Result<Links, String>> {
+        let (session, gpu, arena_bytes) = (self.session, self.gpu, self.arena.bytes as usize);
+        let own = Arc::new(DeviceMemory::allocate(gpu, arena_bytes + size_of::<State>())?);
+        gpu.fill(stream.handle(), own.address(), 0, self.arena.flagged_bytes as usize)?;
+        let state = own.address() + arena_bytes as u64;
+        self.start_state(state, stream)?;
+        {
+            let mut arenas = local_arenas();
+            arenas.retain(|_, arena| arena.strong_count() > 0);
+            arenas.insert(own.address(), Arc::downgrade(&own));
+        }
+
+        let is_local =
+            |rank: usize| session.members()[rank].process == session.members()[session.rank()].process;
+        let exported =
+            if (0..session.ranks()).all(is_local) { None } else { gpu.export(own.address(), arena_bytes)? };
+        let (export, descriptor) = exported.map_or((None, None), |(export, fd)| (Some(export), fd));
+        let (mut arenas, mut held, mut trouble) = (Vec::new(), Vec::<Box<dyn Send + Sync>>::new(), None);
+        let offer: (u64, Option<Export>) = (own.address(), export);
+        session.share(
+            "arenas",
+            &offer,
+            descriptor.as_ref().map(AsFd::as_fd),
+            |rank, (address, export), fd| {
+                let missing = || Error::new(ErrorKind::Device, "it cannot be shared");
+                let mapped = if is_local(rank) {
+                    let memory = local_arenas().get(&address).and_then(Weak::upgrade).ok_or_else(missing);
+                    let needs_grant = self.placement.uuids[rank] != gpu.info().uuid;
+                    memory.and_then(|memory| {
+                        needs_grant.then(|| memory.grant(gpu)).transpose()?;
+                        held.push(Box::new(memory));
+                        Ok(address)
+                    })
+                } else {
+                    export.ok_or_else(missing).and_then(|export| gpu.import(&export, fd)).map(|imported| {
+                        let address = imported.address();
+                        held.push(Box::new(imported));
+                        address
+                    })
+                };
+                match mapped {
+                    Ok(address) => arenas.push(address),
+                    Err(cause) => {
+                        trouble =
+                            Some(format!("rank {} cannot map rank {rank}'s memory: {cause}", session.rank()))
+                    }
+                }
+                Ok(())
+            },
+        )?;
+        if let Some(cause) = session.all_gather("mappings", &trouble)?.into_iter().flatten().next() {
+            return Ok(Err(cause));
+        }
+        let links =
+            Links { arenas, state, direct: true, whole_lines, device_bytes: own.len() as u64, _held: held };
+        Ok(self.probe(&links, stream)?.map_or(Ok(links), Err))
+    }
+
+    fn in_host_memory(&self, stream: &OwnedStream) -> Result<Links> {
+        let (ranks, bytes) = (self.session.ranks() as u64, u64::from(self.arena.bytes));
+        let shared = PinnedShared::new(self.session, self.gpu, "arenas", (ranks * bytes) as usize)?;
+        let state = DeviceMemory::allocate(self.gpu, size_of::<State>())?;
+        self.start_state(state.address(), stream)?;
+        Ok(Links {
+            arenas: (0..ranks).map(|rank| shared.pinning.address() + rank * bytes).collect(),
+            state: state.address(),
+            direct: false,
+            whole_lines: false,
+            device_bytes: state.len() as u64,
+            _held: vec![Box::new(shared), Box::new(state)],
+        })
+    }
+
+    fn start_state(&self, state: u64, stream: &OwnedStream) -> Result<()> {
+        let image = PinnedMemory::allocate(self.gpu, size_of::<State>())?;
+        // SAFETY: the memory is page-aligned, large enough, zeroed and ours alone.
+        unsafe { (*image.host().cast::<State>()).rounds.fill(FIRST_ROUND) };
+        self.gpu.copy(stream.handle(), state, image.address(), image.len())?;
+        self.gpu.synchronize(stream.handle())
+    }
+
+    /// Each rank's kernel writes a word to every peer, which reads it back. Gives the first link that failed.
+    fn probe(&self, links: &Links, stream: &OwnedStream) -> Result<Option<String>> {
+        let (session, gpu, rank) = (self.session, self.gpu, self.session.rank());
+        let word = |sender: usize, receiver: usize| 0x5a5a_0000_0000 | (sender << 16 | receiver) as u64;
+        let probes = u64::from(self.arena.probes);
+        for (peer, arena) in links.arenas.iter().enumerate() {
+            let args = Probe { address: arena + probes + 8 * rank as u64, value: word(rank, peer) };
+            let launch = Launch { blocks: 1, threads: 1, overlap: false };
+            // SAFETY: these are the kernel's arguments, and the stream is waited for while `links` lives.
+            unsafe { gpu.launch(self.kernels.probe, stream.handle(), launch, &args) }?;
+        }
+        gpu.synchronize(stream.handle())?;
+        session.all_gather("probes written", &())?;
+
+        let seen = PinnedMemory::allocate(gpu, 8 * session.ranks())?;
+        gpu.copy(stream.handle(), seen.address(), links.arenas[rank] + probes, seen.len())?;
+        gpu.synchronize(stream.handle())?;
+        // SAFETY: the copy has ended, and the memory is page-aligned and that long.
+        let seen = unsafe { std::slice::from_raw_parts(seen.host().cast::<u64>(), session.ranks()) };
+        let silent = (0..session.ranks()).find(|&sender| seen[sender] != word(sender, rank));
+        let trouble = silent
+            .map(|sender| format!("what {} writes does not reach rank {rank}", session.describe(sender)));
+        Ok(session.all_gather("probes read", &trouble)?.into_iter().flatten().next())
+    }
+}

@@ -1,0 +1,191 @@
+//! Carries trouble between the host and the kernels: aborts one way, disagreements and slow waits the other.
+
+use std::{
+    mem::offset_of,
+    sync::{
+        Arc, Mutex, PoisonError, Weak,
+        atomic::{AtomicU64, Ordering},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use unisono_plan::Signature;
+use unisono_transport::{Alarm, Error, ErrorKind, Result, Session};
+
+use crate::{
+    driver::{Gpu, PinnedMemory},
+    layout::{AWAITS_RECEIVE, AWAITS_SEND, CALLS_DIFFER, FIRST_ROUND, Status},
+    slicing::Flags,
+};
+
+/// The host memory that a rank's kernels and streams watch.
+pub struct Signals {
+    status: PinnedMemory,
+    /// Present where ranks take turns on a GPU.
+    pub flags: Option<Flags>,
+    rank: usize,
+}
+
+impl Signals {
+    pub fn new(session: &Session, gpu: &Gpu, sliced: bool) -> Result<Self> {
+        let flags = sliced.then(|| Flags::new(session, gpu)).transpose()?;
+        Ok(Self { status: PinnedMemory::allocate(gpu, size_of::<Status>())?, flags, rank: session.rank() })
+    }
+
+    pub fn status_address(&self) -> u64 {
+        self.status.address()
+    }
+
+    fn word(&self, field: usize, index: usize) -> &AtomicU64 {
+        // SAFETY: callers name a word of `Status`, and kernels access those atomically.
+        unsafe { &*self.status.host().add(field + 8 * index).cast() }
+    }
+
+    fn pair(&self, field: usize) -> [u64; 2] {
+        [0, 1].map(|index| self.word(field, index).load(Ordering::Relaxed))
+    }
+
+    fn failure(&self) -> Option<Error> {
+        let failure = self.word(offset_of!(Status, failure), 0).load(Ordering::Acquire);
+        let (kind, rank, peer) = (failure as u32, self.rank, (failure >> 32) as usize);
+        let (ours, theirs) = (self.pair(offset_of!(Status, ours)), self.pair(offset_of!(Status, theirs)));
+        let message = match kind {
+            0 => return None,
+            CALLS_DIFFER => format!(
+                "ranks disagree: rank {rank} called {}, but rank {peer} called {}; every rank must make the \
+                 same collective calls in the same order",
+                Signature::describe(ours),
+                Signature::describe(theirs)
+            ),
+            _ => format!(
+                "ranks disagree: rank {rank} receives {} bytes from rank {peer}, which sends {} bytes; a send \
+                 and its receive must have the same size",
+                ours[0], theirs[0]
+            ),
+        };
+        Some(Error::new(ErrorKind::InvalidUsage, message).blaming(peer))
+    }
+
+    /// A number that stays the same while one wait for `peer` lasts, or 0.
+    fn wait_mark(&self, peer: usize) -> u64 {
+        self.word(offset_of!(Status, waits), peer).load(Ordering::Acquire)
+    }
+
+    fn awaited_call(&self) -> String {
+        match self.pair(offset_of!(Status, awaited_call)) {
+            [bytes, kind] if kind == u64::from(AWAITS_SEND) => format!("a send of {bytes} bytes"),
+            [bytes, kind] if kind == u64::from(AWAITS_RECEIVE) => format!("a receive of {bytes} bytes"),
+            words => Signature::describe(words),
+        }
+    }
+
+    fn abort(self: &Arc<Self>) {
+        self.word(offset_of!(Status, abort), 0).store(1, Ordering::Release);
+        if self.flags.is_none() {
+            return;
+        }
+        let (signals, began) = (Arc::downgrade(self), Instant::now());
+        thread::spawn(move || {
+            // Graphs can be replayed for as long as they live, so this lasts as long as the flags do.
+            while signals.upgrade().map(|signals| signals.flags.as_ref().map(Flags::release)).is_some() {
+                thread::sleep(Duration::from_micros(if began.elapsed().as_secs() < 2 { 50 } else { 2000 }));
+            }
+        });
+    }
+}
+
+type Lent = Option<(Arc<Session>, Arc<Signals>)>;
+
+/// Lends the watcher what it looks at, and takes it back when dropped: a session cannot end on the watcher's thread.
+pub struct Watch(Arc<Mutex<Lent>>);
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let lent = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        drop(lent);
+    }
+}
+
+/// Looks for a failure that a kernel has found.
+#[derive(Clone)]
+pub struct Monitor {
+    signals: Weak<Signals>,
+    alarm: Alarm,
+}
+
+impl Monitor {
+    /// Ties the signals to the session's alarm and watcher. `advice` ends a report of a slow wait.
+    pub(crate) fn start(
+        session: &Arc<Session>,
+        signals: &Arc<Signals>,
+        advice: &'static str,
+    ) -> (Self, Watch) {
+        let monitor = Self { signals: Arc::downgrade(signals), alarm: session.alarm().clone() };
+        let aborted = monitor.signals.clone();
+        monitor.alarm.on_raise(Box::new(move || aborted.upgrade().iter().for_each(Signals::abort)));
+
+        let (watched, waits) = (monitor.clone(), Mutex::new(vec![None; session.ranks()]));
+        let watch = Watch(Arc::new(Mutex::new(Some((session.clone(), signals.clone())))));
+        let lent = watch.0.clone();
+        session.on_tick(Box::new(move || {
+            if let Some((session, signals)) = &*lent.lock().unwrap_or_else(PoisonError::into_inner)
+                && watched.check().is_ok()
+            {
+                let mut waits = waits.lock().unwrap_or_else(PoisonError::into_inner);
+                let judged = (waits.iter_mut().enumerate())
+                    .try_for_each(|(peer, wait)| judge(session, signals, peer, wait, advice));
+                judged.unwrap_or_else(|cause| watched.alarm.raise(cause));
+            }
+        }));
+        (monitor, watch)
+    }
+
+    /// The communicator's failure, counting one that a kernel has only just found.
+    pub fn check(&self) -> Result<()> {
+        if let Some(cause) = self.signals.upgrade().and_then(|signals| signals.failure()) {
+            self.alarm.raise(cause);
+        }
+        self.alarm.check()
+    }
+}
+
+/// A wait that the watcher has seen at earlier ticks.
+#[derive(Clone)]
+struct Wait {
+    mark: u64,
+    since: Instant,
+    warned: bool,
+    peer_had_left: bool,
+}
+
+fn judge(
+    session: &Session,
+    signals: &Signals,
+    peer: usize,
+    wait: &mut Option<Wait>,
+    advice: &str,
+) -> Result<()> {
+    let mark = signals.wait_mark(peer);
+    // A sliced collective leaves its mark for every peer, and only the flags say who is missing.
+    let is_meeting = signals.flags.is_some() && mark >= FIRST_ROUND;
+    if mark == 0 || is_meeting && !signals.flags.as_ref().is_some_and(|flags| flags.awaits(peer)) {
+        *wait = None;
+        return Ok(());
+    }
+    let fresh = Wait { mark, since: Instant::now(), warned: false, peer_had_left: false };
+    let current = wait.take().filter(|wait| wait.mark == mark).unwrap_or(fresh);
+    let wait = wait.insert(current);
+    let call = signals.awaited_call();
+    // What a peer sent before it left may take a moment to be seen, hence the second look.
+    if wait.peer_had_left && wait.since.elapsed() > Duration::from_secs(1) {
+        let message = format!(
+            "{} has left, while rank {} waits for it in {call}",
+            session.describe(peer),
+            signals.rank
+        );
+        return Err(Error::new(ErrorKind::Remote, message).blaming(peer));
+    }
+    wait.peer_had_left = session.has_left(peer);
+    session.late(peer, &format_args!("{call}{advice}"), wait.since.elapsed(), &mut wait.warned)
+}

@@ -1,0 +1,116 @@
+//! Which of a rank's buffers its peers can use in place, and at which addresses.
+
+use std::os::fd::AsFd;
+
+use unisono_plan::Call;
+use unisono_transport::{Result, Session};
+
+use crate::{
+    driver::{Export, Gpu, Imported},
+    layout::{BY_ADDRESS, BY_VIEWS, UNREACHABLE},
+};
+
+/// One buffer from each rank, mapped on all.
+struct Window {
+    id: u64,
+    address: u64,
+    bytes: u64,
+    /// Where each rank finds this rank's buffer.
+    views: Vec<u64>,
+    /// Whether this rank still offers it. Peers may go on offering theirs.
+    offered: bool,
+    _imports: Vec<Imported>,
+}
+
+pub struct Windows {
+    gpu: Gpu,
+    /// If all ranks are threads of this process, the other GPUs that they use.
+    threads_on: Option<Vec<Gpu>>,
+    windows: Vec<Window>,
+    next_id: u64,
+    /// For the last call that was reached by views: each rank's addresses of its input and output.
+    pub views: Vec<u64>,
+}
+
+impl Windows {
+    pub fn new(gpu: &Gpu, threads_on: Option<Vec<Gpu>>) -> Self {
+        Self { gpu: gpu.clone(), threads_on, windows: Vec::new(), next_id: 0, views: Vec::new() }
+    }
+
+    /// Whether any call could be direct. All ranks give the same answer.
+    pub fn any_in_reach(&self) -> bool {
+        self.threads_on.is_some() || !self.windows.is_empty()
+    }
+
+    /// Collective. `None` if some rank's buffer cannot be shared.
+    pub fn register(&mut self, session: &Session, address: u64, bytes: u64) -> Result<Option<u64>> {
+        let gpu = &self.gpu;
+        let is_local =
+            |rank: usize| session.members()[rank].process == session.members()[session.rank()].process;
+        // What is wrong with one rank's memory only means that nobody gets a window.
+        let exported = gpu.export(address, bytes as usize).ok().flatten();
+        let (export, descriptor) = exported.map_or((None, None), |(export, fd)| (Some(export), fd));
+        let (mut found, mut imports) = (Vec::new(), Vec::new());
+        let offer: (u64, Option<Export>) = (address, export);
+        session.share(
+            "window",
+            &offer,
+            descriptor.as_ref().map(AsFd::as_fd),
+            |rank, (address, export), fd| {
+                found.push(if is_local(rank) && gpu.can_reach(address) {
+                    Some(address)
+                } else {
+                    imports.extend(
+                        export.and_then(|export| gpu.import(&export, fd).ok()).map(|import| (rank, import)),
+                    );
+                    imports.last().filter(|(from, _)| *from == rank).map(|(_, import)| import.address())
+                });
+                Ok(())
+            },
+        )?;
+
+        let offered: Vec<_> =
+            self.windows.iter().filter(|window| window.offered).map(|window| window.id).collect();
+        let all = session.all_gather("window views", &(found, offered))?;
+        self.windows.retain(|window| all.iter().any(|(_, offered)| offered.contains(&window.id)));
+        if all.iter().any(|(found, _)| found.contains(&None)) {
+            return Ok(None);
+        }
+        let views = all.iter().filter_map(|(found, _)| found[session.rank()]).collect();
+        let _imports = imports.into_iter().map(|(_, import)| import).collect();
+        self.next_id += 1;
+        self.windows.push(Window { id: self.next_id, address, bytes, views, offered: true, _imports });
+        Ok(Some(self.next_id))
+    }
+
+    /// Whether the next `register` might unmap something.
+    pub fn has_withdrawn(&self) -> bool {
+        self.windows.iter().any(|window| !window.offered)
+    }
+
+    pub fn withdraw(&mut self, id: u64) {
+        self.windows.iter_mut().filter(|window| window.id == id).for_each(|window| window.offered = false);
+    }
+
+    /// How peers can reach the call's buffers, as `Item::reach`.
+    pub fn reach(&mut self, call: &Call, ranks: usize) -> u32 {
+        let buffers = [(call.input, call.input_bytes), (call.output, call.output_bytes)];
+        let is_open_to =
+            |peer: &Gpu| buffers.iter().all(|&(address, bytes)| bytes == 0 || peer.can_reach(address));
+        if self.threads_on.as_ref().is_some_and(|peers| peers.iter().all(is_open_to)) {
+            return BY_ADDRESS;
+        }
+        self.views.clear();
+        self.views.resize(2 * ranks, 0);
+        for (which, (address, bytes)) in buffers.into_iter().enumerate().filter(|(_, (_, bytes))| *bytes > 0)
+        {
+            let holds =
+                |w: &&Window| w.offered && w.address <= address && address + bytes <= w.address + w.bytes;
+            let Some(window) = self.windows.iter().find(holds) else { return UNREACHABLE };
+            for (rank, view) in window.views.iter().enumerate() {
+                self.views[2 * rank + which] = view + (address - window.address);
+            }
+        }
+        BY_VIEWS
+    }
+}

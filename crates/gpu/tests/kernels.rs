@@ -1,0 +1,17 @@
+//! The real compiler accepts every kernel for every supported architecture.
+
+use unisono_testkit::{real_nvrtc, rerun};
+
+#[test]
+fn every_kernel_compiles_for_ampere_hopper_and_blackwell() {
+    if !rerun(|command| real_nvrtc(command)) {
+        return;
+    }
+    for architecture in [80, 90, 100] {
+        let units = unisono_gpu::compile_all(architecture).unwrap_or_else(|cause| panic!("{cause}"));
+        assert_eq!(units.len(), 3);
+        for (name, image) in units {
+            assert!(image.starts_with(b"\x7fELF"), "{name} for sm_{architecture}");
+        }
+    }
+}
