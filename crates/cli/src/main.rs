@@ -1,3 +1,60 @@
-//! The unisono command.
+//! The `unisono` command.
 
-fn main() {}
+mod bench;
+mod children;
+mod doctor;
+mod exercise;
+mod failure;
+mod job;
+mod output;
+mod preload;
+mod run;
+mod stretch;
+mod text;
+mod tune;
+mod verify;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Fast, reproducible collectives for GPU and host memory.
+#[derive(Parser)]
+#[command(name = "unisono", version)]
+#[command(after_help = "Exit status: 0 for success, 1 for wrong data or a failed run, 2 for bad usage.")]
+enum Command {
+    /// Time collectives over a sweep of sizes, and check their results
+    Bench(Box<bench::Arguments>),
+    /// Check every collective, type, operator and plan, bit for bit
+    Verify(verify::Arguments),
+    /// Start a program once for each rank, on this machine
+    Run(run::Arguments),
+    /// Run a program that uses NCCL with this library in its place
+    Preload(preload::Arguments),
+    /// Measure every plan on this machine, and write the winners where selection reads them
+    Tune(tune::Arguments),
+    /// Show what this machine offers, try it, and say what to do about anything wrong
+    Doctor(doctor::Arguments),
+    /// Serve as some of the ranks of another unisono command
+    #[command(hide = true)]
+    Worker,
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Bench(arguments) => bench::main(*arguments),
+        Command::Verify(arguments) => verify::main(arguments),
+        Command::Run(arguments) => run::main(arguments),
+        Command::Preload(arguments) => preload::main(arguments),
+        Command::Tune(arguments) => tune::main(arguments),
+        Command::Doctor(arguments) => doctor::main(arguments),
+        Command::Worker => job::serve(),
+    };
+    outcome.map_or_else(
+        |failure| {
+            eprintln!("unisono: {failure}");
+            ExitCode::from(failure.status())
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

@@ -1,0 +1,215 @@
+//! A rank's part in `bench`: times each exercise in batches, and checks what it leaves.
+
+use std::slice;
+
+use unisono::verify::GpuVerifier;
+use unisono::{Config, Device, raw};
+
+use super::Event;
+use super::foreign::Foreign;
+use super::report::{Row, Timing};
+use super::subject::{Caller, Subject, Unisono};
+use super::sweep::{Plans, Sweep};
+use crate::exercise::{Buffers, Exercise};
+use crate::failure::{Context, Result};
+use crate::job::{Rank, now};
+use crate::stretch::Stretch;
+
+const BATCHES: usize = 5;
+/// Long enough to hide the cost of starting and ending a batch.
+const BATCH_NANOSECONDS: f64 = 4e6;
+const MOST_HOST_CALLS: u32 = 5000;
+/// Well within the driver's queue of launches.
+const MOST_EAGER_CALLS: u32 = 200;
+const MOST_CALLS_IN_GRAPH: u32 = 50;
+const MOST_REPLAYS: u32 = 20;
+
+struct Bench<'a> {
+    rank: &'a Rank,
+    sweep: &'a Sweep,
+    subject: &'a dyn Subject,
+    verifier: Option<&'a GpuVerifier>,
+    memory: Buffers,
+}
+
+pub fn work(rank: &mut Rank, sweep: &Sweep) -> Result<()> {
+    // Loading its kernels would wait for any kernel that is waiting for this rank.
+    let verifier = (rank.device != Device::Host).then(|| GpuVerifier::new(rank.device)).transpose()?;
+    // Freeing it could wait in the same way, and would hold back the report of an error.
+    let verifier = verifier.map(|verifier| &*Box::leak(Box::new(verifier)));
+    let mut subject: Box<dyn Subject> = match &sweep.library {
+        Some(path) => Box::new(Foreign::join(rank, path)?),
+        None if sweep.untuned => Box::new(Unisono(rank.join(&Config::new().untuned())?)),
+        None => Box::new(Unisono(rank.join(&Config::new())?)),
+    };
+    let exercises = sweep.exercises(rank.job.ranks);
+    let bytes =
+        exercises.iter().map(Exercise::bytes).max().unwrap_or(0) + (sweep.offset + 1) * size_of::<u64>();
+    rank.settle()?;
+    let memory = Buffers { input: subject.allocate(rank, bytes)?, output: subject.allocate(rank, bytes)? };
+    if rank.number == 0 {
+        rank.tell(Event::Started(subject.about()))?;
+    }
+    rank.settle()?;
+
+    let bench = Bench { rank, sweep, subject: &*subject, verifier, memory };
+    for (number, exercise) in exercises.iter().enumerate() {
+        if let Some(row) = bench.row(exercise).context(exercise)? {
+            rank.tell(Event::Measured(number, Box::new(row)))?;
+        }
+    }
+    rank.settle()?;
+    subject.finish()
+}
+
+impl Bench<'_> {
+    fn row(&self, exercise: &Exercise) -> Result<Option<Row>> {
+        let apart = self.buffers(exercise, false);
+        self.fill_input(exercise, apart)?;
+        let Some(out_of_place) = self.measure(exercise, false)? else { return Ok(None) };
+        let mut row = Row::new(exercise, out_of_place);
+        if let Plans::All = self.sweep.plans {
+            for plan in self.subject.plans(exercise.operation) {
+                let exercise = Exercise { plan: Some(plan), ..*exercise };
+                // A direct plan gives way to a staged one where peers cannot reach the buffers.
+                if self.subject.plan_of(&exercise, apart)? == Some(plan) {
+                    row.plans.extend(self.measure(&exercise, false)?);
+                }
+            }
+        } else if exercise.operation.works_in_place() {
+            self.fill_input(exercise, self.buffers(exercise, true))?;
+            row.in_place = self.measure(exercise, true)?;
+        }
+        Ok(Some(row))
+    }
+
+    fn buffers(&self, exercise: &Exercise, in_place: bool) -> Buffers {
+        let offset = self.sweep.offset * exercise.dtype.size();
+        let (input, output) =
+            (self.memory.input.wrapping_add(offset), self.memory.output.wrapping_add(offset));
+        let (input_start, output_start) = exercise.in_place_starts(self.rank.number);
+        match in_place {
+            true => {
+                Buffers { input: output.wrapping_add(input_start), output: output.wrapping_add(output_start) }
+            }
+            false => Buffers { input, output },
+        }
+    }
+
+    /// Times an exercise whose input is in place. `None` if the subject has no such call.
+    fn measure(&self, exercise: &Exercise, in_place: bool) -> Result<Option<Timing>> {
+        let (rank, buffers) = (self.rank, self.buffers(exercise, in_place));
+        // SAFETY: the memory is long enough for every exercise, and lasts as long as the subject.
+        let Some(call) = (unsafe { self.subject.caller(rank, exercise, buffers) })? else { return Ok(None) };
+        let mut estimate = f64::MAX;
+        rank.settle()?;
+        for _ in 0..self.sweep.warmup {
+            estimate = estimate.min(self.time(|| Ok(call()?))?);
+        }
+        let (calls, replays) = self.batch_size(&call, estimate)?;
+
+        if !in_place {
+            self.spoil_output(exercise)?;
+        }
+        let mut times = self.batches(&call, calls, replays, BATCHES)?;
+        times.sort_by(f64::total_cmp);
+        if in_place {
+            // Each call has fed on the one before, so only a fresh one can be checked.
+            self.spoil_output(exercise)?;
+            self.fill_input(exercise, buffers)?;
+            self.batches(&call, 1, 1, 1)?;
+        }
+        let wrong =
+            exercise.expected(rank.number).into_iter().map(|part| self.count_wrong(part, buffers.output));
+        let wrong = wrong.sum::<Result<u64>>()?;
+        let plan = self.subject.plan_of(exercise, buffers)?;
+        Ok(Some(Timing::new(exercise, plan, times[BATCHES / 2] / 1e3, wrong)))
+    }
+
+    /// How many calls to queue or capture, and how often to replay them.
+    fn batch_size(&self, call: &Caller, mut estimate: f64) -> Result<(u32, u32)> {
+        let job = &self.rank.job;
+        if let Some(calls) = self.sweep.iterations {
+            return Ok((calls, 1));
+        }
+        if estimate == f64::MAX {
+            estimate = self.time(|| Ok(call()?))?;
+        }
+        // A short call alone takes far longer than one of many.
+        let many = ((BATCH_NANOSECONDS / 4.0 / estimate) as u32).min(MOST_CALLS_IN_GRAPH);
+        if many > 1 {
+            estimate = estimate.min(self.time(|| Ok((0..many).try_for_each(|_| call())?))? / f64::from(many));
+        }
+        let wanted = (BATCH_NANOSECONDS / estimate).ceil() as u32;
+        Ok(match (job.gpus, job.graph) {
+            (0, _) => (wanted.clamp(1, MOST_HOST_CALLS), 1),
+            (_, false) => (wanted.clamp(3, MOST_EAGER_CALLS), 1),
+            (_, true) => (
+                wanted.clamp(3, MOST_CALLS_IN_GRAPH),
+                wanted.div_ceil(MOST_CALLS_IN_GRAPH).clamp(1, MOST_REPLAYS),
+            ),
+        })
+    }
+
+    /// The nanoseconds that a call takes in each of several batches.
+    fn batches(&self, call: &Caller, calls: u32, replays: u32, batches: usize) -> Result<Vec<f64>> {
+        let rank = self.rank;
+        let queue = || (0..calls).try_for_each(|_| call());
+        rank.settle()?;
+        let graph = rank.job.graph.then(|| rank.capture(queue)).transpose()?;
+        rank.settle()?;
+        let batch = || match &graph {
+            Some(graph) => (0..replays).try_for_each(|_| rank.replay(graph)),
+            None => Ok(queue()?),
+        };
+        (0..batches).map(|_| Ok(self.time(batch)? / f64::from(calls * replays))).collect()
+    }
+
+    /// The nanoseconds from the first rank's start until the last rank's stream has drained.
+    fn time(&self, batch: impl FnOnce() -> Result<()>) -> Result<f64> {
+        // The first meeting wakes the ranks that sleep, so that all leave the second together.
+        self.rank.meeting.wait()?;
+        self.rank.meeting.wait()?;
+        let start = now();
+        batch()?;
+        self.rank.synchronize()?;
+        let [negated_start, end] = self.rank.meeting.greatest([-start, now()])?;
+        Ok((end + negated_start).max(1) as f64)
+    }
+
+    fn spoil_output(&self, exercise: &Exercise) -> Result<()> {
+        let (rank, output) = (self.rank, self.buffers(exercise, false).output);
+        // SAFETY: the memory is long enough for every exercise, and no call is using it.
+        Ok(unsafe { raw::fill(rank.device, rank.stream(), output, 0xa5, exercise.bytes()) }?)
+    }
+
+    fn fill_input(&self, exercise: &Exercise, buffers: Buffers) -> Result<()> {
+        let Some(input) = exercise.input(self.rank.number) else { return Ok(()) };
+        let (count, values) = (input.count, input.endless());
+        // SAFETY: the input has room for these elements, and no call is using it.
+        unsafe {
+            match self.verifier {
+                Some(verifier) => {
+                    verifier.fill(self.rank.stream(), &values, buffers.input as u64, count as u64)?
+                }
+                None => values.fill(slice::from_raw_parts_mut(buffers.input, count * values.dtype().size())),
+            }
+        }
+        Ok(())
+    }
+
+    fn count_wrong(&self, part: Stretch, output: *mut u8) -> Result<u64> {
+        let (start, count, values, size) = (part.start, part.count, part.endless(), part.element_bytes());
+        let address = output.wrapping_add(start * size);
+        // SAFETY: the stretch lies within the output, and no call is using it.
+        let verdict = unsafe {
+            match self.verifier {
+                Some(verifier) => {
+                    verifier.check(self.rank.stream(), &values, address as u64, count as u64)?
+                }
+                None => values.check(slice::from_raw_parts(address, count * size)),
+            }
+        };
+        Ok(verdict.wrong)
+    }
+}

@@ -1,0 +1,217 @@
+//! What to measure: the flags, and the list of exercises that they stand for.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use unisono::raw::PlanName;
+use unisono::{Collective, DType, Op};
+use unisono_gpu::driver::Gpu;
+
+use crate::exercise::{Exercise, Operation};
+use crate::failure::{Failure, Result};
+use crate::job::Job;
+use crate::text::{self, Named, parse_size};
+
+const USUAL_LARGEST: usize = 64 << 20;
+const LARGEST: usize = 1 << 40;
+const MOST_SIZES: usize = 2000;
+
+#[derive(clap::Args, Debug)]
+#[command(next_help_heading = "Sweep")]
+pub struct SweepArguments {
+    /// One or more of all-reduce, reduce, broadcast, all-gather, reduce-scatter, all-to-all, gather,
+    /// scatter, barrier and sendrecv, with commas between them; or all
+    #[arg(value_name = "COLLECTIVE", default_value = "all-reduce", help_heading = None)]
+    operations: String,
+    /// The first size, which is that of a rank's largest buffer, such as 8, 64K or 1.5MiB
+    #[arg(short = 'b', long, alias = "minbytes", value_name = "SIZE", default_value = "8", value_parser = parse_size)]
+    min_bytes: usize,
+    /// The last size [default: 64M]
+    #[arg(short = 'e', long, alias = "maxbytes", value_name = "SIZE", value_parser = parse_size)]
+    max_bytes: Option<usize>,
+    /// How many times larger each size is than the one before, such as 2 or 1.5
+    #[arg(short = 'f', long, alias = "stepfactor", default_value_t = 2.0)]
+    factor: f64,
+    /// Element types, with commas between them; or all
+    #[arg(short = 'd', long, value_name = "TYPES", default_value = "float32")]
+    datatype: String,
+    /// Operators, with commas between them; or all
+    #[arg(short = 'o', long, value_name = "OPERATORS", default_value = "sum")]
+    op: String,
+    /// The root, for the collectives that have one
+    #[arg(short = 'r', long, default_value_t = 0)]
+    root: usize,
+    /// Calls before the timing starts
+    #[arg(short = 'w', long, alias = "warmup_iters", default_value_t = 3, value_parser = clap::value_parser!(u32).range(..=1_000_000))]
+    warmup: u32,
+    /// Calls in each timed batch [default: as many as take a few milliseconds]
+    #[arg(short = 'i', long, alias = "iters", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    iterations: Option<u32>,
+    /// A plan to use in place of the selected one, such as two-shot/simple/push; or all, to time each
+    #[arg(long)]
+    plan: Option<String>,
+    /// Move both buffers this many elements from their aligned addresses
+    #[arg(long, value_name = "ELEMENTS", default_value_t = 0)]
+    offset: u32,
+}
+
+/// Which plans to time.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Plans {
+    Selected,
+    One(Named<PlanName>),
+    /// The selected one and every other, out of place only.
+    All,
+}
+
+/// The arguments, checked.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sweep {
+    pub operations: Vec<Named<Operation>>,
+    pub dtypes: Vec<Named<DType>>,
+    pub ops: Vec<Named<Op>>,
+    pub sizes: Vec<usize>,
+    pub root: usize,
+    pub warmup: u32,
+    pub iterations: Option<u32>,
+    pub plans: Plans,
+    pub offset: usize,
+    /// A library to measure in place of this one.
+    pub library: Option<String>,
+    /// Whether to pass over any tuning file.
+    pub untuned: bool,
+}
+
+impl SweepArguments {
+    pub fn resolve(&self, job: &Job) -> Result<Sweep> {
+        let usage = |message: String| Err(Failure::Usage(message));
+        if self.root >= job.ranks {
+            return usage(format!("the root {} is not one of the {} ranks", self.root, job.ranks));
+        }
+        let plans = match self.plan.as_deref() {
+            None => Plans::Selected,
+            Some(name) if is_all(name) => Plans::All,
+            Some(name) => Plans::One(parse(name)?),
+        };
+        let largest = self.max_bytes.unwrap_or(self.min_bytes.max(USUAL_LARGEST));
+        let smallest = self.min_bytes;
+        let operations = Operation::all().filter(|&operation| operation != Operation::AllToAllCounts);
+        let sweep = Sweep {
+            operations: list(&self.operations, operations)?,
+            dtypes: list(&self.datatype, DType::ALL)?,
+            ops: list(&self.op, Op::ALL)?,
+            sizes: sizes(smallest, largest, self.factor)?,
+            root: self.root,
+            warmup: self.warmup,
+            iterations: self.iterations,
+            plans,
+            offset: self.offset as usize,
+            library: None,
+            untuned: false,
+        };
+        if sweep.operations.contains(&Named(Operation::AllToAllCounts)) {
+            return usage("all-to-all-v has no single size to time: use all-to-all or sendrecv".into());
+        }
+        if sweep.exercises(job.ranks).is_empty() {
+            return usage(format!("the operator {} needs an integer type: choose one with -d", sweep.ops[0]));
+        }
+        Ok(sweep)
+    }
+}
+
+fn is_all(text: &str) -> bool {
+    text.trim().eq_ignore_ascii_case("all")
+}
+
+fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T> {
+    text.parse().map_err(|cause: T::Err| Failure::Usage(cause.to_string()))
+}
+
+fn list<T: FromStr<Err: Display>>(text: &str, all: impl IntoIterator<Item = T>) -> Result<Vec<Named<T>>> {
+    match is_all(text) {
+        true => Ok(all.into_iter().map(Named).collect()),
+        false => text.trim().trim_end_matches(',').split(',').map(parse).collect(),
+    }
+}
+
+/// The sizes from `smallest` to at most `largest`, each `factor` times the one before.
+pub fn sizes(smallest: usize, largest: usize, factor: f64) -> Result<Vec<usize>> {
+    let usage = |message: String| Err(Failure::Usage(message));
+    if smallest > largest {
+        return usage(format!(
+            "the first size (-b, {smallest} bytes) is above the last (-e, {largest} bytes)"
+        ));
+    }
+    if largest > LARGEST {
+        return usage(format!("sizes go up to {}", text::size(LARGEST as f64)));
+    }
+    if factor.is_nan() || factor <= 1.0 {
+        return usage(format!("the factor (-f) must be above 1, and is {factor}"));
+    }
+    let sizes = std::iter::successors(Some(smallest.max(1) as f64), |size| Some(size * factor));
+    let sizes = sizes.map(|size| size.round() as usize).take_while(|&size| size <= largest.max(1));
+    match sizes.take(MOST_SIZES + 1).collect::<Vec<_>>() {
+        sizes if sizes.len() > MOST_SIZES => usage(format!("that is over {MOST_SIZES} sizes: raise -f")),
+        sizes => Ok(sizes),
+    }
+}
+
+impl Sweep {
+    /// An all-reduce of float32 at these sizes.
+    pub fn plain(sizes: Vec<usize>) -> Self {
+        Self {
+            operations: vec![Named(Operation::Collective(Collective::AllReduce))],
+            dtypes: vec![Named(DType::F32)],
+            ops: vec![Named(Op::Sum)],
+            sizes,
+            root: 0,
+            warmup: 2,
+            iterations: None,
+            plans: Plans::Selected,
+            offset: 0,
+            library: None,
+            untuned: false,
+        }
+    }
+
+    /// One exercise for each row. A size is rounded down to whole elements in each part, but not to none.
+    pub fn exercises(&self, ranks: usize) -> Vec<Exercise> {
+        let plan = if let Plans::One(Named(plan)) = self.plans { Some(plan) } else { None };
+        let mut exercises = Vec::new();
+        for &Named(operation) in &self.operations {
+            let is_barrier = operation == Operation::BARRIER;
+            let ops = if operation.reduces() { &self.ops[..] } else { &[Named(Op::Sum)] };
+            for &Named(dtype) in if is_barrier { &self.dtypes[..1] } else { &self.dtypes[..] } {
+                let unit = dtype.size() * operation.most_parts(ranks);
+                let count = |size: &usize| size.checked_div(unit).map_or(0, |count| count.max(1));
+                let mut counts: Vec<_> = self.sizes.iter().map(count).collect();
+                counts.dedup();
+                for &Named(op) in ops.iter().filter(|op| op.0.supports(dtype)) {
+                    exercises.extend(counts.iter().map(|&count| {
+                        let (root, seed) = (self.root, count as u64);
+                        Exercise { operation, ranks, dtype, op, count, root, plan, arbitrary: false, seed }
+                    }));
+                }
+            }
+        }
+        exercises
+    }
+
+    /// What NCCL needs before it lets ranks share a GPU without a deadlock.
+    pub fn environment(&self, job: &Job) -> Vec<(&'static str, String)> {
+        if self.library.is_none() || job.gpus == 0 || job.ranks <= job.gpus {
+            return Vec::new();
+        }
+        // All ranks' blocks must be resident together.
+        let multiprocessors = Gpu::open(0).map_or(32, |gpu| gpu.info().multiprocessors as usize);
+        let blocks = (multiprocessors / job.ranks.div_ceil(job.gpus)).clamp(1, 64);
+        vec![
+            ("NCCL_MULTI_RANK_GPU_ENABLE", "1".into()),
+            ("NCCL_MAX_CTAS", blocks.to_string()),
+            ("NCCL_NVLS_ENABLE", "0".into()),
+            // Loading a kernel at its first use would wait for the ranks that are already waiting in it.
+            ("CUDA_MODULE_LOADING", "EAGER".into()),
+        ]
+    }
+}

@@ -1,0 +1,163 @@
+//! `unisono doctor`: shows what the machine offers, tries it, and says what to do about anything wrong.
+
+use std::env;
+use std::fmt::Display;
+use std::time::Duration;
+
+use rustix::process::{Resource, getrlimit};
+use unisono::internal::{Identity, SETTINGS, Settings, device_name};
+use unisono::{Device, MAX_RANKS};
+use unisono_gpu::compiler::{self, Source};
+use unisono_gpu::driver::Gpu;
+
+use crate::bench::{Progress, Sweep, follow};
+use crate::failure::{Failure, Result};
+use crate::job::JobArguments;
+use crate::output::say;
+use crate::preload::find_library;
+use crate::text::{self, Named, counted};
+
+/// Leaves time to compile the kernels.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(clap::Args, Debug)]
+pub struct Arguments {
+    #[command(flatten)]
+    job: JobArguments,
+}
+
+/// Counts the problems that it prints.
+#[derive(Default)]
+struct Findings {
+    problems: u64,
+}
+
+impl Findings {
+    fn fact(&self, name: impl Display, value: impl Display) -> Result<()> {
+        say(format_args!("  {:28} {}", name.to_string(), value.to_string().replace(char::is_control, " ")))
+    }
+
+    fn problem(&mut self, problem: impl Display) -> Result<()> {
+        self.problems += 1;
+        say(format_args!("  PROBLEM: {problem}"))
+    }
+}
+
+pub fn main(arguments: Arguments) -> Result<()> {
+    let mut findings = Findings::default();
+    say(format_args!("unisono {}\n\nMachine", env!("CARGO_PKG_VERSION")))?;
+    machine(&mut findings)?;
+    say("\nLimits")?;
+    limits(&findings)?;
+    say("\nSettings")?;
+    settings(&mut findings)?;
+    say("\nA checked all-reduce")?;
+    match all_reduce(&mut findings, &arguments.job) {
+        Err(Failure::Run(problem)) => findings.problem(problem)?,
+        outcome => outcome?,
+    }
+    match findings.problems {
+        0 => say("\nNothing is wrong."),
+        problems => Err(Failure::Run(format!("found {}", counted(problems, "problem")))),
+    }
+}
+
+fn machine(findings: &mut Findings) -> Result<()> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+    findings
+        .fact("CPU", format_args!("{}, {} in reach", device_name(Device::Host)?, counted(cores, "core")))?;
+    match find_library() {
+        Ok(library) => findings.fact("library for preload", library.display())?,
+        Err(missing) => findings.fact("library for preload", missing)?,
+    }
+    let count = match Gpu::count() {
+        Ok(0) => return findings.fact("GPUs", "none is visible, so ranks run on the host"),
+        Ok(count) => count,
+        Err(cause) => return findings.fact("GPUs", format_args!("none, so ranks run on the host: {cause}")),
+    };
+    let mut gpus = Vec::new();
+    for ordinal in 0..count {
+        match Gpu::open(ordinal) {
+            Ok(gpu) => gpus.push(gpu),
+            Err(cause) => findings.problem(format_args!("cuda:{ordinal} cannot be opened: {cause}"))?,
+        }
+    }
+    for gpu in &gpus {
+        let info = gpu.info();
+        let free = gpu.free_memory().map_or("?".to_owned(), |bytes| text::size(bytes as f64));
+        let mps = if info.under_mps { ", under MPS" } else { "" };
+        let facts =
+            format!("sm_{}, {} multiprocessors, {free} free{mps}", info.architecture, info.multiprocessors);
+        findings.fact(Device::Cuda(gpu.ordinal()), format_args!("{}, {facts}", info.name))?;
+        for peer in gpus.iter().filter(|peer| peer.ordinal() != gpu.ordinal()) {
+            let link = match gpu.can_access(peer.ordinal()) {
+                Ok(true) if gpu.nvlink_to(peer.ordinal()) => "peer access over NVLink",
+                Ok(true) => "peer access",
+                _ => "no peer access, so data is staged through host memory",
+            };
+            findings.fact(format_args!("  to {}", Device::Cuda(peer.ordinal())), link)?;
+        }
+    }
+    let Some(info) = gpus.first().map(Gpu::info) else { return Ok(()) };
+    let version = info.driver_version;
+    findings.fact("driver", format_args!("CUDA {}.{}", version / 1000, version % 1000 / 10))?;
+    let text = r#"extern "C" __global__ void nothing() {}"#;
+    match compiler::build(
+        info.architecture,
+        &Source { name: "probe.cu", text, headers: &[], defines: &[] },
+        None,
+    ) {
+        Ok(_) => findings.fact("compiler", format_args!("NVRTC compiles for sm_{}", info.architecture)),
+        Err(cause) => findings.problem(cause),
+    }
+}
+
+fn limits(findings: &Findings) -> Result<()> {
+    let limit =
+        |resource, show: fn(u64) -> String| getrlimit(resource).current.map_or("unlimited".into(), show);
+    findings.fact("ranks on one machine", MAX_RANKS)?;
+    findings.fact("open files (ulimit -n)", limit(Resource::Nofile, |files| files.to_string()))?;
+    findings.fact("threads (ulimit -u)", limit(Resource::Nproc, |threads| threads.to_string()))?;
+    findings.fact("address space (ulimit -v)", limit(Resource::As, |bytes| text::size(bytes as f64)))?;
+    for name in ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_MAX_CONNECTIONS"] {
+        findings.fact(name, env::var_os(name).map_or("not set".to_owned(), |value| format!("{value:?}")))?;
+    }
+    Ok(())
+}
+
+fn settings(findings: &mut Findings) -> Result<()> {
+    for setting in SETTINGS {
+        let value = match env::var_os(setting.name).filter(|value| !value.is_empty()) {
+            // Whoever reads the id can join the job, and this text ends up in bug reports.
+            Some(_) if setting.name == "UNISONO_ID" => "set".to_owned(),
+            Some(value) => format!("{value:?}"),
+            None => format!("not set: {}", setting.default.replace('`', "")),
+        };
+        findings.fact(setting.name, value)?;
+    }
+    Settings::from_env().map_or_else(|cause| findings.problem(cause), |_| Ok(()))
+}
+
+fn all_reduce(findings: &mut Findings, arguments: &JobArguments) -> Result<()> {
+    let job = arguments.resolve()?;
+    findings.fact("job", job)?;
+    follow(&job, &Sweep::plain(vec![1 << 10, 1 << 20]), Some(PATIENCE), |progress| match progress {
+        Progress::Started(about) => {
+            findings.fact("links", about.description)?;
+            let Some((device, Named(placement))) = about.identity else { return Ok(()) };
+            match (Identity { device, ranks: job.ranks, placement }).default_path() {
+                Some(path) if path.exists() => findings.fact("this machine's tuning file", path.display()),
+                _ => findings
+                    .fact("this machine's tuning file", "none for this job; `unisono tune` writes one"),
+            }
+        }
+        Progress::Row(row) if row.wrong() > 0 => {
+            let wrong = counted(row.wrong(), "wrong element");
+            findings.problem(format_args!("{wrong}; run `unisono verify`, and report what it prints"))
+        }
+        Progress::Row(row) => {
+            let (time, plan) = (row.out_of_place.time_us, row.out_of_place.plan.unwrap_or_default());
+            findings.fact(text::size(row.bytes as f64), format_args!("correct, in {time:.1} us with {plan}"))
+        }
+    })
+}

@@ -1,0 +1,102 @@
+//! Starts a job's processes and follows them to their end.
+
+use std::env;
+use std::io::{self, BufRead, BufReader};
+use std::net::Shutdown;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use unisono::UniqueId;
+
+use super::worker::{Message, Orders};
+use super::{Job, Placement, Task};
+use crate::children::{Children, tie};
+use crate::failure::{Context, Failure, Result};
+use crate::text::Named;
+
+/// Runs `task` on every rank, and hands their events to `handle`.
+///
+/// The first failure ends all ranks, and so does a silence longer than `patience`.
+pub fn launch<E: DeserializeOwned>(
+    job: &Job,
+    task: &Task,
+    patience: Option<Duration>,
+    mut handle: impl FnMut(E) -> Result<()>,
+) -> Result<()> {
+    let shares: Vec<Range<usize>> = match job.placement {
+        Placement::Threads => std::iter::once(0..job.ranks).collect(),
+        Placement::Processes => (0..job.ranks).map(|rank| rank..rank + 1).collect(),
+    };
+    let id = Named(UniqueId::new()?);
+    let (sender, lines) = mpsc::channel();
+    let mut children = Children::default();
+    for (child, ranks) in shares.iter().enumerate() {
+        let orders = Orders { job: *job, id, ranks: ranks.clone(), task: task.clone() };
+        let socket = start(&mut children, &orders).context(format!("cannot start {}", name(ranks)))?;
+        let sender = sender.clone();
+        let listen = move || {
+            let lines = BufReader::new(socket).lines().map_while(io::Result::ok);
+            lines.map(Some).chain([None]).try_for_each(|line| sender.send((child, line)))
+        };
+        thread::Builder::new().spawn(listen).context("cannot start a thread")?;
+    }
+    drop(sender);
+
+    let patience = patience.unwrap_or(Duration::MAX);
+    loop {
+        match lines.recv_timeout(patience) {
+            Ok((_, Some(line))) => match serde_json::from_str(&line).context("a rank's report is damaged")? {
+                Message::Event(event) => handle(event)?,
+                Message::Failed(message) => return Err(Failure::Run(message)),
+            },
+            Ok((child, None)) => {
+                let status = children.0[child].wait().context("cannot wait for a rank")?;
+                if !status.success() {
+                    return Err(Failure::Run(format!("{} ended with {status}", name(&shares[child]))));
+                }
+            }
+            Err(RecvTimeoutError::Timeout) => {
+                return Err(Failure::Run(format!(
+                    "the ranks made no progress for {patience:?}, and were ended"
+                )));
+            }
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+        }
+    }
+}
+
+/// The child's standard input is a socket to this process, since libraries print to standard output.
+fn start(children: &mut Children, orders: &Orders) -> io::Result<UnixStream> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut command = Command::new(env::current_exe()?);
+    command.arg("worker").stdin(OwnedFd::from(theirs)).stdout(io::stderr());
+    let job = &orders.job;
+    if job.gpus == 0 {
+        // A library under comparison chooses the host only when it sees no GPU.
+        command.env("CUDA_VISIBLE_DEVICES", "");
+    } else if job.placement == Placement::Threads && env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
+        // Ranks of one context need a hardware queue each. Processes under MPS would run out with so many.
+        command.env("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+    }
+    if job.host_staging {
+        command.env("UNISONO_HOST_STAGING", "1");
+    }
+    command.envs(orders.task.environment(job).into_iter().filter(|(name, _)| env::var_os(name).is_none()));
+    children.0.push(tie(&mut command).spawn()?);
+    serde_json::to_writer(&ours, orders)?;
+    ours.shutdown(Shutdown::Write)?;
+    Ok(ours)
+}
+
+fn name(ranks: &Range<usize>) -> String {
+    match ranks.len() {
+        1 => format!("rank {}", ranks.start),
+        _ => format!("the process of ranks {} to {}", ranks.start, ranks.end - 1),
+    }
+}

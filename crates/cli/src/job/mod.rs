@@ -1,0 +1,136 @@
+//! The ranks that `bench`, `verify`, `tune` and `doctor` start for themselves.
+//!
+//! The command only supervises. Its ranks run in child processes, one each or all in one, so that it can
+//! set their environment and end them whatever they are doing. Orders go down and events come back as JSON.
+
+mod launch;
+mod meeting;
+mod rank;
+mod worker;
+
+use std::fmt;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+use unisono::{Device, MAX_RANKS};
+
+use crate::failure::{Failure, Result};
+use crate::text::counted;
+pub use launch::launch;
+pub use meeting::now;
+pub use rank::Rank;
+pub use worker::{Task, serve};
+
+/// Where the ranks run.
+#[derive(clap::Args, Clone, Debug)]
+#[command(next_help_heading = "Ranks")]
+pub struct JobArguments {
+    /// How many ranks to start [default: one for each GPU, and at least 2]
+    #[arg(short = 'n', long, value_parser = rank_count)]
+    ranks: Option<usize>,
+    /// Where the buffers are
+    #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
+    device: WantedDevice,
+    /// What a rank is [default: threads if ranks share a GPU, else processes]
+    #[arg(long, value_enum, ignore_case = true)]
+    placement: Option<Placement>,
+    /// Capture the calls in graphs and replay those (GPU only)
+    #[arg(long)]
+    graph: bool,
+    /// Use only registered buffers, which peers can use in place
+    #[arg(long)]
+    registered: bool,
+    /// Pass data through pinned host memory, as GPUs without peer access do (GPU only)
+    #[arg(long)]
+    host_staging: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum WantedDevice {
+    /// A GPU if there is one, else the host
+    Auto,
+    #[value(alias = "cpu")]
+    Host,
+    #[value(alias = "gpu")]
+    Cuda,
+    Hip,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Placement {
+    #[value(alias = "thread")]
+    Threads,
+    #[value(alias = "process")]
+    Processes,
+}
+
+/// The arguments, with every default decided.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub ranks: usize,
+    /// How many GPUs the ranks take in turn; 0 on the host.
+    pub gpus: usize,
+    pub placement: Placement,
+    pub graph: bool,
+    pub registered: bool,
+    pub host_staging: bool,
+}
+
+/// Reads the value of `-n`.
+pub fn rank_count(text: &str) -> Result<usize, String> {
+    let ranks = text.trim().parse().ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks));
+    ranks.ok_or_else(|| format!("the number of ranks must be from 1 to {MAX_RANKS}"))
+}
+
+impl JobArguments {
+    /// Looks for GPUs and decides the defaults.
+    pub fn resolve(&self) -> Result<Job> {
+        let visible = match self.device {
+            WantedDevice::Host => 0,
+            WantedDevice::Auto => Device::cuda_count().unwrap_or(0),
+            WantedDevice::Cuda => match Device::cuda_count()? {
+                0 => return Err(Failure::Run("no GPU is visible: check CUDA_VISIBLE_DEVICES".into())),
+                visible => visible,
+            },
+            WantedDevice::Hip => {
+                return Err(Failure::Run("this build has no HIP back end: use --device cuda or host".into()));
+            }
+        };
+        for (flag, given) in [("--graph", self.graph), ("--host-staging", self.host_staging)] {
+            if given && visible == 0 {
+                return Err(Failure::Usage(format!("{flag} needs a GPU, and these ranks run on the host")));
+            }
+        }
+        let ranks = self.ranks.unwrap_or(visible.max(2));
+        let usual = if (1..ranks).contains(&visible) { Placement::Threads } else { Placement::Processes };
+        Ok(Job {
+            ranks,
+            gpus: visible.min(ranks),
+            placement: self.placement.unwrap_or(usual),
+            graph: self.graph,
+            registered: self.registered,
+            host_staging: self.host_staging,
+        })
+    }
+}
+
+impl Job {
+    pub fn device(&self, rank: usize) -> Device {
+        rank.checked_rem(self.gpus).map_or(Device::Host, Device::Cuda)
+    }
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let place = if self.gpus == 0 { "the host".to_owned() } else { counted(self.gpus as u64, "GPU") };
+        let placement = if self.placement == Placement::Threads { "threads" } else { "processes" };
+        write!(f, "{} on {place}, as {placement}", counted(self.ranks as u64, "rank"))?;
+        let notes = [
+            (self.registered, ", registered buffers"),
+            (self.graph, ", from graphs"),
+            (self.host_staging, ", staged through the host"),
+        ];
+        notes.iter().filter(|(applies, _)| *applies).try_for_each(|(_, note)| f.write_str(note))
+    }
+}

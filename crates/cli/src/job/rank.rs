@@ -1,0 +1,132 @@
+//! One rank of a job: its device, its stream, its memory and its communicator.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use unisono::raw::{self, Allocation, Call, StreamHandle};
+use unisono::{Communicator, Config, Device, Graph, Stream, UniqueId, Window};
+
+use super::Job;
+use super::meeting::Meeting;
+use super::worker::{Message, Parent};
+use crate::failure::{Context, Result};
+
+/// A rank. It owns whatever would wait for the GPU when dropped, so that an error is reported first.
+///
+/// Ranks that are threads share a context, in which allocating, freeing and copying to the host may wait
+/// for any kernel. So they do such things only between a [`settle`](Self::settle) and the next meeting.
+pub struct Rank {
+    pub job: Job,
+    pub number: usize,
+    pub device: Device,
+    pub meeting: Meeting,
+    id: UniqueId,
+    parent: &'static Parent,
+    windows: Vec<Window>,
+    communicator: Option<Arc<Communicator>>,
+    allocations: Vec<Allocation>,
+    stream: Option<Stream>,
+}
+
+impl Rank {
+    pub(super) fn new(job: Job, number: usize, id: UniqueId, parent: &'static Parent) -> Result<Self> {
+        let device = job.device(number);
+        let stream = (device != Device::Host).then(|| Stream::new(device)).transpose()?;
+        let meeting = Meeting::join(&id, number, job.ranks)?;
+        let (windows, communicator, allocations) = Default::default();
+        Ok(Self { job, number, device, meeting, id, parent, windows, communicator, allocations, stream })
+    }
+
+    /// Sends an event to the command.
+    pub fn tell(&self, event: impl Serialize) -> Result<()> {
+        self.parent.send(&Message::Event(event))
+    }
+
+    /// Joins the communicator under test.
+    pub fn join(&mut self, config: &Config) -> Result<Arc<Communicator>> {
+        self.settle()?;
+        let communicator =
+            Communicator::join_with(&self.id, self.number, self.job.ranks, self.device, config)?;
+        Ok(self.communicator.insert(Arc::new(communicator)).clone())
+    }
+
+    /// Memory on the rank's device, which lasts as long as the rank.
+    pub fn allocate(&mut self, bytes: usize) -> Result<*mut u8> {
+        let allocation = Allocation::new(self.device, bytes)?;
+        let address = allocation.address();
+        self.allocations.push(allocation);
+        Ok(address)
+    }
+
+    /// Registers an allocation with the communicator, as every rank must at the same point.
+    ///
+    /// # Safety
+    /// The range must be one that [`allocate`](Self::allocate) gave.
+    pub unsafe fn register(&mut self, address: *mut u8, bytes: usize) -> Result<()> {
+        self.settle()?;
+        let communicator = self.communicator.as_ref().expect("the rank has joined");
+        // SAFETY: the allocation outlives the window.
+        let window = unsafe { raw::register(communicator, address, bytes) }.context("cannot register")?;
+        match window {
+            Some(window) => self.windows.push(window),
+            None if self.number == 0 && self.job.ranks > 1 && !self.job.host_staging => {
+                eprintln!("unisono: these ranks cannot share their memory, so a buffer stays unregistered");
+            }
+            None => {}
+        }
+        self.settle()
+    }
+
+    pub fn stream(&self) -> StreamHandle {
+        self.stream.as_ref().map(Stream::raw).unwrap_or_default()
+    }
+
+    /// Queues one group of calls.
+    ///
+    /// # Safety
+    /// Their buffers must stay valid until the stream has drained.
+    pub unsafe fn submit(&self, communicator: &Communicator, calls: &[Call]) -> unisono::Result<()> {
+        // SAFETY: the caller vouches for the buffers, and the stream is ours.
+        unsafe { raw::submit(communicator, calls, &[self.stream()]) }
+    }
+
+    /// Copies between the device and the host, and waits for it.
+    ///
+    /// # Safety
+    /// Both ranges must be valid, and must not overlap.
+    pub unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges, which are not used after the wait.
+        unsafe { raw::copy(self.device, self.stream(), to, from, bytes) }?;
+        self.synchronize()
+    }
+
+    /// Records what `queue` queues.
+    pub fn capture(&self, queue: impl FnOnce() -> unisono::Result<()>) -> Result<Graph> {
+        Ok(self.stream.as_ref().expect("only GPU jobs use graphs").capture(queue)?)
+    }
+
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        Ok(graph.launch(self.stream.as_ref().expect("only GPU jobs use graphs"))?)
+    }
+
+    /// Waits for this rank's stream, and reports a call that failed in it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.stream.as_ref().map(Stream::synchronize).transpose()?;
+        self.communicator.as_deref().map(Communicator::status).transpose()?;
+        Ok(())
+    }
+
+    /// Waits for every rank's stream.
+    pub fn settle(&self) -> Result<()> {
+        self.synchronize()?;
+        self.meeting.wait()
+    }
+
+    /// Frees the communicator together with the other ranks.
+    pub(super) fn leave(&mut self) -> Result<()> {
+        self.settle()?;
+        self.windows.clear();
+        self.communicator = None;
+        self.meeting.wait()
+    }
+}

@@ -1,0 +1,127 @@
+//! `unisono run`: starts a program's ranks, and ends them all when one fails.
+
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use unisono::UniqueId;
+
+use crate::children::tie;
+use crate::failure::{Context, Failure, Result};
+use crate::job::rank_count;
+
+const POLL: Duration = Duration::from_millis(10);
+/// How long a process has between being asked to end and being killed.
+const GRACE: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args, Debug)]
+pub struct Arguments {
+    /// How many ranks to start
+    #[arg(short = 'n', long, value_parser = rank_count)]
+    ranks: usize,
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn main(arguments: Arguments) -> Result<()> {
+    // What a rank has started then passes to this process when the rank ends, and can be ended too.
+    set_child_subreaper(Some(getpid())).context("cannot adopt the ranks' children")?;
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [SIGHUP, SIGINT, SIGTERM].into_iter().filter(|&signal| !is_ignored(signal)) {
+        signal_hook::flag::register(signal, interrupted.clone()).context("cannot handle signals")?;
+    }
+    let outcome = start(&arguments).and_then(|ranks| supervise(&ranks, &interrupted));
+    end_descendants();
+    outcome
+}
+
+/// `nohup` and a shell's background jobs ask for this, and the ranks must inherit it.
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: an action may be all zeros, and with no new action the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+fn start(Arguments { ranks, command }: &Arguments) -> Result<Vec<Pid>> {
+    let id = UniqueId::new()?.to_string();
+    let start_rank = |rank: usize| {
+        let mut process = Command::new(&command[0]);
+        process.args(&command[1..]).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+        process.env("UNISONO_ID", &id).env("UNISONO_RANK", rank.to_string());
+        process.env("UNISONO_RANKS", ranks.to_string());
+        let child = tie(&mut process).spawn().context(format!("cannot start {:?}", command[0]))?;
+        Ok(Pid::from_child(&child))
+    };
+    (0..*ranks).map(start_rank).collect()
+}
+
+fn supervise(ranks: &[Pid], interrupted: &AtomicBool) -> Result<()> {
+    let mut running = ranks.len();
+    while running > 0 {
+        sleep(POLL);
+        // A rank's peers fail soon after it, so all that have ended by now are named.
+        let mut failures = Vec::new();
+        while let Ok(Some((process, status))) = wait(WaitOptions::NOHANG) {
+            let Some(rank) = ranks.iter().position(|&rank| rank == process) else { continue };
+            running -= 1;
+            let (process, status) = (process.as_raw_nonzero(), ExitStatus::from_raw(status.as_raw()));
+            if !status.success() {
+                failures.push(format!("rank {rank} (process {process}) ended with {status}"));
+            }
+        }
+        if interrupted.load(Ordering::Relaxed) {
+            return Err(Failure::Run("interrupted; the ranks were ended".into()));
+        }
+        if !failures.is_empty() {
+            let rest = if running > 0 { "; the other ranks were ended" } else { "" };
+            return Err(Failure::Run(failures.join("; ") + rest));
+        }
+    }
+    Ok(())
+}
+
+fn end_descendants() {
+    let (deadline, mut asked) = (Instant::now() + GRACE, Vec::new());
+    // Waiting fails once no child is left.
+    while let Ok(ended) = wait(WaitOptions::NOHANG) {
+        if ended.is_some() {
+            continue;
+        }
+        let overdue = Instant::now() > deadline;
+        let children = children();
+        if overdue && children.is_empty() {
+            // Without /proc they cannot be found, and the ranks die with this process.
+            return;
+        }
+        for child in children {
+            if overdue {
+                let _ = kill_process(child, Signal::KILL);
+            } else if !asked.contains(&child) {
+                let _ = kill_process(child, Signal::TERM);
+                asked.push(child);
+            }
+        }
+        sleep(POLL);
+    }
+}
+
+/// This process's children, adopted ones too. Their ids cannot be reused before it has waited for them.
+fn children() -> Vec<Pid> {
+    let parent_line = format!("PPid:\t{}", std::process::id());
+    let child = |entry: fs::DirEntry| {
+        let process = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        let status = fs::read(entry.path().join("status")).ok()?;
+        String::from_utf8_lossy(&status).lines().any(|line| line == parent_line).then_some(process)
+    };
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
+}
