@@ -1,0 +1,51 @@
+//! Builds the install prefix, which works wherever it is copied.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use unisono_testkit::repository;
+
+use crate::shell::{Result, cargo, files, run};
+
+const PACKAGE: &str = "crates/nccl/package";
+
+pub fn dist() -> Result {
+    let target = repository().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
+    let mut build = cargo("build --locked --release --package unisono-cli --package unisono-nccl");
+    run(build.arg("--target-dir").arg(&target))?;
+
+    let built = target.join("release");
+    let mut copies: Vec<(PathBuf, PathBuf)> = vec![
+        (built.join("unisono"), "bin/unisono".into()),
+        (built.join("libnccl.so"), "lib/libnccl.so.2".into()),
+    ];
+    copies.extend(files("include")?.into_iter().map(|header| (header.clone(), header)));
+    for file in files(PACKAGE)? {
+        let place = Path::new("lib").join(file.strip_prefix(PACKAGE).expect("it was found there"));
+        copies.push((file, place));
+    }
+    for licence in ["LICENSE-APACHE", "LICENSE-MIT"] {
+        copies.push((licence.into(), Path::new("share/doc/unisono").join(licence)));
+    }
+
+    // A program may have the old library mapped, so its files are replaced and never overwritten.
+    let prefix = repository().join("dist");
+    let assemble = || -> io::Result<()> {
+        if prefix.exists() {
+            fs::remove_dir_all(&prefix)?;
+        }
+        for (from, to) in &copies {
+            let to = prefix.join(to);
+            fs::create_dir_all(to.parent().expect("it lies in the prefix"))?;
+            fs::copy(repository().join(from), to)?;
+        }
+        ["libnccl.so", "librccl.so.1"]
+            .iter()
+            .try_for_each(|name| symlink("libnccl.so.2", prefix.join("lib").join(name)))
+    };
+    assemble().map_err(|cause| format!("cannot fill {}: {cause}", prefix.display()))?;
+    run(std::process::Command::new("strip").args(["dist/bin/unisono", "dist/lib/libnccl.so.2"]))?;
+    eprintln!("The install prefix is {}", prefix.display());
+    Ok(())
+}
