@@ -18,6 +18,7 @@ use crate::{machine, mismatch, visits};
 /// Runs one rank's collectives and transfers on host memory.
 pub struct Executor {
     segment: Arc<Segment>,
+    peers: Vec<usize>,
     selector: Selector,
     rounds: Rounds,
     workspace: Workspace,
@@ -38,6 +39,7 @@ impl Executor {
         selector.set_peers_reachable(windows.are_in_use());
         Ok(Self {
             rounds: Rounds::new(Waiter::new(session, segment.clone(), crowded)),
+            peers: segment.peers().collect(),
             segment,
             selector,
             workspace: Workspace::new(ranks),
@@ -99,7 +101,7 @@ impl Executor {
 
     unsafe fn collective(&mut self, call: &Call) -> Result<()> {
         let is_within_reach = self.is_within_reach(call);
-        let Self { segment, selector, rounds, workspace, windows, streaming_bytes, .. } = self;
+        let Self { segment, peers, selector, rounds, workspace, windows, streaming_bytes, .. } = self;
         let signature = &call.signature;
         let Some(choice) = selector.choose(signature) else {
             return Err(rounds.waiter.fail(unserved(signature)));
@@ -125,7 +127,7 @@ impl Executor {
         rounds.begin_round(protocol)?;
 
         if let Some(chosen) = direct {
-            let outcome = gather_buffers(rounds, windows, workspace).and_then(|all_offered| {
+            let outcome = gather_buffers(rounds, peers, windows, workspace).and_then(|all_offered| {
                 if all_offered {
                     // SAFETY: every rank has offered its buffers for this very call.
                     unsafe { Round::new(&Job { chosen, ..job }, rounds, workspace, 0).run() }?;
@@ -151,9 +153,14 @@ impl Executor {
 }
 
 /// Learns where the peers' buffers are, and says whether all are on offer.
-fn gather_buffers(rounds: &mut Rounds, windows: &Windows, workspace: &mut Workspace) -> Result<bool> {
-    for peer in rounds.segment().peers() {
-        rounds.hear(peer, 0)?;
+fn gather_buffers(
+    rounds: &mut Rounds,
+    peers: &[usize],
+    windows: &Windows,
+    workspace: &mut Workspace,
+) -> Result<bool> {
+    rounds.hear_all(peers, 0)?;
+    for &peer in peers {
         let Some(buffers) = rounds.header(peer).buffers() else { return Ok(false) };
         workspace.buffers[peer] = buffers.map(|address| windows.locate(peer, address));
     }

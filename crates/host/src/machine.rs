@@ -21,7 +21,13 @@ pub(crate) fn areas(ranks: usize) -> [Area; 3] {
             payload: Lines::PAYLOAD as u64,
             frame: Lines::FRAME as u64,
         },
-        Area { bytes: bytes(128 * KIB), depth: 4, payload: 1, frame: 1 },
+        // Large enough to make a round's waits negligible, and small enough to stay in the cache.
+        Area {
+            bytes: bytes(if ranks <= 16 { 256 * KIB } else { 512 * KIB }),
+            depth: 4,
+            payload: 1,
+            frame: 1,
+        },
     ]
 }
 
@@ -31,8 +37,9 @@ pub(crate) fn queue_bytes(ranks: usize) -> usize {
 }
 
 /// The size of output from which stores should bypass the cache.
-pub(crate) fn streaming_bytes(_ranks: usize) -> u64 {
-    8 << 20
+pub(crate) fn streaming_bytes(ranks: usize) -> u64 {
+    // The ranks share a last level of some tens of megabytes.
+    ((32 << 20) / ranks as u64).max(4 << 20)
 }
 
 /// Whether the ranks outnumber the cores that they may run on, taken together. A control call.
@@ -48,6 +55,8 @@ pub(crate) fn is_crowded(session: &Session) -> Result<bool> {
     Ok(cores.len() < session.ranks())
 }
 
+/// A byte of a rank's own buffers, in its cache, weighs 1. The rest are weighed by the cost of moving their lines
+/// between cores, and of packing them.
 pub(crate) fn machine(ranks: usize, crowded: bool) -> Machine {
     // On shared cores a wait lasts until the scheduler has given the other ranks a turn.
     let turn = if crowded { ranks as f64 } else { 0.0 };
@@ -59,10 +68,10 @@ pub(crate) fn machine(ranks: usize, crowded: bool) -> Machine {
         unfenced_hop: 0.2 + turn,
         push_start: 0.2 + turn,
         operand: 0.01,
-        slot_load: [12.0, 4.0, 2.0],
-        slot_store: [12.0, 4.0, 2.0],
-        peer_load: 1.5,
-        peer_store: 2.0,
+        slot_load: [32.0, 7.0, 3.0],
+        slot_store: [32.0, 7.0, 3.0],
+        peer_load: 3.0,
+        peer_store: 4.0,
         channel_rate: 80e3,
         rank_rate: 80e3,
         channel_traffic: [f64::INFINITY; 3],

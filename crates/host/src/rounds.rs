@@ -92,11 +92,21 @@ impl Rounds {
 
     /// Waits until `peer` has done this round's first `phases`, in the same call as this rank.
     #[inline]
-    pub fn hear(&mut self, peer: usize, phases: usize) -> Result<()> {
+    fn hear(&mut self, peer: usize, phases: usize) -> Result<()> {
         if phases == 0 && self.heard[peer] == self.round {
             return Ok(());
         }
         self.hear_in(peer, self.round, phases, self.notice.digest)
+    }
+
+    /// Hears each of `peers`, spinning on all at once so that their cache misses overlap.
+    #[inline]
+    pub fn hear_all(&mut self, peers: &[usize], phases: usize) -> Result<()> {
+        if peers.len() > 1 {
+            let has_reached = |peer| self.header(peer).has_reached(self.round, phases);
+            self.waiter.spin(|| peers.iter().fold(true, |all, &peer| all & has_reached(peer)));
+        }
+        peers.iter().try_for_each(|&peer| self.hear(peer, phases))
     }
 
     /// Records that `peer` has shown this round's digest by other means than its header.

@@ -14,8 +14,8 @@ use unisono_transport::{Error, ErrorKind, Result, Session};
 use crate::mismatch;
 use crate::segment::Segment;
 
-/// Some tens of microseconds.
-const SPINS: u32 = 1000;
+/// About 100 microseconds, in which a peer gets through a round of the largest size.
+const LOOKS: u32 = 3000;
 const YIELDING: Duration = Duration::from_millis(2);
 const FIRST_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
@@ -28,29 +28,33 @@ const AWAITS_SEVERAL: u32 = u32::MAX;
 pub(crate) struct Waiter {
     pub session: Arc<Session>,
     pub segment: Arc<Segment>,
-    spins: u32,
+    /// How often a wait looks before it yields.
+    looks: u32,
 }
 
 impl Waiter {
     pub fn new(session: Arc<Session>, segment: Arc<Segment>, crowded: bool) -> Self {
         let weak = Arc::downgrade(&segment);
         session.alarm().on_raise(Box::new(move || _ = weak.upgrade().inspect(|own| ring(own, own.rank))));
-        Self { session, segment, spins: if crowded { 0 } else { SPINS } }
+        Self { session, segment, looks: if crowded { 1 } else { LOOKS } }
     }
 
     /// Waits until one of `peers` has made `is_ready` true.
     #[inline]
     pub fn until(&self, peers: &[usize], what: &dyn Display, is_ready: impl Fn() -> bool) -> Result<()> {
-        if is_ready() {
-            return Ok(());
-        }
-        for _ in 0..self.spins {
-            std::hint::spin_loop();
+        if self.spin(&is_ready) { Ok(()) } else { self.linger(peers, what, &is_ready) }
+    }
+
+    /// The first stage of a wait alone. Says whether `is_ready` came true.
+    #[inline]
+    pub fn spin(&self, is_ready: impl Fn() -> bool) -> bool {
+        for _ in 0..self.looks {
             if is_ready() {
-                return Ok(());
+                return true;
             }
+            std::hint::spin_loop();
         }
-        self.linger(peers, what, &is_ready)
+        false
     }
 
     /// Wakes the ranks that await this one alone. It follows each signal in a collective.

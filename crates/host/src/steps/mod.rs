@@ -1,26 +1,20 @@
 //! Carries out one round of a plan: its waits, its steps and its signals.
 
+mod framed;
+
 use unisono_numeric::{MAX_SOURCES, Op, Reduction, Sink, Source, copy, reduce};
 use unisono_plan::{Chosen, Operand, Phase, Place, Protocol, Route, Step};
 use unisono_transport::Result;
 
-use crate::frames::{self, Frames, Lines, Words};
+use crate::frames::{Lines, Words};
 use crate::rounds::Rounds;
 use crate::segment::Segment;
 use crate::visits::{self, Visit};
 
-/// How much of a framed step is unpacked at a time: whole frames and whole elements, in whole cache lines.
-const FRAMED_PIECE: usize = 32 * Lines::PAYLOAD;
-
 /// How much of a direct step is done between looks at the alarm.
 const DIRECT_PIECE: usize = 1 << 20;
 
-/// How many times larger than its element the widest accumulator is.
-const MOST_WIDENING: usize = 4;
-
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-struct Cell(#[expect(dead_code, reason = "reached through pointers")] [u8; FRAMED_PIECE]);
+const FETCHED_AHEAD: usize = 256;
 
 /// Room that steps reuse, so that a call allocates nothing.
 pub(crate) struct Workspace {
@@ -29,7 +23,7 @@ pub(crate) struct Workspace {
     sources: Vec<Source>,
     sinks: Vec<Sink>,
     /// Holds a piece of each framed source, and of the result.
-    scratch: Box<[Cell]>,
+    scratch: Box<[framed::Cell]>,
 }
 
 // SAFETY: the pointers in the lists mean nothing between steps.
@@ -42,7 +36,7 @@ impl Workspace {
             buffers: vec![[0; 2]; ranks].into(),
             sources: Vec::with_capacity(ranks),
             sinks: Vec::with_capacity(ranks + 1),
-            scratch: vec![Cell([0; FRAMED_PIECE]); ranks + 2 * MOST_WIDENING].into(),
+            scratch: framed::scratch(ranks),
         }
     }
 }
@@ -83,7 +77,7 @@ impl<'a> Round<'a> {
         for (number, phase) in plan.phases.iter().enumerate() {
             if plan.variant.route == Route::Push {
                 // A rank that disagrees must not overwrite what another has put in a third one's slots.
-                phase.signals.iter().try_for_each(|&peer| self.rounds.hear(peer, 0))?;
+                self.rounds.hear_all(&phase.signals, 0)?;
             }
             // SAFETY: the caller vouches for the buffers.
             unsafe {
@@ -101,7 +95,10 @@ impl<'a> Round<'a> {
     }
 
     unsafe fn plain_phase(&mut self, number: usize, phase: &Phase) -> Result<()> {
-        phase.waits.iter().try_for_each(|&peer| self.rounds.hear(peer, number))?;
+        self.rounds.hear_all(&phase.waits, number)?;
+        if phase.waits.len() > 1 {
+            self.fetch_sources(phase);
+        }
         if !self.job.chosen.plan.variant.route.is_direct() {
             for step in &phase.steps {
                 // SAFETY: the peers that fill the step's sources have signalled.
@@ -127,16 +124,21 @@ impl<'a> Round<'a> {
     /// Does `bytes` of a step from `start` on. Only a step without partial results can start past 0.
     #[inline]
     unsafe fn plain_piece(&mut self, step: &Step, start: usize, bytes: usize) {
+        let Some(reduction) = self.job.reduction.filter(|_| step.reduces) else {
+            let source = self.address(&step.sources[0]).wrapping_add(start);
+            // One at a time, each is a block move. That replaces whole cache lines, where vector stores would
+            // first fetch them from the peer that read them last.
+            for operand in &step.destinations {
+                // SAFETY: a checked plan's operands are in bounds, ready, and the same memory or apart.
+                unsafe { copy(source, &[self.sink(operand, start)], bytes) };
+            }
+            return;
+        };
         self.workspace.sinks.clear();
         for operand in &step.destinations {
             let sink = self.sink(operand, start);
             self.workspace.sinks.push(sink);
         }
-        let Some(reduction) = self.job.reduction.filter(|_| step.reduces) else {
-            let source = self.address(&step.sources[0]).wrapping_add(start);
-            // SAFETY: a checked plan's operands are in bounds, ready, and the same memory or apart.
-            return unsafe { copy(source, &self.workspace.sinks, bytes) };
-        };
         self.workspace.sources.clear();
         for operand in &step.sources {
             let source = self.source(operand, self.address(operand).wrapping_add(start), reduction);
@@ -146,131 +148,21 @@ impl<'a> Round<'a> {
         unsafe { self.reduce(reduction, bytes) }
     }
 
+    /// The slots that hold data for the phase, each with the bytes of its step.
     #[inline]
-    unsafe fn framed_phase<F: Frames>(&mut self, phase: &Phase) -> Result<()> {
-        if !F::SHOWS_DIGEST {
-            phase.waits.iter().try_for_each(|&peer| self.rounds.hear(peer, 0))?;
-        }
-        for step in &phase.steps {
-            let (length, mut start) = (self.length(step), 0);
-            while start < length {
-                let bytes = FRAMED_PIECE.min(length - start);
-                // SAFETY: the piece lies within the step.
-                unsafe {
-                    match self.job.reduction.filter(|_| step.reduces) {
-                        Some(reduction) => self.reduce_framed::<F>(step, reduction, start, bytes),
-                        None => self.copy_framed::<F>(step, start, bytes),
-                    }?;
-                }
-                start += bytes;
-            }
-        }
-        Ok(())
+    fn slots_read(&self, phase: &Phase) -> impl Iterator<Item = (*const u8, usize)> {
+        let steps = phase.steps.iter().map(|step| (step, self.length(step))).filter(|&(_, bytes)| bytes > 0);
+        steps.flat_map(move |(step, bytes)| {
+            let slots = step.sources.iter().filter(|source| source.place == Place::Slot);
+            slots.map(move |slot| (self.address(slot).cast_const(), bytes))
+        })
     }
 
-    #[inline]
-    unsafe fn copy_framed<F: Frames>(&mut self, step: &Step, start: usize, bytes: usize) -> Result<()> {
-        let source = &step.sources[0];
-        // SAFETY: a checked plan's operands are in bounds, and the same memory or apart. A cell holds a piece.
-        unsafe {
-            let data = if source.place == Place::Slot {
-                let landing = match step.destinations.last().filter(|last| last.place != Place::Slot) {
-                    Some(buffer) => self.address(buffer).add(start),
-                    None => self.workspace.scratch.as_mut_ptr().cast(),
-                };
-                self.unpack::<F>(source, start, landing, bytes)?;
-                landing
-            } else {
-                self.address(source).add(start)
-            };
-            for destination in &step.destinations {
-                if destination.place == Place::Slot {
-                    self.pack::<F>(destination, start, data, bytes);
-                } else if self.address(destination).add(start) != data {
-                    self.address(destination).add(start).copy_from_nonoverlapping(data, bytes);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    #[inline]
-    unsafe fn reduce_framed<F: Frames>(
-        &mut self,
-        step: &Step,
-        reduction: Reduction,
-        start: usize,
-        bytes: usize,
-    ) -> Result<()> {
-        let widening = |operand: &Operand| match operand.partial {
-            true => reduction.dtype.accumulator_size() / reduction.dtype.size(),
-            false => 1,
-        };
-        let is_slot = |operand: &&Operand| operand.place == Place::Slot;
-        let cells = self.workspace.scratch.len();
-        let scratch = self.workspace.scratch.as_mut_ptr();
-        let (result, mut used) = (scratch.cast::<u8>(), MOST_WIDENING);
-        self.workspace.sources.clear();
-        self.workspace.sinks.clear();
-        // SAFETY: as for a copy. Each framed source has cells of its own, and the result has the first ones.
-        unsafe {
-            for operand in &step.sources {
-                let data = if is_slot(&operand) {
-                    let (landing, times) = (scratch.add(used).cast(), widening(operand));
-                    used += times;
-                    assert!(used <= cells, "a step has more framed sources than there is room for");
-                    self.unpack::<F>(operand, start * times, landing, bytes * times)?;
-                    landing
-                } else {
-                    self.address(operand).add(start)
-                };
-                let source = self.source(operand, data, reduction);
-                self.workspace.sources.push(source);
-            }
-            for operand in step.destinations.iter().filter(|operand| !is_slot(operand)) {
-                let sink = self.sink(operand, start);
-                self.workspace.sinks.push(sink);
-            }
-            let slots = step.destinations.iter().filter(is_slot);
-            let partial = slots.clone().next().map(|slot| slot.partial);
-            self.workspace.sinks.extend(partial.map(|partial| Sink {
-                address: result,
-                partial,
-                streaming: false,
-            }));
-            self.reduce(reduction, bytes);
-            for slot in slots {
-                assert!(Some(slot.partial) == partial, "a step's slots hold one kind of result");
-                self.pack::<F>(slot, start * widening(slot), result, bytes * widening(slot));
-            }
-        }
-        Ok(())
-    }
-
-    #[inline]
-    unsafe fn pack<F: Frames>(&self, slot: &Operand, start: usize, data: *const u8, bytes: usize) {
-        let flag = F::flag(self.rounds.round(), self.rounds.digest());
-        // SAFETY: the slot is this rank's to write in this round, and the geometry leaves room for the frames.
-        unsafe { frames::pack::<F>(self.address(slot).add(start / F::PAYLOAD * F::FRAME), data, bytes, flag) }
-    }
-
-    #[inline]
-    unsafe fn unpack<F: Frames>(
-        &mut self,
-        slot: &Operand,
-        start: usize,
-        data: *mut u8,
-        bytes: usize,
-    ) -> Result<()> {
-        let flag = F::flag(self.rounds.round(), self.rounds.digest());
-        // SAFETY: the frames lie in the slot, and the wait succeeds only when its frame has arrived.
-        unsafe {
-            let first = self.address(slot).add(start / F::PAYLOAD * F::FRAME);
-            let await_frame = |frame| self.rounds.until(slot.sender, || F::has_arrived(frame, flag));
-            frames::unpack::<F, _>(first, data, bytes, flag, await_frame)?;
-        }
-        self.rounds.note_heard(slot.sender);
-        Ok(())
+    /// Asks for the start of every slot at once. Further on, the processor sees the pattern for itself.
+    fn fetch_sources(&self, phase: &Phase) {
+        self.slots_read(phase).for_each(|(slot, bytes)| {
+            (0..bytes.min(FETCHED_AHEAD)).step_by(64).for_each(|line| prefetch(slot.wrapping_add(line)));
+        });
     }
 
     /// Combines the workspace's sources into its sinks.
@@ -317,4 +209,18 @@ impl<'a> Round<'a> {
         let streaming = self.job.streams && operand.place == Place::Output;
         Sink { address: self.address(operand).wrapping_add(start), partial: operand.partial, streaming }
     }
+}
+
+#[inline]
+fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch is only a hint, whatever the address.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0)
+    };
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+    };
 }

@@ -1,0 +1,163 @@
+//! Steps under LL and LL128: slots are unpacked a piece at a time, and results are packed into slots.
+
+use unisono_numeric::{Reduction, Sink};
+use unisono_plan::{Operand, Phase, Place, Step};
+use unisono_transport::Result;
+
+use super::Round;
+use crate::frames::{self, Frames, Lines};
+
+/// How much of a framed step is unpacked at a time: whole frames and whole elements, in whole cache lines.
+const FRAMED_PIECE: usize = 32 * Lines::PAYLOAD;
+
+/// How many times larger than its element the widest accumulator is.
+const MOST_WIDENING: usize = 4;
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub(super) struct Cell(#[expect(dead_code, reason = "reached through pointers")] [u8; FRAMED_PIECE]);
+
+pub(super) fn scratch(ranks: usize) -> Box<[Cell]> {
+    vec![Cell([0; FRAMED_PIECE]); ranks + 2 * MOST_WIDENING].into()
+}
+
+impl Round<'_> {
+    #[inline]
+    pub(super) unsafe fn framed_phase<F: Frames>(&mut self, phase: &Phase) -> Result<()> {
+        if !F::SHOWS_DIGEST {
+            self.rounds.hear_all(&phase.waits, 0)?;
+        }
+        if phase.waits.len() > 1 {
+            self.watch_first_frames::<F>(phase);
+            self.fetch_sources(phase);
+        }
+        for step in &phase.steps {
+            let (length, mut start) = (self.length(step), 0);
+            while start < length {
+                let bytes = FRAMED_PIECE.min(length - start);
+                // SAFETY: the piece lies within the step.
+                unsafe {
+                    match self.job.reduction.filter(|_| step.reduces) {
+                        Some(reduction) => self.reduce_framed::<F>(step, reduction, start, bytes),
+                        None => self.copy_framed::<F>(step, start, bytes),
+                    }?;
+                }
+                start += bytes;
+            }
+        }
+        Ok(())
+    }
+
+    /// Spins on all senders at once, so that their cache misses overlap.
+    fn watch_first_frames<F: Frames>(&self, phase: &Phase) {
+        let flag = F::flag(self.rounds.round(), self.rounds.digest());
+        // SAFETY: a slot that holds any data starts with a frame.
+        let has_arrived = |(slot, _)| unsafe { F::has_arrived(slot, flag) };
+        self.rounds.waiter.spin(|| self.slots_read(phase).fold(true, |all, slot| all & has_arrived(slot)));
+    }
+
+    #[inline]
+    unsafe fn copy_framed<F: Frames>(&mut self, step: &Step, start: usize, bytes: usize) -> Result<()> {
+        let source = &step.sources[0];
+        // SAFETY: a checked plan's operands are in bounds, and the same memory or apart. A cell holds a piece.
+        unsafe {
+            let data = if source.place == Place::Slot {
+                let landing = match step.destinations.last().filter(|last| last.place != Place::Slot) {
+                    Some(buffer) => self.address(buffer).add(start),
+                    None => self.workspace.scratch.as_mut_ptr().cast(),
+                };
+                self.unpack::<F>(source, start, landing, bytes)?;
+                landing
+            } else {
+                self.address(source).add(start)
+            };
+            for destination in &step.destinations {
+                if destination.place == Place::Slot {
+                    self.pack::<F>(destination, start, data, bytes);
+                } else if self.address(destination).add(start) != data {
+                    self.address(destination).add(start).copy_from_nonoverlapping(data, bytes);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    unsafe fn reduce_framed<F: Frames>(
+        &mut self,
+        step: &Step,
+        reduction: Reduction,
+        start: usize,
+        bytes: usize,
+    ) -> Result<()> {
+        let widening = |operand: &Operand| match operand.partial {
+            true => reduction.dtype.accumulator_size() / reduction.dtype.size(),
+            false => 1,
+        };
+        let is_slot = |operand: &&Operand| operand.place == Place::Slot;
+        let cells = self.workspace.scratch.len();
+        let scratch = self.workspace.scratch.as_mut_ptr();
+        let (result, mut used) = (scratch.cast::<u8>(), MOST_WIDENING);
+        self.workspace.sources.clear();
+        self.workspace.sinks.clear();
+        // SAFETY: as for a copy. Each framed source has cells of its own, and the result has the first ones.
+        unsafe {
+            for operand in &step.sources {
+                let data = if is_slot(&operand) {
+                    let (landing, times) = (scratch.add(used).cast(), widening(operand));
+                    used += times;
+                    assert!(used <= cells, "a step has more framed sources than there is room for");
+                    self.unpack::<F>(operand, start * times, landing, bytes * times)?;
+                    landing
+                } else {
+                    self.address(operand).add(start)
+                };
+                let source = self.source(operand, data, reduction);
+                self.workspace.sources.push(source);
+            }
+            for operand in step.destinations.iter().filter(|operand| !is_slot(operand)) {
+                let sink = self.sink(operand, start);
+                self.workspace.sinks.push(sink);
+            }
+            let slots = step.destinations.iter().filter(is_slot);
+            let partial = slots.clone().next().map(|slot| slot.partial);
+            self.workspace.sinks.extend(partial.map(|partial| Sink {
+                address: result,
+                partial,
+                streaming: false,
+            }));
+            self.reduce(reduction, bytes);
+            for slot in slots {
+                assert!(Some(slot.partial) == partial, "a step's slots hold one kind of result");
+                self.pack::<F>(slot, start * widening(slot), result, bytes * widening(slot));
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    unsafe fn pack<F: Frames>(&self, slot: &Operand, start: usize, data: *const u8, bytes: usize) {
+        let flag = F::flag(self.rounds.round(), self.rounds.digest());
+        // SAFETY: the slot is this rank's to write in this round, and the geometry leaves room for the frames.
+        unsafe { frames::pack::<F>(self.address(slot).add(start / F::PAYLOAD * F::FRAME), data, bytes, flag) }
+    }
+
+    #[inline]
+    unsafe fn unpack<F: Frames>(
+        &mut self,
+        slot: &Operand,
+        start: usize,
+        data: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
+        let flag = F::flag(self.rounds.round(), self.rounds.digest());
+        // SAFETY: the frames lie in the slot, and the wait succeeds only when its frame has arrived.
+        unsafe {
+            let first = self.address(slot).add(start / F::PAYLOAD * F::FRAME);
+            let await_frame = |frame| self.rounds.until(slot.sender, || F::has_arrived(frame, flag));
+            frames::unpack::<F, _>(first, data, bytes, flag, await_frame)?;
+        }
+        self.rounds.note_heard(slot.sender);
+        Ok(())
+    }
+}
