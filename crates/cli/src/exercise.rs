@@ -107,6 +107,8 @@ pub struct Exercise {
     pub plan: Option<PlanName>,
     /// Whether floats are ones that round, so that only the canonical order gives the expected bits.
     pub arbitrary: bool,
+    /// Whether the data repeats with a long period, which costs the host far less to make and to check.
+    pub repeats: bool,
     pub seed: u64,
 }
 
@@ -208,7 +210,7 @@ impl Exercise {
             count,
             values,
             first: from_part * self.count,
-            repeats: self.arbitrary,
+            repeats: self.repeats,
         }
     }
 

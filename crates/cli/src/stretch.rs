@@ -14,7 +14,7 @@ pub struct Stretch {
     pub values: Values,
     /// Where it begins in the values.
     pub first: usize,
-    /// Whether the values start again after each period. Arbitrary floats cost too much to make by the million.
+    /// Whether the values start again after each period.
     pub repeats: bool,
 }
 

@@ -190,7 +190,18 @@ impl Sweep {
                 for &Named(op) in ops.iter().filter(|op| op.0.supports(dtype)) {
                     exercises.extend(counts.iter().map(|&count| {
                         let (root, seed) = (self.root, count as u64);
-                        Exercise { operation, ranks, dtype, op, count, root, plan, arbitrary: false, seed }
+                        Exercise {
+                            operation,
+                            ranks,
+                            dtype,
+                            op,
+                            count,
+                            root,
+                            plan,
+                            arbitrary: false,
+                            repeats: false,
+                            seed,
+                        }
                     }));
                 }
             }

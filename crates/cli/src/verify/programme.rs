@@ -10,6 +10,7 @@ use crate::exercise::{Exercise, Operation};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
+const MOST_DISTINCT_ELEMENTS: usize = 200_000;
 const MIXED_CALLS: usize = 1000;
 const SMALL_COUNTS: [usize; 14] = [2, 3, 5, 7, 8, 13, 16, 31, 61, 64, 127, 256, 257, 509];
 
@@ -267,6 +268,7 @@ impl<'a> Programme<'a> {
             }
         };
         let arbitrary = arbitrary && operation.reduces() && dtype.is_float();
+        let repeats = arbitrary || count * operation.most_parts(ranks) > MOST_DISTINCT_ELEMENTS;
         let (root, seed) = (random.usize(..ranks), random.u64(..));
         let offsets = match random.u8(..4) {
             0 => Offsets::Zero,
@@ -281,7 +283,7 @@ impl<'a> Programme<'a> {
             _ => Registered::All,
         };
         Case {
-            exercise: Exercise { operation, ranks, dtype, op, count, root, plan, arbitrary, seed },
+            exercise: Exercise { operation, ranks, dtype, op, count, root, plan, arbitrary, repeats, seed },
             in_place: operation.works_in_place() && self.in_place.deal(random),
             offsets,
             registered,
