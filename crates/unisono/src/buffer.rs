@@ -31,7 +31,7 @@ pub struct Buffer<T> {
 }
 
 /// The part of a buffer that streams, graphs and windows keep alive.
-pub(crate) struct Memory {
+pub struct Memory {
     allocation: Allocation,
     pub device: Device,
     /// Carries the buffer's own copies, so that they wait for no rank's kernel.

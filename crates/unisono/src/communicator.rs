@@ -8,6 +8,7 @@ use unisono_gpu::Monitor;
 use unisono_transport::Session;
 
 use crate::engine::Engine;
+use crate::quarantine::Quarantine;
 use crate::raw::{self, Reach};
 use crate::tuning::Identity;
 use crate::window::Registration;
@@ -33,7 +34,7 @@ pub(crate) struct Core {
     pub ranks: usize,
     pub device: Device,
     /// `None` on the host.
-    pub gpu: Option<(Monitor, Reach)>,
+    pub gpu: Option<GpuSide>,
     /// What children inherit, so it has no abort handle.
     pub config: Config,
     pub identity: Identity,
@@ -44,6 +45,13 @@ pub(crate) struct Core {
     /// Held for the length of a call, so nothing that reports or causes a failure may take it. It is not
     /// dropped in a forked child, where it stands for the parent's resources.
     pub engine: ManuallyDrop<Mutex<Engine>>,
+}
+
+/// What only a rank on a GPU has.
+pub(crate) struct GpuSide {
+    pub monitor: Monitor,
+    pub reach: Reach,
+    pub quarantine: Arc<Quarantine>,
 }
 
 impl Core {
@@ -64,8 +72,8 @@ impl Core {
 
     pub fn status(&self) -> Result<()> {
         self.check_process()?;
-        if let Some((monitor, _)) = &self.gpu {
-            monitor.check()?;
+        if let Some(gpu) = &self.gpu {
+            gpu.monitor.check()?;
         }
         self.session.alarm().check()
     }

@@ -21,6 +21,20 @@ pub struct Graph {
 
 impl Stream {
     /// Records the work that `record` queues on this stream, and runs none of it. The host has no graphs.
+    ///
+    /// ```no_run
+    /// use unisono::{Buffer, Collectives, Communicator, Device, InPlace, Op, Stream};
+    ///
+    /// let device = Device::Cuda(unisono::local_rank()?);
+    /// let (communicator, stream) = (Communicator::from_env(device)?, Stream::new(device)?);
+    /// let mut values = Buffer::<f32>::zeroed(device, 1024)?;
+    /// let graph = stream.capture(|| communicator.on(&stream).all_reduce(InPlace, &mut values, Op::Sum))?;
+    /// for _ in 0..100 {
+    ///     graph.launch(&stream)?;
+    /// }
+    /// stream.synchronize()?;
+    /// # Ok::<(), unisono::Error>(())
+    /// ```
     pub fn capture(&self, record: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let Some((gpu, stream)) = &self.queue else {
             refuse!(InvalidUsage, "only a GPU's stream can be captured; on the host, make the calls again")

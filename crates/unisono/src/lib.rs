@@ -1,4 +1,41 @@
 //! Fast, reproducible collectives for GPU and host memory.
+//!
+//! Each rank, a thread or a process, holds a [`Communicator`] and makes the calls of [`Collectives`] on it.
+//!
+//! ```
+//! use unisono::{Collectives, Communicator, Device, InPlace, Op};
+//!
+//! let communicators = Communicator::all(&[Device::Host; 3])?;
+//! std::thread::scope(|scope| {
+//!     for communicator in communicators {
+//!         scope.spawn(move || {
+//!             let mut values = [1, communicator.rank() as i32];
+//!             communicator.all_reduce(InPlace, &mut values, Op::Sum).unwrap();
+//!             assert_eq!(values, [3, 3]);
+//!         });
+//!     }
+//! });
+//! # Ok::<(), unisono::Error>(())
+//! ```
+//!
+//! On a GPU, calls take a [`Buffer`] and are queued [on](Communicator::on) a [`Stream`]. The same code runs on the
+//! host:
+//!
+//! ```
+//! use unisono::{Buffer, Collectives, Communicator, Device, InPlace, Op, Stream};
+//!
+//! let device = Device::auto(unisono::local_rank()?);
+//! let communicator = Communicator::from_env(device)?;
+//! let stream = Stream::new(device)?;
+//! let mut gradients = Buffer::from_slice(device, &[0.5f32; 1024])?;
+//! communicator.on(&stream).all_reduce(InPlace, &mut gradients, Op::Average)?;
+//! stream.synchronize()?;
+//! assert_eq!(gradients.to_vec()?, [0.5; 1024]);
+//! # Ok::<(), unisono::Error>(())
+//! ```
+//!
+//! Float reductions combine ranks pairwise by rank number, so a result's bits depend on the inputs and the rank count
+//! alone. A rank that dies, is missing or makes another call becomes an [`Error`] that names it.
 
 mod buffer;
 mod communicator;
@@ -7,12 +44,14 @@ mod device;
 mod engine;
 mod graph;
 mod launcher;
+mod quarantine;
 pub mod raw;
 mod regroup;
 mod settings;
 mod start;
 mod stream;
 mod tuning;
+mod typed;
 pub mod verify;
 mod window;
 
@@ -25,6 +64,7 @@ pub use device::Device;
 pub use graph::Graph;
 pub use launcher::local_rank;
 pub use stream::Stream;
+pub use typed::{Collectives, Group, InPlace, Input, OnStream, Operator, Slice, SliceMut};
 pub use unisono_numeric::{DType, Element, F8E4M3, F8E5M2, Op, bf16, f16};
 pub use unisono_plan::Collective;
 pub use unisono_transport::{Error, ErrorKind, MAX_RANKS, Result, UniqueId};
@@ -61,3 +101,7 @@ use refuse;
 fn error(kind: ErrorKind, message: std::fmt::Arguments) -> Error {
     Error::new(kind, message.to_string())
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Manual;

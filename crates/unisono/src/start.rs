@@ -11,10 +11,11 @@ use unisono_gpu::{Options, compiler};
 use unisono_plan::{Hint, Policy, Rule};
 use unisono_transport::{Alarm, Join, Session, log};
 
-use crate::communicator::Core;
+use crate::communicator::{Core, GpuSide};
 use crate::device::device_name;
 use crate::engine::{Engine, Executor};
 use crate::launcher::Launch;
+use crate::quarantine::Quarantine;
 use crate::raw::Reach;
 use crate::settings::Settings;
 use crate::tuning::{self, Identity, Placement};
@@ -206,8 +207,11 @@ impl<'a> Local<'a> {
                 let executor =
                     unisono_gpu::Executor::new(session.clone(), gpu.clone(), policy, self.options)?;
                 description = format!("{description}; {}", executor.description());
-                let monitor = executor.monitor();
-                (Executor::Gpu(executor.into()), Some((monitor, Reach::new(gpu))))
+                let (monitor, quarantine) = (executor.monitor(), Quarantine::of(session.id()));
+                (
+                    Executor::Gpu(executor.into()),
+                    Some(GpuSide { monitor, reach: Reach::new(gpu), quarantine }),
+                )
             }
         };
         Ok(Core {

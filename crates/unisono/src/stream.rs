@@ -17,7 +17,8 @@ use crate::{Device, Result, lock, refuse};
 /// It holds the buffers and communicators of its calls until it is [synchronised](Self::synchronize) or dropped,
 /// so no call outlives them; forgetting a stream only leaks them. Each rank needs a stream of its own.
 ///
-/// On the host, calls are complete when they return, so the same program runs without a GPU.
+/// On the host, calls are complete when they return and report their own failures, so the same program runs
+/// without a GPU.
 pub struct Stream {
     device: Device,
     /// `None` on the host.
@@ -78,10 +79,19 @@ impl State {
         }
     }
 
-    fn release(&mut self) {
+    /// Lets go of what the drained work used, and gives the failure of any of its communicators.
+    fn release(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        for core in &self.pending.communicators {
+            if let (Err(cause), Some(gpu)) = (core.status(), &core.gpu) {
+                gpu.quarantine.keep(&self.pending.buffers);
+                outcome = outcome.and(Err(cause));
+            }
+        }
         self.pending.windows.clear();
         self.pending.communicators.clear();
         self.pending.buffers.drain(..).for_each(|buffer| _ = buffer.streams.fetch_sub(1, Ordering::Release));
+        outcome
     }
 }
 
@@ -121,9 +131,7 @@ impl Stream {
         }
         state.pending.communicators.iter().try_for_each(|core| core.check_process())?;
         gpu.synchronize(stream.handle())?;
-        let status = state.pending.status();
-        state.release();
-        status
+        state.release()
     }
 }
 

@@ -134,8 +134,8 @@ impl Checker<'_> {
             Err(self.error(format_args!("the {role} at {address:#x} is not aligned for {dtype}")))
         } else if address.checked_add(bytes).is_none() {
             Err(self.error(format_args!("the {role} at {address:#x} overflows the address space")))
-        } else if let Some((_, reach)) = &self.core.gpu {
-            (reach.check(address, bytes))
+        } else if let Some(gpu) = &self.core.gpu {
+            (gpu.reach.check(address, bytes))
                 .map_err(|problem| self.error(format_args!("the {role} at {address:#x} {problem}")))
         } else {
             Ok(())

@@ -29,6 +29,7 @@ impl StreamHandle {
 }
 
 impl From<*mut c_void> for StreamHandle {
+    #[expect(clippy::not_unsafe_ptr_arg_deref, reason = "the pointer is only stored")]
     fn from(stream: *mut c_void) -> Self {
         // SAFETY: every public function that passes a handle to the driver is unsafe, and asks for a live one.
         Self(unsafe { driver::Stream::from_raw(stream) })

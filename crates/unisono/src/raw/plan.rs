@@ -82,6 +82,9 @@ pub fn plan_of(communicator: &Communicator, call: &Call) -> Result<PlanName> {
     let Some(choice) = engine.executor.selector().choose(&call.signature) else {
         refuse!(Internal, "no plan can run {}; please report this bug", call.signature)
     };
-    let chosen = choice.direct.as_ref().filter(|_| is_reachable).unwrap_or(&choice.staged);
-    Ok(PlanName(chosen.plan.variant))
+    let direct = choice
+        .direct
+        .as_ref()
+        .filter(|direct| is_reachable && (direct.plan.allows_in_place || !call.in_place));
+    Ok(PlanName(direct.unwrap_or(&choice.staged).plan.variant))
 }
