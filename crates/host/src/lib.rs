@@ -12,6 +12,7 @@ mod header;
 mod machine;
 mod memory;
 mod mismatch;
+mod prefetch;
 mod queue;
 mod rounds;
 mod segment;

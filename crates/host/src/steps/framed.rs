@@ -1,11 +1,12 @@
 //! Steps under LL and LL128: slots are unpacked a piece at a time, and results are packed into slots.
 
 use unisono_numeric::{Reduction, Sink};
-use unisono_plan::{Operand, Phase, Place, Step};
+use unisono_plan::{Operand, Phase, Place, Protocol, Step};
 use unisono_transport::Result;
 
 use super::Round;
 use crate::frames::{self, Frames, Lines};
+use crate::prefetch;
 
 /// How much of a framed step is unpacked at a time: whole frames and whole elements, in whole cache lines.
 const FRAMED_PIECE: usize = 32 * Lines::PAYLOAD;
@@ -46,6 +47,22 @@ impl Round<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Bets that the next round is like this one, and takes back the lines that it would fill from the peers
+    /// that last read them. Its stores then need not wait for that.
+    #[inline]
+    pub(super) fn claim_next_slots(&self) {
+        let (next, _) = self.rounds.segment().areas(Protocol::LL128, self.rounds.round() + 1);
+        let shift = next.addr().wrapping_sub(self.areas.0.addr());
+        for step in self.job.chosen.plan.phases.iter().flat_map(|phase| &phase.steps) {
+            for slot in step.destinations.iter().filter(|operand| operand.place == Place::Slot) {
+                let first = self.address(slot).wrapping_add(shift);
+                for frame in 0..self.length(step).div_ceil(Lines::PAYLOAD) {
+                    prefetch::for_writing(first.wrapping_add(frame * Lines::FRAME));
+                }
+            }
+        }
     }
 
     /// Spins on all senders at once, so that their cache misses overlap.

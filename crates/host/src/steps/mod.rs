@@ -7,6 +7,7 @@ use unisono_plan::{Chosen, Operand, Phase, Place, Protocol, Route, Step};
 use unisono_transport::Result;
 
 use crate::frames::{Lines, Words};
+use crate::prefetch;
 use crate::rounds::Rounds;
 use crate::segment::Segment;
 use crate::visits::{self, Visit};
@@ -91,6 +92,9 @@ impl<'a> Round<'a> {
                 self.rounds.waiter.wake_all();
             }
         }
+        if plan.variant.protocol == Protocol::LL128 && plan.variant.route == Route::Pull {
+            self.claim_next_slots();
+        }
         Ok(())
     }
 
@@ -161,7 +165,9 @@ impl<'a> Round<'a> {
     /// Asks for the start of every slot at once. Further on, the processor sees the pattern for itself.
     fn fetch_sources(&self, phase: &Phase) {
         self.slots_read(phase).for_each(|(slot, bytes)| {
-            (0..bytes.min(FETCHED_AHEAD)).step_by(64).for_each(|line| prefetch(slot.wrapping_add(line)));
+            (0..bytes.min(FETCHED_AHEAD))
+                .step_by(64)
+                .for_each(|line| prefetch::for_reading(slot.wrapping_add(line)));
         });
     }
 
@@ -209,18 +215,4 @@ impl<'a> Round<'a> {
         let streaming = self.job.streams && operand.place == Place::Output;
         Sink { address: self.address(operand).wrapping_add(start), partial: operand.partial, streaming }
     }
-}
-
-#[inline]
-fn prefetch(address: *const u8) {
-    // SAFETY: a prefetch is only a hint, whatever the address.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0)
-    };
-    // SAFETY: as above.
-    #[cfg(target_arch = "aarch64")]
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
-    };
 }
