@@ -124,12 +124,23 @@ impl Selector {
         self.choices[entry].as_ref().map(|(_, choice)| choice)
     }
 
+    /// The microseconds that the cost model expects the call's staged plan to take.
+    pub fn predict(&mut self, signature: &Signature) -> Option<f64> {
+        let variant = self.choose(signature)?.staged.plan.variant;
+        let (collective, dtype) = (signature.collective, signature.dtype);
+        let load = self.loads[&collective].iter().find(|load| load.variant() == variant)?;
+        let shape = Shape { collective, ranks: self.machine.ranks, root: 0 };
+        let widening = (dtype.accumulator_size() / dtype.size()) as u64;
+        Some(load.predict(&self.machine, shape, signature.bytes(), widening, None).1)
+    }
+
     fn prepare(&mut self, collective: Collective) {
         let machine = &self.machine;
         self.loads.entry(collective).or_insert_with(|| {
             let shape = Shape { collective, ranks: machine.ranks, root: 0 };
             Variant::all()
                 .filter(|v| machine.routes.contains(&v.route) && machine.areas[v.protocol as usize].is_some())
+                .filter(|v| machine.polls_peers || v.route != Route::Pull || v.protocol == Protocol::Simple)
                 .filter_map(|variant| Load::new(variant, shape, &machine.costs))
                 .collect()
         });

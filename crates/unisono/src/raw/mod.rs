@@ -17,6 +17,7 @@
 
 mod call;
 mod check;
+mod estimate;
 mod memory;
 mod plan;
 mod reach;
@@ -24,6 +25,7 @@ mod submit;
 
 pub use call::Call;
 pub use check::check;
+pub use estimate::estimate;
 pub use memory::{Allocation, StreamHandle, copy, current_device, fill, register, synchronize};
 pub use plan::{PlanName, plan_of, plans};
 pub(crate) use reach::Reach;
