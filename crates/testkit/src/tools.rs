@@ -6,9 +6,10 @@ use std::sync::OnceLock;
 
 use crate::setup::{once, prepend, run, target};
 
-const PACKAGES: [&str; 5] = [
+const PACKAGES: [&str; 6] = [
     "clang-format==23.1.5",
     "mypy==2.5.0",
+    "nvidia-cuda-crt==13.0.88",
     "nvidia-cuda-nvrtc==13.0.88",
     "nvidia-cuda-runtime==13.0.96",
     "ruff==0.17.8",
