@@ -1,0 +1,84 @@
+//! The names that programs link against but that unisono does not serve. Each call fails and says so.
+//!
+//! None of them reads an argument, so most declare none: in C's calling convention the caller cleans up.
+
+use std::ffi::c_int;
+
+use unisono::Result;
+
+use crate::abi::{self, Header, Versioned};
+use crate::status::{Status, enter, invalid_usage};
+
+const DEVICE_INTERFACE: &str =
+    "NCCL's device interface: use the collectives, sends and receives of the host interface";
+const ONE_SIDED: &str = "NCCL's one-sided calls: use ncclSend and ncclRecv";
+
+fn refuse(name: &str, what: &str) -> Status {
+    enter(name, || -> Result<()> { Err(invalid_usage(format!("unisono does not serve {what}"))) })
+}
+
+/// `ncclTeam_t`, with no ranks.
+#[derive(Default)]
+#[repr(C)]
+struct Team([c_int; 3]);
+
+/// Defines entry points that set the last error, and turn its code into their kind of result.
+macro_rules! unserved {
+    ($what:expr, $result:ty, $convert:expr; $($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> $result {
+            ($convert)(refuse(stringify!($name), $what))
+        }
+    )*};
+}
+
+unserved! { ONE_SIDED, Status, std::convert::identity;
+    ncclPutSignal ncclSignal ncclWaitSignal
+}
+
+unserved! { DEVICE_INTERFACE, Status, std::convert::identity;
+    ncclDevCommCreate ncclDevCommDestroy
+    ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetMultimemDevicePointer ncclGetPeerDevicePointer
+    ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo ncclGetPeerDeviceLeInfo
+    ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
+    ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement
+}
+
+unserved! { DEVICE_INTERFACE, Team, |_| Team::default();
+    ncclTeamCft ncclTeamCftMultimem ncclTeamLsa ncclTeamRail ncclTeamWorld
+}
+
+unserved! { DEVICE_INTERFACE, c_int, |_| -1;
+    ncclLLA2ACalcSlots ncclTeamRankToLsa ncclTeamRankToWorld
+}
+
+/// `ncclEncryptionConfig_t`, without its key.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Encryption {
+    header: Header,
+    mode: c_int,
+}
+
+// SAFETY: it is `repr(C)`, and holds a header followed by an integer.
+unsafe impl Versioned for Encryption {
+    const INITIALIZER: &str = "NCCL_ENCRYPTION_CONFIG_INITIALIZER";
+}
+
+/// Accepts only the mode that asks for no encryption.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclSetEncryption(config: *const Encryption) -> Status {
+    enter("ncclSetEncryption", || {
+        if config.is_null() {
+            return Err(abi::null("config"));
+        }
+        let none = Encryption { header: Header { size: 0, magic: 0, version: 0 }, mode: 0 };
+        // SAFETY: the module's contract.
+        match unsafe { none.overlay(config) }?.mode {
+            0 => Ok(()),
+            _ => {
+                Err(invalid_usage("unisono does not serve encryption: its ranks talk through shared memory"))
+            }
+        }
+    })
+}

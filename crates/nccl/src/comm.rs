@@ -1,0 +1,217 @@
+//! What a handle stands for: a communicator that may still be joining, and the state that NCCL adds to it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
+
+use unisono::{AbortHandle, Communicator, Error, Result, Window};
+
+use crate::config::Options;
+use crate::lock;
+use crate::operators::Operators;
+use crate::status::{Status, invalid_argument, invalid_usage};
+
+pub struct Comm {
+    pub options: Options,
+    /// Made before the communicator, so that joining can be aborted.
+    pub abort_handle: AbortHandle,
+    pub operators: Operators,
+    pub registrations: Mutex<Registrations>,
+    joined: OnceLock<Communicator>,
+    state: Mutex<State>,
+    /// Signalled when a job ends.
+    idle: Condvar,
+    /// Whether `state` admits collectives, kept apart so that a call need not lock.
+    open: AtomicBool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    #[default]
+    Active,
+    Suspended,
+    Finalized,
+    Revoked,
+    /// Destroyed or aborted, though a group or a job may still refer to it.
+    Closed,
+}
+
+#[derive(Default)]
+struct State {
+    phase: Phase,
+    /// How many started jobs concern this communicator.
+    jobs: usize,
+    /// The first failure of a job whose caller could not be told.
+    failure: Option<Error>,
+    /// How often it has been grown.
+    growths: u64,
+    /// Those that are being made from it, or have been.
+    children: Vec<Weak<Comm>>,
+    /// The parent's, while it is being split to make this one.
+    splitting: Option<AbortHandle>,
+}
+
+/// What the program has registered, by the handles that it was given.
+#[derive(Default)]
+pub struct Registrations {
+    pub buffers: BTreeSet<usize>,
+    /// With the address of each.
+    pub windows: BTreeMap<usize, (Window, usize)>,
+}
+
+impl Comm {
+    pub fn new(options: Options) -> Self {
+        Self {
+            options,
+            abort_handle: AbortHandle::new(),
+            operators: Operators::default(),
+            registrations: Mutex::default(),
+            joined: OnceLock::new(),
+            state: Mutex::default(),
+            idle: Condvar::new(),
+            open: AtomicBool::new(false),
+        }
+    }
+
+    /// Ends the joining, either way.
+    pub fn settle(&self, outcome: Result<Communicator>) -> Result<()> {
+        let outcome = outcome.map(|communicator| _ = self.joined.set(communicator));
+        self.update(|state| (state.failure, state.splitting) = (outcome.clone().err(), None));
+        outcome
+    }
+
+    /// Lets an abort end the making of `child`. A split involves the whole parent, so it cannot end alone.
+    pub fn adopt(&self, child: &Arc<Self>, is_split: bool) {
+        lock(&child.state).splitting = is_split.then(|| self.abort_handle.clone());
+        let children = &mut lock(&self.state).children;
+        children.retain(|child| child.strong_count() > 0);
+        children.push(Arc::downgrade(child));
+    }
+
+    /// Ends every wait of this communicator, and of the jobs that concern it.
+    pub fn abort(&self) {
+        let state = lock(&self.state);
+        let (parent, children) = (state.splitting.clone(), state.children.clone());
+        drop(state);
+        self.abort_handle.abort();
+        parent.inspect(AbortHandle::abort);
+        let joining = children.iter().filter_map(Weak::upgrade).filter(|child| child.joined.get().is_none());
+        joining.for_each(|child| child.abort_handle.abort());
+    }
+
+    /// The communicator, if it takes collectives now.
+    #[inline]
+    pub fn active(&self) -> Result<&Communicator> {
+        match self.joined.get() {
+            Some(communicator) if self.open.load(Ordering::Relaxed) => Ok(communicator),
+            _ => self.in_phase(&[Phase::Active]),
+        }
+    }
+
+    /// The communicator, if no job is running on it and it is in one of these phases.
+    #[cold]
+    pub fn in_phase(&self, allowed: &[Phase]) -> Result<&Communicator> {
+        let communicator = self.joined()?;
+        let state = lock(&self.state);
+        if state.jobs > 0 {
+            return Err(not_ready());
+        }
+        if allowed.contains(&state.phase) { Ok(communicator) } else { Err(state.phase.refusal()) }
+    }
+
+    /// The communicator in whatever phase, once it has joined.
+    pub fn joined(&self) -> Result<&Communicator> {
+        self.joined.get().ok_or_else(|| lock(&self.state).failure.clone().unwrap_or_else(not_ready))
+    }
+
+    pub fn phase(&self) -> Phase {
+        lock(&self.state).phase
+    }
+
+    /// Fails if the communicator is closed, so that only one of two racing threads closes it.
+    pub fn enter_phase(&self, phase: Phase) -> Result<()> {
+        self.update(|state| {
+            if state.phase == Phase::Closed {
+                return Err(state.phase.refusal());
+            }
+            state.phase = phase;
+            Ok(())
+        })
+    }
+
+    /// What `ncclCommGetAsyncError` reports.
+    pub fn status(&self) -> Result<Status> {
+        let state = lock(&self.state);
+        let (phase, jobs, failure) = (state.phase, state.jobs, state.failure.clone());
+        drop(state);
+        match (self.joined.get(), failure) {
+            _ if jobs > 0 => Ok(Status::InProgress),
+            // Revoking is an abort that the program asked for, and success says that it is complete.
+            (Some(_), _) if phase == Phase::Revoked => Ok(Status::Success),
+            (_, Some(failure)) => Err(failure),
+            (Some(communicator), None) => communicator.status().map(Status::from),
+            (None, None) => Ok(Status::InProgress),
+        }
+    }
+
+    pub fn growths(&self) -> u64 {
+        lock(&self.state).growths
+    }
+
+    pub fn count_growth(&self) {
+        lock(&self.state).growths += 1;
+    }
+
+    pub fn begin_job(&self) {
+        self.update(|state| state.jobs += 1);
+    }
+
+    pub fn end_job(&self, unreported: Option<Error>) {
+        self.update(|state| {
+            state.jobs -= 1;
+            state.failure = state.failure.take().or(unreported);
+        });
+        self.idle.notify_all();
+    }
+
+    /// Waits until neither a job nor a kernel of this communicator is running.
+    pub fn quiesce(&self) {
+        drop(
+            self.idle
+                .wait_while(lock(&self.state), |state| state.jobs > 0)
+                .unwrap_or_else(PoisonError::into_inner),
+        );
+        self.drain();
+    }
+
+    /// Waits for the kernels, whether they succeed or not.
+    pub fn drain(&self) {
+        let _ = self.joined.get().map(Communicator::finish);
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = lock(&self.state);
+        let outcome = change(&mut state);
+        self.open.store(state.phase == Phase::Active && state.jobs == 0, Ordering::Relaxed);
+        outcome
+    }
+}
+
+impl Phase {
+    fn refusal(self) -> Error {
+        match self {
+            Self::Active => invalid_usage("the communicator is not suspended"),
+            Self::Suspended => invalid_usage("the communicator is suspended: call ncclCommResume first"),
+            Self::Finalized => invalid_argument("the communicator was finalized: it can only be destroyed"),
+            Self::Revoked => invalid_usage("the communicator was revoked: split, shrink or destroy it"),
+            Self::Closed => invalid_argument("the communicator was destroyed or aborted"),
+        }
+    }
+}
+
+fn not_ready() -> Error {
+    invalid_argument(
+        "the communicator is not ready: end the group that starts it, and poll ncclCommGetAsyncError until \
+         it no longer gives ncclInProgress",
+    )
+}

@@ -1,0 +1,61 @@
+//! Builds the library, and lays it out as an installation.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use unisono_testkit::{Double, repository};
+
+pub fn package() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// Runs a command that must succeed, and gives what it printed.
+pub fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|cause| panic!("cannot run {command:?}: {cause}"));
+    let (printed, errors) =
+        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{command:?} ended with {}:\n{printed}{errors}", output.status);
+    printed.into_owned()
+}
+
+/// A prefix with `lib/` and `include/`, which is laid out afresh for each run of the tests.
+pub fn prefix() -> &'static Path {
+    static PREFIX: OnceLock<PathBuf> = OnceLock::new();
+    PREFIX.get_or_init(|| {
+        // Cargo builds no C library for a package's tests.
+        let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
+        let target = scratch.parent().expect("it lies in the target directory");
+        let mut build = Command::new(env!("CARGO"));
+        run(build
+            .args(["build", "--quiet", "--package", env!("CARGO_PKG_NAME"), "--target-dir"])
+            .arg(target));
+
+        let (prefix, lib) = (scratch.join("nccl"), scratch.join("nccl/lib"));
+        let _ = fs::remove_dir_all(&prefix);
+        fs::create_dir_all(&prefix).unwrap();
+        run(Command::new("cp").arg("-R").arg(package().join("package")).arg(&lib));
+        fs::copy(target.join("debug/libnccl.so"), lib.join("libnccl.so.2")).unwrap();
+        symlink("libnccl.so.2", lib.join("libnccl.so")).unwrap();
+        symlink(repository().join("include"), prefix.join("include")).unwrap();
+        prefix
+    })
+}
+
+pub fn library() -> PathBuf {
+    prefix().join("lib/libnccl.so.2")
+}
+
+/// A command that finds the library, sees `devices` simulated GPUs, and inherits no settings.
+pub fn client(program: impl AsRef<Path>, devices: usize) -> Command {
+    let mut command = Command::new(program.as_ref());
+    let is_setting = |name: &str| name.starts_with("NCCL_") || name.starts_with("UNISONO_");
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_setting)) {
+        command.env_remove(name);
+    }
+    command.env("LD_LIBRARY_PATH", prefix().join("lib"));
+    Double::new().devices(devices).apply(&mut command);
+    command
+}
