@@ -64,7 +64,9 @@ fn keep(text: String, kept: &RefCell<CString>) -> *const c_char {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclParamBind(out: *mut Parameter, name: *const c_char) -> Status {
     // SAFETY: the module's contract.
-    enter("ncclParamBind", || unsafe { Ok(Out::new(out, "out")?.set(bind(name)?)) })
+    enter("ncclParamBind", || unsafe {
+        Out::new(out, "out").and_then(|out| bind(name).map(|bound| out.set(bound)))
+    })
 }
 
 macro_rules! integer_getters {

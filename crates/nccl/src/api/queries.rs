@@ -55,8 +55,11 @@ extern "C" fn ncclResetDebugInitInternal() {
 ///
 /// `place` is null or can be written.
 unsafe fn query<T>(name: &str, comm: Handle, place: *mut T, ask: impl FnOnce(&Comm) -> Result<T>) -> Status {
-    // SAFETY: the caller vouches for the place.
-    enter(name, || comm.with(|comm| Ok(unsafe { Out::new(place, "result") }?.set(ask(comm)?))))
+    enter(name, || {
+        // SAFETY: the caller vouches for the place.
+        let out = unsafe { Out::new(place, "result") }?;
+        comm.with(|comm| ask(comm)).map(|answer| out.set(answer))
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -123,3 +123,22 @@ CASE(aborts_in_a_group_drain_communicators_that_share_a_stream) {
   OK(ncclCommAbort(front[1].comm));
   OK(ncclCommAbort(behind[1].comm));
 }
+
+CASE(an_abort_drains_a_replayed_graph) {
+  Rank all[2];
+  init_all(all, 2);
+  float* buffer = new_floats(&all[0], COUNT, 0, 0);
+  CUgraph graph;
+  CUgraphExec executable;
+  OK(cuStreamBeginCapture(all[0].stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+  OK(ncclAllReduce(buffer, buffer, COUNT, ncclFloat, ncclSum, all[0].comm, all[0].stream));
+  OK(cuStreamEndCapture(all[0].stream, &graph));
+  OK(cuGraphInstantiateWithFlags(&executable, graph, 0));
+  OK(cuGraphLaunch(executable, all[0].stream));
+  EXPECT(cuStreamQuery(all[0].stream) == CUDA_ERROR_NOT_READY);
+  OK(ncclCommAbort(all[0].comm));
+  synchronize(&all[0]);
+  OK(cuGraphExecDestroy(executable));
+  OK(cuGraphDestroy(graph));
+  OK(ncclCommAbort(all[1].comm));
+}

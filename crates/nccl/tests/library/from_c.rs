@@ -73,5 +73,6 @@ cases! {
         calls_are_queued_and_ordered_across_streams
         graphs_alternate_with_eager_calls_and_outlive_the_communicator
         slices_of_unexportable_memory_at_reused_addresses
+        an_abort_drains_a_replayed_graph
         aborts_in_a_group_drain_communicators_that_share_a_stream;
 }

@@ -24,6 +24,6 @@ scenarios! {
     host on 0:
         types_and_operators rccl_spellings disagreement_is_an_error survivors_shrink hints_change_nothing
         comm_id_needs_no_exchange debug_output newer_calls unserved_calls;
-    separate_gpus on 2: types_and_operators rccl_spellings disagreement_is_an_error survivors_shrink;
+    separate_gpus on 2: types_and_operators rccl_spellings disagreement_is_an_error survivors_shrink block_limits;
     one_time_sliced_gpu on 1: rccl_spellings disagreement_is_an_error survivors_shrink hints_change_nothing;
 }

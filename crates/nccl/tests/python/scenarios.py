@@ -143,6 +143,16 @@ def debug_output() -> None:
     assert ["rank 0" in log for log in logs.values()] == [False, False, True], logs
 
 
+def block_limits() -> None:
+    with tempfile.NamedTemporaryFile("r") as log:
+        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=log.name, NCCL_MIN_NCHANNELS="64")
+        for ctas, channels, expected in [("3", "5", 3), ("0", " 2", 2)]:
+            os.environ.update(NCCL_MAX_CTAS=ctas, NCCL_MAX_NCHANNELS=channels)
+            ok(nccl.ncclCommDestroy(Rank(unique_id(), 0, 1).comm))
+            text = log.read()
+            assert f"up to {expected} blocks" in text, text
+
+
 def versioned(size: int) -> ctypes.Array[ctypes.c_char]:
     return ctypes.create_string_buffer(struct.pack("NII", size, 0xCAFEBEEF, 23207), size)
 
