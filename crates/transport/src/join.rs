@@ -182,7 +182,7 @@ impl<'a> Arrival<'a> {
         });
         // The report comes before the seat, or the hub could count this rank and start. The seat is taken even
         // so, to show that this rank need not be waited for.
-        let agreed = agreed.and(self.join.alarm.check()).inspect_err(|error| self.report(board, error));
+        let agreed = self.join.alarm.check().and(agreed).inspect_err(|error| self.report(board, error));
         self.occupant = Occupant::sit(board, rank, &self.member, &self.watcher);
         agreed?;
         if self.occupant.is_some() {

@@ -4,6 +4,7 @@ use unisono_gpu::driver::Stream;
 use unisono_plan::{Call, Selector, Transfer};
 
 use crate::Result;
+use crate::raw::Recent;
 
 /// The part of a communicator that one thread uses at a time.
 pub(crate) struct Engine {
@@ -11,13 +12,14 @@ pub(crate) struct Engine {
     /// The group that is being submitted. The lists are kept, so that a repeated group allocates nothing.
     pub calls: Vec<Call>,
     pub transfers: Vec<Transfer>,
+    pub recent: Recent,
     /// How many splits there have been, which makes each child's id new.
     pub splits: u64,
 }
 
 impl Engine {
     pub fn new(executor: Executor) -> Self {
-        Self { executor, calls: Vec::new(), transfers: Vec::new(), splits: 0 }
+        Self { executor, calls: Vec::new(), transfers: Vec::new(), recent: Recent::new(), splits: 0 }
     }
 }
 

@@ -8,7 +8,7 @@ use super::PlanName;
 use crate::{Collective, DType, Op};
 
 /// A collective, a send or a receive. It only describes one, so making it is safe.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Call {
     pub(super) kind: Kind,
@@ -22,13 +22,13 @@ pub struct Call {
     pub(super) plan: Option<PlanName>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Collective(Collective),
     Transfer(Direction, usize),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Scalar {
     Missing,
     Bits(u64),

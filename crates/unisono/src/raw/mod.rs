@@ -21,6 +21,7 @@ mod estimate;
 mod memory;
 mod plan;
 mod reach;
+mod recent;
 mod submit;
 
 pub use call::Call;
@@ -29,4 +30,5 @@ pub use estimate::estimate;
 pub use memory::{Allocation, StreamHandle, copy, current_device, fill, register, synchronize};
 pub use plan::{PlanName, plan_of, plans};
 pub(crate) use reach::Reach;
+pub(crate) use recent::Recent;
 pub use submit::{submit, submit_all};

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::call::Kind;
 use super::check::{Checked, Checker, pair_own_transfers};
 use super::{Call, StreamHandle};
 use crate::communicator::Core;
@@ -22,12 +21,11 @@ pub unsafe fn submit(communicator: &Communicator, calls: &[Call], streams: &[Str
     let (core, streams) = (&*communicator.core, StreamHandle::unwrap_all(streams));
     let engine = &mut *core.engine()?;
     core.session.alarm().check()?;
-    if let [call @ Call { kind: Kind::Collective(_), .. }] = calls {
-        // The common case stays out of the lists.
-        let Checked::Collective(call) = Checker { core, call }.check()? else { return Ok(()) };
-        engine.check_plan(&call)?;
+    if let [call] = calls
+        && let Some(checked) = engine.recent.get(call)
+    {
         // SAFETY: the call has been checked, and the caller vouches for the memory and the streams.
-        return unsafe { engine.executor.run(streams, std::slice::from_ref(&call), &[]) };
+        return unsafe { engine.executor.run(streams, std::slice::from_ref(checked), &[]) };
     }
     engine.gather(core, calls)?;
     if engine.calls.is_empty() && engine.transfers.is_empty() {
@@ -81,14 +79,20 @@ pub unsafe fn submit_all(groups: &[(&Communicator, &[Call], &[StreamHandle])]) -
 
 impl Engine {
     /// Checks a group into the lists.
+    #[inline(never)]
     fn gather(&mut self, core: &Core, calls: &[Call]) -> Result<()> {
         self.calls.clear();
         self.transfers.clear();
         for call in calls {
+            if let Some(checked) = self.recent.get(call) {
+                self.calls.push(*checked);
+                continue;
+            }
             match (Checker { core, call }).check()? {
-                Checked::Collective(call) => {
-                    self.check_plan(&call)?;
-                    self.calls.push(call);
+                Checked::Collective(checked) => {
+                    self.check_plan(&checked)?;
+                    self.recent.insert(call, &checked);
+                    self.calls.push(checked);
                 }
                 Checked::Transfer(transfer) => self.transfers.push(transfer),
                 Checked::Nothing => {}

@@ -11,7 +11,7 @@ use crate::raw::{self, Call};
 use crate::{Collective, Communicator, Element, Op, Result, refuse};
 
 /// Submits any collective that moves data. An `input` of `None` is in place.
-#[inline]
+#[inline(always)]
 pub(super) fn collective<'a, T: Element>(
     target: &(impl Target<'a> + ?Sized),
     collective: Collective,

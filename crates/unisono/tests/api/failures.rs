@@ -62,7 +62,8 @@ fn a_missing_rank_is_named_at_the_timeout() {
 fn a_rank_that_cannot_start_tells_those_that_wait() {
     let id = UniqueId::new().unwrap();
     let waiting = std::thread::spawn(move || Communicator::join_with(&id, 0, 2, Device::Host, &config()));
-    // The news is kept for a short while only, so the other rank keeps trying.
+    // The pause makes rank 0 the likely first to arrive. If it is not, the news lasts only a second, hence the loop.
+    std::thread::sleep(Duration::from_millis(50));
     while !waiting.is_finished() {
         let outcome = Communicator::join_with(&id, 1, 2, Device::Host, &config().max_blocks(0));
         assert_fails(outcome, ErrorKind::InvalidArgument, "max_blocks");
