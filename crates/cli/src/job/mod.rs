@@ -57,12 +57,20 @@ enum WantedDevice {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", try_from = "String")]
 pub enum Placement {
     #[value(alias = "thread")]
     Threads,
     #[value(alias = "process")]
     Processes,
+}
+
+impl TryFrom<String> for Placement {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Self::from_str(text.trim(), true).map_err(|_| format!("{text:?} is neither threads nor processes"))
+    }
 }
 
 /// The arguments, with every default decided.

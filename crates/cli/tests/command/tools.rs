@@ -1,0 +1,43 @@
+//! `unisono tune` and `unisono doctor`.
+
+use std::fs;
+
+use unisono::internal::{SETTINGS, Tuning};
+use unisono_testkit::Double;
+
+use crate::{ends_with, succeeds, unisono};
+
+#[test]
+fn tuning_replaces_a_damaged_file_with_one_that_selection_follows() {
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("tuning.toml");
+    fs::write(&file, "version = ").unwrap();
+    succeeds(unisono("tune -n 2 -e 256 --output").arg(&file).env("UNISONO_TUNING", &file));
+    let rule = &Tuning::load(&file).unwrap().rules[0];
+    let out = succeeds(unisono("bench -n 2 -b 256 -e 256 -i 1").env("UNISONO_TUNING", &file));
+    assert!(out.contains(&rule.variant.to_string()), "{rule:?}\n{out}");
+}
+
+#[test]
+fn the_doctor_shows_every_setting_and_a_checked_result() {
+    let out = succeeds(&mut unisono("doctor"));
+    assert!(SETTINGS.iter().all(|setting| out.contains(setting.name)), "{out}");
+    assert!(out.contains("ranks run on the host") && out.contains("correct, in"), "{out}");
+}
+
+#[test]
+fn the_doctor_names_a_bad_setting() {
+    let (out, _) = ends_with(1, unisono("doctor").env("UNISONO_TIMEOUT", "soon"));
+    assert!(out.contains("PROBLEM: UNISONO_TIMEOUT has a bad value"), "{out}");
+}
+
+#[test]
+fn the_doctor_shows_the_links_between_gpus() {
+    let mut command = unisono("doctor --device host");
+    Double::new().apply(command.env("CUDA_VISIBLE_DEVICES", "0,1,2"));
+    let out = succeeds(&mut command);
+    assert!(
+        ["over NVLink", "no peer access", "NVRTC compiles"].iter().all(|fact| out.contains(fact)),
+        "{out}"
+    );
+}

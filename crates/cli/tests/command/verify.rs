@@ -1,0 +1,44 @@
+//! `unisono verify`.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+use crate::{eventually, is_running, succeeds, unisono};
+
+#[test]
+fn quick_runs_pass_with_any_number_of_ranks() {
+    for ranks in [1, 2, 3, 5, 8, 16] {
+        let out = succeeds(&mut unisono(&format!("verify --quick --device host -n {ranks} --seed {ranks}")));
+        assert!(out.contains("split") && out.contains("Passed"), "{out}");
+    }
+}
+
+#[test]
+fn a_full_run_passes_on_threads() {
+    let out = succeeds(&mut unisono("verify -n 3 --placement threads"));
+    assert!(out.contains("large messages") && out.contains("1000 cases"), "{out}");
+}
+
+#[test]
+fn words_choose_the_cases() {
+    let out = succeeds(unisono("verify --quick --registered --only").arg(" Broadcast  RING/ "));
+    assert!(out.contains("broadcast") && !out.contains("all-reduce") && !out.contains("split"), "{out}");
+}
+
+#[test]
+fn ranks_die_with_the_command() {
+    let mut command = unisono("bench -n 3 -i 1000000 -b 16M -e 16M").stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(command.stdout.take().unwrap()).lines();
+    lines.next().expect("the heading comes once all ranks have joined").unwrap();
+    let parent = format!("PPid:\t{}\n", command.id());
+    let ranks: Vec<_> = (std::fs::read_dir("/proc").unwrap().flatten())
+        .filter(|entry| {
+            std::fs::read_to_string(entry.path().join("status")).is_ok_and(|s| s.contains(&parent))
+        })
+        .map(|entry| entry.file_name().into_string().unwrap())
+        .collect();
+    command.kill().unwrap();
+    command.wait().unwrap();
+    assert_eq!(ranks.len(), 3);
+    eventually(|| !ranks.iter().any(|rank| is_running(rank)));
+}
