@@ -21,7 +21,7 @@ struct Bench {
 };
 
 UNISONO_DEVICE_OUTLINED bool move_lines(Move move, Summation sum, Team team, const Context& context, u64 round,
-                                        u64 positions) {
+                                        u32 positions) {
   return walk_any_width(LineWalk{context, round, positions}, move, sum, team);
 }
 
@@ -61,7 +61,7 @@ class Interpreter {
 
  private:
   static constexpr u32 kGreetingWords = 5;
-  static constexpr u64 kOutOfReach = ~0ull;
+  
 
   // Thread `r` speaks and listens to rank `r`.
   UNISONO_DEVICE void greet_peers() {
@@ -114,7 +114,7 @@ class Interpreter {
     const Operand* operands = bench_.at<Operand>(phase.operands);
     const u64 within = number * program.chunk;
     const u64 offset = channel_ * program.span + within;
-    const u64 counter = round_ << 16 | index;
+    
 
     for (u32 i = arch::thread_index(); i < phase.operand_count; i += arch::block_size()) {
       bench_.addresses[i] = resolve(program, operands[i], offset);
@@ -123,8 +123,7 @@ class Interpreter {
     const u32 peer = arch::thread_index() - kMostRanks;
     const bool counts = program.protocol == kSimple && peer < context_.ranks;
     if (counts && phase.waits >> peer & 1) {
-      const u64 address = context_.arena + counter_offset(context_, channel_, peer);
-      fine = await_peer(context_, peer, round_, item_.signature, [&] { return arch::load_acquire(address) >= counter; });
+      fine = await_signal(context_, peer, channel_, round_, index - 1, item_.signature);
     }
     if (peer == context_.rank && item_.op == kPreMulSum) bench_.scalars[peer] = own_scalar();
     if (arch::block_any(!fine)) return false;
@@ -136,8 +135,7 @@ class Interpreter {
       if (arch::block_any(!run_steps(program, phase, offset, within < program.span ? most : 0))) return false;
     }
     if (counts && phase.signals >> peer & 1) {
-      const u64 address = bench_.arena(peer) + counter_offset(context_, channel_, context_.rank);
-      phase.publishes ? arch::store_release(address, counter + 1) : arch::store_after_reads(address, counter + 1);
+      signal(context_, bench_.arena(peer), channel_, round_, index, phase.publishes);
     }
     return true;
   }
@@ -181,7 +179,7 @@ class Interpreter {
       move_plain(move, sum, team);
       return true;
     }
-    u64 done = 0;
+    u32 done = 0;
     if (suits_loop && program.protocol == kLL128 && !is_skewed(move, 0, team)) {
       done = u32(move.bytes) / kLineData * kLineLanes;
       if (!move_lines(move, sum, team, context_, round_, done)) return false;

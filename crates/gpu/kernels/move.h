@@ -81,36 +81,39 @@ UNISONO_DEVICE u64 load_element(u64 address, u32 bytes) {
 
 // Vectors that are aligned in every operand.
 struct AlignedWalk {
-  u64 start, positions;
+  u64 start;
+  u32 positions;
 
   template <u32 kWidth>
-  UNISONO_DEVICE bool load(const Move& move, const u64 (&sources)[kWidth], u64 position, u32 stride,
+  UNISONO_DEVICE bool load(const Move& move, const u64 (&sources)[kWidth], u32 position, u32 stride,
                            Vector (&rows)[kRows]) const {
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) {
-      u64 at = position + row / kWidth * stride;
+      u32 at = position + row / kWidth * stride;
       if (row % kWidth < move.sources && at < positions) {
-        rows[row] = arch::load<Vector>(sources[row % kWidth] + start + 16 * at);
+        rows[row] = arch::load_once(sources[row % kWidth] + start + 16ull * at);
       }
     }
     return true;
   }
-  UNISONO_DEVICE void store(const Move&, u32, u64 address, u64 at, Vector data) const {
-    if (at < positions) arch::store<Vector>(address + start + 16 * at, data);
+  UNISONO_DEVICE void store(const Move&, u32, u64 address, u32 at, Vector data) const {
+    if (at < positions) arch::store<Vector>(address + start + 16ull * at, data);
   }
 };
 
 // Vectors that are aligned in the first destination. A skewed source is put together from two vectors.
 struct SkewedWalk {
-  u64 start, positions;
+  u64 start;
+  u32 positions;
 
   template <u32 kWidth>
-  UNISONO_DEVICE bool load(const Move& move, const u64 (&sources)[kWidth], u64 position, u32 stride,
+  UNISONO_DEVICE bool load(const Move& move, const u64 (&sources)[kWidth], u32 position, u32 stride,
                            Vector (&rows)[kRows]) const {
     Vector next[kRows];
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) {
-      u64 at = position + row / kWidth * stride, address = sources[row % kWidth] + start + 16 * at;
+      u32 at = position + row / kWidth * stride;
+      u64 address = sources[row % kWidth] + start + 16ull * at;
       bool active = row % kWidth < move.sources && at < positions;
       if (active) rows[row] = arch::load<Vector>(address & ~15ull);
       next[row] = active && address % 16 != 0 ? arch::load<Vector>((address & ~15ull) + 16) : Vector{};
@@ -121,9 +124,9 @@ struct SkewedWalk {
     }
     return true;
   }
-  UNISONO_DEVICE void store(const Move&, u32, u64 address, u64 at, Vector data) const {
+  UNISONO_DEVICE void store(const Move&, u32, u64 address, u32 at, Vector data) const {
     if (at >= positions) return;
-    address += start + 16 * at;
+    address += start + 16ull * at;
     address % 16 == 0 ? arch::store<Vector>(address, data) : store_skewed(address, data);
   }
 };
@@ -131,22 +134,24 @@ struct SkewedWalk {
 // LL128: a position is a lane's share of a line, and the last share of each line is the flag.
 struct LineWalk {
   const Context& context;
-  u64 round, positions;
+  u64 round;
+  u32 positions;
 
   static UNISONO_DEVICE bool is_flag(u64 at) { return at % kLineLanes == kLineLanes - 1; }
   static UNISONO_DEVICE u64 data_offset(u64 at) { return 16 * (at - at / kLineLanes); }
 
   template <u32 kWidth>
-  UNISONO_DEVICE bool load(const Move& move, const u64 (&sources)[kWidth], u64 position, u32 stride,
+  UNISONO_DEVICE bool load(const Move& move, const u64 (&sources)[kWidth], u32 position, u32 stride,
                            Vector (&rows)[kRows]) const {
     for (Patience patience;;) {
       u32 flags = 0;
       UNISONO_UNROLL
       for (u32 row = 0; row < kRows; row++) {
-        u64 at = position + row / kWidth * stride, source = sources[row % kWidth];
+        u32 at = position + row / kWidth * stride;
+        u64 source = sources[row % kWidth];
         if (row % kWidth >= move.sources) continue;
         if (move.operands[row % kWidth].place == kSlot) {
-          rows[row] = arch::load_line(source + 16 * at, at < positions);
+          rows[row] = arch::load_line(source + 16ull * at, at < positions);
           flags |= u32(at < positions && is_flag(at)) << row;
         } else if (at < positions && !is_flag(at)) {
           rows[row] = arch::load<Vector>(source + data_offset(at));
@@ -159,14 +164,25 @@ struct LineWalk {
       if (arch::wave_any(patience.has_run_out(context))) return false;
     }
   }
-  UNISONO_DEVICE void store(const Move& move, u32 operand, u64 address, u64 at, Vector data) const {
+  UNISONO_DEVICE void store(const Move& move, u32 operand, u64 address, u32 at, Vector data) const {
     if (move.operands[operand].place == kSlot) {
-      arch::store_line(address + 16 * at, is_flag(at) ? repeat(round) : data, at < positions);
+      arch::store_line(address + 16ull * at, is_flag(at) ? repeat(round) : data, at < positions);
     } else if (at < positions && !is_flag(at)) {
       arch::store<Vector>(address + data_offset(at), data);
     }
   }
 };
+
+struct Rows {
+  u32 row[kRows][4];
+};
+
+// One copy serves every walk, which halves the time that the kernel takes to compile.
+template <u32 kWidth>
+UNISONO_DEVICE_OUTLINED Rows sum_outlined(Rows rows, u32 dtype, float scale) {
+  sum_rows<kWidth>(rows.row, dtype, scale);
+  return rows;
+}
 
 // Waves stay together, since lines need that.
 template <u32 kWidth, class Walk>
@@ -176,12 +192,19 @@ UNISONO_DEVICE bool walk_move(const Walk& walk, const Move& move, const Summatio
   for (u32 i = 0; i < kWidth; i++) sources[i] = move.addresses[i < move.sources ? i : 0];
   const u32 lane = team.lane % arch::kWave;
   UNISONO_NO_UNROLL
-  for (u64 wave_at = team.lane - lane; wave_at < walk.positions; wave_at += kRows / kWidth * team.lanes) {
+  for (u32 wave_at = team.lane - lane; wave_at < walk.positions; wave_at += kRows / kWidth * team.lanes) {
     Vector rows[kRows];
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) rows[row] = repeat(sum.identity);
     if (!walk.load(move, sources, wave_at + lane, team.lanes, rows)) return false;
-    if constexpr (kWidth > 1) sum_rows<kWidth>(reinterpret_cast<u32(&)[kRows][4]>(rows), sum.dtype, sum.scale);
+    if constexpr (kWidth > 1) {
+      Rows& words = reinterpret_cast<Rows&>(rows);
+      if (sum.dtype == kF32) {
+        sum_as<Float32, kWidth>(words.row, sum.scale);
+      } else {
+        words = sum_outlined<kWidth>(words, sum.dtype, sum.scale);
+      }
+    }
     UNISONO_NO_UNROLL
     for (u32 operand = move.sources; operand < move.sources + move.destinations; operand++) {
       const u64 address = move.addresses[operand];
@@ -234,12 +257,10 @@ UNISONO_DEVICE bool is_skewed(const Move& move, u64 address, Team team) {
   return arch::wave_any(skewed);
 }
 
-UNISONO_DEVICE_OUTLINED void move_skewed(Move move, Summation sum, Team team, u64 start, u64 positions) {
-  walk_any_width(SkewedWalk{start, positions}, move, sum, team);
-}
+
 
 // A move with no flags in it, at any alignment.
-UNISONO_DEVICE void move_plain(const Move& move, const Summation& sum, Team team) {
+UNISONO_DEVICE_OUTLINED void move_plain(Move move, Summation sum, Team team) {
   const u64 destination = move.addresses[move.sources];
   if (move.sources == 1 && move.destinations == 1 && destination == move.addresses[0]) return;
   const bool skewed = is_skewed(move, destination, team);
@@ -249,9 +270,9 @@ UNISONO_DEVICE void move_plain(const Move& move, const Summation& sum, Team team
   const u64 positions = move.bytes > head + margin ? (move.bytes - head - margin) / 16 : 0;
   if (positions == 0) head = 0;
   if (skewed) {
-    move_skewed(move, sum, team, head, positions);
+    walk_any_width(SkewedWalk{head, u32(positions)}, move, sum, team);
   } else {
-    walk_any_width(AlignedWalk{head, positions}, move, sum, team);
+    walk_any_width(AlignedWalk{head, u32(positions)}, move, sum, team);
   }
   if (16 * positions != move.bytes) move_edges(move, sum, team, head, head + 16 * positions);
 }

@@ -97,7 +97,11 @@ UNISONO_DEVICE void run_packets(const Packets& args) {
   const bool leads = peer == context.rank;
   const u64 arena = greets ? args.arenas[peer] : 0;
 
-  arch::await_previous_kernel();
+  // The first use of each line of the arguments is slow, and can be had while the previous kernel runs.
+  u64 touched = arena ^ context.state ^ args.signature[0] ^ args.own.from;
+  UNISONO_UNROLL
+  for (u32 i = 0; i < kRanks; i += 2) touched ^= args.sends[i].to ^ args.receives[i].from ^ args.receives[i + 1].to;
+  arch::await_previous_kernel_after(touched);
   arch::admit_next_kernel();
   const u64 round = arch::load<u64>(round_address(context, channel));
   if (arch::thread_index() < lanes) {

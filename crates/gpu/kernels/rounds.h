@@ -39,30 +39,53 @@ UNISONO_DEVICE void greet(u64 address, u64 round, const u64 (&words)[kWords]) {
   for (u32 i = 0; i < kWords; i++) arch::store_packet_after_reads(address + 16 * i, make_packet(words[i], round));
 }
 
+// In a greeting's third word, the input's address: peers cannot use this rank's buffers in place.
+constexpr u64 kOutOfReach = ~0ull;
+
+// Looks once, and gives a bit for each word that has arrived.
+template <u32 kWords>
+UNISONO_DEVICE u32 read_greeting(u64 address, u64 round, u64 (&words)[kWords]) {
+  Vector packets[kWords];
+  UNISONO_UNROLL
+  for (u32 i = 1; i < kWords; i++) packets[i] = arch::load_packet(address + 16 * i);
+  packets[0] = arch::load_packet_acquire(address);
+  u32 arrived = 0;
+  UNISONO_UNROLL
+  for (u32 i = 0; i < kWords; i++) {
+    words[i] = data_of(packets[i]);
+    arrived |= u32(has_arrived(packets[i], round)) << i;
+  }
+  return arrived;
+}
+
 // A peer that disagrees may send fewer words, so its signature is judged as soon as it is there.
 template <u32 kWords>
 UNISONO_DEVICE bool hear(const Context& context, u32 channel, u64 round, u32 peer, const u64 (&signature)[2],
                          u32 expected_words, u64 (&words)[kWords]) {
-  u64 address = context.arena + greeting_offset(context, channel, round, peer);
-  bool agrees = true;
+  const u64 address = context.arena + greeting_offset(context, channel, round, peer);
+  const u32 expected = (1u << expected_words) - 1;
+  auto agrees = [&] { return words[0] == signature[0] && words[1] == signature[1]; };
   bool heard = await_peer(context, peer, round, signature, [&] {
-    Vector packets[kWords];
-    UNISONO_UNROLL
-    for (u32 i = 1; i < kWords; i++) packets[i] = arch::load_packet(address + 16 * i);
-    packets[0] = arch::load_packet_acquire(address);
-    bool is_whole = true;
-    UNISONO_UNROLL
-    for (u32 i = 0; i < kWords; i++) {
-      words[i] = data_of(packets[i]);
-      is_whole &= i >= expected_words || has_arrived(packets[i], round);
-    }
-    if (!has_arrived(packets[0], round) || !has_arrived(packets[1], round)) return false;
-    agrees = words[0] == signature[0] && words[1] == signature[1];
-    return is_whole || !agrees;
+    const u32 arrived = read_greeting(address, round, words);
+    return (arrived & expected) == expected || ((arrived & 0b11) == 0b11 && !agrees());
   });
-  if (!heard) return false;
-  if (!agrees) fail(context, kCallsDiffer, peer, signature, {words[0], words[1]});
-  return agrees;
+  if (heard && !agrees()) fail(context, kCallsDiffer, peer, signature, {words[0], words[1]});
+  return heard && agrees();
+}
+
+UNISONO_DEVICE u64 counter_after(u64 round, u32 phase) { return round << 16 | (phase + 1); }
+
+// Tells the rank at `arena` that the block has finished a phase.
+UNISONO_DEVICE void signal(const Context& context, u64 arena, u32 channel, u64 round, u32 phase, bool publishes) {
+  const u64 address = arena + counter_offset(context, channel, context.rank), counter = counter_after(round, phase);
+  publishes ? arch::store_release(address, counter) : arch::store_after_reads(address, counter);
+}
+
+UNISONO_DEVICE bool await_signal(const Context& context, u32 peer, u32 channel, u64 round, u32 phase,
+                                 const u64 (&signature)[2]) {
+  const u64 address = context.arena + counter_offset(context, channel, peer);
+  return await_peer(context, peer, round, signature,
+                    [&] { return arch::load_acquire(address) >= counter_after(round, phase); });
 }
 
 // A packet's flag is the low half of a round's number, so a packet left lying for 2^32 rounds would

@@ -1,5 +1,6 @@
 // The kernel that serves everything: a group's collectives in order, and then all its transfers at once.
 
+#include "direct.h"
 #include "transfers.h"
 
 namespace unisono {
@@ -45,6 +46,7 @@ UNISONO_KERNEL(unisono_work, Work, UNISONO_BLOCK) {
   static UNISONO_SHARED Bench bench;
   const Context& context = args.context;
 
+  if (args.direct.span != 0 && run_direct(context, args.direct)) return;
   if (args.queue == 0) fetch_from_arguments(args, bench);
   arch::await_previous_kernel();
   if (args.queue != 0) fetch_from_queue(args, bench);

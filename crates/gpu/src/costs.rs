@@ -38,7 +38,8 @@ pub fn machine(placement: &Placement, arena: &Arena, links: &Links) -> Machine {
     let direct = (links.direct && !placement.sliced) || ranks == 1;
     Machine {
         ranks,
-        routes: if direct { vec![Route::Push, Route::Read, Route::Write] } else { vec![Route::Push] },
+        routes: if direct { Route::ALL.to_vec() } else { vec![Route::Push, Route::Pull] },
+        polls_peers: false,
         areas: arena.areas(links.whole_lines),
         least_channels: placement.least_channels,
         most_channels: placement.channels,

@@ -8,7 +8,7 @@ use unisono_plan::{Call, Choice, Chosen, Direction, Plan, Signature, Transfer};
 
 use crate::{
     arena::Arena,
-    layout::{BY_VIEWS, Item, Link, Message, Operand, Phase, Program, Step, WORK_WORDS},
+    layout::{BY_VIEWS, Direct, Item, Link, Message, Operand, Phase, Program, Step, WORK_WORDS},
 };
 
 /// The most sources that the data loop holds.
@@ -37,6 +37,8 @@ pub struct Encoder {
     pub words: Vec<u64>,
     pub items: Vec<Item>,
     pub links: Vec<Link>,
+    /// The short cut, if the work is one call that has one.
+    pub direct: Option<Direct>,
     /// The plans that `words` holds, and where.
     plans: Vec<(Arc<Plan>, u16)>,
     phases: Vec<Phase>,
@@ -53,6 +55,7 @@ impl Encoder {
         self.items.clear();
         self.links.clear();
         self.plans.clear();
+        self.direct = None;
         (self.ranks, self.waves) = (arenas.len(), waves);
     }
 

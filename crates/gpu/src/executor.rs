@@ -232,6 +232,22 @@ impl Executor {
                 _ => UNREACHABLE,
             };
             self.encoder.add_call(call, choice, reach, &self.windows.views);
+            if let (Some(chosen), 1, [], true) =
+                (&choice.direct, calls.len(), transfers, reach != UNREACHABLE && self.knobs[2] == 0)
+            {
+                let views = (reach == crate::layout::BY_VIEWS).then_some(&self.windows.views[..]);
+                let (arenas, threads) =
+                    (&self.memory.links.arenas, self.placement.block_threads.min(self.knobs[1]));
+                self.encoder.direct = crate::direct::lower(
+                    call,
+                    chosen,
+                    self.session.rank(),
+                    arenas,
+                    views,
+                    threads,
+                    self.gpu.info().wave,
+                );
+            }
             if self.placement.sliced {
                 self.launch_work(stream, capture, &[])?;
             }
@@ -291,6 +307,10 @@ impl Executor {
         };
         let wanted = encoder.items.iter().map(|item| item.channels.into()).fold(work.pipes_in_use, u32::max);
         let blocks = wanted.min(self.placement.channels).min(self.residency.blocks());
+
+        if let Some(direct) = encoder.direct.filter(|_| blocks == wanted && work.word_count <= INLINE_WORDS) {
+            work.direct = direct;
+        }
 
         let mut acknowledgements = 0;
         if work.word_count <= INLINE_WORDS {

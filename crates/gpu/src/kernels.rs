@@ -30,10 +30,13 @@ pub const VERIFIER: Unit = UNITS[2];
 pub fn compile((name, text): Unit, architecture: u32, threads: u32, cache: Option<&Path>) -> Result<Vec<u8>> {
     let layout = layout::header();
     let public = embedded!("../../../include/": "unisono/arch.h", "unisono/arch/cuda.h");
-    let private = embedded!("../kernels/": "any_step.h", "arithmetic.h", "elements.h", "interpreter.h", "move.h",
+    let private = embedded!("../kernels/": "any_step.h", "arithmetic.h", "direct.h", "elements.h", "interpreter.h", "move.h",
         "rounds.h", "sum.h", "transfers.h", "verifier_rules.h", "waiting.h");
     let headers = [&public[..], &private, &[("layout.h", layout.as_str())]].concat();
-    let defines = [format!("UNISONO_BLOCK={threads}")];
+    let defines = [
+        format!("UNISONO_BLOCK={threads}"),
+        format!("X_LOAD=\"{}\"", std::env::var("X_LOAD").unwrap_or_default()),
+    ];
     compiler::build(architecture, &Source { name, text, headers: &headers, defines: &defines }, cache)
 }
 

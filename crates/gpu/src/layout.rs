@@ -71,7 +71,7 @@ shared! {
     const MOST_OPERANDS = 256;
     /// One thread minds each, and one block may get them all.
     const MOST_PIPE_ENDS = 256;
-    /// The most ranks that the packet kernels serve.
+    /// The most ranks that the short cuts serve.
     const PACKET_RANKS = 8;
     /// Work up to this many words travels in the kernel's arguments.
     const INLINE_WORDS = 144;
@@ -247,9 +247,46 @@ shared! {
         sends: u16,
     }
 
+    /// What a direct call needs to know of one peer, and the addresses that it tells it.
+    struct Told {
+        arena: u64,
+        input: u64,
+        output: u64,
+    }
+
+    /// A direct plan whose steps are all alike, ready for the short cut.
+    struct Direct {
+        signature: [u64; 2],
+        identity: u64,
+        /// The length of each step.
+        bytes: u64,
+        /// 0 where there is no short cut.
+        span: u64,
+        scale: f32,
+        /// A bit for each operand that is an input.
+        reads: u16,
+        dtype: u8,
+        element_bytes: u8,
+        steps: u8,
+        sources: u8,
+        destinations: u8,
+        /// The logarithm of the threads for each step.
+        team_shift: u8,
+        waits: u8,
+        signals: u8,
+        publishes: u8,
+        padding: u8,
+        /// For each operand, its rank.
+        owners: [u8; 2 * PACKET_RANKS as usize],
+        /// Its address if it is this rank's own, or else its offset in the buffer.
+        offsets: [u64; 2 * PACKET_RANKS as usize],
+        told: [Told; PACKET_RANKS as usize],
+    }
+
     /// The argument of `unisono_work`.
     struct Work {
         context: Context,
+        direct: Direct,
         /// Where the words are, unless they are in `words`.
         queue: u64,
         /// A word for each block to set once it has no more use for the queue, or 0.

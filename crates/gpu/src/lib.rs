@@ -5,6 +5,7 @@
 mod arena;
 pub mod compiler;
 mod costs;
+mod direct;
 pub mod driver;
 mod encode;
 mod executor;

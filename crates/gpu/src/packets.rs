@@ -1,7 +1,7 @@
 //! Turns a short plan into the addresses that the packet kernels take.
 
 use bytemuck::Zeroable;
-use unisono_plan::{Call, Choice, Operand, Place, Protocol};
+use unisono_plan::{Call, Choice, Operand, Place};
 
 use crate::{
     encode,
@@ -20,9 +20,9 @@ pub struct Lowered {
 pub fn lower(call: &Call, choice: &Choice, context: &Context, arenas: &[u64]) -> Option<Lowered> {
     let (plan, geometry, signature) = (&choice.staged.plan, &choice.staged.geometry, &call.signature);
     let [sending, receiving] = &plan.phases[..] else { return None };
-    let is_short = plan.variant.protocol == Protocol::LL || sending.steps.len() + receiving.steps.len() == 0;
+    let is_short = plan.is_one_exchange() || sending.steps.len() + receiving.steps.len() == 0;
     let fits = (2..=PACKET_RANKS as usize).contains(&arenas.len()) && geometry.rounds() == 1;
-    if !is_short || !fits || choice.direct.is_some() || plan.splits || plan.carries_partials {
+    if !is_short || !fits || choice.direct.is_some() {
         return None;
     }
     let mut alignment = geometry.stride;
@@ -52,9 +52,7 @@ pub fn lower(call: &Call, choice: &Choice, context: &Context, arenas: &[u64]) ->
     let mut sends = args.sends.iter_mut();
     for step in &sending.steps {
         for destination in &step.destinations {
-            let is_send = !step.reduces && destination.place == Place::Slot;
-            *sends.next().filter(|_| is_send)? =
-                Hop { from: address(&step.sources[0]), to: address(destination) };
+            *sends.next()? = Hop { from: address(&step.sources[0]), to: address(destination) };
         }
     }
     let sums = matches!(&receiving.steps[..], [step] if step.reduces);

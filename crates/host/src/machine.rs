@@ -79,6 +79,7 @@ pub(crate) fn machine(ranks: usize, crowded: bool) -> Machine {
     Machine {
         ranks,
         routes: Route::ALL.to_vec(),
+        polls_peers: true,
         areas: areas(ranks).map(Some),
         least_channels: 1,
         most_channels: 1,

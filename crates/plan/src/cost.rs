@@ -1,6 +1,6 @@
 //! The cost model: how long a plan will take, from what its steps move and how often it waits.
 
-use crate::{Area, Geometry, Place, Plan, Protocol, Route, Shape, Variant};
+use crate::{Area, Geometry, Place, Plan, Route, Shape, Variant};
 
 /// What selection knows of the executor and the links. It must be the same on every rank.
 #[derive(Clone, Debug)]
@@ -9,6 +9,8 @@ pub struct Machine {
     pub ranks: usize,
     /// The routes that every link offers.
     pub routes: Vec<Route>,
+    /// Whether a rank may poll flags in a peer's memory, as pulling under LL or LL128 does.
+    pub polls_peers: bool,
     /// The staging of each protocol, or `None` where the links cannot carry it.
     pub areas: [Option<Area>; 3],
     /// The fewest channels that a call should use, if it is large enough to be cut that finely.
@@ -25,7 +27,7 @@ pub struct Machine {
 pub struct Costs {
     /// The start of a call.
     pub start: [f64; 3],
-    /// Added to the start unless the call is one round of LL in two phases.
+    /// Added to the start unless the call is one round of a plan that [is one exchange](Plan::is_one_exchange).
     pub long_start: f64,
     /// Added to the start of a direct plan, which first learns its peers' addresses.
     pub direct_start: f64,
@@ -117,7 +119,7 @@ impl Load {
         }));
 
         let (rounds, hops) = (geometry.rounds(), self.plan.phases.len() - 1);
-        let is_short = variant.protocol == Protocol::LL && rounds == 1 && hops == 1;
+        let is_short = rounds == 1 && self.plan.is_one_exchange();
         let start = costs.start[protocol]
             + if is_short { 0.0 } else { costs.long_start }
             + if variant.route.is_direct() { costs.direct_start } else { 0.0 };

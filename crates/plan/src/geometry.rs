@@ -5,6 +5,9 @@ use crate::{Plan, Shape};
 /// Parts, channels and slots begin on multiples of this, so that ranks never share a cache line.
 const LINE: u64 = 128;
 
+/// Executors may count a chunk's vectors in 32 bits.
+const LARGEST_CHUNK: u64 = 1 << 34;
+
 /// One channel's staging for one protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Area {
@@ -60,7 +63,8 @@ impl Geometry {
         };
         let span = stride.div_ceil(channels.into()).next_multiple_of(LINE).max(LINE);
         let channels = stride.div_ceil(span).max(1) as u32;
-        let mut geometry = Self { total, stride, span, chunk: span, plane: 0, slot: 0, channels };
+        let mut geometry =
+            Self { total, stride, span, chunk: span.min(LARGEST_CHUNK), plane: 0, slot: 0, channels };
         if plan.slots > 0 {
             let planes = if plan.carries_partials { widening } else { 1 };
             let room = area.bytes / plan.slots as u64 / planes / LINE * LINE;

@@ -140,6 +140,7 @@ impl Selector {
             let shape = Shape { collective, ranks: machine.ranks, root: 0 };
             Variant::all()
                 .filter(|v| machine.routes.contains(&v.route) && machine.areas[v.protocol as usize].is_some())
+                .filter(|v| machine.polls_peers || v.route != Route::Pull || v.protocol == Protocol::Simple)
                 .filter_map(|variant| Load::new(variant, shape, &machine.costs))
                 .collect()
         });

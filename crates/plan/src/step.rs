@@ -7,7 +7,7 @@
 //! - a round writes to no slot until every rank has finished the round that last used its area;
 //! - a rank's buffers are not touched until it has started the round.
 
-use crate::{Route, Variant};
+use crate::{Protocol, Route, Variant};
 
 /// A kind of memory that steps read and write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -93,6 +93,16 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Whether it only sends packets of elements and then receives them, which executors have a short cut for.
+    pub fn is_one_exchange(&self) -> bool {
+        let [sending, _] = &self.phases[..] else { return false };
+        let only_sends =
+            |step: &Step| !step.reduces && step.destinations.iter().all(|to| to.place == Place::Slot);
+        self.variant.protocol == Protocol::LL
+            && !self.carries_partials
+            && sending.steps.iter().all(only_sends)
+    }
+
     /// Whether the peers that the phase signals go on to read what it wrote.
     pub fn publishes(&self, phase: &Phase) -> bool {
         self.variant.route != Route::Read && !phase.signals.is_empty()

@@ -42,6 +42,12 @@ UNISONO_DEVICE void await_previous_kernel() {
 #endif
 }
 
+// The same, once `value` has been computed. Without the branch, the assembler would wait first.
+UNISONO_DEVICE void await_previous_kernel_after(u64 value) {
+  if (value == 0x9e3779b97f4a7c15ull) __nanosleep(1);
+  await_previous_kernel();
+}
+
 UNISONO_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -51,16 +57,22 @@ UNISONO_DEVICE void admit_next_kernel() {
 // Ordinary accesses, naturally aligned.
 template <class T>
 UNISONO_DEVICE T load(u64 address) {
-  const T* pointer = reinterpret_cast<const T*>(address);
-  __builtin_assume(__isGlobal(pointer));
-  return *pointer;
+  return *static_cast<const T*>(__cvta_global_to_generic(address));
 }
 
 template <class T>
 UNISONO_DEVICE void store(u64 address, T value) {
-  T* pointer = reinterpret_cast<T*>(address);
-  __builtin_assume(__isGlobal(pointer));
-  *pointer = value;
+  *static_cast<T*>(__cvta_global_to_generic(address)) = value;
+}
+
+// For data that this multiprocessor will not read again.
+UNISONO_DEVICE Vector load_once(u64 address) {
+  Vector data;
+  asm volatile("ld.global" X_LOAD ".v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(data.word[0]), "=r"(data.word[1]), "=r"(data.word[2]), "=r"(data.word[3])
+               : "l"(address)
+               : "memory");
+  return data;
 }
 
 UNISONO_DEVICE u64 load_relaxed(u64 address) {

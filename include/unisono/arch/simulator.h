@@ -143,6 +143,7 @@ UNISONO_DEVICE void pause() { simulator::poll(); }
 
 // Kernels never overlap here, but one that might have must not touch memory before it has waited.
 UNISONO_DEVICE void await_previous_kernel() { simulator::await_previous_kernel(); }
+inline void await_previous_kernel_after(u64) { await_previous_kernel(); }
 UNISONO_DEVICE void admit_next_kernel() {}
 
 template <class T>
@@ -191,6 +192,8 @@ UNISONO_ACCESS Vector load_packet(u64 address) { return detail::load_halves<__AT
 UNISONO_ACCESS Vector load_packet_acquire(u64 address) {
   return detail::load_halves<__ATOMIC_ACQUIRE>(address);
 }
+
+UNISONO_ACCESS Vector load_once(u64 address) { return load<Vector>(address); }
 
 // A locked update orders as a fence does, and ThreadSanitizer accepts it.
 UNISONO_ACCESS void fence() {
