@@ -63,7 +63,7 @@ UNISONO_DEVICE bool run_direct(const Context& context, const Direct& call) {
     if (is_ragged) {
       move_plain(move, sum, team);
     } else {
-      walk_any_width(AlignedWalk{0, u32(bytes / 16)}, move, sum, team);
+      walk_any_width(AlignedWalk<false>{0, u32(bytes / 16)}, move, sum, team);
     }
   }
   arch::sync_block();

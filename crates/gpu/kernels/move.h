@@ -8,6 +8,8 @@
 namespace unisono {
 
 constexpr u32 kRows = 8;
+constexpr u32 kCacheLine = 128;
+constexpr u32 kBytesWorthAligning = 8 << 10;
 constexpr u32 kLineLanes = 8;
 constexpr u32 kLineData = 16 * (kLineLanes - 1);
 
@@ -80,6 +82,7 @@ UNISONO_DEVICE u64 load_element(u64 address, u32 bytes) {
 // A way of walking a move says which positions there are, and how a row is loaded and stored at one.
 
 // Vectors that are aligned in every operand.
+template <bool kStreams>
 struct AlignedWalk {
   u64 start;
   u32 positions;
@@ -89,15 +92,22 @@ struct AlignedWalk {
                            Vector (&rows)[kRows]) const {
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) {
-      u32 at = position + row / kWidth * stride;
+      const u32 at = position + row / kWidth * stride;
+      const u64 address = sources[row % kWidth] + start + 16ull * at;
       if (row % kWidth < move.sources && at < positions) {
-        rows[row] = arch::load_once(sources[row % kWidth] + start + 16ull * at);
+        rows[row] = kStreams && (X_STREAM & 1 || (X_STREAM & 8 && kWidth == 1)) ? arch::load_streaming(address) : arch::load_once(address);
       }
     }
     return true;
   }
-  UNISONO_DEVICE void store(const Move&, u32, u64 address, u32 at, Vector data) const {
-    if (at < positions) arch::store<Vector>(address + start + 16ull * at, data);
+  UNISONO_DEVICE bool is_marked(const Move& move, u32 operand) const {
+    return kStreams && X_STREAM & 2 && move.operands && move.operands[operand].place != kSlot;
+  }
+  template <bool kMarked>
+  UNISONO_DEVICE void store(u64 address, u32 at, Vector data) const {
+    if (at >= positions) return;
+    address += start + 16ull * at;
+    kMarked ? arch::store_streaming(address, data) : arch::store<Vector>(address, data);
   }
 };
 
@@ -124,7 +134,9 @@ struct SkewedWalk {
     }
     return true;
   }
-  UNISONO_DEVICE void store(const Move&, u32, u64 address, u32 at, Vector data) const {
+  UNISONO_DEVICE bool is_marked(const Move&, u32) const { return false; }
+  template <bool>
+  UNISONO_DEVICE void store(u64 address, u32 at, Vector data) const {
     if (at >= positions) return;
     address += start + 16ull * at;
     address % 16 == 0 ? arch::store<Vector>(address, data) : store_skewed(address, data);
@@ -164,8 +176,10 @@ struct LineWalk {
       if (arch::wave_any(patience.has_run_out(context))) return false;
     }
   }
-  UNISONO_DEVICE void store(const Move& move, u32 operand, u64 address, u32 at, Vector data) const {
-    if (move.operands[operand].place == kSlot) {
+  UNISONO_DEVICE bool is_marked(const Move& move, u32 operand) const { return move.operands[operand].place == kSlot; }
+  template <bool kIsSlot>
+  UNISONO_DEVICE void store(u64 address, u32 at, Vector data) const {
+    if (kIsSlot) {
       arch::store_line(address + 16ull * at, is_flag(at) ? repeat(round) : data, at < positions);
     } else if (at < positions && !is_flag(at)) {
       arch::store<Vector>(address + data_offset(at), data);
@@ -182,6 +196,14 @@ template <u32 kWidth>
 UNISONO_DEVICE_OUTLINED Rows sum_outlined(Rows rows, u32 dtype, float scale) {
   sum_rows<kWidth>(rows.row, dtype, scale);
   return rows;
+}
+
+template <u32 kWidth, bool kMarked, class Walk>
+UNISONO_DEVICE void store_rows(const Walk& walk, u64 address, u32 position, u32 stride, const Vector (&rows)[kRows]) {
+  UNISONO_UNROLL
+  for (u32 row = 0; row < kRows; row += kWidth) {
+    walk.template store<kMarked>(address, position + row / kWidth * stride, rows[row]);
+  }
 }
 
 // Waves stay together, since lines need that.
@@ -209,11 +231,22 @@ UNISONO_DEVICE bool walk_move(const Walk& walk, const Move& move, const Summatio
     for (u32 operand = move.sources; operand < move.sources + move.destinations; operand++) {
       const u64 address = move.addresses[operand];
       if (kWidth == 1 && address == sources[0]) continue;
-      UNISONO_UNROLL
-      for (u32 row = 0; row < kRows; row += kWidth) {
-        walk.store(move, operand, address, wave_at + lane + row / kWidth * team.lanes, rows[row]);
+      if (walk.is_marked(move, operand)) {
+        store_rows<kWidth, true>(walk, address, wave_at + lane, team.lanes, rows);
+      } else {
+        store_rows<kWidth, false>(walk, address, wave_at + lane, team.lanes, rows);
       }
     }
+#if X_STREAM & 4
+    if (sizeof(Walk) == 16 && move.operands && lane % 8 == 0) {
+      UNISONO_UNROLL
+      for (u32 row = 0; row < kRows; row++) {
+        u32 at = wave_at + lane + row / kWidth * team.lanes;
+        if (row % kWidth < move.sources && at + 8 <= walk.positions && move.operands[row % kWidth].place == kSlot)
+          asm volatile("discard.global.L2 [%0], 128;" ::"l"(sources[row % kWidth] + 16ull * at) : "memory");
+      }
+    }
+#endif
   }
   return true;
 }
@@ -257,8 +290,6 @@ UNISONO_DEVICE bool is_skewed(const Move& move, u64 address, Team team) {
   return arch::wave_any(skewed);
 }
 
-
-
 // A move with no flags in it, at any alignment.
 UNISONO_DEVICE_OUTLINED void move_plain(Move move, Summation sum, Team team) {
   const u64 destination = move.addresses[move.sources];
@@ -266,13 +297,15 @@ UNISONO_DEVICE_OUTLINED void move_plain(Move move, Summation sum, Team team) {
   const bool skewed = is_skewed(move, destination, team);
   // Skewed loads reach into the vectors on either side, which must still be part of the move.
   const u64 margin = skewed ? 16 : 0;
-  u64 head = (0 - destination) % 16 + margin;
+  // A wave that stores whole cache lines spares the memory a read of their other parts.
+  const u32 grain = move.bytes < kBytesWorthAligning ? 16 : kCacheLine;
+  u64 head = ((0 - destination - margin) & (grain - 1)) + margin;
   const u64 positions = move.bytes > head + margin ? (move.bytes - head - margin) / 16 : 0;
   if (positions == 0) head = 0;
   if (skewed) {
     walk_any_width(SkewedWalk{head, u32(positions)}, move, sum, team);
   } else {
-    walk_any_width(AlignedWalk{head, u32(positions)}, move, sum, team);
+    walk_any_width(AlignedWalk<true>{head, u32(positions)}, move, sum, team);
   }
   if (16 * positions != move.bytes) move_edges(move, sum, team, head, head + 16 * positions);
 }

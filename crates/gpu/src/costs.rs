@@ -19,26 +19,41 @@ pub fn machine(placement: &Placement, arena: &Arena, links: &Links) -> Machine {
     };
     let slot_distance = if links.direct { 1.0 } else { distance };
     let meeting = if placement.sliced { 150.0 * f64::from(placement.crowd) } else { 0.0 };
+    // Fitted to `bench --plan all` on an H100, where a wait grows with the peers that it polls.
+    let wait = |alone: f64, each: f64| alone + each * ranks as f64 + meeting;
     let costs = Costs {
-        start: [1.6; 3],
-        long_start: 1.6,
+        start: [1.5, 4.5, 1.5],
+        long_start: 3.1,
         direct_start: 0.5,
-        hop: [1.2, 1.0, 1.9].map(|hop| hop + meeting),
-        unfenced_hop: 0.7,
-        operand: 0.01,
+        hop: [wait(2.5, 0.6), wait(3.2, 0.1), wait(2.2, 0.26)],
+        // Time-sliced ranks have no short cut.
+        short_hop: if placement.sliced { wait(5.6, 0.6) } else { 0.2 },
+        read_hop: wait(0.5, 0.1),
+        write_hop: wait(0.7, 0.27),
+        operand: 0.0,
         push_start: 0.0,
-        slot_load: [3.0, 1.2, 1.0].map(|weight| weight * slot_distance),
-        slot_store: [3.0, 1.2, 1.0].map(|weight| weight * distance),
-        peer_load: distance,
+        slot_load: [2.0, 2.0, 0.7].map(|weight| weight * slot_distance),
+        slot_store: [2.0, 2.5, 1.5].map(|weight| weight * distance),
+        // On one GPU, ranks that read the same bytes find them in its cache.
+        peer_load: if distance == 1.0 { 0.25 } else { distance },
         peer_store: distance * 0.9,
         channel_rate: 50e3,
-        rank_rate: 3e6 / f64::from(placement.crowd),
+        rank_rate: 4.4e6 / f64::from(placement.crowd),
         channel_traffic: [knob("X_LL", 8), 16, knob("X_TRAFFIC", 16)].map(|kib| f64::from(kib) * 1024.0),
     };
     let direct = (links.direct && !placement.sliced) || ranks == 1;
     Machine {
         ranks,
-        routes: if direct { Route::ALL.to_vec() } else { vec![Route::Push, Route::Pull] },
+        routes: if knob("X_ROUTE", 0) == 1 {
+            vec![Route::Push]
+        } else if knob("X_ROUTE", 0) == 2 {
+            vec![Route::Pull]
+        } else if direct {
+            Route::ALL.to_vec()
+        } else {
+            vec![Route::Push, Route::Pull]
+        },
+        fetched_bytes: 0..0,
         polls_peers: false,
         areas: arena.areas(links.whole_lines),
         least_channels: placement.least_channels,

@@ -8,6 +8,12 @@ use crate::{
     layout::{Direct, PACKET_RANKS, Told},
 };
 
+/// The size of the blocks that will run the call.
+pub struct Block {
+    pub threads: u32,
+    pub wave: u32,
+}
+
 /// `None` unless the plan is one phase of like steps that copy or sum, and then a wait. `views` has each
 /// rank's addresses for the input and the output, where those are not the call's own.
 pub fn lower(
@@ -16,8 +22,7 @@ pub fn lower(
     rank: usize,
     arenas: &[u64],
     views: Option<&[u64]>,
-    threads: u32,
-    wave: u32,
+    Block { threads, wave }: Block,
 ) -> Option<Direct> {
     let ([moving, parting], signature) = (&plan.phases[..], &call.signature) else { return None };
     let (first, teams) = (moving.steps.first()?, moving.steps.len().next_power_of_two() as u32);

@@ -11,11 +11,11 @@ use unisono_transport::{Error, ErrorKind, Result, Session};
 
 use crate::{
     arena::Arena,
-    costs,
+    costs, direct,
     driver::{Capture, Gpu, Launch, Stream},
     encode::Encoder,
     kernels::Kernels,
-    layout::{Context, INLINE_WORDS, UNREACHABLE, Work},
+    layout::{BY_ADDRESS, BY_VIEWS, Context, INLINE_WORDS, UNREACHABLE, Work},
     links::{Connector, Links},
     monitor::{Monitor, Signals, Watch},
     ordering::Ordering,
@@ -209,10 +209,10 @@ impl Executor {
         calls: &[Call],
         transfers: &[Transfer],
     ) -> Result<()> {
-        if let ([call], [], false) = (calls, transfers, self.placement.sliced)
-            && self.knobs[2] == 0
-            && self.launch_packets(stream, call)?
-        {
+        // The short cuts serve a single call.
+        let is_alone = calls.len() == 1 && transfers.is_empty() && !self.placement.sliced;
+        let threads = self.threads();
+        if is_alone && self.launch_packets(stream, &calls[0])? {
             return Ok(());
         }
         self.begin_work();
@@ -221,32 +221,19 @@ impl Executor {
                 self.launch_work(stream, capture, &[])?;
             }
             let choice = self.selector.choose(&call.signature).ok_or_else(|| unserved(call))?;
-            let reach = match &choice.direct {
-                Some(direct) if direct.plan.allows_in_place || !call.in_place => {
-                    if self.context.ranks == 1 {
-                        crate::layout::BY_ADDRESS
-                    } else {
-                        self.windows.reach(call, self.session.ranks())
-                    }
-                }
-                _ => UNREACHABLE,
+            let direct =
+                choice.direct.as_ref().filter(|direct| direct.plan.allows_in_place || !call.in_place);
+            let reach = match direct {
+                None => UNREACHABLE,
+                Some(_) if self.context.ranks == 1 => BY_ADDRESS,
+                Some(_) => self.windows.reach(call, self.session.ranks()),
             };
             self.encoder.add_call(call, choice, reach, &self.windows.views);
-            if let (Some(chosen), 1, [], true) =
-                (&choice.direct, calls.len(), transfers, reach != UNREACHABLE && self.knobs[2] == 0)
-            {
-                let views = (reach == crate::layout::BY_VIEWS).then_some(&self.windows.views[..]);
-                let (arenas, threads) =
-                    (&self.memory.links.arenas, self.placement.block_threads.min(self.knobs[1]));
-                self.encoder.direct = crate::direct::lower(
-                    call,
-                    chosen,
-                    self.session.rank(),
-                    arenas,
-                    views,
-                    threads,
-                    self.gpu.info().wave,
-                );
+            if let Some(chosen) = direct.filter(|_| is_alone && reach != UNREACHABLE) {
+                let views = (reach == BY_VIEWS).then_some(&self.windows.views[..]);
+                let block = direct::Block { threads, wave: self.gpu.info().wave };
+                self.encoder.direct =
+                    direct::lower(call, chosen, self.session.rank(), &self.memory.links.arenas, views, block);
             }
             if self.placement.sliced {
                 self.launch_work(stream, capture, &[])?;
@@ -266,7 +253,7 @@ impl Executor {
         let lanes = (geometry.span.min(geometry.stride).div_ceil(8) as u32).next_multiple_of(wave);
         let threads = (lanes + wave).min(self.placement.block_threads);
         let kernel = self.kernels.packets(self.session.ranks(), lowered.sums, lowered.whole);
-        let launch = Launch { blocks: geometry.channels, threads, overlap: self.knobs[0] == 1 };
+        let launch = Launch { blocks: geometry.channels, threads, overlap: true };
         // SAFETY: these are the kernel's arguments. The caller vouches for the buffers, and `drop` waits.
         unsafe { self.gpu.launch(kernel, stream, launch, &lowered.args) }.map(|()| true)
     }
@@ -326,8 +313,7 @@ impl Executor {
                 }
             }
         }
-        let shape =
-            Launch { blocks, threads: self.threads(), overlap: !self.placement.sliced && self.knobs[0] == 1 };
+        let shape = Launch { blocks, threads: self.threads(), overlap: !self.placement.sliced };
         let launch = |work: &mut Work, is_last: bool| {
             work.acknowledgements = if is_last { acknowledgements } else { 0 };
             // SAFETY: these are the kernel's arguments. The caller vouches for the buffers, and `drop` waits.

@@ -6,6 +6,8 @@ use unisono_numeric::{Op, Reduction};
 use unisono_plan::{Call, Policy, Selector, Signature, Transfer};
 use unisono_transport::{Error, ErrorKind, Result, Session};
 
+use crate::exchange::Exchanges;
+use crate::fetch::Fetcher;
 use crate::float_mode::DefaultFloatMode;
 use crate::rounds::Rounds;
 use crate::segment::Segment;
@@ -15,6 +17,8 @@ use crate::wait::Waiter;
 use crate::windows::Windows;
 use crate::{machine, mismatch, visits};
 
+const MOST_FETCHING_RANKS: usize = 64;
+
 /// Runs one rank's collectives and transfers on host memory.
 pub struct Executor {
     segment: Arc<Segment>,
@@ -22,6 +26,8 @@ pub struct Executor {
     selector: Selector,
     rounds: Rounds,
     workspace: Workspace,
+    exchanges: Exchanges,
+    fetcher: Option<Fetcher>,
     transfers: Transfers,
     windows: Windows,
     streaming_bytes: u64,
@@ -35,7 +41,11 @@ impl Executor {
         let segment = Arc::new(Segment::new(&session)?);
         watch_signatures(&session, &segment);
         let windows = Windows::new(&session);
-        let mut selector = Selector::new(machine::machine(ranks, crowded), policy, session.rank());
+        // The probe and the fetches both take a system call for each peer.
+        let wants_fetcher = !windows.are_in_use() && ranks <= MOST_FETCHING_RANKS;
+        let fetcher = if wants_fetcher { Fetcher::probe(&session)? } else { None };
+        let mut selector =
+            Selector::new(machine::machine(ranks, crowded, fetcher.is_some()), policy, session.rank());
         selector.set_peers_reachable(windows.are_in_use());
         Ok(Self {
             rounds: Rounds::new(Waiter::new(session, segment.clone(), crowded)),
@@ -43,6 +53,8 @@ impl Executor {
             segment,
             selector,
             workspace: Workspace::new(ranks),
+            exchanges: Exchanges::new(ranks),
+            fetcher,
             transfers: Transfers::default(),
             windows,
             streaming_bytes: machine::streaming_bytes(ranks),
@@ -65,7 +77,12 @@ impl Executor {
         }
         // SAFETY: the caller vouches for the buffers.
         unsafe {
-            calls.iter().try_for_each(|call| self.collective(call))?;
+            for call in calls {
+                match self.exchanges.knows(&call.signature) {
+                    true => self.exchanges.run(call, &mut self.rounds)?,
+                    false => self.collective(call)?,
+                }
+            }
             if !transfers.is_empty() {
                 self.transfers.run(&self.rounds.waiter, transfers, self.streaming_bytes)?;
             }
@@ -85,6 +102,7 @@ impl Executor {
     pub fn register(&mut self, address: u64, bytes: u64) -> Result<Option<u64>> {
         let window = self.windows.register(&self.rounds.waiter.session, address, bytes)?;
         self.selector.set_peers_reachable(self.windows.are_in_use());
+        self.exchanges.forget();
         Ok(window)
     }
 
@@ -101,13 +119,29 @@ impl Executor {
 
     unsafe fn collective(&mut self, call: &Call) -> Result<()> {
         let is_within_reach = self.is_within_reach(call);
-        let Self { segment, peers, selector, rounds, workspace, windows, streaming_bytes, .. } = self;
+        let Self {
+            segment,
+            peers,
+            selector,
+            rounds,
+            workspace,
+            exchanges,
+            fetcher,
+            windows,
+            streaming_bytes,
+            ..
+        } = self;
         let signature = &call.signature;
         let Some(choice) = selector.choose(signature) else {
             return Err(rounds.waiter.fail(unserved(signature)));
         };
-        let direct = (choice.direct.as_ref())
-            .filter(|direct| is_within_reach && (!call.in_place || direct.plan.allows_in_place));
+        if exchanges.learn(signature, choice, segment) {
+            // SAFETY: the caller vouches for the buffers.
+            return unsafe { exchanges.run(call, rounds) };
+        }
+        let direct = (choice.direct.as_ref()).filter(|direct| {
+            (is_within_reach || choice.fetches) && (!call.in_place || direct.plan.allows_in_place)
+        });
         let combines = signature.collective.reduces() && (segment.ranks > 1 || signature.op == Op::PreMulSum);
         let _mode = (combines && signature.dtype.is_float()).then(DefaultFloatMode::enter);
         let job = Job {
@@ -119,6 +153,7 @@ impl Executor {
                 ranks: segment.ranks as u32,
             }),
             streams: call.output_bytes >= *streaming_bytes,
+            fetcher: fetcher.as_ref().filter(|_| choice.fetches),
         };
         let (buffers, protocol) = ([call.input, call.output], choice.staged.plan.variant.protocol);
         workspace.buffers[segment.rank] = buffers;
@@ -127,7 +162,8 @@ impl Executor {
         rounds.begin_round(protocol)?;
 
         if let Some(chosen) = direct {
-            let outcome = gather_buffers(rounds, peers, windows, workspace).and_then(|all_offered| {
+            let mapped_by = (!choice.fetches).then_some(&*windows);
+            let outcome = gather_buffers(rounds, peers, mapped_by, workspace).and_then(|all_offered| {
                 if all_offered {
                     // SAFETY: every rank has offered its buffers for this very call.
                     unsafe { Round::new(&Job { chosen, ..job }, rounds, workspace, 0).run() }?;
@@ -156,13 +192,14 @@ impl Executor {
 fn gather_buffers(
     rounds: &mut Rounds,
     peers: &[usize],
-    windows: &Windows,
+    mapped_by: Option<&Windows>,
     workspace: &mut Workspace,
 ) -> Result<bool> {
     rounds.hear_all(peers, 0)?;
     for &peer in peers {
         let Some(buffers) = rounds.header(peer).buffers() else { return Ok(false) };
-        workspace.buffers[peer] = buffers.map(|address| windows.locate(peer, address));
+        workspace.buffers[peer] =
+            buffers.map(|address| mapped_by.map_or(address, |windows| windows.locate(peer, address)));
     }
     Ok(true)
 }

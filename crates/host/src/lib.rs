@@ -5,14 +5,15 @@
 //! that are used in turn, or straight between the callers' buffers where all are within reach. Sends and
 //! receives have a queue for each ordered pair of ranks.
 
+mod exchange;
 mod executor;
+mod fetch;
 mod float_mode;
 mod frames;
 mod header;
 mod machine;
 mod memory;
 mod mismatch;
-mod prefetch;
 mod queue;
 mod rounds;
 mod segment;

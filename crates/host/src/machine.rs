@@ -57,7 +57,7 @@ pub(crate) fn is_crowded(session: &Session) -> Result<bool> {
 
 /// A byte of a rank's own buffers, in its cache, weighs 1. The rest are weighed by the cost of moving their lines
 /// between cores, and of packing them.
-pub(crate) fn machine(ranks: usize, crowded: bool) -> Machine {
+pub(crate) fn machine(ranks: usize, crowded: bool, fetches: bool) -> Machine {
     // On shared cores a wait lasts until the scheduler has given the other ranks a turn.
     let turn = if crowded { ranks as f64 } else { 0.0 };
     let costs = Costs {
@@ -65,7 +65,9 @@ pub(crate) fn machine(ranks: usize, crowded: bool) -> Machine {
         long_start: 0.0,
         direct_start: 0.2 + turn,
         hop: [0.2 + turn, 0.1 + turn, 0.25 + turn],
-        unfenced_hop: 0.2 + turn,
+        short_hop: 0.2 + turn,
+        read_hop: 0.2 + turn,
+        write_hop: 0.25 + turn,
         push_start: 0.2 + turn,
         operand: 0.01,
         slot_load: [32.0, 7.0, 3.0],
@@ -79,6 +81,8 @@ pub(crate) fn machine(ranks: usize, crowded: bool) -> Machine {
     Machine {
         ranks,
         routes: Route::ALL.to_vec(),
+        // Under this, the system call costs more than a second copy. Over it, the kernel's copy fills the cache.
+        fetched_bytes: if fetches { 128 * KIB..4096 * KIB } else { 0..0 },
         polls_peers: true,
         areas: areas(ranks).map(Some),
         least_channels: 1,

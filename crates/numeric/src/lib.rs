@@ -7,11 +7,12 @@ mod loops;
 mod minifloat;
 mod names;
 mod op;
+pub mod prefetch;
 mod reference;
 
 pub use dtype::DType;
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
-pub use loops::{MAX_SOURCES, Reduction, Sink, Source, copy, reduce};
+pub use loops::{MAX_SOURCES, Reduction, Sink, Source, copy, copy_from_peer, reduce};
 pub use names::UnknownName;
 pub use op::Op;

@@ -1,5 +1,7 @@
 //! The cost model: how long a plan will take, from what its steps move and how often it waits.
 
+use std::ops::Range;
+
 use crate::{Area, Geometry, Place, Plan, Route, Shape, Variant};
 
 /// What selection knows of the executor and the links. It must be the same on every rank.
@@ -9,6 +11,9 @@ pub struct Machine {
     pub ranks: usize,
     /// The routes that every link offers.
     pub routes: Vec<Route>,
+    /// The sizes of part that a rank can *fetch*: have copied to it from any buffer of a peer, even one that it
+    /// cannot load from.
+    pub fetched_bytes: Range<u64>,
     /// Whether a rank may poll flags in a peer's memory, as pulling under LL or LL128 does.
     pub polls_peers: bool,
     /// The staging of each protocol, or `None` where the links cannot carry it.
@@ -27,14 +32,19 @@ pub struct Machine {
 pub struct Costs {
     /// The start of a call.
     pub start: [f64; 3],
-    /// Added to the start unless the call is one round of a plan that [is one exchange](Plan::is_one_exchange).
+    /// Added to the start of a staged call, unless it is *short*: one round of a plan that
+    /// [is one exchange](Plan::is_one_exchange).
     pub long_start: f64,
     /// Added to the start of a direct plan, which first learns its peers' addresses.
     pub direct_start: f64,
-    /// One wait between phases.
+    /// One wait between the phases of a staged plan.
     pub hop: [f64; 3],
-    /// A wait for peers that have only read, and so need no fence.
-    pub unfenced_hop: f64,
+    /// The only wait of a short call.
+    pub short_hop: f64,
+    /// The wait for peers that have read this rank's buffers, which needs no fence.
+    pub read_hop: f64,
+    /// The wait for peers that have written to this rank's buffers.
+    pub write_hop: f64,
     /// Added to each round of a plan that pushes, where a rank first waits for the slots' owners.
     pub push_start: f64,
     /// One source or destination in one round.
@@ -120,13 +130,15 @@ impl Load {
 
         let (rounds, hops) = (geometry.rounds(), self.plan.phases.len() - 1);
         let is_short = rounds == 1 && self.plan.is_one_exchange();
-        let start = costs.start[protocol]
-            + if is_short { 0.0 } else { costs.long_start }
-            + if variant.route.is_direct() { costs.direct_start } else { 0.0 };
-        let hop = if variant.route == Route::Read { costs.unfenced_hop } else { costs.hop[protocol] };
+        let (start, hop) = match variant.route {
+            Route::Read => (costs.direct_start, costs.read_hop),
+            Route::Write => (costs.direct_start, costs.write_hop),
+            _ if is_short => (0.0, costs.short_hop),
+            _ => (costs.long_start, costs.hop[protocol]),
+        };
         let greeting = if variant.route == Route::Push { costs.push_start } else { 0.0 };
         let round = greeting + hops as f64 * hop + self.operands as f64 * costs.operand;
         let rate = costs.rank_rate.min(costs.channel_rate * f64::from(geometry.channels));
-        (geometry, start + rounds as f64 * round + traffic / rate)
+        (geometry, costs.start[protocol] + start + rounds as f64 * round + traffic / rate)
     }
 }

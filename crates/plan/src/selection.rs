@@ -71,6 +71,8 @@ pub struct Choice {
     pub staged: Chosen,
     /// Works on peers' buffers in place.
     pub direct: Option<Chosen>,
+    /// Whether the direct plan [fetches](Machine::fetched_bytes), so that any buffers will do.
+    pub fetches: bool,
 }
 
 /// One rank's selection, with its caches.
@@ -150,21 +152,33 @@ impl Selector {
     fn select(&mut self, signature: &Signature) -> Option<Choice> {
         self.prepare(signature.collective);
         let may_be_direct = self.peers_reachable || self.machine.ranks == 1;
-        let first = self.best(signature, may_be_direct, signature.variant, None)?;
+        let may_fetch = !may_be_direct && self.may_fetch(signature);
+        let first = self.best(signature, may_be_direct, may_fetch, signature.variant, None)?;
         if !first.0.route.is_direct() {
             // What is best among all plans is also best among the staged ones.
-            return Some(Choice { staged: self.chosen(signature, first), direct: None });
+            return Some(Choice { staged: self.chosen(signature, first), direct: None, fetches: false });
         }
-        let staged = self.best(signature, false, None, Some(first.1.channels))?;
+        let staged = self.best(signature, false, false, None, Some(first.1.channels))?;
         // Cutting again can leave the last channels empty, but they still take part.
         let staged = (staged.0, Geometry { channels: first.1.channels, ..staged.1 });
-        Some(Choice { staged: self.chosen(signature, staged), direct: Some(self.chosen(signature, first)) })
+        let (staged, direct) = (self.chosen(signature, staged), Some(self.chosen(signature, first)));
+        Some(Choice { staged, direct, fetches: may_fetch && first.0.route == Route::Read })
+    }
+
+    /// A fetch only copies. Where a part has several readers, they are better served by one slot.
+    fn may_fetch(&self, signature: &Signature) -> bool {
+        let has_one_reader = match signature.collective {
+            Collective::AllToAll | Collective::Gather | Collective::Scatter => true,
+            collective => self.machine.ranks == 2 && !collective.reduces(),
+        };
+        has_one_reader && self.machine.fetched_bytes.contains(&signature.bytes())
     }
 
     fn best(
         &self,
         signature: &Signature,
         may_be_direct: bool,
+        may_fetch: bool,
         forced: Option<Variant>,
         channels: Option<u32>,
     ) -> Option<(Variant, Geometry)> {
@@ -178,8 +192,9 @@ impl Selector {
         let admitted = self.loads[&collective].iter().filter(|load| match forced {
             Some(forced) => load.variant() == forced,
             None => {
+                let route = load.variant().route;
                 self.keeps_bits(signature, load.variant())
-                    && (may_be_direct || !load.variant().route.is_direct())
+                    && (may_be_direct || !route.is_direct() || (may_fetch && route == Route::Read))
             }
         });
         let ranked = admitted.map(|load| {

@@ -68,11 +68,27 @@ UNISONO_DEVICE void store(u64 address, T value) {
 // For data that this multiprocessor will not read again.
 UNISONO_DEVICE Vector load_once(u64 address) {
   Vector data;
-  asm volatile("ld.global" X_LOAD ".v4.u32 {%0,%1,%2,%3}, [%4];"
+  asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
                : "=r"(data.word[0]), "=r"(data.word[1]), "=r"(data.word[2]), "=r"(data.word[3])
                : "l"(address)
                : "memory");
   return data;
+}
+
+// For data that should be the first to leave the caches.
+UNISONO_DEVICE Vector load_streaming(u64 address) {
+  Vector data;
+  asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(data.word[0]), "=r"(data.word[1]), "=r"(data.word[2]), "=r"(data.word[3])
+               : "l"(address)
+               : "memory");
+  return data;
+}
+
+UNISONO_DEVICE void store_streaming(u64 address, Vector data) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(address), "r"(data.word[0]),
+               "r"(data.word[1]), "r"(data.word[2]), "r"(data.word[3])
+               : "memory");
 }
 
 UNISONO_DEVICE u64 load_relaxed(u64 address) {

@@ -194,6 +194,8 @@ UNISONO_ACCESS Vector load_packet_acquire(u64 address) {
 }
 
 UNISONO_ACCESS Vector load_once(u64 address) { return load<Vector>(address); }
+UNISONO_ACCESS Vector load_streaming(u64 address) { return load<Vector>(address); }
+UNISONO_ACCESS void store_streaming(u64 address, Vector data) { store<Vector>(address, data); }
 
 // A locked update orders as a fence does, and ThreadSanitizer accepts it.
 UNISONO_ACCESS void fence() {

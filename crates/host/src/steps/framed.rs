@@ -1,12 +1,11 @@
 //! Steps under LL and LL128: slots are unpacked a piece at a time, and results are packed into slots.
 
-use unisono_numeric::{Reduction, Sink};
+use unisono_numeric::{Reduction, Sink, prefetch};
 use unisono_plan::{Operand, Phase, Place, Protocol, Step};
 use unisono_transport::Result;
 
 use super::Round;
 use crate::frames::{self, Frames, Lines};
-use crate::prefetch;
 
 /// How much of a framed step is unpacked at a time: whole frames and whole elements, in whole cache lines.
 const FRAMED_PIECE: usize = 32 * Lines::PAYLOAD;

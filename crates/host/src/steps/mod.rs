@@ -2,12 +2,12 @@
 
 mod framed;
 
-use unisono_numeric::{MAX_SOURCES, Op, Reduction, Sink, Source, copy, reduce};
+use unisono_numeric::{MAX_SOURCES, Op, Reduction, Sink, Source, copy, copy_from_peer, prefetch, reduce};
 use unisono_plan::{Chosen, Operand, Phase, Place, Protocol, Route, Step};
-use unisono_transport::Result;
+use unisono_transport::{Error, Result};
 
+use crate::fetch::Fetcher;
 use crate::frames::{Lines, Words};
-use crate::prefetch;
 use crate::rounds::Rounds;
 use crate::segment::Segment;
 use crate::visits::{self, Visit};
@@ -50,6 +50,8 @@ pub(crate) struct Job<'a> {
     pub reduction: Option<Reduction>,
     /// Whether stores to outputs bypass the cache.
     pub streams: bool,
+    /// How to read peers' buffers, if they are not mapped.
+    pub fetcher: Option<&'a Fetcher>,
 }
 
 /// A round that has been begun.
@@ -114,13 +116,37 @@ impl<'a> Round<'a> {
                 let length = self.length(step);
                 for start in (0..length).step_by(DIRECT_PIECE) {
                     visits::check(self.rounds)?;
+                    let bytes = DIRECT_PIECE.min(length - start);
                     // SAFETY: the owners of the buffers wait for the visit to end.
-                    unsafe { self.plain_piece(step, start, DIRECT_PIECE.min(length - start)) };
+                    unsafe {
+                        match self.job.fetcher.filter(|_| step.sources[0].rank != self.job.segment.rank) {
+                            Some(fetcher) => self.fetch_piece(fetcher, step, start, bytes)?,
+                            None => self.plain_piece(step, start, bytes),
+                        }
+                    }
                 }
             }
+            // An owner that has failed waits only so long, and may have changed what was read.
+            visits::check(self.rounds)?;
         }
         if !phase.signals.is_empty() {
             self.rounds.signal(number + 1);
+        }
+        Ok(())
+    }
+
+    unsafe fn fetch_piece(&self, fetcher: &Fetcher, step: &Step, start: usize, bytes: usize) -> Result<()> {
+        let (source, waiter) = (&step.sources[0], &self.rounds.waiter);
+        for destination in &step.destinations {
+            let [from, to] = [source, destination].map(|operand| self.address(operand).wrapping_add(start));
+            // SAFETY: a plan that reads has this rank's output as its only destination.
+            if let Err(cause) = unsafe { fetcher.read(source.rank, from, to, bytes) } {
+                let doing = format!("reading the buffer of {}", waiter.session.describe(source.rank));
+                let is_gone = cause.raw_os_error() == Some(libc::ESRCH);
+                // The watcher knows how a process ended.
+                let outcome = if is_gone { self.rounds.until(source.rank, || false) } else { Ok(()) };
+                return outcome.and_then(|()| Err(waiter.fail(Error::system(&doing, cause))));
+            }
         }
         Ok(())
     }
@@ -134,7 +160,14 @@ impl<'a> Round<'a> {
             // first fetch them from the peer that read them last.
             for operand in &step.destinations {
                 // SAFETY: a checked plan's operands are in bounds, ready, and the same memory or apart.
-                unsafe { copy(source, &[self.sink(operand, start)], bytes) };
+                unsafe {
+                    match (step.sources[0].place, operand.place) {
+                        (Place::Slot, Place::Output) => {
+                            copy_from_peer(source, &[self.sink(operand, start)], bytes)
+                        }
+                        _ => copy(source, &[self.sink(operand, start)], bytes),
+                    }
+                }
             }
             return;
         };

@@ -79,7 +79,6 @@ impl InstructionSet {
         unsafe {
             match (self, sinks) {
                 (_, [sink]) if sink.address.cast_const() == source => {}
-                (_, [sink]) if !sink.streaming => sink.address.copy_from_nonoverlapping(source, bytes),
                 #[cfg(target_arch = "x86_64")]
                 (Self::Avx512, _) => copy::<Avx512>(source, sinks, bytes),
                 #[cfg(target_arch = "x86_64")]

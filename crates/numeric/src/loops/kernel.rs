@@ -8,15 +8,19 @@ use std::ops::Range;
 
 use super::arithmetic::{Accumulator, Multiply, Operator};
 use super::codec::Codec;
+use super::schedule::CACHE_LINE;
 use super::vector::Vector;
 #[cfg(target_arch = "x86_64")]
 use super::x86;
 use super::{MAX_SOURCES, Reduction, Sink, Source};
-use crate::Op;
+use crate::{Op, prefetch};
 
 /// The registers in a whole block. Anything shorter moves in ragged blocks of one register.
 pub(super) const WHOLE: usize = 4;
 pub(super) const RAGGED: usize = 1;
+
+/// The processor's own prefetching stops at the end of each page, so long loops ask for lines this far ahead.
+const BYTES_AHEAD: usize = 2048;
 
 /// Reduces the elements in `range`, in blocks of `N` registers.
 ///
@@ -34,6 +38,15 @@ pub(super) unsafe fn reduce<V: Vector, C: Codec, O: Operator, const N: usize>(
     let full = V::BYTES / size_of::<C::Accumulator>();
     while range.start < range.end {
         let lanes = if N == WHOLE { full } else { full.min(range.len()) };
+        if N == WHOLE && range.len() * size_of::<C>() > BYTES_AHEAD {
+            for source in sources {
+                fetch_ahead(
+                    source.address,
+                    range.start * stride::<C>(source.partial),
+                    N * full * size_of::<C>(),
+                );
+            }
+        }
         // SAFETY: the block lies within the range, which the caller vouches for.
         unsafe { reduce_block::<V, C, O, N>(reduction, sources, sinks, range.start, lanes) };
         range.start += N * full;
@@ -53,6 +66,9 @@ pub(super) unsafe fn copy<V: Vector, const N: usize>(
 ) {
     while range.start < range.end {
         let bytes = if N == WHOLE { V::BYTES } else { V::BYTES.min(range.len()) };
+        if N == WHOLE && range.len() > BYTES_AHEAD {
+            fetch_ahead(source, range.start, N * bytes);
+        }
         // SAFETY: the block lies within the range, which the caller vouches for.
         let block = unsafe { read::<V, N>(source.add(range.start), bytes) };
         for sink in sinks.iter().filter(|sink| sink.address.cast_const() != source) {
@@ -60,6 +76,13 @@ pub(super) unsafe fn copy<V: Vector, const N: usize>(
             unsafe { write(block, sink, range.start, bytes) };
         }
         range.start += N * V::BYTES;
+    }
+}
+
+#[inline(always)]
+fn fetch_ahead(base: *const u8, offset: usize, bytes: usize) {
+    for line in 0..bytes.div_ceil(CACHE_LINE) {
+        prefetch::for_reading(base.wrapping_add(offset + BYTES_AHEAD + line * CACHE_LINE));
     }
 }
 
@@ -201,6 +224,12 @@ unsafe fn write<V: Vector, const N: usize>(block: [V; N], sink: &Sink, offset: u
         let address = sink.address.add(offset);
         if N != WHOLE {
             return block[0].store_ragged(address, bytes);
+        }
+        if sink.streaming && bytes == V::BYTES && address.addr().is_multiple_of(V::BYTES) {
+            for (index, vector) in block.iter().enumerate() {
+                vector.stream(address.add(index * bytes));
+            }
+            return;
         }
         #[cfg(target_arch = "x86_64")]
         if sink.streaming && address.addr().is_multiple_of(x86::STREAM_UNIT) {

@@ -79,6 +79,24 @@ pub unsafe fn reduce(reduction: Reduction, sources: &[Source], sinks: &[Sink], c
 #[inline]
 pub unsafe fn copy(source: *const u8, sinks: &[Sink], bytes: usize) {
     // SAFETY: the processor has the best instruction set, and the caller vouches for the memory.
+    unsafe {
+        match sinks {
+            [sink] if !sink.streaming && sink.address.cast_const() != source => {
+                sink.address.copy_from_nonoverlapping(source, bytes)
+            }
+            _ => InstructionSet::best().copy(source, sinks, bytes),
+        }
+    }
+}
+
+/// Like [`copy`], for bytes that another core has just written. Vectors fetch those faster than a block move does.
+///
+/// # Safety
+///
+/// As for [`copy`].
+#[inline]
+pub unsafe fn copy_from_peer(source: *const u8, sinks: &[Sink], bytes: usize) {
+    // SAFETY: the processor has the best instruction set, and the caller vouches for the memory.
     unsafe { InstructionSet::best().copy(source, sinks, bytes) }
 }
 

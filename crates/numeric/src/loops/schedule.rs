@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Sink;
 
-const CACHE_LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 
 /// Under this many blocks, a ragged head costs more than stores that straddle cache lines.
 const BLOCKS_WORTH_ALIGNING: usize = 8;

@@ -43,6 +43,18 @@ pub(super) trait Vector: Pod {
         unsafe { address.copy_from_nonoverlapping((&raw const self).cast(), bytes) }
     }
 
+    /// Writes the whole vector to an address that is aligned to it, past the cache where the processor can.
+    #[inline(always)]
+    unsafe fn stream(self, address: *mut u8) {
+        // SAFETY: the caller vouches for the address, and fences afterwards.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            super::x86::stream((&raw const self).cast(), address, Self::BYTES);
+            #[cfg(not(target_arch = "x86_64"))]
+            self.store(address, Self::BYTES);
+        }
+    }
+
     /// `load` for a size that is known only at run time, and is not zero.
     #[inline(always)]
     unsafe fn load_ragged(address: *const u8, bytes: usize) -> Self {

@@ -39,6 +39,12 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn stream(self, address: *mut u8) {
+        // SAFETY: AVX2 is present, and the caller vouches for the address.
+        unsafe { _mm256_stream_si256(address.cast(), self.0) }
+    }
+
+    #[inline(always)]
     fn pack_u16(self) -> Self {
         // SAFETY: this runs only within `reduce`, so AVX2 is present.
         unsafe {
@@ -109,6 +115,12 @@ impl Vector for Avx512 {
     unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], range: Range<usize>) {
         // SAFETY: the same contract.
         unsafe { kernel::copy::<Self, N>(source, sinks, range) }
+    }
+
+    #[inline(always)]
+    unsafe fn stream(self, address: *mut u8) {
+        // SAFETY: AVX-512 is present, and the caller vouches for the address.
+        unsafe { _mm512_stream_si512(address.cast(), self.0) }
     }
 
     #[inline(always)]

@@ -85,6 +85,6 @@ pub fn plan_of(communicator: &Communicator, call: &Call) -> Result<PlanName> {
     let direct = choice
         .direct
         .as_ref()
-        .filter(|direct| is_reachable && (direct.plan.allows_in_place || !call.in_place));
+        .filter(|direct| (is_reachable || choice.fetches) && (direct.plan.allows_in_place || !call.in_place));
     Ok(PlanName(direct.unwrap_or(&choice.staged).plan.variant))
 }

@@ -3,8 +3,9 @@
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use std::arch::asm;
 
-#[inline]
-pub(crate) fn for_reading(address: *const u8) {
+/// Asks for a copy of the line.
+#[inline(always)]
+pub fn for_reading(address: *const u8) {
     // SAFETY: a prefetch never faults, and changes no memory.
     unsafe {
         #[cfg(target_arch = "x86_64")]
@@ -14,8 +15,9 @@ pub(crate) fn for_reading(address: *const u8) {
     }
 }
 
-#[inline]
-pub(crate) fn for_writing(address: *const u8) {
+/// Asks for the line, and takes it from other cores.
+#[inline(always)]
+pub fn for_writing(address: *const u8) {
     // SAFETY: a prefetch never faults, and changes no memory. Processors that lack this one ignore it.
     unsafe {
         #[cfg(target_arch = "x86_64")]
