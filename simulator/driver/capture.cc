@@ -18,8 +18,12 @@ bool restricts_this_thread(const Capture& capture) {
 bool is_joined(const Graph& graph, const std::vector<size_t>& last_steps) {
   std::vector<bool> is_awaited(graph.steps.size());
   for (size_t step : last_steps) is_awaited[step] = true;
-  for (const Step& step : graph.steps) {
-    for (size_t earlier : step.after) is_awaited[earlier] = true;
+  for (size_t i = 0; i < graph.steps.size(); i++) {
+    if (graph.steps[i].is_added) {
+      is_awaited[i] = true;
+    } else {
+      for (size_t earlier : graph.steps[i].after) is_awaited[earlier] = true;
+    }
   }
   return std::ranges::count(is_awaited, false) == 0;
 }
@@ -137,11 +141,15 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus* statu
                                    CUgraph* graph, const CUgraphNode** dependencies,
                                    size_t* dependency_count) {
   return entry([&] {
-    require(!dependencies && !dependency_count, CUDA_ERROR_NOT_SUPPORTED, "graph nodes are not simulated");
     std::shared_ptr<Stream> stream = find_stream(handle);
     *status = capture_status(*stream);
     if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
     if (id) *id = stream->captured.capture->id;
     if (graph) *graph = stream->captured.capture->graph;
+    static thread_local std::vector<CUgraphNode> nodes;
+    nodes.clear();
+    for (size_t step : stream->captured.steps) nodes.push_back(node_of(step));
+    if (dependencies) *dependencies = nodes.data();
+    if (dependency_count) *dependency_count = nodes.size();
   });
 }

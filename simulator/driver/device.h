@@ -35,6 +35,9 @@ const std::vector<Device*>& visible_devices();
 Device& device_at(int ordinal);
 uint32_t wave_size();
 
+// Whether writes to memory that was imported from another card are lost, as SIMULATED_LOSSY_LINKS=1 asks.
+bool has_lossy_links();
+
 // Refuses the call if there is none, or if it has failed.
 Device& current_device();
 Device* current_device_if_any();

@@ -1,6 +1,8 @@
 // Replays graphs, and destroys user objects once nothing refers to them.
 #include "graph.h"
 
+#include <cudaTypedefs.h>
+
 #include "capture.h"
 #include "pool.h"
 
@@ -52,21 +54,43 @@ Frontier replay_step(const Step& step, Frontier after, const std::shared_ptr<Gra
 
 Frontier replay(const std::shared_ptr<Graph>& graph, const Frontier& start) {
   if (graph->steps.empty()) return start;
-  std::vector<Frontier> ends;
+  std::vector<Frontier> ends(graph->steps.size());
   std::vector<bool> is_followed(graph->steps.size());
-  for (const Step& step : graph->steps) {
-    Frontier after = step.after.empty() ? start : Frontier();
-    for (size_t earlier : step.after) {
-      merge(after, ends[earlier]);
-      is_followed[earlier] = true;
+  for (bool is_added : {false, true}) {
+    for (size_t i = 0; i < ends.size(); i++) {
+      const Step& step = graph->steps[i];
+      if (step.is_added != is_added) continue;
+      Frontier after = step.after.empty() ? start : Frontier();
+      for (size_t earlier : step.after) {
+        merge(after, ends[earlier]);
+        is_followed[earlier] = true;
+      }
+      ends[i] = replay_step(step, std::move(after), graph);
     }
-    ends.push_back(replay_step(step, std::move(after), graph));
   }
   Frontier end;
   for (size_t i = 0; i < ends.size(); i++) {
     if (!is_followed[i]) merge(end, ends[i]);
   }
   return end;
+}
+
+CUresult edit_edges(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to, size_t count, bool adds) {
+  return entry([&] {
+    std::vector<Step>& steps = graphs.at(graph)->steps;
+    for (size_t i = 0; i < count; i++) {
+      const size_t earlier = reinterpret_cast<size_t>(from[i]) - 1,
+                   later = reinterpret_cast<size_t>(to[i]) - 1;
+      require(earlier < steps.size() && later < steps.size(), CUDA_ERROR_INVALID_VALUE,
+              "the graph has no such node");
+      require(!steps[earlier].is_added && steps[later].is_added, CUDA_ERROR_NOT_SUPPORTED,
+              "only edges from a captured node to an added one are simulated");
+      const bool existed = std::erase(steps[later].after, earlier) > 0;
+      if (adds) steps[later].after.push_back(earlier);
+      require(existed != adds, CUDA_ERROR_INVALID_VALUE,
+              "the edge is added twice, or removed without being there");
+    }
+  });
 }
 
 void release_references(CUuserObject handle, unsigned count) {
@@ -80,6 +104,31 @@ void release_references(CUuserObject handle, unsigned count) {
 }  // namespace unisono::simulator
 
 using namespace unisono::simulator;
+
+CUresult cuGraphAddEventRecordNode(CUgraphNode* node, CUgraph graph, const CUgraphNode*, size_t count,
+                                   CUevent event) {
+  return entry([&] {
+    require(count == 0, CUDA_ERROR_NOT_SUPPORTED, "only nodes without dependencies are simulated");
+    std::vector<Step>& steps = graphs.at(graph)->steps;
+    steps.push_back({Step::kRecord, nullptr, own_event(event), {}, true});
+    *node = node_of(steps.size() - 1);
+  });
+}
+
+// CUDA 13's header declares only later versions of these calls, but its drivers keep the first.
+#undef cuGraphAddDependencies
+#undef cuGraphRemoveDependencies
+extern "C" std::remove_pointer_t<PFN_cuGraphAddDependencies_v10000> cuGraphAddDependencies;
+extern "C" std::remove_pointer_t<PFN_cuGraphRemoveDependencies_v10000> cuGraphRemoveDependencies;
+
+CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to, size_t count) {
+  return edit_edges(graph, from, to, count, true);
+}
+
+CUresult cuGraphRemoveDependencies(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to,
+                                   size_t count) {
+  return edit_edges(graph, from, to, count, false);
+}
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
   return entry([&] {

@@ -9,8 +9,11 @@ struct Step {
   enum Kind { kTask, kRecord, kWait } kind;
   std::shared_ptr<const Task> task;
   std::shared_ptr<Event> event;
-  std::vector<size_t> after = {};  // Earlier steps.
+  std::vector<size_t> after = {};  // Earlier steps, unless this one was added by hand.
+  bool is_added = false;           // Nothing may follow such a step, and a capture need not join it.
 };
+
+inline CUgraphNode node_of(size_t step) { return reinterpret_cast<CUgraphNode>(step + 1); }
 
 struct UserObject;
 

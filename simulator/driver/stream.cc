@@ -42,12 +42,6 @@ std::shared_ptr<Stream> stream_to_observe(CUstream handle) {
   return stream;
 }
 
-std::shared_ptr<Event> own_event(CUevent handle) {
-  std::shared_ptr<Event> event = events.at(handle);
-  require(event->device == &current_device(), CUDA_ERROR_INVALID_HANDLE, "the event is another device's");
-  return event;
-}
-
 void require_not_stale(const Event& event) {
   require(!event.captured.capture || !event.captured.capture->has_ended, CUDA_ERROR_INVALID_VALUE,
           "the event was last recorded in a capture that has ended");
@@ -105,6 +99,12 @@ std::shared_ptr<Stream> use_stream(CUstream handle) {
           CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "an earlier error invalidated the capture");
   order_against_legacy(*stream);
   return stream;
+}
+
+std::shared_ptr<Event> own_event(CUevent handle) {
+  std::shared_ptr<Event> event = events.at(handle);
+  require(event->device == &current_device(), CUDA_ERROR_INVALID_HANDLE, "the event is another device's");
+  return event;
 }
 
 std::vector<Stream*> all_streams() {

@@ -38,4 +38,7 @@ std::shared_ptr<Stream> use_stream(CUstream handle);
 
 std::vector<Stream*> all_streams();
 
+// Refuses an event of another device than the current one.
+std::shared_ptr<Event> own_event(CUevent handle);
+
 }  // namespace unisono::simulator

@@ -93,6 +93,9 @@ CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset, CUmemGeneric
     std::shared_ptr<Physical> physical = allocations.at(handle)->physical;
     require(offset == 0 && bytes == physical->bytes, CUDA_ERROR_NOT_SUPPORTED,
             "an allocation is mapped whole");
+    if (has_lossy_links() && physical->device != &current_device()) {
+      physical = allocate_physical(*physical->device, bytes);
+    }
     const auto* reservation = reservation_at(address);
     require(
         reservation && reservation == reservation_at(address + bytes - 1) && !overlaps_region(address, bytes),

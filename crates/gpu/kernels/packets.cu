@@ -104,7 +104,9 @@ UNISONO_DEVICE void run_packets(const Packets& args) {
   arch::await_previous_kernel_after(touched);
   arch::admit_next_kernel();
   const u64 round = arch::load<u64>(round_address(context, channel));
-  if (arch::thread_index() < lanes) {
+  if (has_failed(context)) {
+    // The input may be what a failed call has left, so no peer may get it.
+  } else if (arch::thread_index() < lanes) {
     exchange<kRanks, kSums, kWhole>(args, round, lanes);
   } else if (greets) {
     u64 heard[2];

@@ -16,6 +16,7 @@ UNISONO_DEVICE bool must_give_up(const Context& context) {
   if (has_failed(context)) return true;
   if (arch::load_relaxed(UNISONO_FIELD(context.status, Status, abort)) == 0) return false;
   arch::store_relaxed(UNISONO_FIELD(context.state, State, failed), 1);
+  arch::store_relaxed(UNISONO_FIELD(context.status, Status, gave_up), 1);
   return true;
 }
 
@@ -30,8 +31,14 @@ UNISONO_DEVICE void fail(const Context& context, u32 kind, u32 peer, const u64 (
   arch::store_release(UNISONO_FIELD(context.status, Status, failure), kind | u64(peer) << 32);
 }
 
-// Tells the watcher that `peer` is awaited. `mark` tells one wait from the next, and 0 ends it.
+UNISONO_DEVICE void report_progress(const Context& context, u32 peer) {
+  arch::store_relaxed(UNISONO_FIELD(context.status, Status, waits) + 8 * peer, 0);
+  arch::store_relaxed(UNISONO_FIELD(context.status, Status, progress) + 8 * peer, 1);
+}
+
+// Tells the watcher that `peer` is awaited, in the round or at the slot `mark`. A mark of 0 ends the wait.
 UNISONO_DEVICE void report_wait(const Context& context, u32 peer, u64 mark, const u64 (&call)[2]) {
+  if (mark == 0) return report_progress(context, peer);
   arch::store_relaxed(UNISONO_FIELD(context.status, Status, awaited_call), call[0]);
   arch::store_relaxed(UNISONO_FIELD(context.status, Status, awaited_call) + 8, call[1]);
   arch::store_relaxed(UNISONO_FIELD(context.status, Status, waits) + 8 * peer, mark);
@@ -62,7 +69,7 @@ UNISONO_DEVICE bool await_peer(const Context& context, u32 peer, u64 mark, const
     report_wait(context, peer, mark, call);
     reported = true;
   }
-  if (reported) arch::store_relaxed(UNISONO_FIELD(context.status, Status, waits) + 8 * peer, 0);
+  if (reported) report_progress(context, peer);
   return true;
 }
 

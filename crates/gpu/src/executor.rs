@@ -1,9 +1,6 @@
 //! One rank of a GPU communicator: turns groups of calls into launches.
 
-use std::{
-    path::PathBuf,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{path::PathBuf, sync::Arc};
 
 use bytemuck::Zeroable;
 use unisono_plan::{Call, Policy, Selector, Transfer};
@@ -38,6 +35,8 @@ pub struct Options {
     pub most_blocks: Option<u32>,
     /// Whether to stage through host memory even where GPUs can reach each other.
     pub host_staging: bool,
+    /// Whether to leave it to the program to order graphs' replays against other launches.
+    pub unordered_graphs: bool,
 }
 
 /// All the memory that kernels use, which a graph keeps alive after its communicator has gone.
@@ -45,22 +44,6 @@ pub struct Options {
 struct Memory {
     links: Arc<Links>,
     signals: Arc<Signals>,
-}
-
-/// A graph's references end on a thread that may not call the driver, so they are dropped later.
-struct HeldByGraph(Memory);
-
-static RELEASED_BY_GRAPHS: Mutex<Vec<Memory>> = Mutex::new(Vec::new());
-
-impl Drop for HeldByGraph {
-    fn drop(&mut self) {
-        RELEASED_BY_GRAPHS.lock().unwrap_or_else(PoisonError::into_inner).push(self.0.clone());
-    }
-}
-
-fn free_what_graphs_released() {
-    let released = std::mem::take(&mut *RELEASED_BY_GRAPHS.lock().unwrap_or_else(PoisonError::into_inner));
-    drop(released);
 }
 
 /// Queues one rank's collectives and transfers on a GPU.
@@ -86,7 +69,6 @@ pub struct Executor {
 impl Executor {
     /// Collective. Loads the kernels and connects to every peer.
     pub fn new(session: Arc<Session>, gpu: Gpu, policy: Policy, options: Options) -> Result<Self> {
-        free_what_graphs_released();
         let alarm = session.alarm().clone();
         Self::connect(session, gpu, policy, &options).inspect_err(|cause| alarm.raise(cause.clone()))
     }
@@ -94,10 +76,10 @@ impl Executor {
     fn connect(session: Arc<Session>, gpu: Gpu, policy: Policy, options: &Options) -> Result<Self> {
         let (rank, ranks) = (session.rank(), session.ranks());
         let placement = Placement::agree(&session, &gpu, options)?;
-        let kernels = Kernels::of(&gpu, options.cache.as_deref())?;
+        let (loader, cache) = (gpu.clone(), options.cache.clone());
+        let kernels = session.alarm().interrupt(move || Kernels::of(&loader, cache.as_deref()))?;
         let arena = Arena::new(ranks, &placement);
         let signals = Arc::new(Signals::new(&session, &gpu, placement.sliced)?);
-        let ordering = Ordering::new(&gpu)?;
         let residency = Residency::claim(&gpu, if ranks == 1 { 0 } else { placement.processes_here });
         let connector = Connector {
             session: &session,
@@ -135,6 +117,7 @@ impl Executor {
         };
         let (monitor, _watch) = Monitor::start(&session, &signals, advice);
         let (memory, encoder, queue) = (Memory { links, signals }, Encoder::default(), Queue::default());
+        let ordering = Ordering::new(&gpu, memory.clone(), !options.unordered_graphs)?;
         let knobs =
             [costs::knob("X_OVERLAP", 1), costs::knob("X_THREADS", 512), costs::knob("X_NOPACKETS", 0)];
         Ok(Self {
@@ -191,13 +174,10 @@ impl Executor {
         let streams = if streams.is_empty() { &default } else { streams };
         let _entered = self.gpu.enter()?;
         let capture = self.ordering.capture(streams)?;
-        let timeline = capture.as_ref().map(|capture| capture.id);
         let mut launch = || {
-            if let (true, Some(capture)) = (self.ordering.before(streams, timeline)?, &capture) {
-                self.gpu.keep_alive(capture, Box::new(HeldByGraph(self.memory.clone())))?;
-            }
+            self.ordering.before(streams, capture.as_ref())?;
             self.launch(streams[0], capture.as_ref(), calls, transfers)?;
-            self.ordering.after(streams, timeline)
+            self.ordering.after(streams, capture.as_ref())
         };
         launch().inspect_err(|cause| self.session.alarm().raise(cause.clone()))
     }
@@ -383,7 +363,7 @@ impl Executor {
         self.windows.withdraw(window);
     }
 
-    /// Waits for the work that was not captured.
+    /// Waits for the work that has been queued, replays included unless they are unordered.
     pub fn drain(&mut self) -> Result<()> {
         self.ordering.drain()?;
         self.monitor.check()
@@ -421,6 +401,5 @@ impl Drop for Executor {
     fn drop(&mut self) {
         // A failure has already been reported to whoever asked, and has ended the kernels' waits.
         let _ = self.drain();
-        free_what_graphs_released();
     }
 }

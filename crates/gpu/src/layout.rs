@@ -122,6 +122,8 @@ shared! {
     /// Pinned host memory through which the host and the kernels tell each other of trouble.
     struct Status {
         abort: u64,
+        /// Set by a kernel that the abort has cut short.
+        gave_up: u64,
         /// The kind, and the peer in the upper half.
         failure: u64,
         ours: [u64; 2],
@@ -129,6 +131,8 @@ shared! {
         awaited_call: [u64; 2],
         /// For each peer that a kernel has long been waiting for, a mark that is not 0.
         waits: [u64; MOST_RANKS as usize],
+        /// For each peer, set when such a wait ends and cleared by the watcher. Blocks differ in their marks.
+        progress: [u64; MOST_RANKS as usize],
     }
 
     /// What the other end of a pipe writes to this one.

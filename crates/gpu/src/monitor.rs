@@ -3,7 +3,7 @@
 use std::{
     mem::offset_of,
     sync::{
-        Arc, Mutex, PoisonError, Weak,
+        Arc, Mutex, Once, PoisonError, Weak,
         atomic::{AtomicU64, Ordering},
     },
     thread,
@@ -11,7 +11,7 @@ use std::{
 };
 
 use unisono_plan::Signature;
-use unisono_transport::{Alarm, Error, ErrorKind, Result, Session};
+use unisono_transport::{Alarm, Error, ErrorKind, Result, Session, warn};
 
 use crate::{
     driver::{Gpu, PinnedMemory},
@@ -46,28 +46,49 @@ impl Signals {
         [0, 1].map(|index| self.word(field, index).load(Ordering::Relaxed))
     }
 
-    fn failure(&self) -> Option<Error> {
-        let failure = self.word(offset_of!(Status, failure), 0).load(Ordering::Acquire);
-        let (kind, rank, peer) = (failure as u32, self.rank, (failure >> 32) as usize);
-        let (ours, theirs) = (self.pair(offset_of!(Status, ours)), self.pair(offset_of!(Status, theirs)));
-        let message = match kind {
-            0 => return None,
-            CALLS_DIFFER => format!(
-                "ranks disagree: rank {rank} called {}, but rank {peer} called {}; every rank must make the \
-                 same collective calls in the same order",
-                Signature::describe(ours),
-                Signature::describe(theirs)
-            ),
-            _ => format!(
-                "ranks disagree: rank {rank} receives {} bytes from rank {peer}, which sends {} bytes; a send \
-                 and its receive must have the same size",
-                ours[0], theirs[0]
-            ),
-        };
-        Some(Error::new(ErrorKind::InvalidUsage, message).blaming(peer))
+    /// What a kernel has found: a kind and a peer, or 0.
+    #[inline]
+    fn finding(&self) -> u64 {
+        self.word(offset_of!(Status, failure), 0).load(Ordering::Acquire)
     }
 
-    /// A number that stays the same while one wait for `peer` lasts, or 0.
+    #[cold]
+    fn disagreement(&self, session: &Session) -> Error {
+        let (kind, peer) = (self.finding() as u32, (self.finding() >> 32) as usize);
+        let (ours, theirs) = (self.pair(offset_of!(Status, ours)), self.pair(offset_of!(Status, theirs)));
+        if kind != CALLS_DIFFER {
+            let [sender, receiver] = [peer, self.rank].map(|rank| session.describe(rank));
+            let message = format!(
+                "{sender} sent {} bytes but {receiver} called receive for {} bytes; give a send and its receive the \
+                 same size",
+                theirs[0], ours[0]
+            );
+            return Error::new(ErrorKind::InvalidUsage, message).blaming(peer);
+        }
+        let mut sides = [(self.rank, ours), (peer, theirs)];
+        let (number, culprit) = session.arbitrate(sides);
+        sides.sort_by_key(|&(rank, _)| rank != culprit);
+        let [wrong, right] = sides
+            .map(|(rank, words)| format!("{} called {}", session.describe(rank), Signature::describe(words)));
+        let call = number
+            .map_or_else(|| "a collective call".to_owned(), |number| format!("collective call {number}"));
+        let message = format!(
+            "ranks disagree on {call}: {wrong} but {right}; make the same calls in the same order on all"
+        );
+        Error::new(ErrorKind::InvalidUsage, message).blaming(culprit)
+    }
+
+    fn has_dropped_work(&self) -> bool {
+        self.finding() != 0 || self.word(offset_of!(Status, gave_up), 0).load(Ordering::Relaxed) != 0
+    }
+
+    /// Whether a wait for `peer` has ended since this was last asked.
+    fn take_progress(&self, peer: usize) -> bool {
+        let word = self.word(offset_of!(Status, progress), peer);
+        word.swap(0, Ordering::Relaxed) != 0
+    }
+
+    /// 0 unless a kernel has long been waiting for `peer`.
     fn wait_mark(&self, peer: usize) -> u64 {
         self.word(offset_of!(Status, waits), peer).load(Ordering::Acquire)
     }
@@ -86,7 +107,8 @@ impl Signals {
             return;
         }
         let (signals, began) = (Arc::downgrade(self), Instant::now());
-        thread::spawn(move || {
+        // Without a thread, the watcher's ticks do the same more slowly.
+        let _ = thread::Builder::new().name("unisono-abort".into()).spawn(move || {
             // Graphs can be replayed for as long as they live, so this lasts as long as the flags do.
             while signals.upgrade().map(|signals| signals.flags.as_ref().map(Flags::release)).is_some() {
                 thread::sleep(Duration::from_micros(if began.elapsed().as_secs() < 2 { 50 } else { 2000 }));
@@ -111,6 +133,7 @@ impl Drop for Watch {
 #[derive(Clone)]
 pub struct Monitor {
     signals: Weak<Signals>,
+    session: Weak<Session>,
     alarm: Alarm,
 }
 
@@ -121,21 +144,34 @@ impl Monitor {
         signals: &Arc<Signals>,
         advice: &'static str,
     ) -> (Self, Watch) {
-        let monitor = Self { signals: Arc::downgrade(signals), alarm: session.alarm().clone() };
+        let monitor = Self {
+            signals: Arc::downgrade(signals),
+            session: Arc::downgrade(session),
+            alarm: session.alarm().clone(),
+        };
         let aborted = monitor.signals.clone();
         monitor.alarm.on_raise(Box::new(move || aborted.upgrade().iter().for_each(Signals::abort)));
 
         let (watched, waits) = (monitor.clone(), Mutex::new(vec![None; session.ranks()]));
         let watch = Watch(Arc::new(Mutex::new(Some((session.clone(), signals.clone())))));
         let lent = watch.0.clone();
+        let warned = Once::new();
         session.on_tick(Box::new(move || {
-            if let Some((session, signals)) = &*lent.lock().unwrap_or_else(PoisonError::into_inner)
-                && watched.check().is_ok()
-            {
+            let Some((session, signals)) = &*lent.lock().unwrap_or_else(PoisonError::into_inner) else {
+                return;
+            };
+            let Err(cause) = watched.check() else {
                 let mut waits = waits.lock().unwrap_or_else(PoisonError::into_inner);
                 let judged = (waits.iter_mut().enumerate())
                     .try_for_each(|(peer, wait)| judge(session, signals, peer, wait, advice));
-                judged.unwrap_or_else(|cause| watched.alarm.raise(cause));
+                return judged.unwrap_or_else(|cause| watched.alarm.raise(cause));
+            };
+            signals.flags.iter().for_each(Flags::release);
+            // A program that only replays graphs makes no call that could return the error.
+            if cause.kind() != ErrorKind::Aborted && signals.has_dropped_work() {
+                warned.call_once(|| {
+                    warn!("the GPU calls of rank {} end without results: {cause}", signals.rank)
+                });
             }
         }));
         (monitor, watch)
@@ -143,8 +179,10 @@ impl Monitor {
 
     /// The communicator's failure, counting one that a kernel has only just found.
     pub fn check(&self) -> Result<()> {
-        if let Some(cause) = self.signals.upgrade().and_then(|signals| signals.failure()) {
-            self.alarm.raise(cause);
+        if let Some(signals) = self.signals.upgrade().filter(|signals| signals.finding() != 0)
+            && let Some(session) = self.session.upgrade().filter(|_| !self.alarm.is_raised())
+        {
+            self.alarm.raise(signals.disagreement(&session));
         }
         self.alarm.check()
     }
@@ -153,7 +191,6 @@ impl Monitor {
 /// A wait that the watcher has seen at earlier ticks.
 #[derive(Clone)]
 struct Wait {
-    mark: u64,
     since: Instant,
     warned: bool,
     peer_had_left: bool,
@@ -173,14 +210,13 @@ fn judge(
         *wait = None;
         return Ok(());
     }
-    let fresh = Wait { mark, since: Instant::now(), warned: false, peer_had_left: false };
-    let current = wait.take().filter(|wait| wait.mark == mark).unwrap_or(fresh);
-    let wait = wait.insert(current);
+    let fresh = Wait { since: Instant::now(), warned: false, peer_had_left: false };
+    let wait = if signals.take_progress(peer) { wait.insert(fresh) } else { wait.get_or_insert(fresh) };
     let call = signals.awaited_call();
     // What a peer sent before it left may take a moment to be seen, hence the second look.
     if wait.peer_had_left && wait.since.elapsed() > Duration::from_secs(1) {
         let message = format!(
-            "{} has left, while rank {} waits for it in {call}",
+            "{} destroyed its communicator while rank {} needed it for {call}; make the same calls on every rank",
             session.describe(peer),
             signals.rank
         );

@@ -1,27 +1,62 @@
-//! Keeps a communicator's launches in order, whichever streams they are on.
+//! Keeps a communicator's launches in order, whichever streams and graphs they are in.
+//!
+//! One event marks the last launch that was queued. A graph waits for it before its first launch and records it
+//! after its last, so each replay takes its place among the eager launches and the replays of other graphs.
+
+use std::{sync::Arc, thread};
 
 use unisono_transport::{Error, ErrorKind, Result};
 
-use crate::driver::{Capture, Event, Gpu, Stream};
+use crate::driver::{Capture, Event, Gpu, RecordNode, Stream};
 
-/// The last launch of one timeline: eager work, or one capture.
-struct Latest {
-    event: Event,
-    /// The capture's id, if any, and the stream.
-    place: Option<(Option<u64>, Stream)>,
+/// What a graph keeps alive, also after its communicator has gone.
+struct Shared {
+    last_launch: Event,
+    _memory: Box<dyn Send + Sync>,
+}
+
+struct HeldByGraph(Option<Arc<Shared>>);
+
+impl Drop for HeldByGraph {
+    fn drop(&mut self) {
+        // A graph's references end on a thread that may not call the driver.
+        if let Some(last) = self.0.take().and_then(Arc::into_inner) {
+            let _ = thread::Builder::new().name("unisono-free".into()).spawn(|| drop(last));
+        }
+    }
+}
+
+/// The latest capture.
+struct Captured {
+    id: u64,
+    /// Of its last launch.
+    stream: Stream,
+    end: Option<RecordNode>,
 }
 
 pub struct Ordering {
     gpu: Gpu,
-    eager: Latest,
-    captured: Latest,
+    shared: Arc<Shared>,
+    /// Whether replays are ordered. If not, the program must order them itself.
+    mixes_graphs: bool,
+    eager_stream: Option<Stream>,
+    captured: Option<Captured>,
+    last_captured: Event,
     joining: Event,
 }
 
 impl Ordering {
-    pub fn new(gpu: &Gpu) -> Result<Self> {
-        let latest = || Ok(Latest { event: Event::new(gpu)?, place: None });
-        Ok(Self { gpu: gpu.clone(), eager: latest()?, captured: latest()?, joining: Event::new(gpu)? })
+    /// `memory` is all that the kernels use.
+    pub fn new(gpu: &Gpu, memory: impl Send + Sync + 'static, mixes_graphs: bool) -> Result<Self> {
+        Ok(Self {
+            gpu: gpu.clone(),
+            shared: Arc::new(Shared { last_launch: Event::new(gpu)?, _memory: Box::new(memory) }),
+            mixes_graphs,
+            eager_stream: None,
+            captured: None,
+            last_captured: Event::new(gpu)?,
+            joining: Event::new(gpu)?,
+        })
     }
 
     /// The capture that all the streams are in, if any.
@@ -36,39 +71,57 @@ impl Ordering {
         Ok(capture)
     }
 
-    fn latest(&mut self, capture: Option<u64>) -> &mut Latest {
-        if capture.is_some() { &mut self.captured } else { &mut self.eager }
-    }
-
-    /// Makes the first stream wait for the others, and for the previous launch. Says whether this is the
-    /// first launch of its timeline.
-    pub fn before(&mut self, streams: &[Stream], capture: Option<u64>) -> Result<bool> {
-        for &stream in streams.iter().filter(|&&stream| stream != streams[0]) {
+    /// Makes the first stream wait for the others, and for the previous launch.
+    pub fn before(&mut self, streams: &[Stream], capture: Option<&Capture>) -> Result<()> {
+        let first = streams[0];
+        for stream in others(streams) {
             self.joining.record(stream)?;
-            self.joining.hold(streams[0])?;
+            self.joining.hold(first)?;
         }
-        let latest = self.latest(capture);
-        let Some((_, stream)) = latest.place.filter(|&(timeline, _)| timeline == capture) else {
-            return Ok(true);
-        };
-        if stream != streams[0] || stream.is_per_thread() {
-            latest.event.hold(streams[0])?;
+        let is_elsewhere = |previous: Stream| previous != first || previous.is_per_thread();
+        match (capture, &self.captured) {
+            (None, _) => {
+                // A graph lets go only after its replays have run.
+                let may_follow_replay = self.mixes_graphs && Arc::strong_count(&self.shared) > 1;
+                if may_follow_replay || self.eager_stream.is_some_and(is_elsewhere) {
+                    self.shared.last_launch.hold(first)?;
+                }
+            }
+            (Some(capture), Some(captured)) if captured.id == capture.id => {
+                if is_elsewhere(captured.stream) {
+                    self.last_captured.hold(first)?;
+                }
+            }
+            (Some(capture), _) => {
+                self.gpu.keep_alive(capture, Box::new(HeldByGraph(Some(self.shared.clone()))))?;
+                if self.mixes_graphs {
+                    self.shared.last_launch.hold_external(first)?;
+                }
+            }
         }
-        Ok(false)
+        Ok(())
     }
 
-    /// Makes the other streams wait for what was launched on the first.
-    pub fn after(&mut self, streams: &[Stream], capture: Option<u64>) -> Result<()> {
-        let latest = self.latest(capture);
-        latest.event.record(streams[0])?;
-        latest.place = Some((capture, streams[0]));
-        streams
-            .iter()
-            .filter(|&&stream| stream != streams[0])
-            .try_for_each(|&stream| latest.event.hold(stream))
+    /// Makes the other streams, and the next launch, wait for what was launched on the first.
+    pub fn after(&mut self, streams: &[Stream], capture: Option<&Capture>) -> Result<()> {
+        let (stream, mut event) = (streams[0], &self.shared.last_launch);
+        if let Some(capture) = capture {
+            let earlier = self.captured.take().filter(|captured| captured.id == capture.id);
+            let moved = || event.record_beside(capture, stream, earlier.and_then(|captured| captured.end));
+            let end = self.mixes_graphs.then(moved).transpose()?;
+            (self.captured, event) = (Some(Captured { id: capture.id, stream, end }), &self.last_captured);
+        } else {
+            self.eager_stream = Some(stream);
+        }
+        event.record(stream)?;
+        others(streams).try_for_each(|other| event.hold(other))
     }
 
     pub fn drain(&self) -> Result<()> {
-        self.eager.event.synchronize()
+        self.shared.last_launch.synchronize()
     }
+}
+
+fn others(streams: &[Stream]) -> impl Iterator<Item = Stream> {
+    streams.iter().copied().filter(|&stream| stream != streams[0])
 }

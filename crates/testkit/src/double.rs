@@ -42,6 +42,7 @@ const SANITIZER_OPTIONS: &str = "halt_on_error=1 exitcode=66 ignore_interceptors
 pub struct Double {
     devices: usize,
     mps: bool,
+    lossy_links: bool,
     kernels: Kernels,
 }
 
@@ -65,6 +66,7 @@ impl Default for Double {
         Self {
             devices: 4,
             mps: false,
+            lossy_links: false,
             kernels: Kernels { wave: 32, sanitized: false, plant: Default::default() },
         }
     }
@@ -84,6 +86,11 @@ impl Double {
     /// Sets whether the cards say that they are under the Multi-Process Service.
     pub fn mps(self, mps: bool) -> Self {
         Self { mps, ..self }
+    }
+
+    /// Sets whether what a card writes to memory imported from another is lost, though peer access is advertised.
+    pub fn lossy_links(self, lossy_links: bool) -> Self {
+        Self { lossy_links, ..self }
     }
 
     /// Sets the lanes in a wave: 32 or 64.
@@ -120,6 +127,7 @@ impl Double {
             .env("XDG_CACHE_HOME", built().join("cache"))
             .env("SIMULATED_GPUS", self.devices.to_string())
             .env("SIMULATED_MPS", u8::from(self.mps).to_string())
+            .env("SIMULATED_LOSSY_LINKS", u8::from(self.lossy_links).to_string())
             .env("SIMULATED_WAVE", self.kernels.wave.to_string())
             .env("SIMULATED_PLANT_FILE", &self.kernels.plant.file)
             .env("SIMULATED_PLANT_FROM", &self.kernels.plant.from)

@@ -1,10 +1,12 @@
 //! One rank's failure cell, which every wait watches.
 
-use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::{fmt, thread};
 
-use crate::{Error, Result, lock};
+use crate::patience::GLANCE;
+use crate::{Error, ErrorKind, Result, lock};
 
 pub(crate) type Hook = Box<dyn Fn() + Send + Sync>;
 
@@ -19,6 +21,9 @@ struct Cell {
     cause: OnceLock<Error>,
     /// Empty once the alarm is raised.
     hooks: Mutex<Vec<Hook>>,
+    followers: Mutex<Vec<Weak<Cell>>>,
+    /// Adds to a cause before it is recorded.
+    annotate: OnceLock<Box<dyn Fn(Error) -> Error + Send + Sync>>,
 }
 
 impl Alarm {
@@ -29,15 +34,30 @@ impl Alarm {
 
     /// Records `cause` and runs the hooks on this thread, unless the alarm is already raised.
     pub fn raise(&self, cause: Error) {
+        let cause = match self.0.annotate.get() {
+            Some(annotate) if !self.is_raised() => annotate(cause),
+            _ => cause,
+        };
         let hooks = {
             let mut hooks = lock(&self.0.hooks);
-            if self.0.cause.set(cause).is_err() {
+            if self.0.cause.set(cause.clone()).is_err() {
                 return;
             }
             self.0.raised.store(true, Ordering::SeqCst);
             std::mem::take(&mut *hooks)
         };
         hooks.iter().for_each(|hook| hook());
+        let followers = std::mem::take(&mut *lock(&self.0.followers));
+        followers.iter().filter_map(Weak::upgrade).for_each(|cell| Self(cell).raise(cause.clone()));
+    }
+
+    /// Makes `leader` raise this alarm, but not the other way round. A leader may outlive any number of followers.
+    pub fn follow(&self, leader: &Self) {
+        let mut followers = lock(&leader.0.followers);
+        followers.retain(|follower| follower.strong_count() > 0);
+        followers.push(Arc::downgrade(&self.0));
+        drop(followers);
+        leader.check().unwrap_or_else(|cause| self.raise(cause));
     }
 
     /// Whether the alarm is raised; cheap enough for a spin loop.
@@ -63,6 +83,30 @@ impl Alarm {
         }
     }
 
+    /// Runs slow `work` that cannot watch the alarm. If that is raised first, the work is left to finish alone.
+    pub fn interrupt<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (sender, outcome) = mpsc::sync_channel(1);
+        let thread =
+            thread::Builder::new().name("unisono-helper".into()).spawn(move || _ = sender.send(work()));
+        thread.map_err(|cause| Error::system("starting a thread", cause))?;
+        loop {
+            match outcome.recv_timeout(GLANCE) {
+                Ok(outcome) => return outcome,
+                Err(RecvTimeoutError::Timeout) => self.check()?,
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(Error::new(ErrorKind::Internal, "a thread panicked; please report this bug"));
+                }
+            }
+        }
+    }
+
+    pub(crate) fn annotate_with(&self, annotate: impl Fn(Error) -> Error + Send + Sync + 'static) {
+        let _ = self.0.annotate.set(Box::new(annotate));
+    }
+
     /// Like [`on_raise`](Self::on_raise), for a hook that needs the cause.
     pub fn on_cause(&self, hook: impl Fn(Error) + Send + Sync + 'static) {
         // A strong reference would keep an alarm that is never raised alive for ever.
@@ -83,7 +127,6 @@ mod tests {
     use std::sync::atomic::AtomicUsize;
 
     use super::*;
-    use crate::ErrorKind;
 
     #[test]
     fn the_first_cause_wins_and_each_hook_runs_once() {
@@ -100,5 +143,31 @@ mod tests {
         alarm.on_raise(counter());
         assert_eq!(alarm.check().unwrap_err().to_string(), "first");
         assert_eq!(runs.load(Ordering::Relaxed), 2);
+    }
+
+    #[test]
+    fn an_alarm_ends_the_wait_for_slow_work() {
+        let (alarm, (_never_sent, signal)) = (Alarm::new(), mpsc::channel::<()>());
+        assert_eq!(alarm.interrupt(|| Ok(7)).unwrap(), 7);
+        let raiser = alarm.clone();
+        let outcome = alarm.interrupt(move || {
+            raiser.raise(Error::new(ErrorKind::Aborted, "meanwhile"));
+            Ok(signal.recv())
+        });
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Aborted);
+    }
+
+    #[test]
+    fn a_leader_raises_its_followers_and_forgets_those_that_have_gone() {
+        let [leader, early, late, failing] = [(); 4].map(|()| Alarm::new());
+        (0..100).for_each(|_| Alarm::new().follow(&leader));
+        [&early, &failing].iter().for_each(|alarm| alarm.follow(&leader));
+        assert_eq!(lock(&leader.0.followers).len(), 2);
+        failing.raise(Error::new(ErrorKind::Remote, "its own"));
+        assert!(!leader.is_raised() && !early.is_raised());
+        leader.raise(Error::new(ErrorKind::Aborted, "the leader's"));
+        late.follow(&leader);
+        let causes = [early, late, failing].map(|alarm| alarm.check().unwrap_err().to_string());
+        assert_eq!(causes, ["the leader's", "the leader's", "its own"]);
     }
 }

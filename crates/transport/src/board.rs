@@ -11,7 +11,9 @@ use rustix::net::{AddressFamily, SocketType, socketpair};
 use rustix::thread::futex;
 
 use crate::descriptors::SOCKET_FLAGS;
+use crate::history::History;
 use crate::seat::Seat;
+use crate::stalls::Bulletin;
 use crate::text::Text;
 use crate::{Error, ErrorKind, MAX_RANKS, Result, SharedMemory, lock, process};
 
@@ -54,6 +56,8 @@ pub(crate) struct Layout {
     pub seats: [Seat; MAX_RANKS],
     /// By the round's parity, since a rank can be one round ahead of a reader and no more.
     pub chunks: [[Text<CHUNK_BYTES>; MAX_RANKS]; 2],
+    pub histories: [History; MAX_RANKS],
+    pub bulletins: [Bulletin; MAX_RANKS],
 }
 
 #[repr(C)]
@@ -80,6 +84,8 @@ impl Board {
             .map_err(|cause| Error::system("creating a socket pair", cause))?;
         let board = Arc::new(Self { memory: SharedMemory::create(BOARD_BYTES)?, relay: [near, far] });
         board.key.store(u64::from_ne_bytes(process::random()?), Relaxed);
+        // Every join then takes the bell through its wrap-around.
+        board.bell.store(u32::MAX, Relaxed);
         let mut boards = lock(&process::current().boards);
         boards.retain(|known| known.strong_count() > 0);
         boards.push(Arc::downgrade(&board));
@@ -121,6 +127,11 @@ impl Deref for Board {
 }
 
 impl Layout {
+    /// The same on all ranks, new at each join, and no secret.
+    pub fn key(&self) -> u64 {
+        self.key.load(Relaxed)
+    }
+
     /// Wakes every sleeping rank.
     pub fn ring(&self) {
         self.bell.fetch_add(1, Release);
@@ -145,9 +156,9 @@ impl Layout {
         let Some(report) = self.reports.get(index as usize) else { return };
         let (kind, blamed, message) = match (cause.kind(), cause.rank()) {
             (ErrorKind::InvalidUsage | ErrorKind::Timeout, _) | (ErrorKind::Remote, Some(_)) => {
-                (cause.kind(), cause.rank(), cause.to_string())
+                (cause.kind(), cause.rank(), cause.message().to_owned())
             }
-            _ => (ErrorKind::Remote, Some(rank), format!("{who} failed: {cause}")),
+            _ => (ErrorKind::Remote, Some(rank), format!("{who} failed: {}", cause.message())),
         };
         report.kind.store(SPREAD_KINDS.iter().position(|&known| known == kind).unwrap_or(0) as u32, Relaxed);
         report.blamed.store(blamed.map_or(NOBODY, |rank| rank as u64), Relaxed);

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::board::CHUNK_BYTES;
-use crate::patience::{self, SlowWait};
+use crate::patience;
 use crate::{Error, ErrorKind, Result, Session};
 
 impl Session {
@@ -110,16 +110,11 @@ impl Call<'_> {
             );
             return Err(Error::new(ErrorKind::Remote, message).blaming(gone));
         }
-        let Some(&first) = missing.first() else { return Ok(()) };
+        let stopped = missing.iter().find(|&&rank| board.bulletins[rank].silence().is_some());
+        let Some(&first) = stopped.or(missing.first()) else { return Ok(()) };
         let whom = || patience::list(&missing, |rank| session.describe(rank));
-        SlowWait {
-            rank: session.rank(),
-            what: &self.name,
-            waited: began.elapsed(),
-            timeout: session.timeout(),
-        }
-        .judge(whom, || board.warned.fetch_max(round + 1, Relaxed) <= round)
-        .map_err(|error| error.blaming(first))
+        let first_to_warn = || board.warned.fetch_max(round + 1, Relaxed) <= round;
+        session.judge_wait(first, whom, &self.name, began.elapsed(), first_to_warn)
     }
 
     /// Moves one chunk from each rank per round, until a round in which no chunk is full.

@@ -31,6 +31,8 @@ pub(crate) struct Door {
     listener: OwnedFd,
     /// Oldest first, each with the challenge that it has yet to answer.
     visitors: Vec<(OwnedFd, Option<Challenge>)>,
+    /// Given up when descriptors run out, so that the hub can still serve one visitor at a time.
+    reserve: Option<OwnedFd>,
 }
 
 impl Door {
@@ -38,10 +40,14 @@ impl Door {
     pub fn open(id: UniqueId) -> Result<Option<Self>> {
         let listener = socket()?;
         match net::bind(&listener, &address(&id)?).and_then(|()| net::listen(&listener, 1024)) {
-            Ok(()) => Ok(Some(Self { id, listener, visitors: Vec::new() })),
+            Ok(()) => Ok(Some(Self { id, listener, visitors: Vec::new(), reserve: None })),
             Err(Errno::ADDRINUSE) => Ok(None),
             Err(cause) => Err(Error::system("listening for the other ranks", cause)),
         }
+    }
+
+    pub fn reserve_a_descriptor(&mut self) -> Result<()> {
+        socket().map(|socket| self.reserve = Some(socket))
     }
 
     /// Waits up to `patience` for something to happen, and deals with all that has.
@@ -67,8 +73,12 @@ impl Door {
             let socket = match net::accept_with(&self.listener, SOCKET_FLAGS) {
                 Ok(socket) => socket,
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => break,
+                Err(Errno::MFILE | Errno::NFILE) if self.reserve.take().is_some() => continue,
                 Err(Errno::MFILE | Errno::NFILE) if !self.visitors.is_empty() => {
-                    self.visitors.remove(0);
+                    // A rank soon speaks and leaves of its own accord.
+                    if !readable(self.visitors.iter().map(|(socket, _)| socket), GLANCE)?.contains(&true) {
+                        self.visitors.remove(0);
+                    }
                     break;
                 }
                 Err(cause) => return Err(Error::system("accepting another rank", cause)),

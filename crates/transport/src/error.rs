@@ -32,7 +32,7 @@ pub enum ErrorKind {
 
 /// A failure: its kind, a message that says what happened and what to do next, and the rank at fault.
 ///
-/// `Display` prints the message. Cloning is cheap.
+/// `Display` prints the message and, on lines of their own, the last calls of the ranks concerned. Cloning is cheap.
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
@@ -41,13 +41,15 @@ struct Details {
     kind: ErrorKind,
     message: String,
     rank: Option<usize>,
+    /// Lines that follow the message. They do not travel with it, since each rank adds its own.
+    last_calls: String,
 }
 
 impl Error {
     /// An error that blames no rank.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), rank: None }))
+        Self(Arc::new(Details { kind, message: message.into(), rank: None, last_calls: String::new() }))
     }
 
     /// A [`ErrorKind::System`] error that reads "`doing` failed: cause", and names the resource if one ran out.
@@ -63,7 +65,7 @@ impl Error {
                 "; memory ran out: use fewer ranks or smaller buffers, or raise the memory limit"
             }
             Some(libc::ENOSPC | libc::EDQUOT) => "; disk space ran out: free some",
-            Some(libc::EAGAIN) => "; threads or lockable memory ran out: see `ulimit -u` and `ulimit -l`",
+            Some(libc::EAGAIN) => "; threads or memory ran out: see `ulimit -u`, `ulimit -v` and `ulimit -l`",
             _ => "",
         };
         Self::new(ErrorKind::System, format!("{doing} failed: {cause}{advice}"))
@@ -74,6 +76,17 @@ impl Error {
     pub fn blaming(mut self, rank: usize) -> Self {
         Arc::make_mut(&mut self.0).rank = Some(rank);
         self
+    }
+
+    pub(crate) fn with_last_calls(mut self, lines: String) -> Self {
+        Arc::make_mut(&mut self.0).last_calls = lines;
+        self
+    }
+
+    /// The message alone, for one that passes it on.
+    #[doc(hidden)]
+    pub fn message(&self) -> &str {
+        &self.0.message
     }
 
     /// What sort of thing went wrong.
@@ -89,17 +102,17 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0.message)
+        write!(formatter, "{}{}", self.0.message, self.0.last_calls)
     }
 }
 
 impl fmt::Debug for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Details { kind, message, rank } = &*self.0;
+        let Details { kind, rank, .. } = &*self.0;
         formatter
             .debug_struct("Error")
             .field("kind", kind)
-            .field("message", message)
+            .field("message", &self.to_string())
             .field("rank", rank)
             .finish()
     }

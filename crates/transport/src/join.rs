@@ -15,6 +15,9 @@ use crate::{Alarm, Error, ErrorKind, MAX_RANKS, Result, Session, UniqueId};
 /// How long after a failed join the door stays open for ranks that have not heard of it.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// How long an aborted rank goes on looking for the board, so that the others need not wait for it.
+const PARTING: Duration = Duration::from_millis(400);
+
 /// What a rank brings to [`Session::join`].
 #[derive(Clone, Debug)]
 pub struct Join {
@@ -78,7 +81,8 @@ impl<'a> Arrival<'a> {
             );
             return Err(Error::new(ErrorKind::InvalidUsage, message).blaming(join.rank));
         }
-        let (terms, watcher) = (Terms::new(join, who), Watcher::get()?);
+        let terms = Terms::new(join, who);
+        let watcher = Watcher::get().inspect_err(|error| tell_next_hub(join, &terms, error))?;
         Ok(Self { join, member, terms, began: Instant::now(), watcher, door: None, occupant: None })
     }
 
@@ -106,9 +110,11 @@ impl<'a> Arrival<'a> {
     /// Fetches the board from the hub, or becomes the hub.
     fn find_board(&mut self) -> Result<(Option<Visit>, Arc<Board>)> {
         let Join { id, rank, timeout, .. } = *self.join;
-        let (began, mut warned) = (self.began, false);
+        let (began, mut warned, mut parting) = (self.began, false, None);
         let mut go_on = || {
-            self.join.alarm.check()?;
+            if self.join.alarm.is_raised() && parting.get_or_insert_with(Instant::now).elapsed() > PARTING {
+                return self.join.alarm.check();
+            }
             let wait = SlowWait { rank, what: &"initialisation", waited: began.elapsed(), timeout };
             wait.judge(
                 || "an answer from the first rank to arrive".into(),
@@ -132,24 +138,11 @@ impl<'a> Arrival<'a> {
         }
     }
 
-    fn host(&mut self, door: Door) -> Result<Arc<Board>> {
-        let board = Board::create();
+    fn host(&mut self, mut door: Door) -> Result<Arc<Board>> {
+        let board = Board::create().and_then(|board| door.reserve_a_descriptor().map(|()| board));
         // Without a board the door closes here, so that another rank can open it.
         self.door = board.is_ok().then_some(door);
-        board.inspect_err(|error| self.tell_next_hub(error))
-    }
-
-    /// For a rank that has no board of its own on which to report `error`.
-    fn tell_next_hub(&self, error: &Error) {
-        let deadline = Instant::now() + GRACE;
-        let go_on = || if Instant::now() < deadline { self.join.alarm.check() } else { Err(error.clone()) };
-        while self.join.ranks > 1 && go_on().is_ok() {
-            match Visit::knock(&self.join.id, &self.terms, go_on) {
-                Ok(Some((_, board))) => return self.report(&board, error),
-                Ok(None) => std::thread::sleep(GLANCE),
-                Err(_) => return,
-            }
-        }
+        board.inspect_err(|error| tell_next_hub(self.join, &self.terms, error))
     }
 
     /// Whether `board` belongs to a failed join that this rank has already come out of.
@@ -254,6 +247,19 @@ impl<'a> Arrival<'a> {
             let _ = &keep_running;
             serve(Duration::ZERO)
         });
+    }
+}
+
+/// For a rank that has no board of its own on which to report `error`.
+fn tell_next_hub(join: &Join, terms: &Terms, error: &Error) {
+    let deadline = Instant::now() + GRACE;
+    let go_on = || if Instant::now() < deadline { join.alarm.check() } else { Err(error.clone()) };
+    while join.ranks > 1 && go_on().is_ok() {
+        match Visit::knock(&join.id, terms, go_on) {
+            Ok(Some((_, board))) => return board.report(join.rank, &terms.who, error),
+            Ok(None) => std::thread::sleep(GLANCE),
+            Err(_) => return,
+        }
     }
 }
 

@@ -12,6 +12,7 @@ mod control;
 mod descriptors;
 mod door;
 mod error;
+mod history;
 mod id;
 mod join;
 mod lifeline;
@@ -22,6 +23,7 @@ mod process;
 mod seat;
 mod session;
 mod share;
+mod stalls;
 mod terms;
 mod text;
 mod watcher;
@@ -30,11 +32,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use alarm::Alarm;
 pub use error::{Error, ErrorKind, Result};
+pub use history::CallNamer;
 pub use id::UniqueId;
 pub use join::Join;
 pub use memory::SharedMemory;
 pub use seat::Member;
 pub use session::Session;
+pub use stalls::now;
 
 /// The most ranks that a communicator can have.
 pub const MAX_RANKS: usize = 256;

@@ -25,19 +25,39 @@ pub(crate) struct SlowWait<'a> {
 }
 
 impl SlowWait<'_> {
+    /// Whether it is time to find out why. That takes some ticks, and must be known when the warning is due.
+    pub fn is_worth_following(&self) -> bool {
+        self.waited >= self.warn_after().min(WARN_AFTER / 3) / 4
+    }
+
+    fn warn_after(&self) -> Duration {
+        self.timeout.map_or(WARN_AFTER, |timeout| WARN_AFTER.min(timeout / 2))
+    }
+
     /// Fails at the timeout. Before that it warns if it is time to and `first_to_warn` agrees.
     pub fn judge(&self, whom: impl FnOnce() -> String, first_to_warn: impl FnOnce() -> bool) -> Result<()> {
+        self.judge_and_explain(whom, |_| String::new(), first_to_warn)
+    }
+
+    /// Ends the message with the lines of `explain`, which is told whether they are for a warning.
+    pub fn judge_and_explain(
+        &self,
+        whom: impl FnOnce() -> String,
+        explain: impl FnOnce(bool) -> String,
+        first_to_warn: impl FnOnce() -> bool,
+    ) -> Result<()> {
         let Self { rank, what, waited, timeout } = *self;
         if timeout.is_some_and(|timeout| waited >= timeout) {
             let message = format!(
                 "rank {rank} timed out after {waited:.1?} waiting for {} at {what}; make sure that every rank \
-                 runs and makes the same calls, or raise UNISONO_TIMEOUT",
-                whom()
+                 runs and makes the same calls, or raise UNISONO_TIMEOUT{}",
+                whom(),
+                explain(false)
             );
             return Err(Error::new(ErrorKind::Timeout, message));
         }
-        if waited >= timeout.map_or(WARN_AFTER, |timeout| WARN_AFTER.min(timeout / 2)) && first_to_warn() {
-            warn!("rank {rank} has waited {waited:.1?} for {} at {what}", whom());
+        if waited >= self.warn_after() && first_to_warn() {
+            warn!("rank {rank} has waited {waited:.1?} for {} at {what}{}", whom(), explain(true));
         }
         Ok(())
     }
@@ -48,4 +68,28 @@ pub(crate) fn list(ranks: &[usize], describe: impl Fn(usize) -> String) -> Strin
     let (shown, rest) = ranks.split_at(ranks.len().min(16));
     let shown = shown.iter().map(|&rank| describe(rank)).collect::<Vec<_>>().join(", ");
     if rest.is_empty() { shown } else { format!("{shown} and {} more", rest.len()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_warning_is_due_after_a_minute_and_the_error_at_the_timeout() {
+        let outcome = |seconds, timeout: Option<u64>| {
+            let (waited, timeout) = (Duration::from_secs(seconds), timeout.map(Duration::from_secs));
+            let mut is_due = false;
+            let wait = SlowWait { rank: 0, what: &"a call", waited, timeout };
+            (wait.judge(String::new, || std::mem::replace(&mut is_due, true)).is_err(), is_due)
+        };
+        let [quiet, warns, fails] = [(false, false), (false, true), (true, false)];
+        assert_eq!(
+            [59, 60, 1799, 1800].map(|seconds| outcome(seconds, Some(1800))),
+            [quiet, warns, warns, fails]
+        );
+        assert_eq!(
+            [outcome(4, Some(10)), outcome(5, Some(10)), outcome(1 << 40, None)],
+            [quiet, warns, warns]
+        );
+    }
 }

@@ -7,6 +7,7 @@ use rustix::io::retry_on_intr;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::board::Board;
+use crate::stalls::Stall;
 use crate::watcher::Watcher;
 use crate::{Error, Result, log};
 
@@ -19,12 +20,14 @@ pub(crate) struct Process {
     pub identity: u128,
     pub watcher: Mutex<Weak<Watcher>>,
     pub boards: Mutex<Vec<Weak<Board>>>,
+    pub stalls: Mutex<Vec<Stall>>,
 }
 
 pub(crate) fn current() -> &'static Process {
     if CURRENT.load(Ordering::Acquire).is_null() {
         notice_forks();
-        let process = Process { identity: identity(), watcher: Mutex::default(), boards: Mutex::default() };
+        let (watcher, boards, stalls) = Default::default();
+        let process = Process { identity: identity(), watcher, boards, stalls };
         let fresh = Box::into_raw(Box::new(process));
         if CURRENT.compare_exchange(std::ptr::null_mut(), fresh, Ordering::AcqRel, Ordering::Acquire).is_err()
         {

@@ -4,13 +4,14 @@ use std::fmt::{self, Display};
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use crate::board::Board;
 use crate::patience::SlowWait;
 use crate::seat::{Member, Occupant, Seat};
-use crate::{Alarm, Error, ErrorKind, Join, Result, UniqueId, lock, process};
+use crate::stalls::{Chain, Link};
+use crate::{Alarm, CallNamer, Error, ErrorKind, Join, Result, UniqueId, history, lock, process};
 
 /// One rank's link to the others, made by [`Session::join`].
 ///
@@ -34,6 +35,8 @@ struct Watched {
     ranks: usize,
     alarm: Alarm,
     generation: u64,
+    /// What messages call the communicator, and how they name its calls.
+    names: OnceLock<(String, CallNamer)>,
     checks: Mutex<Vec<Arc<dyn Fn() + Send + Sync>>>,
     /// Held during a tick.
     ticking: Mutex<()>,
@@ -49,12 +52,22 @@ impl Session {
             ranks: join.ranks,
             alarm: join.alarm.clone(),
             generation: process::generation(),
+            names: OnceLock::new(),
             checks: Mutex::default(),
             ticking: Mutex::default(),
             dropped: false.into(),
         });
         let weak = Arc::downgrade(&watched);
         join.alarm.on_raise(Box::new(move || _ = weak.upgrade().inspect(|watched| watched.spread_failure())));
+        let weak = Arc::downgrade(&watched);
+        join.alarm.annotate_with(move |cause| match weak.upgrade() {
+            Some(watched) => {
+                let lines = watched.last_calls(cause.rank());
+                cause.with_last_calls(lines)
+            }
+            None => cause,
+        });
+        watched.board.bulletins[join.rank].publish(watched.board.key(), join.rank);
         let weak = Arc::downgrade(&watched);
         occupant.watcher.add(move || weak.upgrade().inspect(|watched| watched.tick()).is_some());
         Self {
@@ -105,6 +118,30 @@ impl Session {
         self.board().describe(rank)
     }
 
+    /// Tells this communicator from all others. It is the same on every rank and, unlike the id, no secret.
+    pub fn tag(&self) -> String {
+        format!("{:012x}", self.board().key() >> 16)
+    }
+
+    /// Says what messages call the communicator, by default its [tag](Self::tag), and its recorded calls.
+    pub fn set_names(&self, communicator: Option<&str>, calls: CallNamer) {
+        let shorten = |name: &str| format!("{:?}", name.chars().take(40).collect::<String>());
+        let _ = self.watched.names.set((communicator.map_or_else(|| self.tag(), shorten), calls));
+    }
+
+    /// Adds a call to this rank's last few, which errors show. One thread calls it at a time.
+    ///
+    /// A call that not all ranks make has the `number` 0.
+    #[inline]
+    pub fn record(&self, number: u64, call: [u64; 2]) {
+        self.board().histories[self.rank()].record(number, call);
+    }
+
+    /// For two ranks with their different calls: the calls' number if it is still known, and the rank at fault.
+    pub fn arbitrate(&self, sides: [(usize, [u64; 2]); 2]) -> (Option<u64>, usize) {
+        history::arbitrate(&self.board().histories[..self.ranks()], sides)
+    }
+
     /// Whether `rank` has dropped its session. All that it wrote before is then visible, so look once more
     /// before giving up on it. If it left after a failure, this rank's alarm is raised with that cause.
     pub fn has_left(&self, rank: usize) -> bool {
@@ -132,13 +169,43 @@ impl Session {
 
     /// Judges a wait for `peer` at the call `what`; call it now and then, with `warned` false at first.
     ///
-    /// It warns once, after 60 s or half the timeout. At the timeout it raises the alarm, blaming `peer`.
-    /// It fails whenever the alarm is raised.
+    /// It warns once, after 60 s or half the timeout. At the timeout it raises the alarm, blaming `peer` or
+    /// the rank that holds that one up. It fails whenever the alarm is raised.
     pub fn late(&self, peer: usize, what: &dyn Display, waited: Duration, warned: &mut bool) -> Result<()> {
         self.alarm().check()?;
-        SlowWait { rank: self.rank(), what, waited, timeout: self.timeout }
-            .judge(|| self.describe(peer), || !std::mem::replace(warned, true))
-            .map_err(|error| self.fail(error.blaming(peer)))
+        self.judge_wait(peer, || self.describe(peer), what, waited, || !std::mem::replace(warned, true))
+            .map_err(|error| self.fail(error))
+    }
+
+    /// Judges a wait for `whom`, of whom `peer` is followed to the cause.
+    pub(crate) fn judge_wait(
+        &self,
+        peer: usize,
+        whom: impl FnOnce() -> String,
+        what: &dyn Display,
+        waited: Duration,
+        first_to_warn: impl FnOnce() -> bool,
+    ) -> Result<()> {
+        let (board, rank) = (self.board(), self.rank());
+        let wait = SlowWait { rank, what, waited, timeout: self.timeout };
+        if !wait.is_worth_following() {
+            return Ok(());
+        }
+        let name = self.watched.names.get().map_or_else(|| self.tag(), |(name, _)| name.clone());
+        let [waiter, awaited] = [rank, peer].map(|rank| self.describe(rank));
+        let text = format!("in communicator {name}, {waiter} waits for {awaited} at {what}");
+        let own = Link { communicator: board.key(), waiter: rank, awaited: peer, text };
+        let chain = Chain::note(own, &board.bulletins[peer]);
+        let culprit = chain.culprit();
+        let explain = |is_warning: bool| {
+            let stopped = board.bulletins[culprit].silence().map_or_else(String::new, |silence| {
+                format!("\n  {} has not run for {silence:.1?}: it may be stopped", self.describe(culprit))
+            });
+            // An error gets the calls when it is raised.
+            let calls = if is_warning { self.watched.last_calls(Some(culprit)) } else { String::new() };
+            chain.explain() + &stopped + &calls
+        };
+        wait.judge_and_explain(whom, explain, first_to_warn).map_err(|error| error.blaming(culprit))
     }
 
     #[inline]
@@ -166,6 +233,15 @@ impl Watched {
         self.generation != process::generation()
     }
 
+    /// A line for the rank at fault and one for this rank, where they have made calls.
+    fn last_calls(&self, culprit: Option<usize>) -> String {
+        let line = |rank: usize| {
+            let calls = self.board.histories.get(rank)?.describe(self.names.get()?.1)?;
+            Some(format!("\n  last calls of rank {rank}: {calls}"))
+        };
+        culprit.filter(|&rank| rank != self.rank).into_iter().chain([self.rank]).filter_map(line).collect()
+    }
+
     fn notice_failure(&self) {
         if !self.alarm.is_raised()
             && let Some(failure) = self.board.failure(self.ranks)
@@ -190,6 +266,7 @@ impl Watched {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             if is_live() {
                 self.notice_failure();
+                self.board.bulletins[self.rank].publish(self.board.key(), self.rank);
             }
             let checks = lock(&self.checks).clone();
             checks.iter().take_while(|_| is_live()).for_each(|check| check());

@@ -6,7 +6,7 @@ use crate::board::{Layout, TERMS_BYTES};
 use crate::{Error, ErrorKind, Join, Result};
 
 /// Raise the protocol number with any change to the board's layout or to how it is used.
-const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
 
 /// One rank's side of the agreement. Every version must be able to read every other's.
 #[derive(Serialize, Deserialize)]

@@ -121,7 +121,7 @@ impl Communicator {
         self.core.status()
     }
 
-    /// Waits for the calls that this rank has queued, other than replays of graphs, and gives the status.
+    /// Waits for the calls that this rank has queued, replays of graphs included, and gives the status.
     pub fn finish(&self) -> Result<()> {
         let drained = self.core.engine()?.executor.drain();
         self.status().and(drained)

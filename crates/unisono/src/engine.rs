@@ -5,10 +5,13 @@ use unisono_plan::{Call, Selector, Transfer};
 
 use crate::Result;
 use crate::raw::Recent;
+use crate::trace::Recorder;
 
 /// The part of a communicator that one thread uses at a time.
 pub(crate) struct Engine {
     pub executor: Executor,
+    /// Declared after the executor, so that it sees the last kernels end.
+    pub recorder: Recorder,
     /// The group that is being submitted. The lists are kept, so that a repeated group allocates nothing.
     pub calls: Vec<Call>,
     pub transfers: Vec<Transfer>,
@@ -18,8 +21,15 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(executor: Executor) -> Self {
-        Self { executor, calls: Vec::new(), transfers: Vec::new(), recent: Recent::new(), splits: 0 }
+    pub fn new(executor: Executor, recorder: Recorder) -> Self {
+        Self {
+            executor,
+            recorder,
+            calls: Vec::new(),
+            transfers: Vec::new(),
+            recent: Recent::new(),
+            splits: 0,
+        }
     }
 }
 
@@ -29,12 +39,19 @@ pub(crate) enum Executor {
 }
 
 impl Executor {
-    /// Runs a group on the host, or queues it on a GPU.
+    /// Runs a group on the host, or queues it on a GPU, and records it.
     ///
     /// # Safety
     /// The calls have been checked, and their buffers and the streams stay valid until they have run.
     #[inline]
-    pub unsafe fn run(&mut self, streams: &[Stream], calls: &[Call], transfers: &[Transfer]) -> Result<()> {
+    pub unsafe fn run(
+        &mut self,
+        recorder: &mut Recorder,
+        streams: &[Stream],
+        calls: &[Call],
+        transfers: &[Transfer],
+    ) -> Result<()> {
+        recorder.begin(calls, transfers)?;
         // SAFETY: the caller's promise is the one that both executors ask for.
         unsafe {
             match self {
@@ -44,7 +61,8 @@ impl Executor {
                 }
                 Self::Gpu(executor) => executor.enqueue(streams, calls, transfers),
             }
-        }
+        }?;
+        recorder.end()
     }
 
     pub fn selector(&mut self) -> &mut Selector {

@@ -50,6 +50,7 @@ mod regroup;
 mod settings;
 mod start;
 mod stream;
+mod trace;
 mod tuning;
 mod typed;
 pub mod verify;
@@ -79,6 +80,7 @@ pub mod internal {
     pub use crate::communicator::{device_bytes, id, identity};
     pub use crate::device::device_name;
     pub use crate::settings::{SETTINGS, Setting, Settings, start_log};
+    pub use crate::trace::format as trace;
     pub use crate::tuning::{Identity, Placement, Tuning};
 }
 

@@ -1,11 +1,9 @@
 //! Makes communicators from some of another's ranks.
 
-use std::sync::Arc;
-
-use unisono_transport::Alarm;
+use unisono_transport::{Alarm, Session};
 
 use crate::start::start;
-use crate::{Communicator, Config, Result, refuse};
+use crate::{Communicator, Config, Error, ErrorKind, Result, refuse};
 
 impl Communicator {
     /// Divides the ranks by `color` into new communicators, numbered by `key` and then by their rank here.
@@ -28,16 +26,23 @@ impl Communicator {
             members.sort_by_key(|&rank| choices[rank].1);
             let rank = members.iter().take_while(|&&member| member != self.rank()).count();
             let id = session.id().derive(format!("split {} {color}", engine.splits).as_bytes());
-            // While this lives, an abort or a death in the parent ends the wait for the child's ranks.
-            let alarm = Arc::new(Alarm::new());
-            let weak = Arc::downgrade(&alarm);
-            session.alarm().on_cause(move |cause| _ = weak.upgrade().map(|alarm| alarm.raise(cause)));
-            start(id, rank, members.len(), self.device(), config, Alarm::clone(&alarm))
+            // While the bridge lives, an abort or a death in the parent ends the wait for the child's ranks.
+            let (bridge, alarm) = (Alarm::new(), Alarm::new());
+            bridge.follow(session.alarm());
+            alarm.follow(&bridge);
+            start(id, rank, members.len(), self.device(), config, alarm).map_err(|error| {
+                let error = renumber(error, session, &members);
+                // The culprit may have been unable to tell the child's ranks, or be holding up the parent's too.
+                if matches!(error.kind(), ErrorKind::System | ErrorKind::Timeout) {
+                    session.alarm().raise(error.clone());
+                }
+                error
+            })
         });
         // No rank may go on to abort the parent while that could still fail a child.
-        let ended = session.all_gather("end of split", &());
-        let child = child.transpose()?;
-        ended.map(|_| child)
+        // Its failure also comes before the child's, which would name the culprit by another number.
+        session.all_gather("end of split", &())?;
+        child.transpose()
     }
 
     /// A new communicator without the `excluded` ranks, in which the others keep their order.
@@ -65,4 +70,17 @@ impl Communicator {
         let id = self.core.session.id().derive(format!("shrink to {survivors:?}").as_bytes());
         start(id, new_rank, survivors.len(), self.device(), config, Alarm::new())
     }
+}
+
+/// Turns a child's error into one that blames the same rank by its number in the parent.
+fn renumber(error: Error, parent: &Session, members: &[usize]) -> Error {
+    let Some((inside, &outside)) = error.rank().and_then(|rank| Some((rank, members.get(rank)?))) else {
+        return error;
+    };
+    let culprit = parent.describe(outside);
+    Error::new(
+        error.kind(),
+        format!("a split failed, in which {culprit} was to be rank {inside}: {}", error.message()),
+    )
+    .blaming(outside)
 }

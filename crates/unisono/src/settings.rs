@@ -59,10 +59,14 @@ settings! {
         "The most GPU blocks that a rank's calls may occupy.";
     UNISONO_HOST_STAGING => host_staging: bool = switch, "on or off", "off",
         "Moves data between GPU ranks through pinned host memory, even where there is peer access.";
+    UNISONO_GRAPH_MIXING => graph_mixing: bool = switch, "on or off", "on",
+        "Orders a graph's replays against the communicator's calls on other streams. Off saves each graph two nodes.";
     UNISONO_TIMEOUT => timeout: Duration = duration, "a duration", "`30m`",
         "How long a late rank is waited for. 0 is for ever.";
     UNISONO_LOG => log: Level = level, "`off`, `warn` or `info`", "`warn`",
         "What is written to standard error.";
+    UNISONO_TRACE => trace: PathBuf = parsed, "a directory", "no trace",
+        "Where each rank records all its calls and kernels, for `unisono trace`.";
     UNISONO_CACHE => cache: PathBuf = parsed, "a directory", "`~/.cache/unisono/kernels`",
         "Where compiled kernels are kept.";
     UNISONO_ID => id: UniqueId = parsed, "256 hexadecimal digits", "from the launcher",

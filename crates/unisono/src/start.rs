@@ -18,6 +18,7 @@ use crate::launcher::Launch;
 use crate::quarantine::Quarantine;
 use crate::raw::Reach;
 use crate::settings::Settings;
+use crate::trace::Recorder;
 use crate::tuning::{self, Identity, Placement};
 use crate::{Communicator, Config, Device, Error, ErrorKind, MAX_RANKS, Result, UniqueId, refuse};
 
@@ -77,7 +78,7 @@ impl Communicator {
         }
         let join = |rank: usize| {
             let alarm = Alarm::new();
-            forward(&first_failure, &alarm);
+            alarm.follow(&first_failure);
             start(id, rank, ranks, devices[rank], config, alarm)
                 .map_err(|error| first_failure.raise(error))
                 .ok()
@@ -99,12 +100,6 @@ impl Communicator {
     }
 }
 
-/// Makes `from` raise `to`, but not the other way round.
-fn forward(from: &Alarm, to: &Alarm) {
-    let to = to.clone();
-    from.on_cause(move |cause| to.raise(cause));
-}
-
 /// Joins with `alarm` as the new communicator's.
 pub(crate) fn start(
     id: UniqueId,
@@ -115,7 +110,7 @@ pub(crate) fn start(
     alarm: Alarm,
 ) -> Result<Communicator> {
     if let Some(handle) = &config.abort_handle {
-        forward(&handle.0, &alarm);
+        alarm.follow(&handle.0);
     }
     let local = Local::prepare(device, config).inspect_err(|error| {
         // Arriving with a raised alarm waits for nobody, and leaves the cause for the other ranks.
@@ -159,6 +154,7 @@ impl<'a> Local<'a> {
             least_blocks: config.min_blocks.map(|least| least.min(most_blocks.unwrap_or(least))),
             most_blocks,
             host_staging: settings.host_staging == Some(true),
+            unordered_graphs: settings.graph_mixing == Some(false),
         };
         Ok(Self { device, gpu: device.open()?, config, settings, options })
     }
@@ -201,6 +197,8 @@ impl<'a> Local<'a> {
         let name = self.config.name.as_ref().map_or_else(String::new, |name| format!(" in {name:?}"));
         let mut description = format!("rank {rank} of {ranks}{name} on {device}, placement {placement}");
         let shares_plain_buffers = one_process && !(self.gpu.is_some() && self.options.host_staging);
+        let recorder =
+            Recorder::new(session, self.config.name.as_deref(), device, self.settings.trace.as_deref())?;
         let (executor, gpu) = match self.gpu {
             None => (Executor::Host(unisono_host::Executor::new(session.clone(), policy)?.into()), None),
             Some(gpu) => {
@@ -225,7 +223,7 @@ impl<'a> Local<'a> {
             description,
             shares_plain_buffers,
             windows: Mutex::default(),
-            engine: ManuallyDrop::new(Mutex::new(Engine::new(executor))),
+            engine: ManuallyDrop::new(Mutex::new(Engine::new(executor, recorder))),
         })
     }
 

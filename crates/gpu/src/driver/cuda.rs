@@ -201,6 +201,9 @@ function_table! {
     cuStreamBeginCapture_v2(Handle, u32);
     cuStreamEndCapture(Handle, *mut Handle);
     cuStreamGetCaptureInfo_v2(Handle, *mut u32, *mut u64, *mut Handle, *mut *const Handle, *mut usize);
+    cuGraphAddEventRecordNode(*mut Handle, Handle, *const Handle, usize, Handle);
+    cuGraphAddDependencies(Handle, *const Handle, *const Handle, usize);
+    cuGraphRemoveDependencies(Handle, *const Handle, *const Handle, usize);
     cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
     cuGraphUpload(Handle, Handle);
     cuGraphLaunch(Handle, Handle);

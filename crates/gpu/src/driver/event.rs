@@ -1,15 +1,24 @@
 //! Events, which let the host or one stream wait for a point in another stream.
 
+use std::ptr::{null, null_mut};
+
 use unisono_transport::Result;
 
 use super::cuda::{self, Handle, call};
-use super::{Gpu, Stream};
+use super::{Capture, Gpu, Stream};
 
 /// The point at which it was last recorded. One that was never recorded counts as done.
 #[derive(Debug)]
 pub struct Event {
     gpu: Gpu,
     handle: Handle,
+}
+
+/// A node of a graph that is being captured, which records an event once some others have run.
+#[derive(Debug)]
+pub struct RecordNode {
+    node: Handle,
+    after: Vec<Handle>,
 }
 
 impl Event {
@@ -35,6 +44,45 @@ impl Event {
         let _entered = self.gpu.enter()?;
         // SAFETY: both handles are alive.
         unsafe { call!(self.gpu.api(), cuEventRecordWithFlags(self.handle, stream.0, cuda::EVENT_EXTERNAL)) }
+    }
+
+    /// Like [`record_external`](Self::record_external), but the stream's later work does not wait for the record.
+    /// An `earlier` node of this event and capture is moved here, so that a graph needs only one.
+    pub fn record_beside(
+        &self,
+        capture: &Capture,
+        stream: Stream,
+        earlier: Option<RecordNode>,
+    ) -> Result<RecordNode> {
+        let (api, graph, _entered) = (self.gpu.api(), capture.graph, self.gpu.enter_relaxed()?);
+        let (mut status, mut last, mut count, mut node) = (0, null(), 0, Handle::default());
+        // SAFETY: the capture is in progress, so its graph and nodes are alive, and it may be edited so long as no
+        // node is removed. The list is copied before the next call, which may change it.
+        unsafe {
+            call!(
+                api,
+                cuStreamGetCaptureInfo_v2(
+                    stream.0,
+                    &mut status,
+                    null_mut(),
+                    null_mut(),
+                    &mut last,
+                    &mut count
+                )
+            )?;
+            let after: Vec<Handle> = (0..count).map(|index| *last.add(index)).collect();
+            if let Some(earlier) = earlier {
+                node = earlier.node;
+                earlier
+                    .after
+                    .iter()
+                    .try_for_each(|from| call!(api, cuGraphRemoveDependencies(graph, from, &node, 1)))?;
+            } else {
+                call!(api, cuGraphAddEventRecordNode(&mut node, graph, null(), 0, self.handle))?;
+            }
+            after.iter().try_for_each(|from| call!(api, cuGraphAddDependencies(graph, from, &node, 1)))?;
+            Ok(RecordNode { node, after })
+        }
     }
 
     /// Makes the stream's later work wait for the marked point.

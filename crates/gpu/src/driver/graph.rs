@@ -14,7 +14,7 @@ use super::{Gpu, Stream, device_error};
 pub struct Capture {
     /// Unique in the process, and the same on every stream that has joined the capture.
     pub id: u64,
-    graph: Handle,
+    pub(super) graph: Handle,
 }
 
 /// Captured work that is ready to replay.

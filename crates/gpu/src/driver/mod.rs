@@ -15,7 +15,7 @@ mod stream;
 
 pub(crate) use cuda::identity;
 pub use device::{Gpu, Guard, Info};
-pub use event::Event;
+pub use event::{Event, RecordNode};
 pub use graph::{Capture, Graph};
 pub use memory::{DeviceMemory, Located};
 pub use module::{Kernel, Launch, Module};

@@ -162,7 +162,11 @@ fn communicators_used_in_opposite_orders_end_at_the_timeout() {
                 let error = communicators[rank].run(Case::new(AllReduce, 5)).unwrap_err();
                 failed.wait();
                 let peer = format!("rank {} (", 1 - rank);
-                assert_error(&error, Timeout, &[&peer, "call 1, all-reduce(count 5"]);
+                assert_error(
+                    &error,
+                    Timeout,
+                    &[&peer, "call 1, all-reduce(count 5", "the waits form a cycle"],
+                );
             });
         }
     });

@@ -137,7 +137,7 @@ CASE(an_abort_drains_a_replayed_graph) {
   OK(cuGraphLaunch(executable, all[0].stream));
   EXPECT(cuStreamQuery(all[0].stream) == CUDA_ERROR_NOT_READY);
   OK(ncclCommAbort(all[0].comm));
-  synchronize(&all[0]);
+  OK(cuStreamQuery(all[0].stream));
   OK(cuGraphExecDestroy(executable));
   OK(cuGraphDestroy(graph));
   OK(ncclCommAbort(all[1].comm));

@@ -25,14 +25,16 @@ pub unsafe fn submit(communicator: &Communicator, calls: &[Call], streams: &[Str
         && let Some(checked) = engine.recent.get(call)
     {
         // SAFETY: the call has been checked, and the caller vouches for the memory and the streams.
-        return unsafe { engine.executor.run(streams, std::slice::from_ref(checked), &[]) };
+        return unsafe {
+            engine.executor.run(&mut engine.recorder, streams, std::slice::from_ref(checked), &[])
+        };
     }
     engine.gather(core, calls)?;
     if engine.calls.is_empty() && engine.transfers.is_empty() {
         return Ok(());
     }
     // SAFETY: as above.
-    unsafe { engine.executor.run(streams, &engine.calls, &engine.transfers) }
+    unsafe { engine.executor.run(&mut engine.recorder, streams, &engine.calls, &engine.transfers) }
 }
 
 /// [Submits](submit) a group to each of several communicators, none waiting for another, so that one thread can

@@ -246,3 +246,40 @@ fn processes_register_split_and_replay() -> Result<()> {
     assert!(values.to_vec()?.iter().all(|&sum| sum == 4));
     Ok(())
 }
+
+#[test]
+fn replays_and_eager_calls_keep_their_order_across_streams() -> Result<()> {
+    if !Double::new().rerun() {
+        return Ok(());
+    }
+    let mut ranks = Rank::pair()?;
+    let [early, late] = &mut ranks[..] else { unreachable!() };
+    let [second, third] = [Stream::new(PAIR[0])?, Stream::new(PAIR[0])?];
+    let gpu = unisono_gpu::driver::Gpu::open(0)?;
+    let calls = |rank: &mut Rank, stream: &Stream, ops: &[Op]| {
+        ops.iter().try_for_each(|&op| rank.communicator.on(stream).all_reduce(InPlace, &mut rank.values, op))
+    };
+    // Nothing can end before the late rank comes, so only the order keeps the three streams' kernels apart.
+    let graph = second.capture(|| calls(early, &second, &[Op::Product, Op::Sum]))?;
+    early.sum()?;
+    graph.launch(&second)?;
+    calls(early, &third, &[Op::Max, Op::Product])?;
+    graph.launch(&second)?;
+    let stream = Stream::new(PAIR[1])?;
+    calls(late, &stream, &[Op::Sum, Op::Product, Op::Sum, Op::Max, Op::Product])?;
+    third.synchronize()?;
+
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            calls(late, &stream, &[Op::Product, Op::Sum]).unwrap();
+        });
+        early.communicator.finish().unwrap();
+        // SAFETY: the stream is alive.
+        let replayed = unsafe { unisono_gpu::driver::Stream::from_raw(second.raw().as_ptr()) };
+        assert!(gpu.is_idle(replayed).unwrap());
+    });
+    second.synchronize()?;
+    assert_eq!(early.result()?, [2 * 64 * 64; 100]);
+    Ok(())
+}
