@@ -7,6 +7,7 @@ mod shell;
 use std::process::ExitCode;
 
 use clap::Parser;
+use unisono_testkit::Double;
 
 use shell::{Result, cargo, run};
 
@@ -20,6 +21,16 @@ enum Task {
     Lint,
     /// Build the install prefix in dist/
     Dist,
+    /// Inject faults into seeded random programs, and judge how they end
+    #[command(disable_help_flag = true)]
+    Chaos {
+        /// Put the ranks on simulated GPUs; it must come first
+        #[arg(long)]
+        simulated: bool,
+        /// See `cargo xtask chaos --help`
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
 }
 
 fn main() -> ExitCode {
@@ -27,6 +38,7 @@ fn main() -> ExitCode {
         Task::Test => lint::lint().and_then(|()| test()),
         Task::Lint => lint::lint(),
         Task::Dist => dist::dist(),
+        Task::Chaos { simulated, arguments } => chaos(simulated, &arguments),
     };
     outcome.map_or_else(
         |problem| {
@@ -41,4 +53,13 @@ fn test() -> Result {
     // `cargo test` does not build the C library, which some tests load.
     run(&mut cargo("build --locked"))?;
     run(&mut cargo("test --locked --workspace --no-fail-fast"))
+}
+
+fn chaos(simulated: bool, arguments: &[String]) -> Result {
+    let mut command = cargo("run --locked --quiet --package unisono-chaos --");
+    if simulated {
+        let visible = std::env::var_os("CUDA_VISIBLE_DEVICES").map(|cards| ("CUDA_VISIBLE_DEVICES", cards));
+        Double::new().apply(command.args(["--gpu", "--largest", "8192"]).envs(visible));
+    }
+    run(command.args(arguments))
 }

@@ -1,0 +1,100 @@
+//! A rank's buffer and stream, on which it runs groups and checks every byte afterwards.
+
+use std::ops::Range;
+
+use unisono::{Buffer, Communicator, Result, Stream, raw};
+
+use crate::call::{Call, Place};
+use crate::program::Action;
+use crate::report::Report;
+use crate::trial::Trial;
+
+/// What lies between the calls' buffers, and in their outputs at first.
+const FILLER: u8 = 0xa5;
+const GAP: usize = 256;
+
+pub struct Equipment {
+    pub buffer: Buffer<u8>,
+    stream: Stream,
+    uses_graphs: bool,
+}
+
+impl Equipment {
+    pub const RECOVERY_COUNT: usize = 300;
+
+    pub fn new(trial: &Trial, rank: usize) -> Result<Self> {
+        let room =
+            |calls: &[Call]| calls.iter().map(|call| call.most_bytes(trial.ranks()) + 6 * GAP).sum::<usize>();
+        let groups = trial.program.steps.iter().filter_map(|step| match &step.action {
+            Action::Group(calls) => Some(room(calls)),
+            _ => None,
+        });
+        let bytes =
+            groups.chain([room(trial.altered.as_slice())]).fold(16 * Self::RECOVERY_COUNT, usize::max);
+        let device = trial.conditions.device(rank);
+        Ok(Self {
+            buffer: Buffer::zeroed(device, bytes)?,
+            stream: Stream::new(device)?,
+            uses_graphs: trial.conditions.graph,
+        })
+    }
+
+    /// Reports a problem if a byte outside the outputs has changed or, after a success, one inside them is wrong.
+    pub fn run(&mut self, communicator: &Communicator, calls: &[Call]) -> Result<()> {
+        let place = Place { rank: communicator.rank(), ranks: communicator.ranks() };
+        let (mut image, mut outputs, mut group) = (vec![FILLER; GAP], Vec::new(), Vec::new());
+        for call in calls {
+            let (expected, input) = (call.output(place), append(&mut image, &call.input(place)));
+            let output = if call.is_in_place() {
+                input.clone()
+            } else {
+                append(&mut image, &vec![FILLER; expected.len()])
+            };
+            let [from, to] = [input.start, output.start]
+                .map(|offset| (self.buffer.address() as usize + offset) as *mut u8);
+            group.extend(call.to_raw(place, from, to));
+            outputs.push((output, expected));
+        }
+        self.buffer.write(0, &image)?;
+        let outcome = self.submit(communicator, &group);
+        let mut found = vec![0; image.len()];
+        self.buffer.read(0, &mut found)?;
+
+        // After a failure, a peer may still be writing an output.
+        for (range, expected) in outputs {
+            let allowed = if outcome.is_ok() { &expected } else { &found[range.clone()] };
+            image[range].copy_from_slice(allowed);
+        }
+        if image != found {
+            let offset = image.iter().zip(&found).take_while(|(wanted, found)| wanted == found).count();
+            Report::Problem(format!(
+                "byte {offset} of {communicator:?} is wrong after {} gave {outcome:?}",
+                calls[0]
+            ))
+            .send();
+        }
+        outcome
+    }
+
+    fn submit(&self, communicator: &Communicator, group: &[raw::Call]) -> Result<()> {
+        // SAFETY: the calls lie in the buffer, which nothing else uses until the stream has been synchronised.
+        let submit = || unsafe { raw::submit(communicator, group, &[self.stream.raw()]) };
+        let queued =
+            if self.uses_graphs { self.stream.capture(submit)?.launch(&self.stream) } else { submit() };
+        self.stream.synchronize()?;
+        // A host call that has returned is complete, whatever has happened since.
+        if communicator.device() == unisono::Device::Host {
+            queued
+        } else {
+            queued.and(communicator.status())
+        }
+    }
+}
+
+/// Adds `bytes` and a gap to the image, and says where they are.
+fn append(image: &mut Vec<u8>, bytes: &[u8]) -> Range<usize> {
+    let start = image.len();
+    image.extend_from_slice(bytes);
+    image.resize((image.len() + GAP).next_multiple_of(8), FILLER);
+    start..start + bytes.len()
+}

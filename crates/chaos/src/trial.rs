@@ -1,0 +1,198 @@
+//! What a seed stands for: the ranks, their program, and where the fault strikes.
+
+use std::fmt;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use fastrand::Rng;
+use serde::{Deserialize, Serialize};
+use unisono::{Communicator, Device};
+
+use crate::Result;
+use crate::call::Call;
+use crate::fault::Fault;
+use crate::program::{Action, Program, WORLD};
+
+/// What all trials of a run have in common.
+#[derive(clap::Args, Clone, Copy, Serialize, Deserialize)]
+pub struct Conditions {
+    /// Put the ranks on the visible GPUs, in turn. Never under MPS, where a kill can take the other clients along
+    #[arg(long)]
+    pub gpu: bool,
+    /// Capture each group in a graph, and replay that
+    #[arg(long, requires = "gpu")]
+    pub graph: bool,
+    /// What a rank is. A victim whose process must suffer always has its own [default: by the seed]
+    #[arg(long, value_enum, ignore_case = true)]
+    placement: Option<Placement>,
+    /// The most ranks in a trial
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(2..=8))]
+    ranks: u8,
+    /// The most bytes in a call's part
+    #[arg(long, default_value_t = 1 << 19, value_parser = clap::value_parser!(u32).range(1..=1 << 26))]
+    largest: u32,
+    /// Multiplies every deadline, for a machine that is busy with other work
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
+    slack: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+enum Placement {
+    Threads,
+    Processes,
+}
+
+impl Conditions {
+    pub fn device(&self, rank: usize) -> Device {
+        if self.gpu { Device::auto(rank) } else { Device::Host }
+    }
+
+    /// A deadline, with the slack.
+    pub fn seconds(&self, seconds: u32) -> Duration {
+        Duration::from_secs(1) * seconds * self.slack.into()
+    }
+
+    /// Has the kernels compiled, so that no trial spends its timeout on that.
+    pub fn prepare(&self) -> Result {
+        let device = if self.gpu { Device::Cuda(0) } else { Device::Host };
+        Communicator::all(&[device]).map(drop).map_err(|error| error.to_string())
+    }
+}
+
+pub struct Trial {
+    pub seed: u32,
+    pub fault: Fault,
+    pub conditions: Conditions,
+    /// The ranks of each process.
+    pub processes: Vec<Vec<usize>>,
+    pub program: Program,
+    pub victim: usize,
+    /// The step at which the fault strikes.
+    pub at: usize,
+    /// How long after the victim has begun that step. Without one, the fault strikes before it.
+    pub delay: Option<Duration>,
+    /// The victim's side of a mismatch.
+    pub altered: Option<Call>,
+    /// How many more descriptors, or mebibytes of address space, a limit leaves.
+    pub allowance: u64,
+}
+
+impl Trial {
+    pub fn new(seed: u32, fault: Fault, conditions: Conditions) -> Self {
+        let random = &mut Rng::with_seed(seed.into());
+        let ranks = random.usize(2..=conditions.ranks.into());
+        let is_in_init = match fault {
+            Fault::Absent | Fault::Ranks | Fault::Setting => true,
+            Fault::Memory | Fault::Descriptors => random.bool(),
+            Fault::Kill | Fault::Abort => random.u8(..5) == 0,
+            _ => false,
+        };
+        let joined = if !is_in_init && (fault == Fault::Cycle || random.bool()) { 2 } else { 1 };
+        let mut program = Program::new(ranks, joined, conditions.largest as usize);
+        let (victim, at, altered) = if is_in_init {
+            (random.usize(..ranks), 0, None)
+        } else {
+            Self::compose(random, &mut program, fault)
+        };
+        program.add_barrier();
+
+        let usual = if random.bool() { Placement::Threads } else { Placement::Processes };
+        let processes = match conditions.placement.unwrap_or(usual) {
+            Placement::Processes => (0..ranks).map(|rank| vec![rank]).collect(),
+            _ if fault.strikes_process() => {
+                vec![vec![victim], (0..ranks).filter(|&rank| rank != victim).collect()]
+            }
+            _ => vec![(0..ranks).collect()],
+        };
+        let is_sudden = matches!(fault, Fault::Kill | Fault::Abort | Fault::Stop) && random.u8(..4) > 0;
+        let delay = is_sudden.then(|| Duration::from_micros(10_000f64.powf(random.f64()) as u64));
+        Self {
+            seed,
+            fault,
+            conditions,
+            processes,
+            program,
+            victim,
+            at,
+            delay,
+            altered,
+            allowance: random.u64(1..8),
+        }
+    }
+
+    /// Adds random steps, among them one that suits the fault. Gives the victim, that step and the altered call.
+    fn compose(random: &mut Rng, program: &mut Program, fault: Fault) -> (usize, usize, Option<Call>) {
+        program.add_random_steps(random, 8);
+        if matches!(fault, Fault::Late | Fault::Cycle) {
+            program.add_barrier();
+        }
+        let shared: Vec<_> =
+            (0..program.members.len()).filter(|&index| program.members[index].len() > 1).collect();
+        let communicator = if fault == Fault::Cycle { WORLD } else { shared[random.usize(..shared.len())] };
+        let (members, at) = (program.members[communicator].clone(), program.steps.len());
+        let call = program.random_call(random, communicator, fault);
+        if fault.is_limit() || matches!(fault, Fault::Kill | Fault::Abort) && random.u8(..4) == 0 {
+            program.add_split(random, communicator);
+        } else {
+            program.add(communicator, Action::Group(vec![call]));
+        }
+        match fault {
+            Fault::Late => program.add_barrier(),
+            Fault::Cycle => program.add(1, Action::Group(vec![program.random_call(random, 1, fault)])),
+            _ => {}
+        }
+        program.add_random_steps(random, 4);
+        let altered = fault.is_mismatch().then(|| call.altered(random, members.len(), fault));
+        (members[random.usize(..members.len())], at, altered)
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.program.members[WORLD].len()
+    }
+
+    /// Short where the trial may have to wait for it, and otherwise beyond the trial's own deadline.
+    pub fn timeout(&self) -> Duration {
+        let is_awaited =
+            matches!(self.fault, Fault::Stop | Fault::Skip | Fault::Late | Fault::Cycle | Fault::Absent);
+        self.conditions.seconds(if is_awaited || self.fault.is_death() && self.at == 0 { 2 } else { 1000 })
+    }
+
+    /// Whether the fault itself fails this communicator, rather than the ranks that give up because of it.
+    pub fn strikes(&self, communicator: usize) -> bool {
+        match self.fault {
+            Fault::Kill | Fault::Exit | Fault::Abort => {
+                self.program.members[communicator].contains(&self.victim)
+            }
+            Fault::None | Fault::Stop | Fault::Skip | Fault::Late | Fault::Cycle => false,
+            _ => communicator == self.program.steps[self.at].communicator,
+        }
+    }
+
+    /// The command line that runs this trial alone.
+    pub fn flags(&self) -> String {
+        let Conditions { gpu, graph, placement, ranks, largest, slack } = self.conditions;
+        let placement = placement.map_or_else(String::new, |placement| format!(" --placement {placement:?}"));
+        let switches =
+            [(gpu, " --gpu"), (graph, " --graph")].map(|(is_on, flag)| if is_on { flag } else { "" });
+        format!(
+            "--seed {} --trials 1 --faults {} --ranks {ranks} --largest {largest} --slack {slack}{}{}",
+            self.seed,
+            self.fault,
+            placement.to_lowercase(),
+            switches.concat()
+        )
+    }
+}
+
+impl fmt::Display for Trial {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { seed, fault, processes, victim, at, .. } = self;
+        write!(
+            formatter,
+            "seed {seed}: processes {processes:?}, fault {fault} in rank {victim} at step {at}"
+        )?;
+        self.delay.iter().try_for_each(|delay| write!(formatter, ", after {delay:?}"))?;
+        self.altered.iter().try_for_each(|call| write!(formatter, ", where it calls {call}"))?;
+        write!(formatter, "\n{}", self.program)
+    }
+}

@@ -1,0 +1,77 @@
+//! Short batches of trials, and planted faults that a batch must notice.
+
+use std::process::Command;
+use std::sync::Mutex;
+
+use unisono_testkit::Double;
+
+/// Gives whether all trials were clean, and the report.
+fn chaos(double: Option<&Double>, visible: &str, flags: &str) -> (bool, String) {
+    // Trials have deadlines, so batches do not compete for the cores.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_unisono-chaos"));
+    command
+        .args(["--seed", "0", "--slack", "2"])
+        .env("CUDA_VISIBLE_DEVICES", visible)
+        .env("UNISONO_TUNING", "off");
+    if let Some(double) = double {
+        double.apply(command.args(["--gpu", "--largest", "8192", "--ranks", "3"]));
+    }
+    let output = command.args(flags.split(' ')).output().unwrap();
+    (output.status.success(), String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned())
+}
+
+#[track_caller]
+fn is_clean(double: Option<&Double>, visible: &str, flags: &str) {
+    let (is_clean, report) = chaos(double, visible, flags);
+    assert!(is_clean, "{report}");
+}
+
+#[test]
+fn every_fault_on_the_host() {
+    is_clean(None, "", "--trials 100 --jobs 16");
+}
+
+#[test]
+fn every_fault_while_kernels_wait() {
+    is_clean(Some(&Double::new()), "0,1,2", "--trials 18 --jobs 6");
+}
+
+#[test]
+fn every_fault_while_replayed_streams_wait() {
+    is_clean(Some(&Double::new()), "0", "--trials 18 --jobs 6 --placement processes --graph");
+}
+
+#[test]
+fn a_wait_on_channels_in_different_rounds_times_out() {
+    is_clean(Some(&Double::new()), "0,1,2,3", "--seed 11 --trials 1 --faults skip --ranks 5");
+}
+
+#[test]
+fn a_seed_gives_the_same_program_again() {
+    let program = |seed: u32| {
+        let (_, report) = chaos(None, "", &format!("--seed {seed} --trials 1 --faults count --verbose"));
+        report.lines().filter(|line| line.contains("step")).collect::<String>()
+    };
+    assert!(program(5) == program(5) && program(5) != program(6));
+}
+
+#[test]
+fn an_unnoticed_mismatch_is_not_clean() {
+    let blind =
+        Double::new().plant_in("rounds.h", "words[0] == signature[0] && words[1] == signature[1]", "true");
+    let (is_clean, report) = chaos(Some(&blind), "0,1,2", "--trials 4 --faults operator");
+    assert!(!is_clean && report.contains("replay it with"), "{report}");
+}
+
+#[test]
+fn a_link_that_drops_writes_gives_way_to_the_next_best() {
+    let lossy = Double::new().lossy_links(true);
+    let (is_clean, report) =
+        chaos(Some(&lossy), "0,1", "--trials 2 --faults none --placement processes --ranks 2 --verbose");
+    assert!(
+        is_clean && report.contains("does not reach rank") && report.contains("staging through host"),
+        "{report}"
+    );
+}
