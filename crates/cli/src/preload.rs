@@ -8,6 +8,8 @@ use std::process::Command;
 
 use crate::failure::{Context, Failure, Result};
 
+const TORCH_DELAY: &str = "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC";
+
 #[derive(clap::Args, Debug)]
 pub struct Arguments {
     /// The program and its arguments
@@ -32,6 +34,10 @@ pub fn main(Arguments { command }: Arguments) -> Result<()> {
     process.env("LD_LIBRARY_PATH", prepended("LD_LIBRARY_PATH", directory.as_os_str()));
     if env::var_os("VLLM_NCCL_SO_PATH").is_none_or(|path| path.is_empty()) {
         process.env("VLLM_NCCL_SO_PATH", &library);
+    }
+    // After a failure PyTorch sleeps four times this long, by default a minute, before it ends the job.
+    if env::var_os(TORCH_DELAY).is_none() {
+        process.env(TORCH_DELAY, "1000");
     }
     Err(process.exec()).context(format!("cannot start {:?}", command[0]))
 }
