@@ -30,7 +30,8 @@ UNISONO_DEVICE Vector load_ragged(u64 address, u32 bytes) {
   if (bytes == 16 && address % 16 == 0) return arch::load<Vector>(address);
   Vector data{};
   UNISONO_UNROLL
-  for (u32 i = 0; i < 16; i++) data.word[i / 4] |= i < bytes ? u32(arch::load<u8>(address + i)) << i % 4 * 8 : 0;
+  for (u32 i = 0; i < 16; i++)
+    data.word[i / 4] |= i < bytes ? u32(arch::load<u8>(address + i)) << i % 4 * 8 : 0;
   return data;
 }
 
@@ -77,11 +78,14 @@ struct Reducer {
 };
 
 // Partial results fill their vector however few elements it holds.
-UNISONO_DEVICE Spot widened(Spot spot) { return {spot.position, spot.offset, spot.bytes ? 16u : 0u, spot.active}; }
+UNISONO_DEVICE Spot widened(Spot spot) {
+  return {spot.position, spot.offset, spot.bytes ? 16u : 0u, spot.active};
+}
 
 // The canonical order is that of a binary counter: a source is combined with one earlier group for each
 // trailing 1 in its number, and what is left over is combined from the smallest group up.
-UNISONO_DEVICE Loaded reduce_plane(const Move& move, Carrier carrier, const Reducer& reducer, Spot spot, u32 plane) {
+UNISONO_DEVICE Loaded reduce_plane(const Move& move, Carrier carrier, const Reducer& reducer, Spot spot,
+                                   u32 plane) {
   Vector groups[8];
   u32 depth = 0;
   UNISONO_NO_UNROLL
@@ -94,7 +98,8 @@ UNISONO_DEVICE Loaded reduce_plane(const Move& move, Carrier carrier, const Redu
     if (!source.partial) {
       if (reducer.planes > 1) value = widen(value, reducer.dtype, plane);
       if (reducer.op == kPreMulSum) {
-        value = combine(value, widen(repeat(reducer.scalars[source.sender]), reducer.dtype, 0), reducer.dtype, kProduct);
+        value = combine(value, widen(repeat(reducer.scalars[source.sender]), reducer.dtype, 0), reducer.dtype,
+                        kProduct);
       }
     }
     const bool is_last = i + 1 == move.sources;
@@ -107,10 +112,11 @@ UNISONO_DEVICE Loaded reduce_plane(const Move& move, Carrier carrier, const Redu
 }
 
 // Runs the step from position `first` on, which begins a line. Gives false on abort.
-UNISONO_DEVICE_OUTLINED bool run_any_step(Move move, Carrier carrier, Reducer reducer, bool reduces, Team team,
-                                          u64 first) {
+UNISONO_DEVICE_OUTLINED bool run_any_step(Move move, Carrier carrier, Reducer reducer, bool reduces,
+                                          Team team, u64 first) {
   const bool lines = carrier.protocol == kLL128;
-  const u64 positions = lines ? (move.bytes + kLineData - 1) / kLineData * kLineLanes : (move.bytes + 15) / 16;
+  const u64 positions =
+      lines ? (move.bytes + kLineData - 1) / kLineData * kLineLanes : (move.bytes + 15) / 16;
   const u32 lane = team.lane % arch::kWave, operands = move.sources + move.destinations;
   for (u64 wave_at = first + team.lane - lane; wave_at < positions; wave_at += team.lanes) {
     Spot spot{wave_at + lane, 0, 0, wave_at + lane < positions};
@@ -126,9 +132,11 @@ UNISONO_DEVICE_OUTLINED bool run_any_step(Move move, Carrier carrier, Reducer re
       if (!loaded.arrived) return false;
       for (u32 i = move.sources; i < operands; i++) {
         if (!move.operands[i].partial) continue;
-        store_spot(carrier, move.addresses[i] + plane * reducer.plane_bytes, true, widened(spot), loaded.data);
+        store_spot(carrier, move.addresses[i] + plane * reducer.plane_bytes, true, widened(spot),
+                   loaded.data);
       }
-      if (reduces && reducer.op == kAverage) loaded.data = divide(loaded.data, reducer.dtype, carrier.context->ranks);
+      if (reduces && reducer.op == kAverage)
+        loaded.data = divide(loaded.data, reducer.dtype, carrier.context->ranks);
       result = reduces && reducer.planes > 1 ? narrow(result, loaded.data, reducer.dtype) : loaded.data;
     }
     for (u32 i = move.sources; i < operands; i++) {

@@ -15,8 +15,10 @@ struct Tag {
 
 template <class Codec>
 UNISONO_DEVICE typename Codec::Unit unit_at(Vector vector, u32 index) {
-  if constexpr (sizeof(typename Codec::Unit) == 4) return vector.word[index];
-  else return vector.word[2 * index] | u64(vector.word[2 * index + 1]) << 32;
+  if constexpr (sizeof(typename Codec::Unit) == 4)
+    return vector.word[index];
+  else
+    return vector.word[2 * index] | u64(vector.word[2 * index + 1]) << 32;
 }
 
 // Applies `function` to each pair of elements of the codec's type.
@@ -67,15 +69,17 @@ UNISONO_DEVICE T extreme(T a, T b, bool greatest, u32 dtype) {
 
 UNISONO_DEVICE_OUTLINED Vector combine(Vector left, Vector right, u32 dtype, u32 op) {
   if (op == kAnd || op == kOr || op == kXor) {
-    return each_element<Integer32>(left, right,
-                                   [=](u32 a, u32 b) { return op == kAnd ? a & b : op == kOr ? a | b : a ^ b; });
+    return each_element<Integer32>(left, right, [=](u32 a, u32 b) {
+      return op == kAnd ? a & b : op == kOr ? a | b : a ^ b;
+    });
   }
   return with_accumulator(dtype, [=](auto tag) {
     using Codec = typename decltype(tag)::Type;
     using T = typename Codec::Accumulator;
     if (op == kProduct) return each_element<Codec>(left, right, [](T a, T b) { return a * b; });
     if (op != kMin && op != kMax) return each_element<Codec>(left, right, [](T a, T b) { return a + b; });
-    return each_element<Codec>(left, right, [=](T a, T b) { return extreme<Codec>(a, b, op == kMax, dtype); });
+    return each_element<Codec>(left, right,
+                               [=](T a, T b) { return extreme<Codec>(a, b, op == kMax, dtype); });
   });
 }
 
@@ -90,14 +94,19 @@ UNISONO_DEVICE_OUTLINED Vector divide(Vector sums, u32 dtype, u32 ranks) {
     using Codec = typename decltype(tag)::Type;
     using T = typename Codec::Accumulator;
     return each_element<Codec>(sums, sums, [=](T sum, T) {
-      if constexpr (Codec::kIsFloat) return sum / T(ranks);
-      else return divide_integer<T>(sum, ranks, sign_bit<Codec>(dtype));
+      if constexpr (Codec::kIsFloat)
+        return sum / T(ranks);
+      else
+        return divide_integer<T>(sum, ranks, sign_bit<Codec>(dtype));
     });
   });
 }
 
 UNISONO_DEVICE u32 word_at(Vector vector, u32 index) {
-  return index == 0 ? vector.word[0] : index == 1 ? vector.word[1] : index == 2 ? vector.word[2] : vector.word[3];
+  return index == 0   ? vector.word[0]
+         : index == 1 ? vector.word[1]
+         : index == 2 ? vector.word[2]
+                      : vector.word[3];
 }
 
 UNISONO_DEVICE_OUTLINED Vector widen(Vector elements, u32 dtype, u32 plane) {
@@ -115,7 +124,8 @@ UNISONO_DEVICE_OUTLINED Vector widen(Vector elements, u32 dtype, u32 plane) {
   } else {
     return elements;
   }
-  return {{arch::bits_of(values[0]), arch::bits_of(values[1]), arch::bits_of(values[2]), arch::bits_of(values[3])}};
+  return {{arch::bits_of(values[0]), arch::bits_of(values[1]), arch::bits_of(values[2]),
+           arch::bits_of(values[3])}};
 }
 
 // Rounds the next plane, and shifts it into `elements` from the top.

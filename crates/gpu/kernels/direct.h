@@ -41,13 +41,15 @@ UNISONO_DEVICE bool run_direct(const Context& context, const Direct& call) {
   if (thread < arch::kWave) {
     round = arch::load<u64>(round_address(context, channel));
     unusual = has_failed(context);
-    if (minds && !unusual) greet(told.arena + greeting_offset(context, channel, round, context.rank), round, words);
+    if (minds && !unusual)
+      greet(told.arena + greeting_offset(context, channel, round, context.rank), round, words);
     u64 address = offset;
     if (hears) {
       u64 heard[4];
       const u64 greeting = context.arena + greeting_offset(context, channel, round, peer);
       u32 turns = 0;
-      while (read_greeting(greeting, round, heard) != 0b1111 && ++turns < kTurnsBeforeHandingOver) arch::pause();
+      while (read_greeting(greeting, round, heard) != 0b1111 && ++turns < kTurnsBeforeHandingOver)
+        arch::pause();
       unusual |= turns == kTurnsBeforeHandingOver || heard[0] != words[0] || heard[1] != words[1] ||
                  heard[2] == kOutOfReach || must_scrub(round);
       address += is_source ? heard[2] : heard[3];

@@ -20,8 +20,8 @@ struct Bench {
   UNISONO_DEVICE u64 arena(u32 rank) const { return words[rank]; }
 };
 
-UNISONO_DEVICE_OUTLINED bool move_lines(Move move, Summation sum, Team team, const Context& context, u64 round,
-                                        u32 positions) {
+UNISONO_DEVICE_OUTLINED bool move_lines(Move move, Summation sum, Team team, const Context& context,
+                                        u64 round, u32 positions) {
   return walk_any_width(LineWalk{context, round, positions}, move, sum, team);
 }
 
@@ -61,7 +61,6 @@ class Interpreter {
 
  private:
   static constexpr u32 kGreetingWords = 5;
-  
 
   // Thread `r` speaks and listens to rank `r`.
   UNISONO_DEVICE void greet_peers() {
@@ -80,7 +79,8 @@ class Interpreter {
   // A stream's wait cannot speak for itself.
   UNISONO_DEVICE void report_meeting(bool follows) const {
     const u32 peer = arch::thread_index();
-    if (channel_ == 0 && peer < context_.ranks) report_wait(context_, peer, follows ? round_ : 0, item_.signature);
+    if (channel_ == 0 && peer < context_.ranks)
+      report_wait(context_, peer, follows ? round_ : 0, item_.signature);
   }
 
   UNISONO_DEVICE u64 own_scalar() const {
@@ -114,7 +114,6 @@ class Interpreter {
     const Operand* operands = bench_.at<Operand>(phase.operands);
     const u64 within = number * program.chunk;
     const u64 offset = channel_ * program.span + within;
-    
 
     for (u32 i = arch::thread_index(); i < phase.operand_count; i += arch::block_size()) {
       bench_.addresses[i] = resolve(program, operands[i], offset);
@@ -164,8 +163,9 @@ class Interpreter {
       const u64 part_end = start + program.stride < program.total ? start + program.stride : program.total;
       if (start + offset >= part_end) continue;
       const u64 left = part_end - start - offset;
-      const Move move{bench_.addresses + step.first_operand, bench_.at<Operand>(phase.operands) + step.first_operand,
-                      step.sources, step.destinations, left < most ? left : most};
+      const Move move{bench_.addresses + step.first_operand,
+                      bench_.at<Operand>(phase.operands) + step.first_operand, step.sources,
+                      step.destinations, left < most ? left : most};
       if (!run_step(program, step, move, team)) return false;
     }
     return true;

@@ -9,7 +9,7 @@ namespace unisono {
 
 constexpr u32 kRows = 8;
 constexpr u32 kCacheLine = 128;
-constexpr u32 kBytesWorthAligning = 8 << 10;
+constexpr u32 kBytesWorthAligning = 16 << 10;
 constexpr u32 kLineLanes = 8;
 constexpr u32 kLineData = 16 * (kLineLanes - 1);
 
@@ -76,12 +76,16 @@ UNISONO_DEVICE void store_skewed(u64 address, Vector data) {
 
 UNISONO_DEVICE u64 load_element(u64 address, u32 bytes) {
   if (bytes == 8) return arch::load<u64>(address);
-  return bytes == 4 ? arch::load<u32>(address) : bytes == 2 ? arch::load<u16>(address) : arch::load<u8>(address);
+  return bytes == 4   ? arch::load<u32>(address)
+         : bytes == 2 ? arch::load<u16>(address)
+                      : arch::load<u8>(address);
 }
 
-// A way of walking a move says which positions there are, and how a row is loaded and stored at one.
+// A way of walking a move says which positions there are, and how a row is loaded and stored at one. It may
+// mark destinations that it stores differently.
 
-// Vectors that are aligned in every operand.
+// Vectors that are aligned in every operand. Streaming leaves the cache to the slots that have yet to be
+// read.
 template <bool kStreams>
 struct AlignedWalk {
   u64 start;
@@ -95,13 +99,13 @@ struct AlignedWalk {
       const u32 at = position + row / kWidth * stride;
       const u64 address = sources[row % kWidth] + start + 16ull * at;
       if (row % kWidth < move.sources && at < positions) {
-        rows[row] = kStreams && (X_STREAM & 1 || (X_STREAM & 8 && kWidth == 1)) ? arch::load_streaming(address) : arch::load_once(address);
+        rows[row] = kStreams ? arch::load_streaming(address) : arch::load<Vector>(address);
       }
     }
     return true;
   }
   UNISONO_DEVICE bool is_marked(const Move& move, u32 operand) const {
-    return kStreams && X_STREAM & 2 && move.operands && move.operands[operand].place != kSlot;
+    return kStreams && move.operands && move.operands[operand].place != kSlot;
   }
   template <bool kMarked>
   UNISONO_DEVICE void store(u64 address, u32 at, Vector data) const {
@@ -130,7 +134,8 @@ struct SkewedWalk {
     }
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) {
-      if (row % kWidth < move.sources) rows[row] = realign(rows[row], next[row], (sources[row % kWidth] + start) % 16);
+      if (row % kWidth < move.sources)
+        rows[row] = realign(rows[row], next[row], (sources[row % kWidth] + start) % 16);
     }
     return true;
   }
@@ -171,12 +176,15 @@ struct LineWalk {
       }
       bool missing = false;
       UNISONO_UNROLL
-      for (u32 row = 0; row < kRows; row++) missing |= (flags >> row & 1) && !holds_line_flag(rows[row], round);
+      for (u32 row = 0; row < kRows; row++)
+        missing |= (flags >> row & 1) && !holds_line_flag(rows[row], round);
       if (!arch::wave_any(missing)) return true;
       if (arch::wave_any(patience.has_run_out(context))) return false;
     }
   }
-  UNISONO_DEVICE bool is_marked(const Move& move, u32 operand) const { return move.operands[operand].place == kSlot; }
+  UNISONO_DEVICE bool is_marked(const Move& move, u32 operand) const {
+    return move.operands[operand].place == kSlot;
+  }
   template <bool kIsSlot>
   UNISONO_DEVICE void store(u64 address, u32 at, Vector data) const {
     if (kIsSlot) {
@@ -199,7 +207,8 @@ UNISONO_DEVICE_OUTLINED Rows sum_outlined(Rows rows, u32 dtype, float scale) {
 }
 
 template <u32 kWidth, bool kMarked, class Walk>
-UNISONO_DEVICE void store_rows(const Walk& walk, u64 address, u32 position, u32 stride, const Vector (&rows)[kRows]) {
+UNISONO_DEVICE void store_rows(const Walk& walk, u64 address, u32 position, u32 stride,
+                               const Vector (&rows)[kRows]) {
   UNISONO_UNROLL
   for (u32 row = 0; row < kRows; row += kWidth) {
     walk.template store<kMarked>(address, position + row / kWidth * stride, rows[row]);
@@ -237,16 +246,6 @@ UNISONO_DEVICE bool walk_move(const Walk& walk, const Move& move, const Summatio
         store_rows<kWidth, false>(walk, address, wave_at + lane, team.lanes, rows);
       }
     }
-#if X_STREAM & 4
-    if (sizeof(Walk) == 16 && move.operands && lane % 8 == 0) {
-      UNISONO_UNROLL
-      for (u32 row = 0; row < kRows; row++) {
-        u32 at = wave_at + lane + row / kWidth * team.lanes;
-        if (row % kWidth < move.sources && at + 8 <= walk.positions && move.operands[row % kWidth].place == kSlot)
-          asm volatile("discard.global.L2 [%0], 128;" ::"l"(sources[row % kWidth] + 16ull * at) : "memory");
-      }
-    }
-#endif
   }
   return true;
 }
@@ -263,7 +262,8 @@ UNISONO_DEVICE bool walk_any_width(const Walk& walk, const Move& move, const Sum
 UNISONO_DEVICE void move_edges(const Move& move, const Summation& sum, Team team, u64 head, u64 tail) {
   const u32 size = move.sources == 1 ? 1 : sum.element_bytes;
   UNISONO_NO_UNROLL
-  for (u64 edge = (team.lanes - 1 - team.lane) * size; edge < head + move.bytes - tail; edge += team.lanes * size) {
+  for (u64 edge = (team.lanes - 1 - team.lane) * size; edge < head + move.bytes - tail;
+       edge += team.lanes * size) {
     const u64 at = edge < head ? edge : edge - head + tail;
     u32 rows[kRows][2];
     UNISONO_UNROLL
@@ -302,12 +302,16 @@ UNISONO_DEVICE_OUTLINED void move_plain(Move move, Summation sum, Team team) {
   u64 head = ((0 - destination - margin) & (grain - 1)) + margin;
   const u64 positions = move.bytes > head + margin ? (move.bytes - head - margin) / 16 : 0;
   if (positions == 0) head = 0;
-  if (skewed) {
-    walk_any_width(SkewedWalk{head, u32(positions)}, move, sum, team);
-  } else {
-    walk_any_width(AlignedWalk<true>{head, u32(positions)}, move, sum, team);
+  // In a short move, the edges would take as long again as the rest, so a large team spares them a wave.
+  const bool has_edges = 16 * positions != move.bytes;
+  const bool divides = has_edges && grain == 16 && team.lanes >= 4 * arch::kWave;
+  const Team walkers{team.lane, divides ? team.lanes - arch::kWave : team.lanes};
+  if (walkers.lane < walkers.lanes && skewed) {
+    walk_any_width(SkewedWalk{head, u32(positions)}, move, sum, walkers);
+  } else if (walkers.lane < walkers.lanes) {
+    walk_any_width(AlignedWalk<true>{head, u32(positions)}, move, sum, walkers);
   }
-  if (16 * positions != move.bytes) move_edges(move, sum, team, head, head + 16 * positions);
+  if (has_edges) move_edges(move, sum, team, head, head + 16 * positions);
 }
 
 }  // namespace unisono

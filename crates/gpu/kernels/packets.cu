@@ -10,7 +10,8 @@ namespace unisono {
 // Buffers may end, or lie, anywhere.
 UNISONO_DEVICE u64 load_data(u64 address, u32 bytes) {
   if (bytes >= 8 && address % 8 == 0) return arch::load<u64>(address);
-  if (bytes >= 8 && address % 4 == 0) return arch::load<u32>(address) | u64(arch::load<u32>(address + 4)) << 32;
+  if (bytes >= 8 && address % 4 == 0)
+    return arch::load<u32>(address) | u64(arch::load<u32>(address + 4)) << 32;
   u64 data = 0;
   UNISONO_UNROLL
   for (u32 i = 0; i < 8; i++) data |= i < bytes ? u64(arch::load<u8>(address + i)) << 8 * i : 0;
@@ -45,7 +46,8 @@ UNISONO_DEVICE void exchange(const Packets& args, u64 round, u32 lanes) {
     for (u32 i = 0; i < kRanks - 1; i++) data[i] = args.sends[i].to ? load(args.sends[i].from, at) : 0;
     UNISONO_UNROLL
     for (u32 i = 0; i < kRanks - 1; i++) {
-      if (args.sends[i].to) arch::store_packet(args.sends[i].to + (area + 2 * at), make_packet(data[i], round));
+      if (args.sends[i].to)
+        arch::store_packet(args.sends[i].to + (area + 2 * at), make_packet(data[i], round));
     }
   }
 
@@ -100,7 +102,8 @@ UNISONO_DEVICE void run_packets(const Packets& args) {
   // The first use of each line of the arguments is slow, and can be had while the previous kernel runs.
   u64 touched = arena ^ context.state ^ args.signature[0] ^ args.own.from;
   UNISONO_UNROLL
-  for (u32 i = 0; i < kRanks; i += 2) touched ^= args.sends[i].to ^ args.receives[i].from ^ args.receives[i + 1].to;
+  for (u32 i = 0; i < kRanks; i += 2)
+    touched ^= args.sends[i].to ^ args.receives[i].from ^ args.receives[i + 1].to;
   arch::await_previous_kernel_after(touched);
   arch::admit_next_kernel();
   const u64 round = arch::load<u64>(round_address(context, channel));
@@ -120,7 +123,7 @@ UNISONO_DEVICE void run_packets(const Packets& args) {
 
 #define UNISONO_PACKETS(ranks, name, sums, whole) \
   UNISONO_KERNEL(unisono_##name##_##ranks, Packets, UNISONO_BLOCK) { run_packets<ranks, sums, whole>(args); }
-#define UNISONO_PACKETS_FOR(ranks)                   \
+#define UNISONO_PACKETS_FOR(ranks)                  \
   UNISONO_PACKETS(ranks, copy_ragged, false, false) \
   UNISONO_PACKETS(ranks, copy_whole, false, true)   \
   UNISONO_PACKETS(ranks, sum_ragged, true, false)   \

@@ -36,7 +36,8 @@ UNISONO_DEVICE u32 area_offset(const Context& context, u32 protocol, u32 channel
 template <u32 kWords>
 UNISONO_DEVICE void greet(u64 address, u64 round, const u64 (&words)[kWords]) {
   UNISONO_UNROLL
-  for (u32 i = 0; i < kWords; i++) arch::store_packet_after_reads(address + 16 * i, make_packet(words[i], round));
+  for (u32 i = 0; i < kWords; i++)
+    arch::store_packet_after_reads(address + 16 * i, make_packet(words[i], round));
 }
 
 // In a greeting's third word, the input's address: peers cannot use this rank's buffers in place.
@@ -76,8 +77,10 @@ UNISONO_DEVICE bool hear(const Context& context, u32 channel, u64 round, u32 pee
 UNISONO_DEVICE u64 counter_after(u64 round, u32 phase) { return round << 16 | (phase + 1); }
 
 // Tells the rank at `arena` that the block has finished a phase.
-UNISONO_DEVICE void signal(const Context& context, u64 arena, u32 channel, u64 round, u32 phase, bool publishes) {
-  const u64 address = arena + counter_offset(context, channel, context.rank), counter = counter_after(round, phase);
+UNISONO_DEVICE void signal(const Context& context, u64 arena, u32 channel, u64 round, u32 phase,
+                           bool publishes) {
+  const u64 address = arena + counter_offset(context, channel, context.rank),
+            counter = counter_after(round, phase);
   publishes ? arch::store_release(address, counter) : arch::store_after_reads(address, counter);
 }
 

@@ -31,7 +31,9 @@ class PipeEnd {
 
   UNISONO_DEVICE bool is_pending() const { return message_ < link_.message_count; }
 
-  UNISONO_DEVICE bool is_ready() const { return is_pending() && arch::load_acquire(incoming(kPipe_counter)) >= awaited(); }
+  UNISONO_DEVICE bool is_ready() const {
+    return is_pending() && arch::load_acquire(incoming(kPipe_counter)) >= awaited();
+  }
 
   // Gives false if the sender's message has another size.
   UNISONO_DEVICE bool prepare(Job& job) const {
@@ -95,17 +97,21 @@ class PipeEnd {
   // A sender may be two slots ahead of its receiver.
   UNISONO_DEVICE u64 awaited() const { return link_.sends ? (count_ < 2 ? 0 : count_ - 1) : count_ + 1; }
 
-  UNISONO_DEVICE u32 end_index(bool sends, u32 peer) const { return (2 * peer + sends) * work_.pipes + pipe_; }
+  UNISONO_DEVICE u32 end_index(bool sends, u32 peer) const {
+    return (2 * peer + sends) * work_.pipes + pipe_;
+  }
   UNISONO_DEVICE u64 saved() const {
-    return UNISONO_FIELD(work_.context.state, State, pipes) + end_index(link_.sends, link_.peer) * sizeof(PipeState);
+    return UNISONO_FIELD(work_.context.state, State, pipes) +
+           end_index(link_.sends, link_.peer) * sizeof(PipeState);
   }
   // Each end polls its own arena, and writes to the other end's.
   UNISONO_DEVICE u64 incoming(u32 field) const {
-    return work_.context.arena + work_.pipe_controls + end_index(link_.sends, link_.peer) * sizeof(Pipe) + field;
+    return work_.context.arena + work_.pipe_controls + end_index(link_.sends, link_.peer) * sizeof(Pipe) +
+           field;
   }
   UNISONO_DEVICE u64 outgoing(u32 field) const {
-    return bench_.arena(link_.peer) + work_.pipe_controls + end_index(!link_.sends, work_.context.rank) * sizeof(Pipe) +
-           field;
+    return bench_.arena(link_.peer) + work_.pipe_controls +
+           end_index(!link_.sends, work_.context.rank) * sizeof(Pipe) + field;
   }
 
   // A very long list of messages does not fit in shared memory.

@@ -57,7 +57,8 @@ UNISONO_KERNEL(unisono_work, Work, UNISONO_BLOCK) {
 
   if (args.acknowledgements != 0) {
     arch::sync_block();
-    if (arch::thread_index() == 0) arch::store_after_reads(args.acknowledgements + 8 * arch::block_index(), 1);
+    if (arch::thread_index() == 0)
+      arch::store_after_reads(args.acknowledgements + 8 * arch::block_index(), 1);
   }
 }
 

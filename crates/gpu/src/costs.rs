@@ -4,10 +4,6 @@ use unisono_plan::{Costs, Machine, Route};
 
 use crate::{arena::Arena, links::Links, placement::Placement};
 
-pub fn knob(name: &str, usual: u32) -> u32 {
-    std::env::var(name).map_or(usual, |text| text.parse().unwrap())
-}
-
 pub fn machine(placement: &Placement, arena: &Arena, links: &Links) -> Machine {
     let ranks = placement.uuids.len();
     // How much longer a byte takes over a link than in a GPU's own memory. Only the first is measured:
@@ -39,20 +35,12 @@ pub fn machine(placement: &Placement, arena: &Arena, links: &Links) -> Machine {
         peer_store: distance * 0.9,
         channel_rate: 50e3,
         rank_rate: 4.4e6 / f64::from(placement.crowd),
-        channel_traffic: [knob("X_LL", 8), 16, knob("X_TRAFFIC", 16)].map(|kib| f64::from(kib) * 1024.0),
+        channel_traffic: [8.0, 16.0, 16.0].map(|kib| kib * 1024.0),
     };
     let direct = (links.direct && !placement.sliced) || ranks == 1;
     Machine {
         ranks,
-        routes: if knob("X_ROUTE", 0) == 1 {
-            vec![Route::Push]
-        } else if knob("X_ROUTE", 0) == 2 {
-            vec![Route::Pull]
-        } else if direct {
-            Route::ALL.to_vec()
-        } else {
-            vec![Route::Push, Route::Pull]
-        },
+        routes: if direct { Route::ALL.to_vec() } else { vec![Route::Push, Route::Pull] },
         fetched_bytes: 0..0,
         polls_peers: false,
         areas: arena.areas(links.whole_lines),

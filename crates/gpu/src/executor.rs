@@ -63,7 +63,6 @@ pub struct Executor {
     ordering: Ordering,
     encoder: Encoder,
     queue: Queue,
-    knobs: [u32; 3],
 }
 
 impl Executor {
@@ -118,8 +117,6 @@ impl Executor {
         let (monitor, _watch) = Monitor::start(&session, &signals, advice);
         let (memory, encoder, queue) = (Memory { links, signals }, Encoder::default(), Queue::default());
         let ordering = Ordering::new(&gpu, memory.clone(), !options.unordered_graphs)?;
-        let knobs =
-            [costs::knob("X_OVERLAP", 1), costs::knob("X_THREADS", 512), costs::knob("X_NOPACKETS", 0)];
         Ok(Self {
             session,
             gpu,
@@ -136,7 +133,6 @@ impl Executor {
             ordering,
             encoder,
             queue,
-            knobs,
         })
     }
 
@@ -156,7 +152,7 @@ impl Executor {
     }
 
     /// Queues the collectives in order and then the transfers, on the first stream, which waits for the
-    /// others and holds them. It never waits for a peer.
+    /// others and holds them. It does not depend on any peer to return.
     ///
     /// # Safety
     /// The buffers must be within this GPU's reach, and stay valid until the work has run.
@@ -177,7 +173,11 @@ impl Executor {
         let mut launch = || {
             self.ordering.before(streams, capture.as_ref())?;
             self.launch(streams[0], capture.as_ref(), calls, transfers)?;
-            self.ordering.after(streams, capture.as_ref())
+            self.ordering.after(streams, capture.as_ref())?;
+            // A transfer's peer is often late on purpose, and one thread may drive several ranks of a process.
+            let may_linger = capture.is_none() && transfers.is_empty() && !self.placement.shares_context;
+            let flags = self.memory.signals.flags.as_ref().filter(|_| may_linger);
+            flags.map_or(Ok(()), |flags| flags.linger(&self.gpu, streams[0]))
         };
         launch().inspect_err(|cause| self.session.alarm().raise(cause.clone()))
     }
@@ -191,7 +191,7 @@ impl Executor {
     ) -> Result<()> {
         // The short cuts serve a single call.
         let is_alone = calls.len() == 1 && transfers.is_empty() && !self.placement.sliced;
-        let threads = self.threads();
+        let threads = self.placement.block_threads;
         if is_alone && self.launch_packets(stream, &calls[0])? {
             return Ok(());
         }
@@ -238,12 +238,8 @@ impl Executor {
         unsafe { self.gpu.launch(kernel, stream, launch, &lowered.args) }.map(|()| true)
     }
 
-    fn threads(&self) -> u32 {
-        self.placement.block_threads.min(self.knobs[1])
-    }
-
     fn begin_work(&mut self) {
-        self.encoder.begin(&self.memory.links.arenas, self.threads() / self.gpu.info().wave);
+        self.encoder.begin(&self.memory.links.arenas, self.placement.block_threads / self.gpu.info().wave);
     }
 
     /// Launches what the encoder holds, with the transfers, and leaves it ready for more.
@@ -293,7 +289,7 @@ impl Executor {
                 }
             }
         }
-        let shape = Launch { blocks, threads: self.threads(), overlap: !self.placement.sliced };
+        let shape = Launch { blocks, threads: self.placement.block_threads, overlap: !self.placement.sliced };
         let launch = |work: &mut Work, is_last: bool| {
             work.acknowledgements = if is_last { acknowledgements } else { 0 };
             // SAFETY: these are the kernel's arguments. The caller vouches for the buffers, and `drop` waits.

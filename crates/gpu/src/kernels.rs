@@ -33,8 +33,7 @@ pub fn compile((name, text): Unit, architecture: u32, threads: u32, cache: Optio
     let private = embedded!("../kernels/": "any_step.h", "arithmetic.h", "direct.h", "elements.h", "interpreter.h", "move.h",
         "rounds.h", "sum.h", "transfers.h", "verifier_rules.h", "waiting.h");
     let headers = [&public[..], &private, &[("layout.h", layout.as_str())]].concat();
-    let defines =
-        [format!("UNISONO_BLOCK={threads}"), format!("X_STREAM={}", crate::costs::knob("X_STREAM", 0))];
+    let defines = [format!("UNISONO_BLOCK={threads}")];
     compiler::build(architecture, &Source { name, text, headers: &headers, defines: &defines }, cache)
 }
 

@@ -60,7 +60,7 @@ impl Placement {
             "GPUs",
             &Card {
                 uuid: info.uuid,
-                multiprocessors: info.multiprocessors * crate::costs::knob("X_PER", 1),
+                multiprocessors: info.multiprocessors,
                 block_threads: kernels::block_threads(gpu),
                 under_mps: info.under_mps,
                 queues: queues.filter(|&queues| queues > 0).unwrap_or(DEFAULT_QUEUES),

@@ -38,10 +38,7 @@ fn change(gpu: &Gpu, edit: impl FnOnce(&mut Vec<u32>)) -> Arc<AtomicU32> {
     let Tenants { processes, blocks } = all.entry(gpu.ordinal()).or_default();
     edit(processes);
     let launches = processes.len() as u32 * processes.iter().max().unwrap_or(&0);
-    blocks.store(
-        (gpu.info().multiprocessors * crate::costs::knob("X_PER", 1) / launches.max(1)).max(1),
-        Ordering::Relaxed,
-    );
+    blocks.store((gpu.info().multiprocessors / launches.max(1)).max(1), Ordering::Relaxed);
     blocks.clone()
 }
 

@@ -3,21 +3,29 @@
 //! A graph fixes the value that a stream awaits, so these flags are set and cleared, not counted. They
 //! are in host memory, so that an abort can release them without the GPU.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::{
+    sync::atomic::{AtomicU32, Ordering},
+    time::{Duration, Instant},
+};
 
 use unisono_transport::{Result, Session};
 
 use crate::{
-    driver::{Gpu, MemoryOperation},
+    driver::{Gpu, MemoryOperation, Stream},
     layout::{COUNTER_BYTES, FLAG_CLEAR, FLAG_SET},
     links::PinnedShared,
 };
 
-/// A bell for each rank, and then a flag from each rank to each other.
+/// A few turns of every process. A peer that is later than this may be waiting for the caller.
+const MOST_LINGERING: Duration = Duration::from_millis(15);
+
+/// A bell for each rank, and then a flag from each rank to each other. A rank's flag to itself counts its
+/// lingering calls.
 pub struct Flags {
     shared: PinnedShared,
     rank: usize,
     ranks: usize,
+    lingerings: AtomicU32,
     /// Holds a stream until every rank's has reached its own meeting.
     pub meeting: Vec<MemoryOperation>,
     /// Holds a stream until one of its transfers can advance or all have ended, and then silences the bell.
@@ -34,7 +42,8 @@ impl Flags {
         let wait = |index, mask| MemoryOperation::AwaitBits { address: address(index), mask };
         let write = |index, value| MemoryOperation::Write { address: address(index), value };
         let await_bell = [wait(rank, FLAG_SET), write(rank, FLAG_CLEAR)];
-        let mut flags = Self { shared, rank, ranks, meeting: Vec::new(), await_bell };
+        let mut flags =
+            Self { shared, rank, ranks, lingerings: AtomicU32::new(0), meeting: Vec::new(), await_bell };
 
         let (outgoing, incoming) = (|peer| flags.index(rank, peer), |peer| flags.index(peer, rank));
         // A flag is set only after its receiver has cleared it, or the clearing could undo it.
@@ -48,6 +57,23 @@ impl Flags {
             .peers()
             .for_each(|peer| flags.word(flags.index(rank, peer)).store(FLAG_CLEAR, Ordering::Release));
         Ok(flags)
+    }
+
+    /// Holds the caller for a short while, until the stream has run what was queued.
+    ///
+    /// A stream that waits for a peer hands the GPU over at once, unless another stream of its process waits for
+    /// it: then the process keeps the GPU idle for its whole turn. Frameworks queue such a wait soon after each
+    /// call, so it is best that the call has ended by then.
+    pub fn linger(&self, gpu: &Gpu, stream: Stream) -> Result<()> {
+        let index = self.index(self.rank, self.rank);
+        let value = self.lingerings.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
+        let address = self.bells() + index as u64 * u64::from(COUNTER_BYTES);
+        gpu.memory_operations(stream, &[MemoryOperation::Write { address, value }])?;
+        let began = Instant::now();
+        while self.word(index).load(Ordering::Relaxed) != value && began.elapsed() < MOST_LINGERING {
+            std::thread::yield_now();
+        }
+        Ok(())
     }
 
     pub fn bells(&self) -> u64 {

@@ -4,7 +4,7 @@ use unisono_testkit::{real_nvrtc, rerun};
 
 #[test]
 fn every_kernel_compiles_for_ampere_hopper_and_blackwell() {
-    if !rerun(|command| real_nvrtc(command)) {
+    if !rerun(real_nvrtc) {
         return;
     }
     for architecture in [80, 90, 100] {

@@ -1,8 +1,8 @@
 //! NCCL's C interface, served by unisono.
 //!
-//! `api/` holds the entry points, whose contracts are in `include/nccl.h`. Each one runs in [`status::enter`].
-//! Collectives and transfers go from there to [`group`], which submits them at once or at the group's end.
-//! Whatever else waits for a peer is a [`job::Job`], so that it can run on a thread of its own.
+//! `api/` holds the entry points, whose contracts are in `include/nccl.h`. Each one runs in `status::enter`.
+//! Collectives and transfers go from there to `group`, which submits them at once or at the group's end.
+//! Whatever else waits for a peer is a `job::Job`, so that it can run on a thread of its own.
 
 mod abi;
 mod api;

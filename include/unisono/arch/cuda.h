@@ -65,16 +65,6 @@ UNISONO_DEVICE void store(u64 address, T value) {
   *static_cast<T*>(__cvta_global_to_generic(address)) = value;
 }
 
-// For data that this multiprocessor will not read again.
-UNISONO_DEVICE Vector load_once(u64 address) {
-  Vector data;
-  asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(data.word[0]), "=r"(data.word[1]), "=r"(data.word[2]), "=r"(data.word[3])
-               : "l"(address)
-               : "memory");
-  return data;
-}
-
 // For data that should be the first to leave the caches.
 UNISONO_DEVICE Vector load_streaming(u64 address) {
   Vector data;
@@ -119,8 +109,12 @@ UNISONO_DEVICE void fence() { asm volatile("fence.sc.sys;" ::: "memory"); }
 UNISONO_DEVICE void store_after_reads(u64 address, u64 value) { store_relaxed(address, value); }
 
 // Relaxed, on memory of this device. Both return the old value.
-UNISONO_DEVICE u64 fetch_add(u64 address, u64 value) { return atomicAdd(reinterpret_cast<u64*>(address), value); }
-UNISONO_DEVICE u64 fetch_min(u64 address, u64 value) { return atomicMin(reinterpret_cast<u64*>(address), value); }
+UNISONO_DEVICE u64 fetch_add(u64 address, u64 value) {
+  return atomicAdd(reinterpret_cast<u64*>(address), value);
+}
+UNISONO_DEVICE u64 fetch_min(u64 address, u64 value) {
+  return atomicMin(reinterpret_cast<u64*>(address), value);
+}
 
 // Relaxed. Each 8-byte half of a packet arrives whole.
 UNISONO_DEVICE Vector load_packet(u64 address) {

@@ -193,7 +193,6 @@ UNISONO_ACCESS Vector load_packet_acquire(u64 address) {
   return detail::load_halves<__ATOMIC_ACQUIRE>(address);
 }
 
-UNISONO_ACCESS Vector load_once(u64 address) { return load<Vector>(address); }
 UNISONO_ACCESS Vector load_streaming(u64 address) { return load<Vector>(address); }
 UNISONO_ACCESS void store_streaming(u64 address, Vector data) { store<Vector>(address, data); }
 
