@@ -55,6 +55,22 @@ fn every_plan_is_right_on_plain_and_registered_memory() {
 }
 
 #[test]
+fn middle_sized_parts_of_plain_buffers_are_fetched() {
+    assert!(in_two_processes(|mut rank| {
+        let case = Case::new(Collective::AllToAll, 300_001);
+        if !rank.executor.selector().choose(&case.signature).unwrap().fetches {
+            return eprintln!("skipped: processes may not read each other's memory here");
+        }
+        for collective in [Collective::AllToAll, Collective::Gather, Collective::Scatter] {
+            let case = case.with(|signature| signature.collective = collective);
+            rank.run(case).unwrap();
+            // One rank in place makes an all-to-all fall back on staging.
+            rank.run(Case { in_place: rank.rank == 1, ..case }).unwrap();
+        }
+    }));
+}
+
+#[test]
 fn ranks_agree_when_only_some_buffers_are_within_reach() {
     assert!(in_two_processes(|mut rank| {
         let case = Case::new(Collective::AllReduce, 50_000).plan("two-shot/simple/write");

@@ -65,6 +65,37 @@ fn repeated_calls_allocate_nothing() {
 }
 
 #[test]
+fn a_group_of_64_small_calls_is_one_launch() {
+    if !Double::new().rerun() {
+        return;
+    }
+    // SAFETY: the double is loaded, and has this function, which takes nothing.
+    let launches = || unsafe {
+        let double = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW);
+        let count = libc::dlsym(double, c"simulatedLaunchCount".as_ptr());
+        std::mem::transmute::<*mut libc::c_void, extern "C" fn() -> u64>(count)()
+    };
+    let mut ranks = Rank::pair().unwrap();
+    let before = launches();
+    for Rank { communicator, stream, values } in &mut ranks {
+        let group = communicator.on(stream).group(|group| {
+            let mut rest = values.slice_mut(..)?;
+            for _ in 0..64 {
+                let (first, others) = rest.split_at(1)?;
+                group.all_reduce(InPlace, first, Op::Sum)?;
+                rest = others;
+            }
+            Ok(())
+        });
+        group.unwrap();
+    }
+    for rank in &ranks {
+        assert_eq!(rank.result().unwrap(), [&[2; 64][..], &[1; 36]].concat());
+    }
+    assert_eq!(launches() - before, 2, "one for each rank");
+}
+
+#[test]
 fn replays_mix_with_eager_calls_and_read_the_scalar_anew() {
     if !Double::new().rerun() {
         return;

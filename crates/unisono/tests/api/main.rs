@@ -8,6 +8,7 @@ mod failures;
 mod gpu;
 mod processes;
 mod regroup;
+mod same_bits;
 mod selection;
 
 use std::time::Duration;
