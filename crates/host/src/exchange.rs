@@ -73,6 +73,7 @@ impl Exchanges {
         let Chosen { plan, geometry } = &choice.staged;
         let (variant, bytes) = (plan.variant, geometry.stride as usize);
         let is_short = (variant.protocol, variant.route) == (Protocol::LL128, Route::Pull)
+            && segment.ranks > 1
             && choice.direct.is_none()
             && plan.phases.len() == 2
             && !(plan.splits || plan.carries_partials)
