@@ -50,9 +50,9 @@ fn main() -> ExitCode {
 }
 
 fn test() -> Result {
-    // `cargo test` does not build the C library, which some tests load.
-    run(&mut cargo("build --locked"))?;
-    run(&mut cargo("test --locked --workspace --no-fail-fast"))
+    // `cargo test` does not build the C libraries, which some tests load.
+    run(&mut cargo("build --locked --workspace --all-targets"))?;
+    run(cargo("test --locked --workspace --no-fail-fast").env(unisono_testkit::LIBRARIES_ARE_BUILT, "1"))
 }
 
 fn chaos(simulated: bool, arguments: &[String]) -> Result {

@@ -6,11 +6,13 @@
 #![forbid(unsafe_code)]
 
 mod double;
+mod libraries;
 mod rerun;
 mod setup;
 mod tools;
 
 pub use double::Double;
+pub use libraries::{LIBRARIES_ARE_BUILT, c_library};
 pub use rerun::{rerun, rerun_output};
 pub use setup::repository;
 pub use tools::{Tools, real_nvrtc, tools};

@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use unisono_testkit::Double;
 
-use crate::{ends_with, fails, own_nccl, succeeds, unisono};
+use crate::{ends_with, fails, succeeds, unisono};
 
 fn document(command: &mut Command) -> Value {
     serde_json::from_str(&succeeds(command.args(["--json", "-i", "2", "-w", "1"]))).unwrap()
@@ -89,8 +89,9 @@ fn plans_can_be_named_or_all_compared() {
 fn another_library_runs_the_same_work() {
     for flags in ["", "--registered --placement threads"] {
         let mut command = unisono(&format!("bench all -n 3 -r 1 -o min -b 6K -e 6K {flags} --against"));
-        for row in
-            rows(&document(command.arg(own_nccl()))).iter().filter(|row| row["collective"] != "barrier")
+        for row in rows(&document(command.arg(unisono_testkit::c_library("nccl"))))
+            .iter()
+            .filter(|row| row["collective"] != "barrier")
         {
             assert_eq!(row["against"]["out_of_place"]["wrong"], 0, "{row}");
             assert!(row["against"]["ratio"].as_f64().unwrap() > 0.0);

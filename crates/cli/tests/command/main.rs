@@ -54,18 +54,6 @@ fn is_running(process: &str) -> bool {
     status.is_ok_and(|status| !status.contains("State:\tZ"))
 }
 
-/// The C library beside the executable. Cargo does not build it for another package's tests.
-fn own_nccl() -> std::path::PathBuf {
-    let directory = Path::new(EXECUTABLE).parent().unwrap();
-    let mut build = Command::new(env!("CARGO"));
-    build
-        .args(["build", "--quiet", "--package", "unisono-nccl"])
-        .arg("--target-dir")
-        .arg(directory.join(".."));
-    succeeds(build.args(directory.ends_with("release").then_some("--release")));
-    directory.join("libnccl.so")
-}
-
 #[test]
 fn bad_usage_is_status_2_and_names_the_cause() {
     for (arguments, cause) in [

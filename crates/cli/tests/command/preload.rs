@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::{EXECUTABLE, ends_with, fails, own_nccl, succeeds};
+use crate::{EXECUTABLE, ends_with, fails, succeeds};
 
 /// `preload` from an installation in `prefix`, on a shell script.
 fn preload(prefix: &Path, script: &str) -> Command {
@@ -26,7 +26,7 @@ fn the_library_reaches_the_programs_children() {
         let script = "echo \"$LD_PRELOAD|$LD_LIBRARY_PATH|$VLLM_NCCL_SO_PATH\"; cat /proc/self/maps; exit 3";
         let mut command = preload(&prefix, script);
         let library = prefix.join("lib/libnccl.so.2");
-        fs::copy(own_nccl(), &library).unwrap();
+        fs::copy(unisono_testkit::c_library("nccl"), &library).unwrap();
         let (out, error) =
             ends_with(3, command.env("LD_PRELOAD", "libm.so.6").env("LD_LIBRARY_PATH", "/earlier"));
         let (variables, maps) = out.split_once('\n').unwrap();
@@ -41,7 +41,7 @@ fn the_library_reaches_the_programs_children() {
 
 #[test]
 fn a_cargo_build_has_its_library_too() {
-    let library = own_nccl().canonicalize().unwrap();
+    let library = unisono_testkit::c_library("nccl").canonicalize().unwrap();
     let mut command = crate::unisono("preload sh -c");
     let out = succeeds(
         command.arg("echo $VLLM_NCCL_SO_PATH; cat /proc/self/maps").env("VLLM_NCCL_SO_PATH", "mine"),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use unisono_testkit::{Double, repository};
+use unisono_testkit::{Double, c_library, repository};
 
 pub fn package() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -25,19 +25,12 @@ pub fn run(command: &mut Command) -> String {
 pub fn prefix() -> &'static Path {
     static PREFIX: OnceLock<PathBuf> = OnceLock::new();
     PREFIX.get_or_init(|| {
-        // Cargo builds no C library for a package's tests.
         let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
-        let target = scratch.parent().expect("it lies in the target directory");
-        let mut build = Command::new(env!("CARGO"));
-        run(build
-            .args(["build", "--quiet", "--package", env!("CARGO_PKG_NAME"), "--target-dir"])
-            .arg(target));
-
         let (prefix, lib) = (scratch.join("nccl"), scratch.join("nccl/lib"));
         let _ = fs::remove_dir_all(&prefix);
         fs::create_dir_all(&prefix).unwrap();
         run(Command::new("cp").arg("-R").arg(package().join("package")).arg(&lib));
-        fs::copy(target.join("debug/libnccl.so"), lib.join("libnccl.so.2")).unwrap();
+        fs::copy(c_library("nccl"), lib.join("libnccl.so.2")).unwrap();
         symlink("libnccl.so.2", lib.join("libnccl.so")).unwrap();
         symlink(repository().join("include"), prefix.join("include")).unwrap();
         prefix

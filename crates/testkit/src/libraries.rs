@@ -1,0 +1,24 @@
+//! Builds the C libraries, which Cargo does not do for a package's tests.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::setup::run;
+
+/// Set by a caller that has built every library. One package alone has other features, and would compile anew.
+pub const LIBRARIES_ARE_BUILT: &str = "TESTKIT_LIBRARIES_ARE_BUILT";
+
+/// The library `libNAME.so` of the package `unisono-NAME`, in the running test's profile.
+pub fn c_library(name: &str) -> PathBuf {
+    let test = std::env::current_exe().expect("a test knows its executable");
+    let profile = test.ancestors().nth(2).expect("a test lies in deps/");
+    if std::env::var_os(LIBRARIES_ARE_BUILT).is_none() {
+        let mut build = Command::new(env!("CARGO"));
+        build.args(["build", "--quiet", "--package", &format!("unisono-{name}")]);
+        run(build
+            .arg("--target-dir")
+            .arg(profile.join(".."))
+            .args(profile.ends_with("release").then_some("--release")));
+    }
+    profile.join(format!("lib{name}.so"))
+}
