@@ -127,7 +127,8 @@ class Interpreter {
     if (peer == context_.rank && item_.op == kPreMulSum) bench_.scalars[peer] = own_scalar();
     if (arch::block_any(!fine)) return false;
     // Every peer's block is resident now, so the next kernel cannot take a multiprocessor that one needs.
-    if (heard && item_.is_last && channel_ + arch::grid_size() >= item_.channels) arch::admit_next_kernel();
+    const bool is_last = item_.is_last && channel_ + arch::grid_size() >= item_.channels;
+    if (heard && is_last && work_.pipes_in_use == 0) arch::admit_next_kernel();
 
     if (phase.step_count > 0) {
       const u64 most = program.span - within < program.chunk ? program.span - within : program.chunk;

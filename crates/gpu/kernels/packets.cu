@@ -105,7 +105,6 @@ UNISONO_DEVICE void run_packets(const Packets& args) {
   for (u32 i = 0; i < kRanks; i += 2)
     touched ^= args.sends[i].to ^ args.receives[i].from ^ args.receives[i + 1].to;
   arch::await_previous_kernel_after(touched);
-  arch::admit_next_kernel();
   const u64 round = arch::load<u64>(round_address(context, channel));
   if (has_failed(context)) {
     // The input may be what a failed call has left, so no peer may get it.
@@ -117,6 +116,8 @@ UNISONO_DEVICE void run_packets(const Packets& args) {
     hear(context, channel, round, peer, args.signature, 2, heard);
   }
   arch::sync_block();
+  // Before every peer's block is resident, the next kernel could take a multiprocessor that one needs.
+  arch::admit_next_kernel();
   if (must_scrub(round)) scrub(context, channel, round);
   if (leads) arch::store<u64>(round_address(context, channel), round + 1);
 }
