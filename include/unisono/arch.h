@@ -25,6 +25,6 @@ struct FloatPair {
 
 #if defined(UNISONO_SIMULATOR)
 #include "unisono/arch/simulator.h"
-#else
+#elif defined(__CUDACC__)
 #include "unisono/arch/cuda.h"
 #endif

@@ -3,6 +3,7 @@
 // A lane runs until it must wait for others or polls. Pollers resume only when no other lane can run.
 #include "block.h"
 
+#include <chrono>
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
@@ -11,6 +12,7 @@
 
 #include "fibre.h"
 #include "memory.h"
+#include "unisono/arch/shmem.h"
 
 extern "C" void* __tls_get_addr(size_t* module_and_offset);
 
@@ -232,6 +234,24 @@ void* resolve(u64 address, u32 bytes, u32 alignment, Access access) {
   if (access == Access::kRelease && !region->physical->device) sanitizer::release(&sanitizer::known_to_host);
   return region->host + (address - region->start);
 }
+
+void* resolve_any(u64 address, u32 bytes, Access access) {
+  const Region* region = block->latest_region;
+  if (!region || !region->contains(address, bytes)) {
+    const auto is_known = [&](const Region& known) { return known.contains(address, bytes); };
+    if (std::ranges::none_of(block->known_regions, is_known) && address % bytes == 0) {
+      std::lock_guard lock(driver_mutex);
+      if (!region_at(address) && !reservation_at(address)) return reinterpret_cast<void*>(address);
+    }
+  }
+  return resolve(address, bytes, bytes, access);
+}
+
+u64 nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+void stop(const char* message) { fault(CUDA_ERROR_ASSERT, "%s", message); }
 
 bool vote_in_block(bool vote) { return arrive(block->barrier, vote); }
 bool vote_in_wave(bool vote) { return arrive(join_wave(WaveOperation::kVote), vote); }

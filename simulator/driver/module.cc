@@ -109,6 +109,18 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* 
   });
 }
 
+// The variable stays in the library's own memory, which copies take for pageable.
+CUresult cuModuleGetGlobal(CUdeviceptr* address, size_t* bytes, CUmodule handle, const char* name) {
+  return entry([&] {
+    void* variable = dlsym(modules.at(handle)->library.handle, name);
+    Dl_info info;
+    const ElfW(Sym)* symbol = nullptr;
+    require(variable && dladdr1(variable, &info, (void**)&symbol, RTLD_DL_SYMENT), CUDA_ERROR_NOT_FOUND);
+    if (address) *address = reinterpret_cast<CUdeviceptr>(variable);
+    if (bytes) *bytes = symbol->st_size;
+  });
+}
+
 CUresult cuFuncLoad(CUfunction function) {
   return entry([&] { own_function(function); });
 }

@@ -108,8 +108,9 @@ void submit_copy(uint64_t target, uint64_t source, size_t bytes, CUstream handle
 struct WordOperation {
   bool is_write;
   uint64_t address;
-  uint32_t value;
+  uint64_t value;
   unsigned condition;
+  size_t bytes = 4;
 
   bool is_met_by(uint32_t seen) const {
     switch (condition) {
@@ -126,11 +127,12 @@ struct WordOperation {
 
   void run(Device& device) const {
     if (device.failure != CUDA_SUCCESS) return;
-    for (const Piece& piece : pieces_at_run_time(device, address, sizeof value, Engine::kDirect)) {
+    for (const Piece& piece : pieces_at_run_time(device, address, bytes, Engine::kDirect)) {
       uint32_t* word = reinterpret_cast<uint32_t*>(piece.host);
       if (is_write) {
         if (!piece.physical->device) sanitizer::release(&sanitizer::known_to_host);
         sanitizer::release(word);
+        if (bytes == 8) return __atomic_store_n(reinterpret_cast<uint64_t*>(word), value, __ATOMIC_RELEASE);
         return __atomic_store_n(word, value, __ATOMIC_RELEASE);
       }
       Backoff backoff;
@@ -144,10 +146,9 @@ struct WordOperation {
 void submit_words(CUstream handle, std::vector<WordOperation> operations) {
   std::shared_ptr<Stream> stream = use_stream(handle);
   for (const WordOperation& operation : operations) {
-    require(operation.address % sizeof operation.value == 0, CUDA_ERROR_INVALID_VALUE,
-            "a word is misaligned");
+    require(operation.address % operation.bytes == 0, CUDA_ERROR_INVALID_VALUE, "a word is misaligned");
     require(operation.condition <= CU_STREAM_WAIT_VALUE_NOR, CUDA_ERROR_INVALID_VALUE, "unknown flags");
-    require_usable(*stream->device, operation.address, sizeof operation.value, Engine::kDirect);
+    require_usable(*stream->device, operation.address, operation.bytes, Engine::kDirect);
   }
   stream->submit({stream->device, 0, [device = stream->device, operations](uint32_t) {
                     for (const WordOperation& operation : operations) operation.run(*device);
@@ -158,8 +159,11 @@ WordOperation decode(const CUstreamBatchMemOpParams& parameters) {
   if (parameters.operation == CU_STREAM_MEM_OP_WRITE_VALUE_32) {
     return {true, parameters.writeValue.address, parameters.writeValue.value, 0};
   }
+  if (parameters.operation == CU_STREAM_MEM_OP_WRITE_VALUE_64) {
+    return {true, parameters.writeValue.address, parameters.writeValue.value64, 0, 8};
+  }
   require(parameters.operation == CU_STREAM_MEM_OP_WAIT_VALUE_32, CUDA_ERROR_NOT_SUPPORTED,
-          "only 32-bit waits and writes are simulated");
+          "only writes and 32-bit waits are simulated");
   return {false, parameters.waitValue.address, parameters.waitValue.value, parameters.waitValue.flags};
 }
 

@@ -13,6 +13,7 @@ mod kernels;
 mod layout;
 mod links;
 mod monitor;
+pub mod one_sided;
 mod ordering;
 mod packets;
 mod placement;

@@ -24,4 +24,5 @@ mod wait;
 mod windows;
 
 pub use executor::Executor;
+pub use machine::is_crowded;
 pub use memory::HostMemory;

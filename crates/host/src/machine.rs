@@ -43,7 +43,7 @@ pub(crate) fn streaming_bytes(ranks: usize) -> u64 {
 }
 
 /// Whether the ranks outnumber the cores that they may run on, taken together. A control call.
-pub(crate) fn is_crowded(session: &Session) -> Result<bool> {
+pub fn is_crowded(session: &Session) -> Result<bool> {
     let own: Vec<usize> = match sched_getaffinity(None) {
         Ok(set) => (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect(),
         // The machine has more cores than a set holds.

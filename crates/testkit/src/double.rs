@@ -189,7 +189,8 @@ fn built() -> &'static Path {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();
     BUILT.get_or_init(|| {
         let (compiler, driver) = (files_in("simulator"), files_in("simulator/driver"));
-        let headers = [KERNEL_HEADER, "include/unisono/arch.h"].map(|header| repository().join(header));
+        let headers = [KERNEL_HEADER, "include/unisono/arch.h", "include/unisono/arch/simulator_shmem.h"]
+            .map(|header| repository().join(header));
         let inputs = compiler.iter().chain(&driver).chain(&headers);
         let contents: Vec<_> = inputs.map(|file| fs::read(file).expect("the sources are readable")).collect();
         let directory = target().join("simulator").join(fingerprint(&(contents, COMPILER_FLAGS)));

@@ -1,4 +1,4 @@
-//! Installs NVRTC, CUDA's headers and the linters in a Python environment under `target/tools`.
+//! Installs nvcc, NVRTC, CUDA's headers and the linters in a Python environment under `target/tools`.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -6,12 +6,15 @@ use std::sync::OnceLock;
 
 use crate::setup::{once, prepend, run, target};
 
-const PACKAGES: [&str; 6] = [
+const PACKAGES: [&str; 9] = [
     "clang-format==23.1.5",
     "mypy==2.5.0",
+    "nvidia-cuda-cccl==13.0.85",
     "nvidia-cuda-crt==13.0.88",
+    "nvidia-cuda-nvcc==13.0.88",
     "nvidia-cuda-nvrtc==13.0.88",
     "nvidia-cuda-runtime==13.0.96",
+    "nvidia-nvvm==13.0.88",
     "ruff==0.17.8",
 ];
 

@@ -48,6 +48,7 @@ mod quarantine;
 pub mod raw;
 mod regroup;
 mod settings;
+pub mod shmem;
 mod start;
 mod stream;
 mod trace;
@@ -107,3 +108,7 @@ fn error(kind: ErrorKind, message: std::fmt::Arguments) -> Error {
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/one-sided.md")]
+struct OneSidedManual;

@@ -11,6 +11,7 @@ use std::time::Duration;
 use unisono_plan::{Algorithm, Protocol};
 use unisono_transport::log::{self, Level};
 
+use crate::shmem::Backend;
 use crate::{Result, UniqueId, refuse};
 
 /// One variable.
@@ -61,6 +62,8 @@ settings! {
         "Moves data between GPU ranks through pinned host memory, even where there is peer access.";
     UNISONO_GRAPH_MIXING => graph_mixing: bool = switch, "on or off", "on",
         "Orders a graph's replays against the communicator's calls on other streams. Off saves each graph two nodes.";
+    UNISONO_SHMEM_BACKEND => shmem_backend: Backend = parsed, "`ipc` or `ro`", "`ipc` where it works",
+        "How kernels reach other PEs' symmetric heaps.";
     UNISONO_TIMEOUT => timeout: Duration = duration, "a duration", "`30m`",
         "How long a late rank is waited for. 0 is for ever.";
     UNISONO_LOG => log: Level = level, "`off`, `warn` or `info`", "`warn`",

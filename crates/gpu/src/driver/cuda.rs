@@ -46,6 +46,7 @@ pub const EVENT_DISABLE_TIMING: u32 = 2;
 pub const EVENT_EXTERNAL: u32 = 1;
 pub const OPERATION_WAIT_32: u32 = 1;
 pub const OPERATION_WRITE_32: u32 = 2;
+pub const OPERATION_WRITE_64: u32 = 5;
 pub const WAIT_VALUE_AND: u32 = 2;
 pub const MOST_BATCHED_OPERATIONS: usize = 255;
 
@@ -157,6 +158,7 @@ function_table! {
     cuCtxGetDevice(*mut i32);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
+    cuCtxSynchronize();
     cuCtxEnablePeerAccess(Handle, u32);
 
     cuMemGetInfo_v2(*mut usize, *mut usize);
@@ -215,6 +217,7 @@ function_table! {
 
     cuModuleLoadData(*mut Handle, *const u8);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
+    cuModuleGetGlobal_v2(*mut u64, *mut usize, Handle, *const c_char);
     cuFuncGetAttribute(*mut i32, u32, Handle);
     cuLaunchKernelEx(*const LaunchConfig, Handle, *const *const c_void, *const *const c_void);
 }

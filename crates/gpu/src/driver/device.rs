@@ -148,6 +148,12 @@ impl Gpu {
         Ok(device as usize)
     }
 
+    /// Whether the program has chosen a GPU for this thread.
+    pub fn is_chosen() -> Result<bool> {
+        let (api, count) = initialised()?;
+        Ok(count > 0 && current_context(api)? != Handle::default())
+    }
+
     /// The number that this process knows a card by, if it is visible. Creates no context.
     pub fn find(uuid: [u8; 16]) -> Result<Option<usize>> {
         let (api, count) = initialised()?;
@@ -206,11 +212,20 @@ impl Gpu {
 
     /// How many bytes of its memory are free.
     pub fn free_memory(&self) -> Result<usize> {
+        Ok(self.memory()?.0)
+    }
+
+    /// How many bytes of memory it has.
+    pub fn total_memory(&self) -> Result<usize> {
+        Ok(self.memory()?.1)
+    }
+
+    fn memory(&self) -> Result<(usize, usize)> {
         let _entered = self.enter_relaxed()?;
         let (mut free, mut total) = (0, 0);
         // SAFETY: the outputs are live integers.
         unsafe { call!(self.api(), cuMemGetInfo_v2(&mut free, &mut total)) }?;
-        Ok(free)
+        Ok((free, total))
     }
 
     /// Makes this GPU current until the guard is dropped, which saves a run of calls from each switching.

@@ -1,6 +1,9 @@
 //! Allocates device memory, and says what an address points to.
 
-use unisono_transport::Result;
+use std::ffi::c_void;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use unisono_transport::{Error, Result};
 
 use super::cuda::{self, call};
 use super::{Gpu, device_error};
@@ -39,6 +42,28 @@ impl Gpu {
             == Some([cuda::ACCESS_READ_WRITE.into()])
     }
 
+    /// The unit in which its memory is mapped.
+    pub fn page_bytes(&self) -> Result<usize> {
+        let (_entered, properties, mut page) = (self.enter_relaxed()?, self.shareable_memory(), 0);
+        // SAFETY: both pointers are to live values.
+        unsafe {
+            call!(
+                self.api(),
+                cuMemGetAllocationGranularity(&mut page, &properties, cuda::GRANULARITY_MINIMUM)
+            )
+        }?;
+        Ok(page)
+    }
+
+    fn shareable_memory(&self) -> cuda::AllocationProperties {
+        cuda::AllocationProperties {
+            kind: cuda::ALLOCATION_PINNED,
+            handle_types: cuda::HANDLE_POSIX_FILE_DESCRIPTOR,
+            location: self.location(),
+            ..Default::default()
+        }
+    }
+
     /// Attributes narrower than 64 bits land in the low bytes of their zeroed word.
     fn pointer_attributes<const N: usize>(&self, address: u64, which: [u32; N]) -> Option<[u64; N]> {
         let _entered = self.enter().ok()?;
@@ -56,6 +81,30 @@ impl Gpu {
 pub(super) struct Physical<'a> {
     pub gpu: &'a Gpu,
     pub handle: u64,
+}
+
+impl<'a> Physical<'a> {
+    /// Allocates `bytes`, which are whole pages.
+    pub fn create(gpu: &'a Gpu, bytes: usize) -> Result<Self> {
+        let mut handle = 0;
+        // SAFETY: both pointers are to live values.
+        match unsafe { (gpu.api().cuMemCreate)(&mut handle, bytes, &gpu.shareable_memory(), 0) } {
+            cuda::OUT_OF_MEMORY => Err(exhausted(gpu, bytes)),
+            status => gpu.api().check("cuMemCreate", status).map(|()| Self { gpu, handle }),
+        }
+    }
+
+    pub fn import(gpu: &'a Gpu, descriptor: BorrowedFd) -> Result<Self> {
+        let (mut handle, kind) = (0, cuda::HANDLE_POSIX_FILE_DESCRIPTOR);
+        let number = descriptor.as_raw_fd() as usize as *mut c_void;
+        // SAFETY: the output is a live integer, and the descriptor is open.
+        unsafe { call!(gpu.api(), cuMemImportFromShareableHandle(&mut handle, number, kind)) }?;
+        Ok(Self { gpu, handle })
+    }
+}
+
+fn exhausted(gpu: &Gpu, bytes: usize) -> Error {
+    device_error(format!("out of memory: {gpu:?} cannot provide {bytes} more bytes"))
 }
 
 impl Drop for Physical<'_> {
@@ -121,25 +170,9 @@ impl DeviceMemory {
     /// Allocates whole pages (2 MiB on current cards) that `gpu` can read and write.
     pub fn allocate(gpu: &Gpu, bytes: usize) -> Result<Self> {
         let _entered = gpu.enter_relaxed()?;
-        let properties = cuda::AllocationProperties {
-            kind: cuda::ALLOCATION_PINNED,
-            handle_types: cuda::HANDLE_POSIX_FILE_DESCRIPTOR,
-            location: gpu.location(),
-            ..Default::default()
-        };
-        let (api, mut page, mut handle) = (gpu.api(), 0, 0);
-        // SAFETY: both pointers are to live values.
-        unsafe {
-            call!(api, cuMemGetAllocationGranularity(&mut page, &properties, cuda::GRANULARITY_MINIMUM))
-        }?;
-        let exhausted = || device_error(format!("out of memory: {gpu:?} cannot provide {bytes} more bytes"));
-        let rounded = bytes.max(1).checked_next_multiple_of(page).ok_or_else(exhausted)?;
-        // SAFETY: both pointers are to live values.
-        match unsafe { (api.cuMemCreate)(&mut handle, rounded, &properties, 0) } {
-            cuda::OUT_OF_MEMORY => return Err(exhausted()),
-            status => api.check("cuMemCreate", status)?,
-        }
-        Ok(Self { mapping: Mapping::new(&Physical { gpu, handle }, rounded)?, bytes })
+        let pages = bytes.max(1).checked_next_multiple_of(gpu.page_bytes()?);
+        let rounded = pages.ok_or_else(|| exhausted(gpu, bytes))?;
+        Ok(Self { mapping: Mapping::new(&Physical::create(gpu, rounded)?, rounded)?, bytes })
     }
 
     /// Where it starts.

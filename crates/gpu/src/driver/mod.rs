@@ -10,6 +10,7 @@ mod graph;
 mod memory;
 mod module;
 mod pinned;
+mod reservation;
 mod sharing;
 mod stream;
 
@@ -20,6 +21,7 @@ pub use graph::{Capture, Graph};
 pub use memory::{DeviceMemory, Located};
 pub use module::{Kernel, Launch, Module};
 pub use pinned::{PinnedMemory, Pinning};
+pub use reservation::Reservation;
 pub use sharing::{Export, Imported};
 pub use stream::{MemoryOperation, OwnedStream, Stream};
 

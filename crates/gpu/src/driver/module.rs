@@ -1,6 +1,6 @@
 //! Loads compiled kernels and launches them.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString, c_void};
 
 use bytemuck::Pod;
 use unisono_transport::Result;
@@ -74,6 +74,19 @@ impl Kernel {
 }
 
 impl Gpu {
+    /// The address and the size of a variable in a module that the program has loaded.
+    ///
+    /// # Safety
+    /// `module` is a live `CUmodule` of this GPU.
+    pub unsafe fn variable(&self, module: *mut c_void, name: &CStr) -> Result<(u64, usize)> {
+        let (api, _entered, mut address, mut bytes) = (self.api(), self.enter_relaxed()?, 0, 0);
+        // SAFETY: the outputs are live, the name is a C string, and the caller vouches for the module.
+        let found = unsafe {
+            (api.cuModuleGetGlobal_v2)(&mut address, &mut bytes, Handle(module as usize), name.as_ptr())
+        };
+        api.check(&format!("cuModuleGetGlobal for {name:?}"), found).map(|()| (address, bytes))
+    }
+
     /// Queues a kernel.
     ///
     /// # Safety

@@ -1,7 +1,7 @@
 //! Shares a range of device memory with another process.
 
 use std::ffi::c_void;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
 use unisono_transport::Result;
@@ -79,7 +79,7 @@ impl Gpu {
         Ok(descriptor.map(|descriptor| (export(Allocation::Virtual { bytes: length }), Some(descriptor))))
     }
 
-    fn descriptor_of(&self, address: u64) -> Result<Option<OwnedFd>> {
+    pub(super) fn descriptor_of(&self, address: u64) -> Result<Option<OwnedFd>> {
         let (api, mut handle) = (self.api(), 0);
         // SAFETY: the output is a live integer, and the address is only looked up.
         if unsafe { (api.cuMemRetainAllocationHandle)(&mut handle, address as *mut c_void) } != cuda::SUCCESS
@@ -110,11 +110,7 @@ impl Gpu {
             Allocation::Virtual { bytes } => {
                 let descriptor = descriptor
                     .ok_or_else(|| device_error("shared GPU memory came without its descriptor"))?;
-                let (mut handle, kind) = (0, cuda::HANDLE_POSIX_FILE_DESCRIPTOR);
-                let number = descriptor.as_raw_fd() as usize as *mut c_void;
-                // SAFETY: the output is a live integer, and the descriptor is open.
-                unsafe { call!(self.api(), cuMemImportFromShareableHandle(&mut handle, number, kind)) }?;
-                let mapping = Mapping::new(&Physical { gpu: self, handle }, bytes)?;
+                let mapping = Mapping::new(&Physical::import(self, descriptor.as_fd())?, bytes)?;
                 (mapping.address, Held::Virtual { _mapping: mapping })
             }
             Allocation::Plain { handle } => {

@@ -62,7 +62,7 @@ impl Drop for OwnedStream {
     }
 }
 
-/// What a stream can do to a 32-bit word without running a kernel.
+/// What a stream can do to a word without running a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryOperation {
     /// Stores a value, after the stream's earlier writes are visible.
@@ -71,6 +71,13 @@ pub enum MemoryOperation {
         address: u64,
         /// What to store.
         value: u32,
+    },
+    /// The same for a 64-bit word.
+    WriteWide {
+        /// The word.
+        address: u64,
+        /// What to store.
+        value: u64,
     },
     /// Holds the stream until the word has a bit in common with the mask.
     AwaitBits {
@@ -84,12 +91,13 @@ pub enum MemoryOperation {
 impl MemoryOperation {
     fn encode(&self) -> cuda::BatchedOperation {
         let (operation, address, value, flags) = match *self {
-            Self::Write { address, value } => (cuda::OPERATION_WRITE_32, address, value, 0),
+            Self::Write { address, value } => (cuda::OPERATION_WRITE_32, address, value.into(), 0),
+            Self::WriteWide { address, value } => (cuda::OPERATION_WRITE_64, address, value, 0),
             Self::AwaitBits { address, mask } => {
-                (cuda::OPERATION_WAIT_32, address, mask, cuda::WAIT_VALUE_AND)
+                (cuda::OPERATION_WAIT_32, address, mask.into(), cuda::WAIT_VALUE_AND)
             }
         };
-        cuda::BatchedOperation { operation, address, value: value.into(), flags, reserved: [0; 2] }
+        cuda::BatchedOperation { operation, address, value, flags, reserved: [0; 2] }
     }
 }
 
@@ -99,6 +107,13 @@ impl Gpu {
         let _entered = self.enter_relaxed()?;
         // SAFETY: a `Stream` is alive when it is used.
         unsafe { call!(self.api(), cuStreamSynchronize(stream.0)) }
+    }
+
+    /// Waits until every stream has drained, the program's too.
+    pub fn synchronize_all(&self) -> Result<()> {
+        let _entered = self.enter_relaxed()?;
+        // SAFETY: the call takes no pointer.
+        unsafe { call!(self.api(), cuCtxSynchronize()) }
     }
 
     /// Whether the stream has drained.

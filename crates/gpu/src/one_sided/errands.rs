@@ -1,0 +1,169 @@
+//! Makes the host's calls on a GPU heap, by launching the kernel that runs the device header's.
+
+use std::sync::Mutex;
+
+use unisono_transport::Result;
+
+use super::layout::{Backend, Call, Errand, Kind};
+use super::sources::ERRAND_THREADS;
+use super::{GpuHeap, lock};
+use crate::driver::{Gpu, Launch, OwnedStream, PinnedMemory, Stream};
+
+/// The size of the pieces in which memory that the GPU cannot reach is moved.
+const STAGING_BYTES: usize = 1 << 20;
+/// A transfer gets one block for this many bytes.
+const BLOCK_BYTES: u64 = 128 << 10;
+
+/// What one thread needs for a blocking call, so that it holds up no other thread's.
+pub struct Lane {
+    stream: OwnedStream,
+    staging: PinnedMemory,
+}
+
+#[derive(Default)]
+pub struct Lanes(Mutex<Vec<Lane>>);
+
+impl Lanes {
+    /// Runs `work`, and then waits for what it queued. A lane on which something failed is not used again.
+    fn with<T>(&self, gpu: &Gpu, work: impl FnOnce(&Lane) -> Result<T>) -> Result<T> {
+        let spare = lock(&self.0).pop();
+        let lane = match spare {
+            Some(lane) => lane,
+            None => {
+                Lane { stream: OwnedStream::new(gpu)?, staging: PinnedMemory::allocate(gpu, STAGING_BYTES)? }
+            }
+        };
+        let outcome = work(&lane);
+        gpu.synchronize(lane.stream.handle())?;
+        outcome.inspect(|_| lock(&self.0).push(lane))
+    }
+}
+
+impl Lane {
+    fn word(&self) -> u64 {
+        // SAFETY: the staging is aligned and longer than a word, and this is read once the stream has drained.
+        unsafe { self.staging.host().cast::<u64>().read_volatile() }
+    }
+}
+
+impl GpuHeap {
+    /// Queues a call.
+    ///
+    /// # Safety
+    /// Its ranges are within the GPU's reach until it has run, and the stream is alive.
+    pub unsafe fn queue(&self, call: &Call, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(call, stream, 0) }
+    }
+
+    /// # Safety
+    /// As for `queue`, and `answer` is 0 or a word within the GPU's reach.
+    unsafe fn launch(&self, call: &Call, stream: Stream, answer: u64) -> Result<()> {
+        let info = self.gpu.info();
+        let is_transfer = call.kind == Kind::Put as u32 || call.kind == Kind::Get as u32;
+        let wanted = if is_transfer { call.bytes * call.blocks.max(1) / BLOCK_BYTES } else { 1 };
+        let blocks = wanted.clamp(1, info.multiprocessors.into()) as u32;
+        let launch = |call: Call, blocks| {
+            let shape = Launch { blocks, threads: info.max_block.min(ERRAND_THREADS), overlap: false };
+            // SAFETY: the kernel takes an `Errand`, and the caller vouches for the memory.
+            unsafe { self.gpu.launch(self.kernel, stream, shape, &Errand { pe: self.pe, call, answer }) }
+        };
+        if blocks == 1 || call.signal == 0 {
+            return launch(*call, blocks);
+        }
+        // The signal must follow every block's share.
+        launch(Call { signal: 0, ..*call }, blocks)?;
+        launch(Call { bytes: 0, ..*call }, 1)
+    }
+
+    /// Makes a call and waits for it. It gives what an atomic operation fetched.
+    ///
+    /// # Safety
+    /// Its ranges are within the GPU's reach.
+    pub unsafe fn perform(&self, call: &Call) -> Result<u64> {
+        let answer = self.lanes.with(&self.gpu, |lane| {
+            // SAFETY: the caller vouches for the call, and the lane outlives it.
+            unsafe { self.launch(call, lane.stream.handle(), lane.staging.address()) }?;
+            self.gpu.synchronize(lane.stream.handle()).map(|()| lane.word())
+        })?;
+        self.check().map(|()| answer)
+    }
+
+    /// Makes a put or a get without strides, whose local side may be any memory of the host too.
+    ///
+    /// # Safety
+    /// Both ranges are valid.
+    pub unsafe fn transfer(&self, call: &Call) -> Result<()> {
+        let is_put = call.kind == Kind::Put as u32;
+        let local = if is_put { call.from } else { call.to };
+        if call.bytes == 0 || self.gpu.can_reach(local) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.perform(call) }.map(drop);
+        }
+        self.lanes.with(&self.gpu, |Lane { stream, staging }| {
+            for done in (0..call.bytes).step_by(STAGING_BYTES) {
+                let (bytes, local) =
+                    ((call.bytes - done).min(STAGING_BYTES as u64), (local + done) as *mut u8);
+                let signal = if done + bytes == call.bytes { call.signal } else { 0 };
+                let (to, from) = if is_put {
+                    (call.to + done, staging.address())
+                } else {
+                    (staging.address(), call.from + done)
+                };
+                // SAFETY: the caller vouches for the ranges, and the staging is idle between the pieces.
+                unsafe {
+                    if is_put {
+                        staging.host().copy_from_nonoverlapping(local, bytes as usize);
+                    }
+                    self.queue(&Call { to, from, bytes, signal, ..*call }, stream.handle())?;
+                    self.gpu.synchronize(stream.handle())?;
+                    if !is_put {
+                        local.copy_from_nonoverlapping(staging.host(), bytes as usize);
+                    }
+                }
+            }
+            self.check()
+        })
+    }
+
+    /// Queues a call that the next [`quiet`](Self::quiet) completes.
+    ///
+    /// # Safety
+    /// Its ranges are within the GPU's reach until then.
+    pub unsafe fn begin(&self, call: &Call) -> Result<()> {
+        // SAFETY: the caller's promise, and the stream is the heap's.
+        unsafe { self.queue(call, self.background.handle()) }
+    }
+
+    /// Completes the calls of the host, and those of kernels that have ended.
+    pub fn quiet(&self) -> Result<()> {
+        if self.backend() == Backend::Ro {
+            // SAFETY: the call has no ranges.
+            unsafe { self.begin(&Call { kind: Kind::Quiet as u32, ..bytemuck::Zeroable::zeroed() }) }?;
+        }
+        self.gpu.synchronize(self.background.handle())?;
+        self.check()
+    }
+
+    /// Reads up to 8 bytes of this PE's heap, without needing room on the GPU.
+    pub fn load(&self, address: u64, bytes: usize) -> Result<u64> {
+        self.lanes.with(&self.gpu, |lane| {
+            self.gpu.copy(lane.stream.handle(), lane.staging.address(), address, bytes.min(8))?;
+            self.gpu.synchronize(lane.stream.handle())?;
+            Ok(lane.word() & (u64::MAX >> (64 - 8 * bytes.clamp(1, 8))))
+        })
+    }
+
+    /// Copies within this PE, from and to the GPU's or the host's memory.
+    ///
+    /// # Safety
+    /// Both ranges are valid, and do not overlap.
+    pub unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        self.lanes.with(&self.gpu, |lane| self.gpu.copy(lane.stream.handle(), to, from, bytes))
+    }
+
+    /// Zeroes a range of this PE's heap.
+    pub fn zero(&self, address: u64, bytes: usize) -> Result<()> {
+        self.lanes.with(&self.gpu, |lane| self.gpu.fill(lane.stream.handle(), address, 0, bytes))
+    }
+}

@@ -1,0 +1,207 @@
+//! One PE's heap on a GPU: choosing its back end, setting it up, and telling kernels about it.
+
+use std::ffi::c_void;
+use std::mem::offset_of;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use bytemuck::Pod;
+use unisono_transport::{Error, ErrorKind, Result, Session, warn};
+
+use super::errands::Lanes;
+use super::layout::{Backend, Header, MOST_PES, MOST_TEAMS, Members, Pe, SCRATCH_BYTES, TeamState, VERSION};
+use super::offload::Offload;
+use super::space::Space;
+use super::status::Watch;
+use super::{lock, sources};
+use crate::driver::{Gpu, Kernel, OwnedStream};
+
+const _: () = assert!(MOST_PES >= unisono_transport::MAX_RANKS);
+
+/// What all PEs have agreed on, and where compiled kernels are kept.
+pub struct HeapOptions {
+    /// The most that the program may allocate.
+    pub bytes: usize,
+    /// `None` is the fastest that works.
+    pub backend: Option<Backend>,
+    /// The directory for compiled kernels.
+    pub cache: Option<PathBuf>,
+}
+
+/// A PE's part of a symmetric heap in GPU memory. Dropping it waits for no peer.
+pub struct GpuHeap {
+    pub(super) gpu: Gpu,
+    pub(super) pe: Pe,
+    pub(super) kernel: Kernel,
+    pub(super) lanes: Lanes,
+    /// Carries the host's non-blocking calls.
+    pub(super) background: OwnedStream,
+    /// Before `space`, so that its thread stops before the heap is unmapped.
+    offload: Option<Offload>,
+    space: Mutex<Space>,
+    mapped: Arc<AtomicUsize>,
+    watch: Arc<Watch>,
+    session: Arc<Session>,
+}
+
+impl GpuHeap {
+    /// The bytes at the start of each heap that the library keeps: the header, and each team's scratch.
+    pub const RESERVED: usize = (size_of::<Header>() + MOST_TEAMS * SCRATCH_BYTES).next_multiple_of(2 << 20);
+
+    /// A control call. All PEs must meet again before any uses the heap.
+    pub fn new(session: &Arc<Session>, gpu: &Gpu, options: &HeapOptions) -> Result<Self> {
+        let backend = agree_on_backend(session, gpu, options.backend)?;
+        let kernel = sources::errand_kernel(gpu, options.cache.as_deref())?;
+        let space =
+            Space::new(session, gpu, options.bytes.saturating_add(Self::RESERVED), backend == Backend::Ipc)?;
+        let (heap, mapped) = (space.address(session.rank()).unwrap_or(0), Arc::new(AtomicUsize::new(0)));
+        let offload = (backend == Backend::Ro).then(|| Offload::start(session, gpu, heap, mapped.clone()));
+        let (offload, watch) = (offload.transpose()?, Watch::start(session, gpu)?);
+        let pe = Pe {
+            version: VERSION as u64,
+            status: watch.address(),
+            heap,
+            stride: space.stride as u64,
+            rings: offload.as_ref().map_or(0, Offload::rings),
+            timeout: session.timeout().map_or(0, |timeout| timeout.as_nanos().try_into().unwrap_or(0)),
+            number: session.rank() as u32,
+            count: session.ranks() as u32,
+            backend: backend as u32,
+            padding: 0,
+        };
+        let (gpu, session, space) = (gpu.clone(), session.clone(), Mutex::new(space));
+        let (lanes, background) = (Lanes::default(), OwnedStream::new(&gpu)?);
+        let this = Self { gpu, pe, kernel, lanes, background, offload, space, mapped, watch, session };
+        if !this.grow(Self::RESERVED)? {
+            return Err(Error::new(
+                ErrorKind::Device,
+                "out of memory: a PE's GPU has no room for a symmetric heap",
+            ));
+        }
+        this.zero(heap, size_of::<Header>())?;
+        this.publish_size()?;
+        Ok(this)
+    }
+
+    /// What a kernel needs in order to make calls.
+    pub fn pe(&self) -> &Pe {
+        &self.pe
+    }
+
+    /// How kernels reach other PEs.
+    pub fn backend(&self) -> Backend {
+        if self.offload.is_some() { Backend::Ro } else { Backend::Ipc }
+    }
+
+    /// Where this PE's kernels find the heap of `pe`, if they can load and store there.
+    pub fn address(&self, pe: usize) -> Option<u64> {
+        lock(&self.space).address(pe)
+    }
+
+    /// Whether kernels can load and store at `address`.
+    pub fn can_reach(&self, address: u64) -> bool {
+        self.gpu.can_reach(address)
+    }
+
+    /// Backs the first `bytes` of every heap, or says on all PEs that one has no room. All PEs call it.
+    pub fn grow(&self, bytes: usize) -> Result<bool> {
+        let mut space = lock(&self.space);
+        let has_room = space.grow(&self.session, bytes)?;
+        if self.mapped.swap(space.mapped, Ordering::Release) != space.mapped {
+            self.publish_size()?;
+        }
+        Ok(has_room)
+    }
+
+    fn publish_size(&self) -> Result<()> {
+        let address = self.pe.heap + offset_of!(Header, mapped_bytes) as u64;
+        self.write(address, &(self.mapped.load(Ordering::Relaxed) as u64))
+    }
+
+    /// Tells kernels of a new team, or with `None` of a team's end. No member may be using the slot.
+    pub fn set_team(&self, slot: usize, team: Option<(Members, usize)>) -> Result<()> {
+        let mut state: TeamState = bytemuck::Zeroable::zeroed();
+        if let Some((members, contexts)) = team {
+            (state.members, state.contexts) = (members, contexts as u64);
+        }
+        self.write(self.pe.heap + (offset_of!(Header, teams) + slot * size_of::<TeamState>()) as u64, &state)
+    }
+
+    fn write(&self, address: u64, value: &impl Pod) -> Result<()> {
+        // SAFETY: the value is borrowed until the copy is over, and the driver checks the address.
+        unsafe { self.copy(address, std::ptr::from_ref(value) as u64, size_of_val(value)) }
+    }
+
+    /// Lets the kernels of a module that was compiled at run time make the vendors' calls.
+    ///
+    /// # Safety
+    /// `module` is a live `CUmodule` of this PE's GPU, and none of its kernels is running.
+    pub unsafe fn bind_module(&self, module: *mut c_void) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let (address, _) = unsafe { self.gpu.variable(module, c"unisono_shmem_pe") }?;
+        Self::check_version(self.load(address, 8)?)?;
+        self.write(address, &self.pe)
+    }
+
+    /// Waits for all of the program's work on this GPU, which may still be using the heap.
+    pub fn wait_for_kernels(&self) -> Result<()> {
+        self.gpu.synchronize_all().and_then(|()| self.check())
+    }
+
+    /// Refuses code that was compiled with another version of the device header.
+    pub fn check_version(version: u64) -> Result<()> {
+        let message = format!(
+            "the program was compiled with version {version} of the device header, but the library has version \
+             {VERSION}; compile it again with this library's headers"
+        );
+        if version == VERSION as u64 { Ok(()) } else { Err(Error::new(ErrorKind::InvalidUsage, message)) }
+    }
+
+    /// Writes what kernels have printed, and gives the first cause of a failure. It waits for nothing.
+    pub fn check(&self) -> Result<()> {
+        self.watch.check()
+    }
+}
+
+impl Drop for GpuHeap {
+    fn drop(&mut self) {
+        let _ = self.gpu.synchronize(self.background.handle());
+        if self.check().is_err() {
+            // Kernels may still be on their way out, and must not write into memory that has a new user.
+            std::mem::forget(self.watch.clone());
+        }
+    }
+}
+
+/// IPC needs every GPU to reach every other's memory, with atomic operations too.
+fn agree_on_backend(session: &Session, gpu: &Gpu, wanted: Option<Backend>) -> Result<Backend> {
+    let (own, members) = (session.rank(), session.members());
+    let cards = session.all_gather("heap GPUs", &(gpu.info().uuid, gpu.info().under_mps))?;
+    let takes_turns =
+        |pe: usize| cards[pe] == (cards[own].0, false) && members[pe].process != members[own].process;
+    if let Some(peer) = (0..cards.len()).find(|&pe| takes_turns(pe)).filter(|&peer| own < peer) {
+        warn!(
+            "PEs {own} and {peer} take turns on one GPU, so a wait in a kernel costs milliseconds; start CUDA MPS"
+        );
+    }
+    let mut unreached = None;
+    for (pe, (uuid, _)) in cards.iter().enumerate() {
+        let is_reached = match Gpu::find(*uuid)? {
+            Some(ordinal) => ordinal == gpu.ordinal() || (gpu.can_access(ordinal)? && gpu.nvlink_to(ordinal)),
+            None => false,
+        };
+        unreached = unreached.or((!is_reached).then_some((own, pe)));
+    }
+    let gap = session.all_gather("heap links", &unreached)?.into_iter().flatten().next();
+    let refuse = |message: String| Err(Error::new(ErrorKind::InvalidUsage, message));
+    match (wanted, gap) {
+        (Some(Backend::Gda), _) => refuse("the GDA back end is not built; choose ipc or ro".into()),
+        (Some(Backend::Ipc), Some((from, to))) => refuse(format!(
+            "the IPC back end was asked for, but the GPU of PE {from} has no peer access with atomic operations \
+             to that of PE {to}; choose ro"
+        )),
+        (Some(Backend::Ro), _) | (None, Some(_)) => Ok(Backend::Ro),
+        (_, None) => Ok(Backend::Ipc),
+    }
+}

@@ -1,0 +1,56 @@
+//! The device header's text, and the kernel that makes the host's calls with it.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{LazyLock, Mutex};
+
+use unisono_transport::Result;
+
+use super::lock;
+use crate::compiler::{self, Source};
+use crate::driver::{Gpu, Kernel, Module};
+
+macro_rules! embedded {
+    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../../../include/", $name)))),*] };
+}
+
+/// The name and text of `unisono/shmem.h` and of all that it includes in a kernel that is compiled at run time.
+pub const HEADERS: &[(&str, &str)] = embedded![
+    "unisono/shmem.h",
+    "unisono/arch.h",
+    "unisono/arch/cuda.h",
+    "unisono/arch/cuda_shmem.h",
+    "unisono/arch/shmem.h",
+    "unisono/arch/simulator_shmem.h",
+    "unisono/realign.h",
+    "unisono/shmem/collectives.h",
+    "unisono/shmem/context.h",
+    "unisono/shmem/copy.h",
+    "unisono/shmem/common.h",
+    "unisono/shmem/group.h",
+    "unisono/shmem/layout.h",
+    "unisono/shmem/links.h",
+    "unisono/shmem/offload.h",
+    "unisono/shmem/print.h",
+    "unisono/shmem/reduce.h",
+    "unisono/shmem/teams.h",
+    "unisono/shmem/waiting.h",
+];
+
+pub const ERRAND_THREADS: u32 = 512;
+
+/// Loads the kernel once for each GPU. That waits for running kernels, so it is done at start-up.
+pub fn errand_kernel(gpu: &Gpu, cache: Option<&Path>) -> Result<Kernel> {
+    static LOADED: LazyLock<Mutex<HashMap<usize, Kernel>>> = LazyLock::new(Mutex::default);
+    let mut loaded = lock(&LOADED);
+    if let Some(&kernel) = loaded.get(&gpu.ordinal()) {
+        return Ok(kernel);
+    }
+    let (text, defines) =
+        (include_str!("../../kernels/errand.cu"), [format!("UNISONO_BLOCK={ERRAND_THREADS}")]);
+    let source = Source { name: "errand.cu", text, headers: HEADERS, defines: &defines };
+    let image = compiler::build(gpu.info().architecture, &source, cache)?;
+    let kernel = Module::load(gpu, &image)?.kernel("unisono_errand")?;
+    loaded.insert(gpu.ordinal(), kernel);
+    Ok(kernel)
+}

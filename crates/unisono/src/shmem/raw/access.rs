@@ -1,0 +1,268 @@
+//! Puts, gets and atomic operations: loads and stores for a host heap, and a kernel's work for a GPU's.
+
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, fence};
+
+use bytemuck::Zeroable;
+
+use super::layout::{Call, Kind};
+use super::{Atomic, Pe};
+use crate::{Error, ErrorKind, Result, refuse};
+
+/// The update of a 64-bit word that follows a put.
+#[derive(Clone, Copy, Debug)]
+pub struct SignalUpdate {
+    /// The word's symmetric address.
+    pub address: usize,
+    /// [`Atomic::Set`] or [`Atomic::Add`].
+    pub op: Atomic,
+    /// Its operand.
+    pub value: u64,
+}
+
+/// The shape of a strided transfer, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Blocks {
+    /// How many there are.
+    pub count: usize,
+    /// The size of each.
+    pub bytes: usize,
+    /// From one to the next where they are written.
+    pub to_stride: isize,
+    /// From one to the next where they are read.
+    pub from_stride: isize,
+}
+
+impl Blocks {
+    /// The lowest address and the length of what the blocks span, if they start at `first`.
+    pub(super) fn extent(self, first: usize, stride: isize) -> (usize, usize) {
+        let reach = stride.unsigned_abs().saturating_mul(self.count.saturating_sub(1));
+        (if stride < 0 { first.wrapping_sub(reach) } else { first }, reach.saturating_add(self.bytes))
+    }
+}
+
+pub(super) fn transfer(kind: Kind, to: usize, from: usize, bytes: usize, pe: usize) -> Call {
+    Call {
+        kind: kind as u32,
+        to: to as u64,
+        from: from as u64,
+        bytes: bytes as u64,
+        pe: pe as i32,
+        ..Call::zeroed()
+    }
+}
+
+impl Pe {
+    /// Where the bytes at a symmetric address lie on `pe`, for this PE's loads and stores; 0 if out of their reach.
+    #[inline]
+    pub fn locate(&self, address: usize, bytes: usize, pe: usize) -> Result<usize> {
+        for region in [&self.heap, &self.globals] {
+            if let (Some(offset), Some(&view)) = (region.offset(address, bytes), region.views.get(pe)) {
+                return Ok(if view == 0 { 0 } else { view + offset });
+            }
+        }
+        Err(self.bad_target(address, bytes, pe))
+    }
+
+    /// Like [`locate`](Self::locate), for a word that must be aligned.
+    #[inline]
+    pub fn locate_word(&self, address: usize, bytes: usize, pe: usize) -> Result<usize> {
+        if !address.is_multiple_of(bytes) {
+            refuse!(InvalidArgument, "the word at {address:#x} is not aligned to its {bytes} bytes");
+        }
+        self.locate(address, bytes, pe)
+    }
+
+    #[cold]
+    fn bad_target(&self, address: usize, bytes: usize, pe: usize) -> Error {
+        let message = if pe >= self.count {
+            format!("PE {} is out of range; the PEs are 0 to {}", pe as isize, self.count - 1)
+        } else {
+            let places =
+                if self.globals.views.is_empty() { "" } else { " or among the program's global variables" };
+            format!(
+                "the {bytes} bytes at {address:#x} are not symmetric: they must lie in the symmetric heap{places}"
+            )
+        };
+        Error::new(ErrorKind::InvalidArgument, message)
+    }
+
+    /// Writes to `pe`, and then updates the signal there.
+    ///
+    /// # Safety
+    /// `from` is valid for `bytes`.
+    #[inline]
+    pub unsafe fn put(
+        &self,
+        to: usize,
+        from: *const u8,
+        bytes: usize,
+        signal: Option<SignalUpdate>,
+        pe: usize,
+    ) -> Result<()> {
+        let target = if bytes > 0 { self.locate(to, bytes, pe)? } else { 0 };
+        let flag = signal.map_or(Ok(0), |signal| self.locate_word(signal.address, 8, pe))?;
+        if bytes == 0 && signal.is_none() {
+            return Ok(());
+        }
+        // SAFETY: the target and the flag are symmetric, and the caller vouches for the source.
+        unsafe {
+            if let Some(gpu) = &self.gpu {
+                let SignalUpdate { address, op, value } =
+                    signal.unwrap_or(SignalUpdate { address: 0, op: Atomic::Set, value: 0 });
+                let call = transfer(Kind::Put, to, from as usize, bytes, pe);
+                return gpu.transfer(&Call { signal: address as u64, op: op as u32, value, ..call });
+            }
+            if bytes > 0 {
+                (target as *mut u8).copy_from(from, bytes);
+            }
+            if let Some(SignalUpdate { op, value, .. }) = signal {
+                update(op, flag, 8, value, 0);
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads from `pe`.
+    ///
+    /// # Safety
+    /// `to` is valid for `bytes`.
+    #[inline]
+    pub unsafe fn get(&self, to: *mut u8, from: usize, bytes: usize, pe: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        let source = self.locate(from, bytes, pe)?;
+        // SAFETY: the source is symmetric, and the caller vouches for the target.
+        unsafe {
+            match &self.gpu {
+                Some(gpu) => return gpu.transfer(&transfer(Kind::Get, to as usize, from, bytes, pe)),
+                None => to.copy_from(source as *const u8, bytes),
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts a strided put, or a get, which [`quiet`](Self::quiet) completes. On the host it is complete at once.
+    ///
+    /// # Safety
+    /// The local side is valid for the blocks, in the heap's kind of memory, until then.
+    pub unsafe fn begin(
+        &self,
+        is_put: bool,
+        to: usize,
+        from: usize,
+        blocks: Blocks,
+        pe: usize,
+    ) -> Result<()> {
+        let Blocks { count, bytes, to_stride, from_stride } = blocks;
+        if count == 0 || bytes == 0 {
+            return Ok(());
+        }
+        let (remote, stride) = if is_put { (to, to_stride) } else { (from, from_stride) };
+        let (lowest, span) = blocks.extent(remote, stride);
+        let remote = self.locate(lowest, span, pe)? + (remote - lowest);
+        if let Some(gpu) = &self.gpu {
+            let call = transfer(if is_put { Kind::Put } else { Kind::Get }, to, from, bytes, pe);
+            let (to_stride, from_stride) = (to_stride as i64, from_stride as i64);
+            // SAFETY: the remote side is symmetric, and the caller vouches for the other.
+            return unsafe { gpu.begin(&Call { blocks: count as u64, to_stride, from_stride, ..call }) };
+        }
+        let (to, from) = if is_put { (remote, from) } else { (to, remote) };
+        // SAFETY: as above.
+        unsafe { copy_blocks(to as *mut u8, from as *const u8, blocks) };
+        Ok(())
+    }
+
+    /// Applies `op` to a word of 1, 2, 4 or 8 bytes on `pe`, and gives its old value unless `op` is a set.
+    #[inline]
+    pub fn atomic(
+        &self,
+        op: Atomic,
+        address: usize,
+        bytes: usize,
+        value: u64,
+        expected: u64,
+        pe: usize,
+    ) -> Result<u64> {
+        let word = self.locate_word(address, bytes, pe)?;
+        // SAFETY: the word is symmetric and aligned.
+        unsafe {
+            match &self.gpu {
+                Some(gpu) => gpu.perform(&Call {
+                    op: op as u32,
+                    value,
+                    expected,
+                    ..transfer(Kind::Atomic, address, 0, bytes, pe)
+                }),
+                None => Ok(update(op, word, bytes, value, expected)),
+            }
+        }
+    }
+
+    /// Orders the calls before it ahead of those after it.
+    #[inline]
+    pub fn fence(&self) -> Result<()> {
+        fence(Release);
+        self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.quiet())
+    }
+
+    /// Completes the calls before it.
+    #[inline]
+    pub fn quiet(&self) -> Result<()> {
+        fence(SeqCst);
+        self.gpu.as_ref().map_or_else(|| self.session().alarm().check(), |gpu| gpu.quiet())
+    }
+}
+
+/// # Safety
+/// Both sides are valid for the blocks.
+pub(super) unsafe fn copy_blocks(to: *mut u8, from: *const u8, blocks: Blocks) {
+    let copy_all = |bytes| {
+        for index in 0..blocks.count as isize {
+            // SAFETY: the caller's promise.
+            unsafe {
+                to.offset(index * blocks.to_stride).copy_from(from.offset(index * blocks.from_stride), bytes)
+            };
+        }
+    };
+    // A constant size makes each copy one load and one store.
+    match blocks.bytes {
+        4 => copy_all(4),
+        8 => copy_all(8),
+        bytes => copy_all(bytes),
+    }
+}
+
+/// # Safety
+/// The word is mapped and aligned.
+#[inline(always)]
+pub(super) unsafe fn update(op: Atomic, address: usize, bytes: usize, value: u64, expected: u64) -> u64 {
+    macro_rules! with {
+        ($atomic:ty) => {{
+            // SAFETY: the caller's promise.
+            let (word, value) = (unsafe { <$atomic>::from_ptr(address as *mut _) }, value as _);
+            u64::from(match op {
+                Atomic::Fetch => word.load(Acquire),
+                Atomic::Set => {
+                    word.store(value, Release);
+                    0
+                }
+                Atomic::Swap => word.swap(value, SeqCst),
+                Atomic::CompareSwap => {
+                    word.compare_exchange(expected as _, value, SeqCst, SeqCst).unwrap_or_else(|old| old)
+                }
+                Atomic::Add => word.fetch_add(value, SeqCst),
+                Atomic::And => word.fetch_and(value, SeqCst),
+                Atomic::Or => word.fetch_or(value, SeqCst),
+                Atomic::Xor => word.fetch_xor(value, SeqCst),
+            })
+        }};
+    }
+    match bytes {
+        1 => with!(AtomicU8),
+        2 => with!(AtomicU16),
+        4 => with!(AtomicU32),
+        _ => with!(AtomicU64),
+    }
+}

@@ -1,0 +1,31 @@
+//! One-sided calls on plain addresses, for the safe interface and the C one. It may change in any release.
+
+mod access;
+mod allocation;
+mod allocator;
+pub mod bits;
+mod collectives;
+mod pe;
+mod regions;
+mod streams;
+mod team;
+mod waiting;
+
+pub use access::{Blocks, SignalUpdate};
+pub use collectives::Prefix;
+pub use pe::Pe;
+pub use regions::Globals;
+pub use team::{Span, Team};
+pub use unisono_gpu::one_sided::layout::{self, Atomic};
+pub use unisono_gpu::one_sided::{GpuHeap, Number};
+
+use crate::Result;
+use crate::launcher::Launch;
+
+/// The id, the PE's number and the PE count that the launcher gave this process.
+///
+/// `label` keeps a heap apart from communicators, and from other heaps, that the same job starts.
+pub fn launch(label: &str) -> Result<(crate::UniqueId, usize, usize)> {
+    let Launch { id, rank, ranks } = Launch::from_env()?;
+    Ok((id.derive(label.as_bytes()), rank, ranks))
+}

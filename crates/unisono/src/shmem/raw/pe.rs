@@ -1,0 +1,168 @@
+//! One PE's state, and how the PEs of a job set it up together.
+
+use std::sync::{Arc, Mutex};
+
+use unisono_gpu::compiler;
+use unisono_gpu::one_sided::{GpuHeap, HeapOptions};
+use unisono_transport::{Alarm, Session, log};
+
+use super::allocator::Allocator;
+use super::layout::Backend;
+use super::regions::{Globals, Region};
+use super::team::Slots;
+use crate::settings::Settings;
+use crate::shmem::Options;
+use crate::start::start;
+use crate::{Communicator, Config, Device, Error, ErrorKind, Result, UniqueId, refuse};
+
+/// What all of a PE's teams and contexts share.
+pub struct Pe {
+    pub(super) number: usize,
+    pub(super) count: usize,
+    pub(super) device: Device,
+    pub(super) heap: Region,
+    pub(super) globals: Region,
+    /// `None` if the heap is in host memory.
+    pub(super) gpu: Option<GpuHeap>,
+    /// Locked for the length of a collective allocation.
+    pub(super) allocator: Mutex<Allocator>,
+    /// The offsets of blocks that this PE is done with, and that others may still be using.
+    pub(super) abandoned: Mutex<Vec<u64>>,
+    pub(super) slots: Slots,
+    /// Whether the PEs outnumber their cores.
+    pub(super) crowded: bool,
+    pub(super) config: Config,
+    /// Always on the host. It runs the world team's plans, and its session is the job's.
+    pub(super) world: Communicator,
+}
+
+impl Pe {
+    /// Joins the job `id`, and waits until every PE has its heap.
+    pub fn join(
+        (id, number, count): (UniqueId, usize, usize),
+        device: Device,
+        options: &Options,
+        globals: Option<Globals>,
+    ) -> Result<Arc<Self>> {
+        let config = options.config.clone().untuned();
+        let world = start(id, number, count, Device::Host, &config, Alarm::new())?;
+        let alarm = world.core.session.alarm().clone();
+        // The failure must reach the peers before the communicator is dropped, so this keeps its session.
+        let _session = world.core.session.clone();
+        Self::build(world, device, options, globals)
+            .map(Arc::new)
+            .inspect_err(|error| alarm.raise(error.clone()))
+    }
+
+    fn build(
+        world: Communicator,
+        device: Device,
+        options: &Options,
+        globals: Option<Globals>,
+    ) -> Result<Self> {
+        let (session, settings) = (&world.core.session, Settings::from_env()?);
+        let (number, count) = (session.rank(), session.ranks());
+        let backend = options.backend.or(settings.shmem_backend).filter(|_| device != Device::Host);
+        if backend == Some(Backend::Gda) {
+            refuse!(InvalidUsage, "the GDA back end is not built; choose ipc or ro");
+        }
+        let text = |value: Option<String>| value.unwrap_or_else(|| "unset".to_owned());
+        agree(session, "the kind of device", device.kind().to_owned())?;
+        agree(session, "the heap's size", text(options.bytes.map(|bytes| bytes.to_string())))?;
+        agree(session, "the back end", text(backend.map(|backend| backend.to_string())))?;
+
+        let (heap, gpu, offsets) = match device.open()? {
+            None => {
+                let shares = session.all_gather("memory", &(machine_memory() / count))?;
+                let bytes = options.bytes.or(shares.into_iter().min()).unwrap_or(0);
+                (Region::host_heap(session, bytes)?, None, 0..bytes)
+            }
+            Some(gpu) => {
+                let (bytes, cache) =
+                    (options.bytes.unwrap_or(usize::MAX), settings.cache.or_else(compiler::default_cache));
+                let heap = GpuHeap::new(session, &gpu, &HeapOptions { bytes, backend, cache })?;
+                log::info!(
+                    "PE {number} of {count} has its heap on {device}, with the {} back end",
+                    heap.backend()
+                );
+                let views = (0..count).map(|pe| heap.address(pe).unwrap_or(0) as usize).collect();
+                (
+                    Region::with_views(number, views),
+                    Some(heap),
+                    GpuHeap::RESERVED..bytes.saturating_add(GpuHeap::RESERVED),
+                )
+            }
+        };
+        Ok(Self {
+            number,
+            count,
+            device,
+            heap,
+            globals: Region::globals(session, globals)?,
+            gpu,
+            allocator: Mutex::new(Allocator::new(offsets)),
+            abandoned: Mutex::default(),
+            slots: Slots::default(),
+            crowded: unisono_host::is_crowded(session)?,
+            config: world.core.config.clone(),
+            world,
+        })
+    }
+
+    /// This PE's number.
+    #[inline]
+    pub fn number(&self) -> usize {
+        self.number
+    }
+
+    /// How many PEs there are.
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Where the heap is.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The heap, if it is on a GPU.
+    #[inline]
+    pub fn gpu(&self) -> Option<&GpuHeap> {
+        self.gpu.as_ref()
+    }
+
+    /// The job's session. Its alarm is every team's too.
+    #[inline]
+    pub fn session(&self) -> &Session {
+        &self.world.core.session
+    }
+
+    /// The first cause, if the job has failed.
+    pub fn status(&self) -> Result<()> {
+        self.world.core.check_process()?;
+        self.gpu.as_ref().map_or_else(|| self.session().alarm().check(), GpuHeap::check)
+    }
+
+    /// Fails the job, and gives the first cause.
+    #[cold]
+    pub(super) fn fail(&self, error: Error) -> Error {
+        self.session().alarm().raise(error.clone());
+        self.status().err().unwrap_or(error)
+    }
+}
+
+fn machine_memory() -> usize {
+    let system = rustix::system::sysinfo();
+    system.totalram as usize * system.mem_unit as usize
+}
+
+fn agree(session: &Session, what: &str, own: String) -> Result<()> {
+    let all = session.all_gather(what, &own)?;
+    let Some(odd) = all.iter().position(|value| *value != all[0]) else { return Ok(()) };
+    let message = format!(
+        "PEs disagree on {what}: PE {odd} has {} but PE 0 has {}; make it the same on all",
+        all[odd], all[0]
+    );
+    Err(Error::new(ErrorKind::InvalidUsage, message).blaming(odd))
+}

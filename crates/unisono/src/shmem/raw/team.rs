@@ -1,0 +1,266 @@
+//! Teams: which PEs they have, and how they are split off from each other.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use super::Pe;
+use super::collectives::{barrier, exchange};
+use super::layout::{Backend, MOST_TEAMS, Members, NODE_SLOT, SHARED_SLOT, WORLD_SLOT};
+use crate::start::start;
+use crate::{Communicator, Device, Error, ErrorKind, Result, UniqueId, refuse};
+
+/// `size` PEs, from `start` on and `stride` apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Span {
+    /// The first.
+    pub start: usize,
+    /// It may be negative.
+    pub stride: isize,
+    /// At least 1.
+    pub size: usize,
+}
+
+impl Span {
+    /// Its member number `index`.
+    #[inline]
+    pub fn member(self, index: usize) -> Option<usize> {
+        (index < self.size).then(|| self.start.wrapping_add_signed(self.stride.wrapping_mul(index as isize)))
+    }
+
+    /// Which of its members `pe` is.
+    pub fn index_of(self, pe: usize) -> Option<usize> {
+        let index =
+            (pe as isize).checked_sub_unsigned(self.start)?.checked_div(self.stride).unwrap_or(0) as usize;
+        (self.member(index) == Some(pe)).then_some(index)
+    }
+
+    fn seen_by(self, own: usize) -> Members {
+        Members {
+            start: self.start as i32,
+            stride: self.stride as i32,
+            size: self.size as i32,
+            own: own as i32,
+        }
+    }
+
+    /// The same PEs in the numbering that `parent` is given in, if they are all different members of it.
+    pub fn within(self, parent: Span) -> Option<Span> {
+        let stride = if self.size == 1 { 1 } else { self.stride };
+        let reach = stride.checked_mul(isize::try_from(self.size.checked_sub(1)?).ok()?)?;
+        parent.member(self.start.checked_add_signed(reach)?).filter(|_| stride != 0)?;
+        Some(Span { start: parent.member(self.start)?, stride: stride * parent.stride, size: self.size })
+    }
+}
+
+/// A bit for each slot that one of this PE's teams has. Kernels know a team by its slot, on all its members.
+#[derive(Default)]
+pub(super) struct Slots([AtomicU64; MOST_TEAMS / 64]);
+
+impl Slots {
+    fn claim(&self, slot: usize) -> bool {
+        self.0[slot / 64].fetch_or(1 << (slot % 64), AcqRel) & (1 << (slot % 64)) == 0
+    }
+
+    fn release(&self, slot: usize) {
+        self.0[slot / 64].fetch_and(!(1 << (slot % 64)), AcqRel);
+    }
+}
+
+/// A team as one of its members holds it. Dropping it waits for no peer.
+pub struct Team {
+    pub(super) pe: Arc<Pe>,
+    /// In the world's numbering.
+    pub(super) span: Span,
+    pub(super) number: usize,
+    /// `None` for an active set, which kernels never see.
+    pub(super) slot: Option<usize>,
+    contexts: usize,
+    id: UniqueId,
+    splits: AtomicU64,
+    /// Joined at the first collective, since many teams only ever number PEs.
+    communicator: OnceLock<Result<Communicator>>,
+}
+
+impl Team {
+    /// The teams that a job starts with, by slot: all PEs, those within reach of loads and stores, and those of
+    /// this machine. Every PE calls it once, and the heap may be used when it returns.
+    pub fn predefined(pe: &Arc<Pe>) -> Result<[Self; 3]> {
+        let all = Span { start: 0, stride: 1, size: pe.count };
+        let is_offloaded = pe.gpu().is_some_and(|gpu| gpu.backend() == Backend::Ro);
+        let shared = if is_offloaded { Span { start: pe.number, stride: 1, size: 1 } } else { all };
+        let make = |slot: usize, span| {
+            pe.slots.claim(slot);
+            Self::new(
+                pe,
+                pe.session().id().derive(format!("team {slot} {span:?}").as_bytes()),
+                span,
+                Some(slot),
+                0,
+            )
+        };
+        let teams = [make(WORLD_SLOT, all)?, make(SHARED_SLOT, shared)?, make(NODE_SLOT, all)?];
+        barrier(&pe.world).map(|()| teams)
+    }
+
+    /// One of the older interface's sets of PEs, which its members make without meeting.
+    pub fn active_set(pe: &Arc<Pe>, span: Span) -> Result<Self> {
+        let Span { start, stride, size } = span;
+        let world = Span { start: 0, stride: 1, size: pe.count };
+        let Some(span) = span.within(world).filter(|span| span.index_of(pe.number).is_some()) else {
+            refuse!(
+                InvalidArgument,
+                "the active set of {size} PEs from {start} with stride {stride} must hold this PE, and none beyond PE {}",
+                pe.count - 1
+            )
+        };
+        Self::new(pe, pe.session().id().derive(format!("set {span:?}").as_bytes()), span, None, 0)
+    }
+
+    fn new(pe: &Arc<Pe>, id: UniqueId, span: Span, slot: Option<usize>, contexts: usize) -> Result<Self> {
+        let number = span.index_of(pe.number).expect("only members make a team");
+        if let (Some(gpu), Some(slot)) = (pe.gpu(), slot) {
+            gpu.set_team(slot, Some((span.seen_by(number), contexts))).map_err(|error| pe.fail(error))?;
+        }
+        let (splits, communicator) = Default::default();
+        Ok(Self { pe: pe.clone(), span, number, slot, contexts, id, splits, communicator })
+    }
+
+    /// The PE that holds it.
+    #[inline]
+    pub fn pe(&self) -> &Arc<Pe> {
+        &self.pe
+    }
+
+    /// Its members, in the world's numbering.
+    #[inline]
+    pub fn span(&self) -> Span {
+        self.span
+    }
+
+    /// Its members, as the device header describes them.
+    pub fn members(&self) -> Members {
+        self.span.seen_by(self.number)
+    }
+
+    /// This PE's number in it.
+    pub fn number(&self) -> usize {
+        self.number
+    }
+
+    /// The number by which kernels know it.
+    pub fn slot(&self) -> Option<usize> {
+        self.slot
+    }
+
+    /// How many contexts it was asked to allow.
+    pub fn contexts(&self) -> usize {
+        self.contexts
+    }
+
+    /// The world's number for its member `index`.
+    #[inline]
+    pub fn member(&self, index: usize) -> Result<usize> {
+        let Some(pe) = self.span.member(index) else {
+            refuse!(
+                InvalidArgument,
+                "PE {} is out of range; the PEs are 0 to {}",
+                index as isize,
+                self.span.size - 1
+            )
+        };
+        Ok(pe)
+    }
+
+    #[inline]
+    pub(super) fn communicator(&self) -> Result<&Communicator> {
+        if self.slot == Some(WORLD_SLOT) {
+            return Ok(&self.pe.world);
+        }
+        let join = || {
+            let alarm = self.pe.session().alarm().clone();
+            start(self.id, self.number, self.span.size, Device::Host, &self.pe.config, alarm)
+        };
+        self.communicator.get_or_init(join).as_ref().map_err(Error::clone)
+    }
+
+    /// Splits off `span`, in this team's numbering. Every member calls it, and those outside `span` get `None`.
+    pub fn split(&self, span: Span, contexts: usize) -> Result<Option<Self>> {
+        self.agree(span)?;
+        let Some(members) = span.within(self.span) else {
+            let Span { start, stride, size } = span;
+            refuse!(
+                InvalidArgument,
+                "a team of {size} PEs from {} with stride {stride} does not fit in one of {}",
+                start as isize,
+                self.span.size
+            )
+        };
+        self.child(members, contexts)
+    }
+
+    /// Lays the members out in rows of `columns`, and gives this PE's row and its column.
+    pub fn split_grid(&self, columns: usize, contexts: [usize; 2]) -> Result<[Self; 2]> {
+        self.agree(Span { start: 0, stride: columns as isize, size: 0 })?;
+        if columns == 0 {
+            refuse!(InvalidArgument, "a grid of teams needs at least one column");
+        }
+        let (size, columns) = (self.span.size, columns.min(self.span.size));
+        let (x, row_start) = (self.number % columns, self.number / columns * columns);
+        let row = Span { start: row_start, stride: 1, size: columns.min(size - row_start) };
+        let column = Span { start: x, stride: columns as isize, size: (size - x).div_ceil(columns) };
+        let make = |span: Span, contexts| {
+            let child = self.child(span.within(self.span).expect("it lies in the grid"), contexts);
+            child.map(|child| child.expect("this PE is in its own row and column"))
+        };
+        Ok([make(row, contexts[0])?, make(column, contexts[1])?])
+    }
+
+    fn agree(&self, span: Span) -> Result<()> {
+        let all = exchange(self.communicator()?, &[span.start as u64, span.stride as u64, span.size as u64])?;
+        let (all, _) = all.as_chunks::<3>();
+        let Some(odd) = all.iter().position(|words| *words != all[0]) else { return Ok(()) };
+        let side = |index| {
+            Ok::<_, Error>(format!(
+                "PE {} gives {:?}",
+                self.member(index)?,
+                all[index].map(|word| word as i64)
+            ))
+        };
+        let message =
+            format!("PEs disagree on a split's start, stride and size: {} but {}", side(odd)?, side(0)?);
+        Err(self.pe.fail(Error::new(ErrorKind::InvalidUsage, message).blaming(self.member(odd)?)))
+    }
+
+    /// Members may give different spans, as long as those do not overlap.
+    fn child(&self, span: Span, contexts: usize) -> Result<Option<Self>> {
+        let (pe, communicator) = (&self.pe, self.communicator()?);
+        let id = self.id.derive(format!("split {} {span:?}", self.splits.fetch_add(1, Relaxed)).as_bytes());
+        let is_member = span.index_of(pe.number).is_some();
+        loop {
+            let taken = pe.slots.0.each_ref().map(|word| if is_member { word.load(Acquire) } else { 0 });
+            let all = exchange(communicator, &taken)?;
+            let is_free =
+                |slot: &usize| all.chunks(taken.len()).all(|words| words[slot / 64] >> (slot % 64) & 1 == 0);
+            let Some(slot) = (0..MOST_TEAMS).find(is_free) else {
+                refuse!(System, "teams ran out: a PE can be in {MOST_TEAMS} at a time; destroy some")
+            };
+            // Another thread may be splitting another team, and have taken the slot since.
+            let is_claimed = is_member && pe.slots.claim(slot);
+            let child = is_claimed.then(|| Self::new(pe, id, span, Some(slot), contexts)).transpose()?;
+            if !exchange(communicator, &[(is_claimed == is_member).into()])?.contains(&0) {
+                return Ok(child);
+            }
+        }
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        let Some(slot) = self.slot.filter(|&slot| slot > NODE_SLOT) else { return };
+        if let Some(gpu) = self.pe.gpu().filter(|_| !self.pe.session().is_inherited()) {
+            let _ = gpu.set_team(slot, None);
+        }
+        self.pe.slots.release(slot);
+    }
+}

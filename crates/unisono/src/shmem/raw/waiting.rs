@@ -1,0 +1,112 @@
+//! Waits on the host for words that peers write: spin, then yield, then nap, and give up when all hope is gone.
+//!
+//! A peer may write with a plain store, which wakes nobody, so even a long wait polls.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use unisono_transport::log;
+
+use super::access::update;
+use super::layout::Compare;
+use super::{Atomic, Number, Pe};
+use crate::{DType, Error, ErrorKind, Result};
+
+const LOOKS: u32 = 3000;
+const YIELDING: Duration = Duration::from_millis(2);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
+const WARN_AFTER: Duration = Duration::from_secs(60);
+
+impl Pe {
+    /// Reads a word of this PE's symmetric memory.
+    #[inline]
+    pub fn load(&self, address: usize, dtype: DType) -> Result<u64> {
+        let word = self.locate_word(address, dtype.size(), self.number)?;
+        match &self.gpu {
+            Some(gpu) => gpu.load(address as u64, dtype.size()),
+            // SAFETY: the word is symmetric and aligned.
+            None => Ok(unsafe { update(Atomic::Fetch, word, dtype.size(), 0, 0) }),
+        }
+    }
+
+    /// Waits until a word of this PE's compares as asked, and gives what it then held.
+    #[inline]
+    pub fn wait_until(&self, address: usize, dtype: DType, compare: Compare, expected: u64) -> Result<u64> {
+        let expected = Number::new(dtype, expected);
+        let describe = || {
+            let seen = Number::new(dtype, self.load(address, dtype).unwrap_or_default());
+            format!("the {dtype} at {address:#x}: it expected {compare} {expected} and saw {seen}")
+        };
+        self.wait(describe, || {
+            let seen = self.load(address, dtype)?;
+            Ok(compare.holds(Number::new(dtype, seen), expected).then_some(seen))
+        })
+    }
+
+    /// Polls until `look` finds something. `describe` says what is awaited.
+    #[inline]
+    pub fn wait<T, What: Display>(
+        &self,
+        describe: impl Fn() -> What,
+        mut look: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<T> {
+        for _ in 0..if self.crowded || self.gpu.is_some() { 1 } else { LOOKS } {
+            if let Some(found) = look()? {
+                return Ok(found);
+            }
+            std::hint::spin_loop();
+        }
+        let (began, mut warned) = (Instant::now(), false);
+        loop {
+            // Asked first, since a peer's last write precedes its leaving.
+            let is_alone = began.elapsed() > YIELDING && self.is_alone();
+            if let Some(found) = look()? {
+                return Ok(found);
+            }
+            self.linger(began.elapsed(), is_alone, &mut warned, &|| describe().to_string())?;
+        }
+    }
+
+    /// Follows a test that failed, since programs poll with tests, and the writer may need this core.
+    #[inline]
+    pub fn give_way(&self) -> Result<()> {
+        if self.crowded {
+            std::thread::yield_now();
+        }
+        self.session().alarm().check()
+    }
+
+    fn is_alone(&self) -> bool {
+        self.count > 1 && (0..self.count).all(|pe| pe == self.number || self.session().has_left(pe))
+    }
+
+    #[cold]
+    fn linger(
+        &self,
+        waited: Duration,
+        is_alone: bool,
+        warned: &mut bool,
+        describe: &dyn Fn() -> String,
+    ) -> Result<()> {
+        self.status()?;
+        let (own, timeout) = (self.number, self.session().timeout());
+        let give_up = |kind, why: &str| {
+            let message = format!("PE {own} gave up after {waited:.1?}, {why}, waiting for {}", describe());
+            Err(self.fail(Error::new(kind, message).blaming(own)))
+        };
+        if is_alone {
+            return give_up(ErrorKind::Remote, "when every other PE had left");
+        }
+        if timeout.is_some_and(|timeout| waited >= timeout) {
+            return give_up(ErrorKind::Timeout, "at the deadline (UNISONO_TIMEOUT)");
+        }
+        if waited >= WARN_AFTER && !std::mem::replace(warned, true) {
+            log::warn!("PE {own} has waited {waited:.1?} for {}", describe());
+        }
+        match waited < YIELDING {
+            true => std::thread::yield_now(),
+            false => std::thread::sleep(LONGEST_NAP.min(waited / 64)),
+        }
+        Ok(())
+    }
+}

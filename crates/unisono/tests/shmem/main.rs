@@ -1,0 +1,76 @@
+//! One-sided calls: from Rust on either kind of heap, and from kernels.
+
+mod bad_input;
+mod calls;
+mod faults;
+mod kernels;
+mod launcher;
+
+use std::time::Duration;
+
+use unisono::shmem::{Backend, Heap, Options};
+use unisono::{Config, Device, ErrorKind, Result, UniqueId};
+
+/// Where the PEs' heaps are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Setup {
+    Host,
+    Gpus(Backend),
+}
+
+const BACKENDS: [Setup; 2] = [Setup::Gpus(Backend::Ipc), Setup::Gpus(Backend::Ro)];
+
+/// A mistake in a test must fail it, not hang it.
+fn options() -> Options {
+    Options::new().config(Config::new().timeout(Duration::from_secs(120)))
+}
+
+impl Setup {
+    /// Runs `body` on a thread for each PE, and gives what each returned.
+    fn run_with<T: Send>(self, pes: usize, options: &Options, body: impl Fn(Heap) -> T + Sync) -> Vec<T> {
+        let id = UniqueId::new().unwrap();
+        each_pe(pes, |pe| {
+            // The simulated cards 0 and 1 reach each other, and neither reaches card 2.
+            let (device, options) = match self {
+                Self::Host => (Device::Host, options.clone()),
+                Self::Gpus(Backend::Ipc) => (Device::Cuda(pe % 2), options.clone().backend(Backend::Ipc)),
+                Self::Gpus(backend) => (Device::Cuda(pe % 4), options.clone().backend(backend)),
+            };
+            body(Heap::join(&id, pe, pes, device, &options).unwrap())
+        })
+    }
+
+    fn run(self, pes: usize, body: impl Fn(&Heap) + Sync) {
+        self.run_with(pes, &options(), |heap| {
+            body(&heap);
+            heap.world().barrier().unwrap();
+        });
+    }
+}
+
+fn each_pe<T: Send>(pes: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let body = &body;
+        let threads: Vec<_> = (0..pes).map(|pe| scope.spawn(move || body(pe))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(outcome: Result<T>, kind: ErrorKind, words: &[&str]) {
+    let error = outcome.unwrap_err();
+    assert!(error.kind() == kind && words.iter().all(|word| error.to_string().contains(word)), "{error:?}");
+}
+
+/// Start it once for each PE: `unisono run -n 2 BINARY --ignored on_real_gpus`.
+#[test]
+#[ignore = "it needs a GPU, and MPS where PEs share one"]
+fn on_real_gpus() {
+    let device = Device::Cuda(unisono::local_rank().unwrap() % Device::cuda_count().unwrap());
+    let options = Options::new().config(Config::new().timeout(Duration::from_secs(10)));
+    let heap = Heap::from_env_with(device, &options).unwrap();
+    calls::all(&heap);
+    kernels::all(&heap);
+    heap.world().barrier().unwrap();
+    println!("PE {} of {} passed on {:?}", heap.pe(), heap.pes(), heap.backend().unwrap());
+}

@@ -1,0 +1,213 @@
+// What the library and the device header share. It is printed from crates/gpu/src/one_sided/layout.rs.
+// clang-format off
+#pragma once
+
+#include "unisono/arch.h"
+
+namespace unisono::shmem {
+
+enum class Type : u32 { kI8, kU8, kI16, kU16, kI32, kU32, kI64, kU64, kF16, kBF16, kF32, kF64, kF8E4M3, kF8E5M2 };
+
+// Rises with every change to this layout or to how it is used.
+constexpr u32 kVersion = 1;
+constexpr u32 kMostPes = 256;
+constexpr u32 kMostTeams = 256;
+// The slots of the teams that every PE starts with.
+constexpr u32 kWorldSlot = 0;
+constexpr u32 kSharedSlot = 1;
+constexpr u32 kNodeSlot = 2;
+// Where a team's reductions gather their operands under RO.
+constexpr u32 kScratchBytes = 8192;
+constexpr u32 kRingSlots = 32;
+constexpr u32 kPayloadBytes = 16384;
+constexpr u32 kPrintSlots = 512;
+constexpr u32 kLineBytes = 240;
+
+enum class Backend : u32 { kIpc, kRo, kGda };
+
+enum class Compare : u32 { kEqual, kNotEqual, kGreater, kAtLeast, kLess, kAtMost };
+
+enum class Atomic : u32 { kFetch, kSet, kSwap, kCompareSwap, kAdd, kAnd, kOr, kXor };
+
+enum class Reduce : u32 { kSum, kMax, kMin, kProduct, kAnd, kOr, kXor, kReplace };
+
+enum class Kind : u32 { kPut, kGet, kAtomic, kWait, kQuiet, kSync, kBarrier, kBroadcast, kAllToAll, kGather, kCollect, kReduce };
+
+enum class Fault : u32 { kNone, kVersion, kAborted, kDeadline, kDeparture, kBadPe, kNotSymmetric, kBadTeam };
+
+enum class Phase : u32 { kFree, kPosted, kAnswered };
+
+enum class Piece : u32 { kSigned, kUnsigned, kReal, kAddress };
+
+// All that a kernel knows of its PE. It never changes, and its first two fields keep their places.
+struct Pe {
+  u64 version;
+  u64 status;
+  // This PE's heap, which begins with its Header.
+  u64 heap;
+  // From one PE's heap to the next, under IPC.
+  u64 stride;
+  // A Ring to each PE, under RO.
+  u64 rings;
+  // In nanoseconds. 0 is never.
+  u64 timeout;
+  u32 number;
+  u32 count;
+  u32 backend;
+  u32 padding;
+};
+static_assert(sizeof(Pe) == 64);
+
+// A team as one member sees it. Its size is 0 on other PEs.
+struct Members {
+  i32 start;
+  i32 stride;
+  i32 size;
+  i32 own;
+};
+static_assert(sizeof(Members) == 16);
+
+struct TeamState {
+  Members members;
+  u64 contexts;
+  // The bytes that this member gives to a collect.
+  u64 contribution;
+  u64 padding[12];
+  // How many syncs this member has announced to each other, and each other to it.
+  u64 announced[256];
+  u64 heard[256];
+};
+static_assert(sizeof(TeamState) == 4224);
+constexpr u64 kTeamState_members = 0;
+constexpr u64 kTeamState_contexts = 16;
+constexpr u64 kTeamState_contribution = 24;
+constexpr u64 kTeamState_padding = 32;
+constexpr u64 kTeamState_announced = 128;
+constexpr u64 kTeamState_heard = 2176;
+
+// The start of each heap.
+struct Header {
+  u64 failed;
+  u64 mapped_bytes;
+  u64 lines_taken;
+  u64 padding[13];
+  // The requests to each PE.
+  u64 requests_taken[256];
+  TeamState teams[256];
+};
+static_assert(sizeof(Header) == 1083520);
+constexpr u64 kHeader_failed = 0;
+constexpr u64 kHeader_mapped_bytes = 8;
+constexpr u64 kHeader_lines_taken = 16;
+constexpr u64 kHeader_padding = 24;
+constexpr u64 kHeader_requests_taken = 128;
+constexpr u64 kHeader_teams = 2176;
+
+struct Line {
+  u64 state;
+  u64 length;
+  u8 text[240];
+};
+static_assert(sizeof(Line) == 256);
+constexpr u64 kLine_state = 0;
+constexpr u64 kLine_length = 8;
+constexpr u64 kLine_text = 16;
+
+// Host memory through which kernels and the library tell each other of trouble. Its first three fields
+// keep their places.
+struct Status {
+  u64 fault;
+  u64 expected;
+  u64 seen;
+  u64 address;
+  u64 peer;
+  u64 compare;
+  u64 dtype;
+  u64 abort;
+  // The ticks since each PE left. Its last requests may be served during the first.
+  u64 departed[256];
+  Line lines[512];
+};
+static_assert(sizeof(Status) == 133184);
+constexpr u64 kStatus_fault = 0;
+constexpr u64 kStatus_expected = 8;
+constexpr u64 kStatus_seen = 16;
+constexpr u64 kStatus_address = 24;
+constexpr u64 kStatus_peer = 32;
+constexpr u64 kStatus_compare = 40;
+constexpr u64 kStatus_dtype = 48;
+constexpr u64 kStatus_abort = 56;
+constexpr u64 kStatus_departed = 64;
+constexpr u64 kStatus_lines = 2112;
+
+// A put, a get or an atomic operation for another PE's host thread.
+struct Request {
+  u64 state;
+  u64 kind;
+  u64 atomic;
+  u64 offset;
+  u64 bytes;
+  u64 value;
+  u64 expected;
+  u64 wants_answer;
+  u64 padding[8];
+  u8 payload[16384];
+};
+static_assert(sizeof(Request) == 16512);
+constexpr u64 kRequest_state = 0;
+constexpr u64 kRequest_kind = 8;
+constexpr u64 kRequest_atomic = 16;
+constexpr u64 kRequest_offset = 24;
+constexpr u64 kRequest_bytes = 32;
+constexpr u64 kRequest_value = 40;
+constexpr u64 kRequest_expected = 48;
+constexpr u64 kRequest_wants_answer = 56;
+constexpr u64 kRequest_padding = 64;
+constexpr u64 kRequest_payload = 128;
+
+// One PE's requests to another, which are served in order.
+struct Ring {
+  u64 served;
+  u64 padding[15];
+  Request slots[32];
+};
+static_assert(sizeof(Ring) == 528512);
+constexpr u64 kRing_served = 0;
+constexpr u64 kRing_padding = 8;
+constexpr u64 kRing_slots = 128;
+
+// A call from the host. A field that its kind has no use for is 0.
+struct Call {
+  u64 to;
+  u64 from;
+  // Of a block, of an atomic word, or of one PE's part of a collective.
+  u64 bytes;
+  // A transfer with strides has this many blocks.
+  u64 blocks;
+  i64 to_stride;
+  i64 from_stride;
+  // The word that a put then updates, with op and value.
+  u64 signal;
+  u64 value;
+  u64 expected;
+  u32 kind;
+  u32 team;
+  // The target or the root.
+  i32 pe;
+  // An Atomic, a Compare or a Reduce.
+  u32 op;
+  u32 dtype;
+  u32 padding;
+};
+static_assert(sizeof(Call) == 96);
+
+// The argument of the kernel that makes a Call.
+struct Errand {
+  Pe pe;
+  Call call;
+  // Where a fetched value goes, or 0.
+  u64 answer;
+};
+static_assert(sizeof(Errand) == 168);
+
+}  // namespace unisono::shmem
