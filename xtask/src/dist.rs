@@ -8,22 +8,26 @@ use unisono_testkit::repository;
 
 use crate::shell::{Result, cargo, files, run};
 
-const PACKAGE: &str = "crates/nccl/package";
+/// Each directory of files that are installed as they are, and where in the prefix they go.
+const PACKAGES: [(&str, &str); 3] =
+    [("include", "include"), ("crates/nccl/package", "lib"), ("crates/shmem/package", "")];
+const PROGRAMS: [(&str, &str); 3] =
+    [("unisono", "bin/unisono"), ("libnccl.so", "lib/libnccl.so.2"), ("libshmem.so", "lib/libshmem.so")];
 
 pub fn dist() -> Result {
     let target = repository().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
-    let mut build = cargo("build --locked --release --package unisono-cli --package unisono-nccl");
+    let mut build = cargo(
+        "build --locked --release --package unisono-cli --package unisono-nccl --package unisono-shmem",
+    );
     run(build.arg("--target-dir").arg(&target))?;
 
     let built = target.join("release");
-    let mut copies: Vec<(PathBuf, PathBuf)> = vec![
-        (built.join("unisono"), "bin/unisono".into()),
-        (built.join("libnccl.so"), "lib/libnccl.so.2".into()),
-    ];
-    copies.extend(files("include")?.into_iter().map(|header| (header.clone(), header)));
-    for file in files(PACKAGE)? {
-        let place = Path::new("lib").join(file.strip_prefix(PACKAGE).expect("it was found there"));
-        copies.push((file, place));
+    let mut copies: Vec<(PathBuf, PathBuf)> = PROGRAMS.map(|(from, to)| (built.join(from), to.into())).into();
+    for (package, directory) in PACKAGES {
+        for file in files(package)? {
+            let place = Path::new(directory).join(file.strip_prefix(package).expect("it was found there"));
+            copies.push((file, place));
+        }
     }
     for licence in ["LICENSE-APACHE", "LICENSE-MIT"] {
         copies.push((licence.into(), Path::new("share/doc/unisono").join(licence)));
@@ -45,7 +49,7 @@ pub fn dist() -> Result {
             .try_for_each(|name| symlink("libnccl.so.2", prefix.join("lib").join(name)))
     };
     assemble().map_err(|cause| format!("cannot fill {}: {cause}", prefix.display()))?;
-    run(std::process::Command::new("strip").args(["dist/bin/unisono", "dist/lib/libnccl.so.2"]))?;
+    run(std::process::Command::new("strip").args(PROGRAMS.map(|(_, place)| prefix.join(place))))?;
     eprintln!("The install prefix is {}", prefix.display());
     Ok(())
 }

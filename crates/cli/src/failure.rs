@@ -12,6 +12,8 @@ pub enum Failure {
     Usage(String),
     /// The data was wrong, or the run failed.
     Run(String),
+    /// A program failed, and its status is passed on.
+    Program(String, u8),
 }
 
 impl Failure {
@@ -19,13 +21,14 @@ impl Failure {
         match self {
             Self::Run(_) => 1,
             Self::Usage(_) => 2,
+            Self::Program(_, status) => *status,
         }
     }
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (Self::Usage(message) | Self::Run(message)) = self;
+        let (Self::Usage(message) | Self::Run(message) | Self::Program(message, _)) = self;
         f.write_str(message)
     }
 }

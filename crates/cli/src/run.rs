@@ -26,6 +26,9 @@ pub struct Arguments {
     /// How many ranks to start
     #[arg(short = 'n', long, value_parser = rank_count)]
     ranks: usize,
+    /// Exit with the status of the first rank that fails, rather than with 1
+    #[arg(long)]
+    same_status: bool,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -38,7 +41,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     for signal in [SIGHUP, SIGINT, SIGTERM].into_iter().filter(|&signal| !is_ignored(signal)) {
         signal_hook::flag::register(signal, interrupted.clone()).context("cannot handle signals")?;
     }
-    let outcome = start(&arguments).and_then(|ranks| supervise(&ranks, &interrupted));
+    let outcome = start(&arguments).and_then(|ranks| supervise(&ranks, &interrupted, arguments.same_status));
     end_descendants();
     outcome
 }
@@ -52,7 +55,7 @@ fn is_ignored(signal: i32) -> bool {
     }
 }
 
-fn start(Arguments { ranks, command }: &Arguments) -> Result<Vec<Pid>> {
+fn start(Arguments { ranks, command, .. }: &Arguments) -> Result<Vec<Pid>> {
     let id = UniqueId::new()?.to_string();
     let start_rank = |rank: usize| {
         let mut process = Command::new(&command[0]);
@@ -65,17 +68,18 @@ fn start(Arguments { ranks, command }: &Arguments) -> Result<Vec<Pid>> {
     (0..*ranks).map(start_rank).collect()
 }
 
-fn supervise(ranks: &[Pid], interrupted: &AtomicBool) -> Result<()> {
+fn supervise(ranks: &[Pid], interrupted: &AtomicBool, same_status: bool) -> Result<()> {
     let mut running = ranks.len();
     while running > 0 {
         sleep(POLL);
         // A rank's peers fail soon after it, so all that have ended by now are named.
-        let mut failures = Vec::new();
+        let (mut failures, mut first_status) = (Vec::new(), None);
         while let Ok(Some((process, status))) = wait(WaitOptions::NOHANG) {
             let Some(rank) = ranks.iter().position(|&rank| rank == process) else { continue };
             running -= 1;
             let (process, status) = (process.as_raw_nonzero(), ExitStatus::from_raw(status.as_raw()));
             if !status.success() {
+                first_status = first_status.or(status.code()).or(status.signal().map(|signal| 128 + signal));
                 failures.push(format!("rank {rank} (process {process}) ended with {status}"));
             }
         }
@@ -84,7 +88,8 @@ fn supervise(ranks: &[Pid], interrupted: &AtomicBool) -> Result<()> {
         }
         if !failures.is_empty() {
             let rest = if running > 0 { "; the other ranks were ended" } else { "" };
-            return Err(Failure::Run(failures.join("; ") + rest));
+            let status = first_status.filter(|_| same_status).unwrap_or(1);
+            return Err(Failure::Program(failures.join("; ") + rest, status as u8));
         }
     }
     Ok(())

@@ -1,0 +1,152 @@
+//! Ends the process when the job fails or when some PE asks for a global exit, whatever the program is doing.
+
+use std::ffi::c_int;
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread::{park, sleep};
+use std::time::{Duration, Instant};
+
+use unisono::shmem::raw::{self, Pe};
+use unisono::{Error, ErrorKind, Result};
+use unisono_transport::SharedMemory;
+
+use crate::job::{GPU, HOST, Job};
+
+/// In this time a call that is in progress reports a failure under its own name, and kernels leave their waits.
+const GRACE: Duration = Duration::from_millis(150);
+/// How long a PE waits for the others to flush their output.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
+const REQUESTED: u64 = 1 << 32;
+
+static IS_ENDING: AtomicBool = AtomicBool::new(false);
+
+/// Two words that all PEs share: the status of a global exit, and how many PEs are ready to go.
+pub struct Ending {
+    memory: SharedMemory,
+    pes: u64,
+}
+
+impl Ending {
+    /// A control call. From now on, a failure of the job ends this process.
+    pub fn watch(pe: &Arc<Pe>) -> Result<Arc<Self>> {
+        let ending =
+            Arc::new(Self { memory: pe.session().common_memory("exit", 16)?, pes: pe.count() as u64 });
+        let (pe, weak) = (Arc::downgrade(pe), Arc::downgrade(&ending));
+        let alarm = pe.upgrade().expect("the caller holds it").session().alarm().clone();
+        alarm.on_raise(Box::new(move || {
+            let (Some(pe), Some(ending)) = (pe.upgrade(), weak.upgrade()) else { return };
+            std::thread::spawn(move || {
+                if ending.status().is_none() {
+                    sleep(GRACE);
+                }
+                take_charge();
+                ending.follow_global_exit();
+                exit_with(Some(pe.number()), &pe.status().expect_err("the alarm is raised").to_string());
+            });
+        }));
+        Ok(ending)
+    }
+
+    fn words(&self) -> &[AtomicU64; 2] {
+        // SAFETY: the memory is aligned, holds two words, and is only used through them.
+        unsafe { &*self.memory.address().cast() }
+    }
+
+    fn status(&self) -> Option<c_int> {
+        Some(self.words()[0].load(Acquire)).filter(|word| word & REQUESTED != 0).map(|word| word as c_int)
+    }
+
+    /// A launcher kills the other PEs when one fails, so none leaves before all have flushed.
+    fn flush_with_the_others(&self) {
+        flush();
+        let (ready, began) = (&self.words()[1], Instant::now());
+        ready.fetch_add(1, AcqRel);
+        while ready.load(Acquire) < self.pes && began.elapsed() < FLUSH_PATIENCE {
+            sleep(Duration::from_millis(1));
+        }
+        let_kernels_leave();
+    }
+
+    fn follow_global_exit(&self) {
+        if let Some(status) = self.status() {
+            self.flush_with_the_others();
+            // SAFETY: the call has no precondition.
+            unsafe { libc::_exit(status) };
+        }
+    }
+}
+
+/// Ends every PE with `status`, or with that of an earlier request.
+pub fn global_exit(job: &Job, status: c_int) -> ! {
+    take_charge();
+    let _ = job.ending.words()[0].compare_exchange(0, REQUESTED | u64::from(status as u32), AcqRel, Acquire);
+    job.pe
+        .session()
+        .alarm()
+        .raise(Error::new(ErrorKind::Aborted, format!("it ended the job with status {status}")));
+    job.ending.flush_with_the_others();
+    std::process::exit(job.ending.status().unwrap_or(status))
+}
+
+pub fn is_ending() -> bool {
+    IS_ENDING.load(Acquire)
+}
+
+/// Runs an entry point's body.
+#[inline(always)]
+pub fn enter<T>(call: &'static str, body: impl FnOnce() -> Result<T>) -> T {
+    body().unwrap_or_else(|error| fail(call, error))
+}
+
+#[cold]
+#[inline(never)]
+fn fail(call: &str, error: Error) -> ! {
+    take_charge();
+    let jobs = [HOST.find(), GPU.find()].into_iter().flatten();
+    let mut number = raw::launch("").ok().map(|(_, pe, _)| pe);
+    for job in jobs.filter(|job| !job.pe.session().is_inherited()) {
+        job.ending.follow_global_exit();
+        job.pe.session().alarm().raise(Error::new(error.kind(), format!("{call}: {error}")));
+        number = Some(job.pe.number());
+    }
+    exit_with(number, &format!("{call}: {error}"))
+}
+
+/// Returns on one thread only. The others wait for the process to end.
+fn take_charge() {
+    thread_local!(static IS_IN_CHARGE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+    // An exit handler of the program's may make a call that fails, on the thread that is in charge.
+    while IS_ENDING.swap(true, AcqRel) && !IS_IN_CHARGE.get() {
+        park();
+    }
+    IS_IN_CHARGE.set(true);
+}
+
+fn exit_with(pe: Option<usize>, message: &str) -> ! {
+    let who = pe.map_or_else(String::new, |pe| format!("PE {pe}: "));
+    let _ = std::io::stderr().write_all(format!("unisono: {who}{message}\n").as_bytes());
+    flush();
+    let_kernels_leave();
+    // The program's exit handlers are not run, since its other threads still are.
+    // SAFETY: the call has no precondition.
+    unsafe { libc::_exit(1) }
+}
+
+/// A process that ends in the middle of a kernel can take down the others that share its GPU.
+fn let_kernels_leave() {
+    if GPU.find().is_some() {
+        sleep(GRACE);
+    }
+}
+
+/// Another thread may hold a stream for ever, as one that waits for input does.
+fn flush() {
+    // SAFETY: null asks for every stream.
+    let flusher = std::thread::spawn(|| unsafe { libc::fflush(std::ptr::null_mut()) });
+    let began = Instant::now();
+    while !flusher.is_finished() && began.elapsed() < FLUSH_PATIENCE / 2 {
+        sleep(Duration::from_millis(1));
+    }
+}

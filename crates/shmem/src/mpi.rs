@@ -1,0 +1,49 @@
+//! Starts from an MPI communicator, through whichever MPI the program has loaded.
+
+use std::ffi::{c_int, c_void};
+
+use libloading::os::unix::Library;
+use unisono::{Result, UniqueId};
+
+use crate::invalid;
+
+/// `MPI_BYTE` in MPICH's binary interface, which Intel's, Cray's and MVAPICH share.
+const MPICH_BYTE: usize = 0x4c00_010d;
+
+/// A handle is a pointer in Open MPI and an `int` in MPICH. Both travel in one register.
+type Query = unsafe extern "C" fn(usize, *mut c_int) -> c_int;
+type Broadcast = unsafe extern "C" fn(*mut c_void, c_int, usize, c_int, usize) -> c_int;
+
+/// An id that all of the communicator's ranks share, this one's rank, and their count.
+///
+/// # Safety
+/// `communicator` points to a live `MPI_Comm`.
+pub unsafe fn launch(communicator: *const c_void) -> Result<(UniqueId, usize, usize)> {
+    let program = Library::this();
+    let missing =
+        |_| invalid("the program has loaded neither Open MPI nor an MPICH; start from a unique id instead");
+    let succeed = |name, status| match status {
+        0 => Ok(()),
+        _ => Err(invalid(format!("{name} failed with code {status}"))),
+    };
+    if communicator.is_null() {
+        return Err(invalid("the pointer to the MPI communicator is null"));
+    }
+    // SAFETY: the signatures are MPI's, and each family's handle is read with its own size.
+    unsafe {
+        let (communicator, byte) = match program.get::<*mut c_void>(b"ompi_mpi_byte") {
+            Ok(byte) => (communicator.cast::<usize>().read(), byte.into_raw() as usize),
+            Err(_) => {
+                program.get::<*mut c_void>(b"MPIR_Dup_fn").map_err(missing)?;
+                (communicator.cast::<u32>().read() as usize, MPICH_BYTE)
+            }
+        };
+        let (mut rank, mut ranks, mut id) = (0, 0, UniqueId::new()?.to_bytes());
+        for (name, answer) in [("MPI_Comm_rank", &mut rank), ("MPI_Comm_size", &mut ranks)] {
+            succeed(name, program.get::<Query>(name.as_bytes()).map_err(missing)?(communicator, answer))?;
+        }
+        let broadcast = program.get::<Broadcast>(b"MPI_Bcast").map_err(missing)?;
+        succeed("MPI_Bcast", broadcast(id.as_mut_ptr().cast(), id.len() as c_int, byte, 0, communicator))?;
+        Ok((UniqueId::from_bytes(&id)?, rank as usize, ranks as usize))
+    }
+}

@@ -1,0 +1,85 @@
+//! The C library, its headers and its commands, as a program's author meets them.
+
+mod headers;
+mod openshmem;
+mod vendors;
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::OnceLock;
+
+use unisono_testkit::repository;
+
+const STRICT: [&str; 4] = ["-Wall", "-Wextra", "-pedantic", "-Werror"];
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// Runs a command that must succeed, and gives what it printed.
+fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|cause| panic!("cannot run {command:?}: {cause}"));
+    assert!(
+        output.status.success(),
+        "{command:?}: {}\n{}{}",
+        output.status,
+        text(&output.stdout),
+        text(&output.stderr)
+    );
+    text(&output.stdout)
+}
+
+#[track_caller]
+fn assert_ends(output: &Output, status: i32, words: &[&str]) {
+    let said = words.iter().all(|word| text(&output.stderr).contains(word));
+    assert!(output.status.code() == Some(status) && said, "{words:?}: {output:?}");
+}
+
+fn sources() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/c")
+}
+
+/// An installation, laid out afresh for each run of the tests. Its path has a space in it, as a user's may.
+fn prefix() -> &'static Path {
+    static PREFIX: OnceLock<PathBuf> = OnceLock::new();
+    PREFIX.get_or_init(|| {
+        // Cargo builds no C library, and no other package's program, for a package's tests.
+        let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
+        let (target, prefix) =
+            (scratch.parent().expect("it lies in the target directory"), scratch.join("open shmem"));
+        run(Command::new(env!("CARGO"))
+            .args(["build", "--quiet", "--target-dir"])
+            .arg(target)
+            .current_dir(repository()));
+        let _ = fs::remove_dir_all(&prefix);
+        run(Command::new("cp")
+            .arg("-R")
+            .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("package"))
+            .arg(&prefix));
+        fs::copy(target.join("debug/libshmem.so"), prefix.join("lib/libshmem.so")).unwrap();
+        fs::copy(target.join("debug/unisono"), prefix.join("bin/unisono")).unwrap();
+        symlink(repository().join("include"), prefix.join("include")).unwrap();
+        prefix
+    })
+}
+
+/// One of the installation's commands, which inherits no settings.
+fn tool(name: &str) -> Command {
+    let mut command = Command::new(prefix().join("bin").join(name));
+    let is_setting =
+        |name: &str| ["UNISONO_", "SHMEM_", "SMA_", "ROCSHMEM_"].iter().any(|start| name.starts_with(start));
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_setting)) {
+        command.env_remove(name);
+    }
+    // Cargo's own directories would otherwise come before the installation.
+    command.env_remove("LD_LIBRARY_PATH").env("UNISONO_TIMEOUT", "120");
+    command
+}
+
+fn oshrun(pes: usize, program: &Path) -> Command {
+    let mut command = tool("oshrun");
+    command.args(["-np", &pes.to_string()]).arg(program);
+    command
+}

@@ -1,0 +1,63 @@
+//! Programs that use NVSHMEM's and rocSHMEM's names, as processes on simulated GPUs.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+
+use unisono_testkit::{Double, repository, tools};
+
+use crate::{assert_ends, oshrun, prefix, run, sources, text, tool};
+
+fn program() -> &'static PathBuf {
+    static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
+    PROGRAM.get_or_init(|| {
+        let (program, mut build) = (prefix().join("vendors"), tool("oshc++"));
+        build.args(["-std=c++17", "-Wall", "-Wextra", "-Werror", "-isystem"]).arg(&tools().cuda_include);
+        build.arg(sources().join("vendors.cc")).arg("-L").arg(Double::new().directory());
+        run(build.args(["-l:libcuda.so.1", "-l:libnvrtc.so.13", "-o"]).arg(&program));
+        program
+    })
+}
+
+fn with_task(mut command: Command, task: &str) -> Command {
+    Double::new().devices(2).apply(&mut command);
+    command.arg(repository().join("include")).arg(sources()).arg(task);
+    command
+}
+
+#[test]
+fn calls_give_the_right_data_on_both_back_ends() {
+    for (variable, value, backend) in
+        [("ROCSHMEM_BACKEND", "", "ipc"), ("UNISONO_SHMEM_BACKEND", " RO", "ro")]
+    {
+        let printed = run(with_task(oshrun(2, program()), "calls").env(variable, value));
+        assert_eq!(printed.matches(&format!("passed on {backend}")).count(), 2, "{printed}");
+    }
+}
+
+#[test]
+fn mistakes_end_the_job_with_their_cause() {
+    for (task, backend, words) in [
+        ("early", "", "malloc: the library is not initialised"),
+        ("version", "", "of the device header, but the library has version"),
+        ("address", "", "not symmetric"),
+        ("calls", "gda", "the GDA back end is not built"),
+        ("calls", "fast", "\"fast\" is no back end"),
+    ] {
+        let output = with_task(oshrun(2, program()), task).env("ROCSHMEM_BACKEND", backend).output().unwrap();
+        assert_ends(&output, 1, &["unisono: PE ", words]);
+    }
+}
+
+/// No launcher ends the survivor here, so the library must.
+#[test]
+fn a_dead_pe_ends_a_wait_in_a_kernel() {
+    let start = |pe: &str| {
+        let mut command = with_task(Command::new(program()), "killed");
+        command.env("RANK", pe).env("WORLD_SIZE", "2").env("MASTER_PORT", std::process::id().to_string());
+        command.stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let [survivor, victim] = ["0", "1"].map(start).map(|child| child.wait_with_output().unwrap());
+    assert_eq!(victim.status.code(), None, "{}", text(&victim.stderr));
+    assert_ends(&survivor, 1, &["rank 1", "was killed", "wait on PE 0", "expected == 42 and saw 0"]);
+}
