@@ -1,8 +1,8 @@
 //! The two protocols in which data carries its own flags: LL in every word, LL128 in every cache line.
 
-use std::ptr::copy_nonoverlapping;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::shared::{copy_nonoverlapping, word};
 
 /// A way to cut data into frames that show when they have arrived.
 pub(crate) trait Frames {
@@ -150,14 +150,6 @@ pub(crate) unsafe fn unpack<F: Frames, E>(
             (frame, data, bytes) = (frame.add(F::FRAME), data.add(F::PAYLOAD), bytes - F::PAYLOAD);
         }
     }
-}
-
-/// # Safety
-/// The address must be that of a flag, or of a word that holds one.
-#[inline(always)]
-unsafe fn word<'a>(address: *const u8) -> &'a AtomicU64 {
-    // SAFETY: such words are aligned, and peers reach them only as atomics.
-    unsafe { AtomicU64::from_ptr(address.cast_mut().cast()) }
 }
 
 /// Copies up to 64 bytes with two moves that may overlap, which is quicker than a call.

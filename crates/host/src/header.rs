@@ -1,7 +1,8 @@
 //! The cache line in which a rank describes one round and signals its progress through it.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::shared::AtomicU64;
 
 /// Enough for the phases of a ring of the most ranks.
 const PHASE_BITS: u32 = 10;
@@ -20,6 +21,7 @@ pub(crate) struct Notice {
 }
 
 /// Written by its owner alone. Processors fetch lines in pairs, hence the alignment.
+#[derive(Default)]
 #[repr(C, align(128))]
 pub(crate) struct Header {
     /// The round, and how many of its phases are done. It only grows, and it publishes the other fields.

@@ -17,6 +17,7 @@ mod mismatch;
 mod queue;
 mod rounds;
 mod segment;
+mod shared;
 mod steps;
 mod transfers;
 mod visits;

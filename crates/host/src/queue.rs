@@ -3,17 +3,18 @@
 //! A message is its length and then its data, and starts on a cache line. Data that does not fit in the length's
 //! line starts on the next. A long message passes through in pieces.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use unisono_numeric::{Sink, copy};
+use unisono_numeric::Sink;
 
 use crate::segment::Apart;
+use crate::shared::{AtomicU64, copy};
 
 const LINE: u64 = 64;
 const LENGTH: u64 = size_of::<u64>() as u64;
 
 /// The bytes that have passed each end, in whole lines.
+#[derive(Default)]
 #[repr(C)]
 pub(crate) struct Counters {
     written: Apart<AtomicU64>,

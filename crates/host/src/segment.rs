@@ -19,6 +19,7 @@ const HEADERS: usize = 2 * MOST_LEAD as usize;
 const SKEW: usize = 5 * 128;
 
 /// A value that shares no cache line, and no pair of lines, with another.
+#[derive(Default)]
 #[repr(C, align(128))]
 pub(crate) struct Apart<T>(pub T);
 
