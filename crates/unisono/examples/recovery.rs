@@ -1,7 +1,9 @@
-//! Fits a line by gradient descent on four processes, and goes on with three when one is killed.
+//! Fits a line by gradient descent on four processes, goes on with three when one is killed, and then takes in a
+//! replacement.
 //!
 //! It starts its own ranks, because most launchers end the whole job when one rank dies.
 
+use std::env;
 use std::error::Error;
 use std::process::Command;
 
@@ -9,62 +11,89 @@ use unisono::{Collectives, Communicator, Device, ErrorKind, InPlace, Op, UniqueI
 
 const RANKS: usize = 4;
 const SAMPLES: usize = 96;
-const STEPS: u32 = 400;
 const LEARNING_RATE: f64 = 0.5;
 const TRUE_WEIGHTS: [f64; 2] = [3.0, -1.0];
 const DOOMED_RANK: usize = 2;
 const FATAL_STEP: u32 = 20;
+const REUNION_STEP: u32 = 40;
+const LAST_STEP: u32 = 400;
+
+#[derive(Default)]
+struct Model {
+    step: u32,
+    weights: [f64; 2],
+}
 
 fn main() -> Result<(), Box<dyn Error>> {
-    if std::env::var_os("UNISONO_RANK").is_some() {
-        return Ok(train(Communicator::from_env(Device::Host)?)?);
+    let (Ok(id), Ok(rank)) = (env::var("UNISONO_ID"), env::var("UNISONO_RANK")) else { return supervise() };
+    let (id, rank, mut model): (UniqueId, usize, _) = (id.parse()?, rank.parse()?, Model::default());
+    if env::args().all(|argument| argument != "replacement") {
+        let mut communicator = Communicator::join(&id, rank, RANKS, Device::Host)?;
+        model.train(&mut communicator, FATAL_STEP)?;
+        if rank == DOOMED_RANK {
+            // SAFETY: the call takes no pointer.
+            unsafe { libc::raise(libc::SIGKILL) };
+        }
+        model.train(&mut communicator, REUNION_STEP)?;
     }
-    let (id, program) = (UniqueId::new()?, std::env::current_exe()?);
-    let start = |rank: usize| {
+    // The survivors and the replacement all work out the new id, so nobody has to send it.
+    let mut communicator = Communicator::join(&id.derive(b"reunion"), rank, RANKS, Device::Host)?;
+    model.take_from_rank_0(&communicator)?;
+    model.train(&mut communicator, LAST_STEP)?;
+    assert!(model.weights.iter().zip(TRUE_WEIGHTS).all(|(found, wanted)| (found - wanted).abs() < 1e-6));
+    if rank == 0 {
+        println!("step {}: slope and intercept are {:.4?}", model.step, model.weights);
+    }
+    Ok(())
+}
+
+fn supervise() -> Result<(), Box<dyn Error>> {
+    let (id, program) = (UniqueId::new()?, env::current_exe()?);
+    let start = |role: &str, rank: usize| {
         let place = [("UNISONO_ID", id.to_string()), ("UNISONO_RANK", rank.to_string())];
-        Command::new(&program).envs(place).env("UNISONO_RANKS", RANKS.to_string()).spawn()
+        Command::new(&program).arg(role).envs(place).spawn()
     };
-    let ranks: Vec<_> = (0..RANKS).map(start).collect::<Result<_, _>>()?;
+    let mut ranks: Vec<_> = (0..RANKS).map(|rank| start("founder", rank)).collect::<Result<_, _>>()?;
+    ranks[DOOMED_RANK].wait()?;
+    ranks[DOOMED_RANK] = start("replacement", DOOMED_RANK)?;
     let ends: Vec<_> = ranks.into_iter().map(|mut rank| rank.wait()).collect::<Result<_, _>>()?;
-    match (0..RANKS).find(|&rank| rank != DOOMED_RANK && !ends[rank].success()) {
+    match (0..RANKS).find(|&rank| !ends[rank].success()) {
         Some(rank) => Err(format!("rank {rank} ended with {}", ends[rank]).into()),
         None => Ok(()),
     }
 }
 
-fn train(mut communicator: Communicator) -> unisono::Result<()> {
-    let is_doomed = communicator.rank() == DOOMED_RANK;
-    let (mut step, mut weights) = (0, [0.0; 2]);
-    while step < STEPS {
-        if is_doomed && step == FATAL_STEP {
-            // SAFETY: the call takes no pointer.
-            unsafe { libc::raise(libc::SIGKILL) };
-        }
-        // A failed call leaves its output unspecified, so the weights are never an output.
-        let mut gradient = gradient(weights, communicator.rank(), communicator.ranks());
-        match communicator.all_reduce(InPlace, &mut gradient, Op::Sum) {
-            Ok(()) => {
-                weights = [0, 1].map(|index| weights[index] - LEARNING_RATE * gradient[index]);
-                step += 1;
+impl Model {
+    /// Shrinks the communicator if a rank is lost on the way.
+    fn train(&mut self, communicator: &mut Communicator, last_step: u32) -> unisono::Result<()> {
+        while self.step < last_step {
+            // A failed call leaves its output unspecified, so the weights are never an output.
+            let mut gradient = gradient(self.weights, communicator.rank(), communicator.ranks());
+            let Err(error) = communicator.all_reduce(InPlace, &mut gradient, Op::Sum) else {
+                self.weights = [0, 1].map(|index| self.weights[index] - LEARNING_RATE * gradient[index]);
+                self.step += 1;
+                continue;
+            };
+            let (ErrorKind::Remote, Some(lost)) = (error.kind(), error.rank()) else { return Err(error) };
+            if communicator.rank() == 0 {
+                println!("{error}");
             }
-            Err(error) => {
-                let (ErrorKind::Remote, Some(lost)) = (error.kind(), error.rank()) else { return Err(error) };
-                communicator = communicator.shrink(&[lost])?;
-                // Some survivors may have finished the step that failed on others, so all restart from one state.
-                let mut state = [f64::from(step), weights[0], weights[1]];
-                communicator.broadcast(InPlace, &mut state, 0)?;
-                (step, weights) = (state[0] as u32, [state[1], state[2]]);
-                if communicator.rank() == 0 {
-                    println!("step {step}: {error}\ngoing on with {} ranks", communicator.ranks());
-                }
-            }
+            *communicator = communicator.shrink(&[lost])?;
+            // Some survivors may have finished the step that failed on others.
+            self.take_from_rank_0(communicator)?;
         }
+        Ok(())
     }
-    assert!(weights.iter().zip(TRUE_WEIGHTS).all(|(found, wanted)| (found - wanted).abs() < 1e-6));
-    if communicator.rank() == 0 {
-        println!("step {step}: slope {:.4}, intercept {:.4}", weights[0], weights[1]);
+
+    fn take_from_rank_0(&mut self, communicator: &Communicator) -> unisono::Result<()> {
+        let mut state = [f64::from(self.step), self.weights[0], self.weights[1]];
+        communicator.broadcast(InPlace, &mut state, 0)?;
+        (self.step, self.weights) = (state[0] as u32, [state[1], state[2]]);
+        if communicator.rank() == 0 {
+            println!("step {}: going on with {} ranks", self.step, communicator.ranks());
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// One rank's share of the gradient of the mean squared error. The samples are dealt to whoever is left.
