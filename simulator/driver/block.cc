@@ -268,6 +268,9 @@ LineShare* const* gather_lines(WaveOperation operation, LineShare* share) {
   return wave.shares;
 }
 
+// Like a card's, it counts from 1970.
+u64 clock_nanoseconds() { return std::chrono::system_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
+
 void poll() {
   block->polling.push(block->running);
   suspend_lane();

@@ -119,6 +119,8 @@ void Device::fail(CUresult status, const char* format, ...) {
 const std::vector<Device*>& visible_devices() { return devices; }
 bool has_lossy_links() { return setting("SIMULATED_LOSSY_LINKS", 0); }
 
+size_t memory_bytes() { return size_t(setting("SIMULATED_MEBIBYTES", 8 << 10)) << 20; }
+
 uint32_t wave_size() { return setting("SIMULATED_WAVE", 32); }
 
 Device& device_at(int ordinal) {

@@ -11,7 +11,6 @@ constexpr int kMostCards = 32;
 constexpr uint32_t kArchitecture = 90;
 constexpr uint32_t kMultiprocessors = 8;
 constexpr uint32_t kMostThreads = 128;
-constexpr size_t kMemoryBytes = size_t(8) << 30;
 
 struct Device {
   int ordinal;  // Its number in this process.
@@ -34,6 +33,9 @@ struct Device {
 const std::vector<Device*>& visible_devices();
 Device& device_at(int ordinal);
 uint32_t wave_size();
+
+// Each card's, which SIMULATED_MEBIBYTES sets.
+size_t memory_bytes();
 
 // Whether writes to memory that was imported from another card are lost, as SIMULATED_LOSSY_LINKS=1 asks.
 bool has_lossy_links();

@@ -72,7 +72,7 @@ Physical::~Physical() {
 
 std::shared_ptr<Physical> allocate_physical(Device& device, size_t bytes) {
   require(bytes > 0, CUDA_ERROR_INVALID_VALUE, "the size is 0");
-  require(bytes <= kMemoryBytes && device.used_bytes + bytes <= kMemoryBytes, CUDA_ERROR_OUT_OF_MEMORY);
+  require(bytes <= memory_bytes() && device.used_bytes + bytes <= memory_bytes(), CUDA_ERROR_OUT_OF_MEMORY);
   char name[32];
   snprintf(name, sizeof name, CARD_FILE, device.card);
   int descriptor = memfd_create(name, MFD_CLOEXEC);
@@ -174,7 +174,7 @@ CUresult cuMemGetAddressRange(CUdeviceptr* start, size_t* bytes, CUdeviceptr add
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   return entry([&] {
-    *free = kMemoryBytes - std::min<size_t>(current_device().used_bytes, kMemoryBytes);
-    *total = kMemoryBytes;
+    *free = memory_bytes() - std::min<size_t>(current_device().used_bytes, memory_bytes());
+    *total = memory_bytes();
   });
 }

@@ -1,8 +1,9 @@
 //! `unisono doctor`: shows what the machine offers, tries it, and says what to do about anything wrong.
 
-use std::env;
 use std::fmt::Display;
+use std::io::Write;
 use std::time::Duration;
+use std::{env, fs};
 
 use rustix::process::{Resource, getrlimit};
 use unisono::internal::{Identity, SETTINGS, Settings, device_name};
@@ -51,6 +52,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     limits(&findings)?;
     say("\nSettings")?;
     settings(&mut findings)?;
+    directories(&mut findings)?;
     say("\nA checked all-reduce")?;
     match all_reduce(&mut findings, &arguments.job) {
         Err(Failure::Run(problem)) => findings.problem(problem)?,
@@ -101,7 +103,7 @@ fn machine(findings: &mut Findings) -> Result<()> {
     let Some(info) = gpus.first().map(Gpu::info) else { return Ok(()) };
     let version = info.driver_version;
     findings.fact("driver", format_args!("CUDA {}.{}", version / 1000, version % 1000 / 10))?;
-    let text = r#"extern "C" __global__ void nothing() {}"#;
+    let text = "static_assert(sizeof(void*) == 8);";
     match compiler::build(
         info.architecture,
         &Source { name: "probe.cu", text, headers: &[], defines: &[] },
@@ -119,6 +121,11 @@ fn limits(findings: &Findings) -> Result<()> {
     findings.fact("open files (ulimit -n)", limit(Resource::Nofile, |files| files.to_string()))?;
     findings.fact("threads (ulimit -u)", limit(Resource::Nproc, |threads| threads.to_string()))?;
     findings.fact("address space (ulimit -v)", limit(Resource::As, |bytes| text::size(bytes as f64)))?;
+    findings.fact("locked memory (ulimit -l)", limit(Resource::Memlock, |bytes| text::size(bytes as f64)))?;
+    let cgroup =
+        fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
+    findings.fact("the container's memory", cgroup.map_or("no limit found".to_owned(), text::size))?;
+    findings.fact("file size (ulimit -f)", limit(Resource::Fsize, |bytes| text::size(bytes as f64)))?;
     for name in ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_MAX_CONNECTIONS"] {
         findings.fact(name, env::var_os(name).map_or("not set".to_owned(), |value| format!("{value:?}")))?;
     }
@@ -135,7 +142,36 @@ fn settings(findings: &mut Findings) -> Result<()> {
         };
         findings.fact(setting.name, value)?;
     }
+    for (name, value) in env::vars_os() {
+        let name = name.to_string_lossy().escape_debug().to_string();
+        if name.starts_with("NCCL_") {
+            findings.fact(name, format_args!("{value:?}"))?;
+        } else if name.starts_with("UNISONO_") && SETTINGS.iter().all(|setting| setting.name != name) {
+            findings
+                .problem(format_args!("{name} is not a setting: compare its spelling with those above"))?;
+        }
+    }
     Settings::from_env().map_or_else(|cause| findings.problem(cause), |_| Ok(()))
+}
+
+/// Tries the directories that the library will write to.
+fn directories(findings: &mut Findings) -> Result<()> {
+    let Ok(settings) = Settings::from_env() else { return Ok(()) };
+    let cache =
+        settings.cache.or_else(compiler::default_cache).filter(|_| Gpu::count().is_ok_and(|count| count > 0));
+    for (name, directory, harm) in [
+        ("UNISONO_CACHE", cache, "every start compiles the kernels again"),
+        ("UNISONO_TRACE", settings.trace, "no communicator can be made"),
+    ] {
+        let Some(directory) = directory else { continue };
+        let written =
+            fs::create_dir_all(&directory).and_then(|()| tempfile::tempfile_in(&directory)?.write_all(b"?"));
+        if let Err(cause) = written {
+            findings
+                .problem(format_args!("cannot write in {directory:?} ({cause}), so {harm}: change {name}"))?;
+        }
+    }
+    Ok(())
 }
 
 fn all_reduce(findings: &mut Findings, arguments: &JobArguments) -> Result<()> {

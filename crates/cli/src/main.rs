@@ -11,6 +11,7 @@ mod preload;
 mod run;
 mod stretch;
 mod text;
+mod trace;
 mod tune;
 mod verify;
 
@@ -35,6 +36,8 @@ enum Command {
     Tune(tune::Arguments),
     /// Show what this machine offers, try it, and say what to do about anything wrong
     Doctor(doctor::Arguments),
+    /// Merge the traces of a job's ranks into one timeline, and say which rank was late
+    Trace(trace::Arguments),
     /// Serve as some of the ranks of another unisono command
     #[command(hide = true)]
     Worker,
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
         Command::Preload(arguments) => preload::main(arguments),
         Command::Tune(arguments) => tune::main(arguments),
         Command::Doctor(arguments) => doctor::main(arguments),
+        Command::Trace(arguments) => trace::main(arguments),
         Command::Worker => job::serve(),
     };
     outcome.map_or_else(

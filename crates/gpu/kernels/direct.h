@@ -40,6 +40,7 @@ UNISONO_DEVICE bool run_direct(const Context& context, const Direct& call) {
   bool unusual = false;
   if (thread < arch::kWave) {
     round = arch::load<u64>(round_address(context, channel));
+    trace_block(context, kMarkItem, channel, round, call.signature);
     unusual = has_failed(context);
     if (minds && !unusual)
       greet(told.arena + greeting_offset(context, channel, round, context.rank), round, words);
@@ -60,6 +61,7 @@ UNISONO_DEVICE bool run_direct(const Context& context, const Direct& call) {
   }
   if (arch::block_any(unusual)) return false;
   arch::admit_next_kernel();
+  trace_block(context, kMarkPhase, channel);
 
   if (step < call.steps) {
     if (is_ragged) {
@@ -69,6 +71,7 @@ UNISONO_DEVICE bool run_direct(const Context& context, const Direct& call) {
     }
   }
   arch::sync_block();
+  trace_block(context, kMarkWait, channel);
 
   if (minds && call.signals >> peer & 1) signal(context, told.arena, channel, round, 0, call.publishes);
   if (minds && call.waits >> peer & 1) await_signal(context, peer, channel, round, 0, call.signature);

@@ -33,6 +33,7 @@ class Interpreter {
   // Gives false, in every thread, once the communicator has failed.
   UNISONO_DEVICE bool run(u64 round) {
     round_ = round;
+    trace_block(context_, kMarkItem, channel_, round, item_.signature);
     const Program* program = &item_.staged;
     const bool sliced = work_.sliced;
     for (u32 number = sliced ? work_.only_round : 0; number < program->rounds; number++) {
@@ -131,8 +132,10 @@ class Interpreter {
     if (heard && is_last && work_.pipes_in_use == 0) arch::admit_next_kernel();
 
     if (phase.step_count > 0) {
+      trace_block(context_, kMarkPhase, channel_, index);
       const u64 most = program.span - within < program.chunk ? program.span - within : program.chunk;
       if (arch::block_any(!run_steps(program, phase, offset, within < program.span ? most : 0))) return false;
+      trace_block(context_, kMarkWait, channel_);
     }
     if (counts && phase.signals >> peer & 1) {
       signal(context_, bench_.arena(peer), channel_, round_, index, phase.publishes);

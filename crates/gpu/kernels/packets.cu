@@ -39,6 +39,7 @@ UNISONO_DEVICE void exchange(const Packets& args, u64 round, u32 lanes) {
     kWhole ? arch::store<u64>(buffer + at, data) : store_data(buffer + at, end - at, data);
   };
 
+  trace_block(args.context, kMarkPhase, channel, 0);
   UNISONO_NO_UNROLL
   for (u32 at = first; at < end; at += 8 * lanes) {
     u64 data[kRanks - 1];
@@ -51,6 +52,7 @@ UNISONO_DEVICE void exchange(const Packets& args, u64 round, u32 lanes) {
     }
   }
 
+  trace_block(args.context, kMarkPhase, channel, 1);
   UNISONO_NO_UNROLL
   for (u32 at = first; at < end; at += 8 * lanes) {
     const u64 own = args.own.from ? load(args.own.from, at) : 0;
@@ -91,6 +93,7 @@ UNISONO_DEVICE void exchange(const Packets& args, u64 round, u32 lanes) {
 template <u32 kRanks, bool kSums, bool kWhole>
 UNISONO_DEVICE void run_packets(const Packets& args) {
   const Context& context = args.context;
+  const TracedLaunch traced(context);
   const u32 channel = arch::block_index();
   // The last wave greets, beside the data.
   const u32 lanes = arch::block_size() - arch::kWave;
@@ -106,6 +109,7 @@ UNISONO_DEVICE void run_packets(const Packets& args) {
     touched ^= args.sends[i].to ^ args.receives[i].from ^ args.receives[i + 1].to;
   arch::await_previous_kernel_after(touched);
   const u64 round = arch::load<u64>(round_address(context, channel));
+  trace_block(context, kMarkItem, channel, round, args.signature);
   if (has_failed(context)) {
     // The input may be what a failed call has left, so no peer may get it.
   } else if (arch::thread_index() < lanes) {
@@ -136,5 +140,13 @@ UNISONO_PACKETS_FOR(8)
 
 // Proves a link at start-up.
 UNISONO_KERNEL(unisono_probe, Probe, UNISONO_BLOCK) { arch::store_release(args.address, args.value); }
+
+#if UNISONO_TRACES
+// Tells a rank's state where its ring is, and leaves the time in the first mark.
+UNISONO_KERNEL(unisono_start_trace, Probe, UNISONO_BLOCK) {
+  arch::store<u64>(UNISONO_FIELD(args.address, State, trace), args.value);
+  arch::store_release(UNISONO_FIELD(args.value, Mark, time), arch::clock_nanoseconds());
+}
+#endif
 
 }  // namespace unisono

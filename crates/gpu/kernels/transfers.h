@@ -51,6 +51,7 @@ class PipeEnd {
   }
 
   UNISONO_DEVICE void complete(const Job& job) {
+    trace(work_.context.state, kMarkPiece, pipe_, link_.peer, job.bytes, link_.sends);
     if (link_.sends) {
       arch::store_relaxed(outgoing(kPipe_sizes) + count_ % 2 * 8, bytes_);
       arch::store_release(outgoing(kPipe_counter), ++count_);
@@ -78,7 +79,7 @@ class PipeEnd {
   UNISONO_DEVICE void report(bool waiting) const {
     if (link_.message_count == 0) return;
     const u64 call[2] = {bytes_, link_.sends ? kAwaitsSend : kAwaitsReceive};
-    report_wait(work_.context, link_.peer, waiting && is_pending() ? count_ + 1 : 0, call);
+    report_wait(work_.context, link_.peer, waiting && is_pending(), call);
   }
 
   UNISONO_DEVICE void save() const {

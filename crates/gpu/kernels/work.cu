@@ -45,6 +45,7 @@ UNISONO_DEVICE bool run_collectives(const Work& work, Bench& bench, u64 round) {
 UNISONO_KERNEL(unisono_work, Work, UNISONO_BLOCK) {
   static UNISONO_SHARED Bench bench;
   const Context& context = args.context;
+  const TracedLaunch traced(context);
 
   if (args.direct.span != 0 && run_direct(context, args.direct)) return;
   if (args.queue == 0) fetch_from_arguments(args, bench);

@@ -21,6 +21,7 @@ use crate::{
     queue::Queue,
     residency::Residency,
     slicing::Flags,
+    trace::KernelTrace,
     windows::Windows,
 };
 
@@ -37,6 +38,8 @@ pub struct Options {
     pub host_staging: bool,
     /// Whether to leave it to the program to order graphs' replays against other launches.
     pub unordered_graphs: bool,
+    /// Whether to use kernels that record what they do.
+    pub traces: bool,
 }
 
 /// All the memory that kernels use, which a graph keeps alive after its communicator has gone.
@@ -44,6 +47,7 @@ pub struct Options {
 struct Memory {
     links: Arc<Links>,
     signals: Arc<Signals>,
+    trace: Option<Arc<KernelTrace>>,
 }
 
 /// Queues one rank's collectives and transfers on a GPU.
@@ -75,8 +79,8 @@ impl Executor {
     fn connect(session: Arc<Session>, gpu: Gpu, policy: Policy, options: &Options) -> Result<Self> {
         let (rank, ranks) = (session.rank(), session.ranks());
         let placement = Placement::agree(&session, &gpu, options)?;
-        let (loader, cache) = (gpu.clone(), options.cache.clone());
-        let kernels = session.alarm().interrupt(move || Kernels::of(&loader, cache.as_deref()))?;
+        let (loader, traces, cache) = (gpu.clone(), options.traces, options.cache.clone());
+        let kernels = session.alarm().interrupt(move || Kernels::of(&loader, traces, cache.as_deref()))?;
         let arena = Arena::new(ranks, &placement);
         let signals = Arc::new(Signals::new(&session, &gpu, placement.sliced)?);
         let residency = Residency::claim(&gpu, if ranks == 1 { 0 } else { placement.processes_here });
@@ -88,6 +92,8 @@ impl Executor {
             arena: &arena,
         };
         let links = Arc::new(connector.connect()?);
+        let start_trace = |kernel| KernelTrace::start(&gpu, kernel, links.state).map(Arc::new);
+        let trace = kernels.start_trace.map(start_trace).transpose()?;
 
         let all_threads =
             session.members().iter().all(|member| member.process == session.members()[rank].process);
@@ -115,7 +121,8 @@ impl Executor {
             false => "",
         };
         let (monitor, _watch) = Monitor::start(&session, &signals, advice);
-        let (memory, encoder, queue) = (Memory { links, signals }, Encoder::default(), Queue::default());
+        let (memory, encoder, queue) =
+            (Memory { links, signals, trace }, Encoder::default(), Queue::default());
         let ordering = Ordering::new(&gpu, memory.clone(), !options.unordered_graphs)?;
         Ok(Self {
             session,
@@ -370,17 +377,15 @@ impl Executor {
         self.monitor.clone()
     }
 
+    /// The kernels' marks, if the options asked for them.
+    pub fn trace(&self) -> Option<Arc<KernelTrace>> {
+        self.memory.trace.clone()
+    }
+
     /// The GPU, the links and the way of waiting.
     pub fn description(&self) -> String {
-        let links = match (self.memory.links.direct, self.placement.crowd as usize == self.session.ranks()) {
-            (true, true) => "all ranks on one GPU",
-            (true, false) if self.memory.links.whole_lines => "peer access over NVLink",
-            (true, false) => "peer access",
-            (false, _) => "staging through host memory",
-        };
-        let waiting =
-            if self.placement.sliced { "time-sliced, waiting in streams" } else { "waiting in kernels" };
-        format!("{}, {links}, {waiting}, up to {} blocks", self.gpu.info().name, self.placement.channels)
+        let links = self.memory.links.describe(&self.placement);
+        format!("{}, {links}; up to {} blocks", self.gpu.info().name, self.placement.channels)
     }
 
     /// The device memory that this rank has allocated.

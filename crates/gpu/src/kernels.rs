@@ -27,19 +27,28 @@ pub type Unit = (&'static str, &'static str);
 const UNITS: [Unit; 3] = embedded!("../kernels/": "work.cu", "packets.cu", "verifier.cu");
 pub const VERIFIER: Unit = UNITS[2];
 
-pub fn compile((name, text): Unit, architecture: u32, threads: u32, cache: Option<&Path>) -> Result<Vec<u8>> {
+pub fn compile(
+    (name, text): Unit,
+    architecture: u32,
+    threads: u32,
+    traces: bool,
+    cache: Option<&Path>,
+) -> Result<Vec<u8>> {
     let layout = layout::header();
     let public = embedded!("../../../include/": "unisono/arch.h", "unisono/arch/cuda.h");
     let private = embedded!("../kernels/": "any_step.h", "arithmetic.h", "direct.h", "elements.h", "interpreter.h", "move.h",
-        "rounds.h", "sum.h", "transfers.h", "verifier_rules.h", "waiting.h");
+        "rounds.h", "sum.h", "trace.h", "transfers.h", "verifier_rules.h", "waiting.h");
     let headers = [&public[..], &private, &[("layout.h", layout.as_str())]].concat();
-    let defines = [format!("UNISONO_BLOCK={threads}")];
+    let defines = [format!("UNISONO_BLOCK={threads}"), format!("UNISONO_TRACES={}", u8::from(traces))];
     compiler::build(architecture, &Source { name, text, headers: &headers, defines: &defines }, cache)
 }
 
 /// Machine code for every kernel, with each file's name, as a card of that architecture would get it.
-pub fn compile_all(architecture: u32) -> Result<Vec<(&'static str, Vec<u8>)>> {
-    UNITS.into_iter().map(|unit| Ok((unit.0, compile(unit, architecture, MOST_THREADS, None)?))).collect()
+pub fn compile_all(architecture: u32, traces: bool) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    UNITS
+        .into_iter()
+        .map(|unit| Ok((unit.0, compile(unit, architecture, MOST_THREADS, traces, None)?)))
+        .collect()
 }
 
 /// The threads of the largest block that is launched on this GPU.
@@ -51,24 +60,27 @@ pub fn block_threads(gpu: &Gpu) -> u32 {
 pub struct Kernels {
     pub work: Kernel,
     pub probe: Kernel,
+    /// Only where the kernels were compiled for tracing.
+    pub start_trace: Option<Kernel>,
     /// For 2, 4 and 8 ranks; that copy or sum; with ragged or whole packets.
     packets: Vec<Kernel>,
 }
 
 impl Kernels {
-    pub fn of(gpu: &Gpu, cache: Option<&Path>) -> Result<Arc<Self>> {
-        static LOADED: LazyLock<Mutex<HashMap<usize, Arc<Kernels>>>> = LazyLock::new(Mutex::default);
+    pub fn of(gpu: &Gpu, traces: bool, cache: Option<&Path>) -> Result<Arc<Self>> {
+        type Loaded = HashMap<(usize, bool), Arc<Kernels>>;
+        static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(Mutex::default);
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(kernels) = loaded.get(&gpu.ordinal()) {
+        if let Some(kernels) = loaded.get(&(gpu.ordinal(), traces)) {
             return Ok(kernels.clone());
         }
-        let kernels = Arc::new(Self::load(gpu, cache)?);
-        loaded.insert(gpu.ordinal(), kernels.clone());
+        let kernels = Arc::new(Self::load(gpu, traces, cache)?);
+        loaded.insert((gpu.ordinal(), traces), kernels.clone());
         Ok(kernels)
     }
 
-    fn load(gpu: &Gpu, cache: Option<&Path>) -> Result<Self> {
-        let build = |unit| compile(unit, gpu.info().architecture, block_threads(gpu), cache);
+    fn load(gpu: &Gpu, traces: bool, cache: Option<&Path>) -> Result<Self> {
+        let build = |unit| compile(unit, gpu.info().architecture, block_threads(gpu), traces, cache);
         let (work, packets) = thread::scope(|scope| {
             let packets = scope.spawn(|| build(UNITS[1]));
             (build(UNITS[0]), packets.join().expect("compiling does not panic"))
@@ -80,7 +92,13 @@ impl Kernels {
                 packets.push(module.kernel(&format!("unisono_{kind}_{ranks}"))?);
             }
         }
-        Ok(Self { work: work.kernel("unisono_work")?, probe: module.kernel("unisono_probe")?, packets })
+        let start_trace = traces.then(|| module.kernel("unisono_start_trace")).transpose()?;
+        Ok(Self {
+            start_trace,
+            work: work.kernel("unisono_work")?,
+            probe: module.kernel("unisono_probe")?,
+            packets,
+        })
     }
 
     pub fn packets(&self, ranks: usize, sums: bool, whole: bool) -> Kernel {

@@ -99,6 +99,19 @@ shared! {
     const AWAITS_SEND = 0xff;
     const AWAITS_RECEIVE = 0xfe;
 
+    /// The length of the ring in which kernels leave their marks, and the kinds of those.
+    const TRACE_MARKS = 1 << 16;
+    const MARK_LAUNCH = 0;
+    /// Its number is the round, and its words are the signature.
+    const MARK_ITEM = 1;
+    /// Its number is the phase.
+    const MARK_PHASE = 2;
+    const MARK_WAIT = 3;
+    /// Its number is the peer, and its words are the length and whether it was sent.
+    const MARK_PIECE = 4;
+    const MARK_ABORT = 5;
+    const MARK_END = 6;
+
     /// The states of a word that a stream waits on. An abort sets both bits.
     const FLAG_CLEAR = 1;
     const FLAG_SET = 2;
@@ -114,7 +127,10 @@ shared! {
     struct State {
         failed: u64,
         blocks_left: u64,
-        padding: [u64; 14],
+        /// The address of the ring of marks, and how many have been left in it.
+        trace: u64,
+        traced: u64,
+        padding: [u64; 12],
         rounds: [u64; (MOST_CHANNELS * ROUND_SPACING) as usize],
         pipes: [PipeState; MOST_PIPE_ENDS as usize],
     }
@@ -133,6 +149,17 @@ shared! {
         waits: [u64; MOST_RANKS as usize],
         /// For each peer, set when such a wait ends and cleared by the watcher. Blocks differ in their marks.
         progress: [u64; MOST_RANKS as usize],
+    }
+
+    /// What a block did.
+    struct Mark {
+        /// Counts the marks from 1, and publishes the other fields.
+        stamp: u64,
+        time: u64,
+        /// A byte each for the kind, the channel and the block.
+        place: u64,
+        number: u64,
+        words: [u64; 2],
     }
 
     /// What the other end of a pipe writes to this one.
@@ -343,7 +370,7 @@ shared! {
         arenas: [u64; PACKET_RANKS as usize],
     }
 
-    /// The argument of `unisono_probe`.
+    /// The argument of `unisono_probe` and `unisono_start_trace`.
     struct Probe {
         address: u64,
         value: u64,

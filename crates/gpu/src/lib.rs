@@ -20,10 +20,12 @@ mod placement;
 mod queue;
 mod residency;
 mod slicing;
+mod trace;
 mod verifier;
 mod windows;
 
 pub use executor::{Executor, Options};
 pub use kernels::compile_all;
 pub use monitor::Monitor;
+pub use trace::{KernelEvent, KernelRecord, KernelTrace};
 pub use verifier::Verifier;

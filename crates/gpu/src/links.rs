@@ -40,9 +40,28 @@ pub struct Links {
     pub direct: bool,
     /// Whether a 128-byte line arrives whole on every link.
     pub whole_lines: bool,
+    /// Why the arenas are not in device memory.
+    pub detour: Option<String>,
     pub device_bytes: u64,
     /// Mappings keep a peer's memory alive, so writing to a rank that has gone is harmless.
     _held: Vec<Box<dyn Send + Sync>>,
+}
+
+impl Links {
+    /// The links and the way of waiting, each with the reason for it.
+    pub fn describe(&self, placement: &Placement) -> String {
+        let links = match &self.detour {
+            Some(cause) => format!("staging through host memory, since {cause}"),
+            None if placement.crowd as usize == self.arenas.len() => "all ranks on one GPU".to_owned(),
+            None if self.whole_lines => "peer access over NVLink, which passed the probe".to_owned(),
+            None => "peer access, which passed the probe".to_owned(),
+        };
+        let waiting = match placement.sliced {
+            true => "time-sliced, waiting in streams, since processes share a GPU without MPS",
+            false => "waiting in kernels",
+        };
+        format!("{links}; {waiting}")
+    }
 }
 
 /// Ranks of one process find each other's arenas here, by address.
@@ -64,23 +83,32 @@ impl Connector<'_> {
     /// Takes the best kind of link that works between all ranks.
     pub fn connect(&self) -> Result<Links> {
         let stream = OwnedStream::new(self.gpu)?;
-        let (mut reachable, mut whole_lines) = (!self.placement.host_staging, true);
-        for &uuid in self.placement.uuids.iter().filter(|&&uuid| uuid != self.gpu.info().uuid) {
-            let peer = Gpu::find(uuid)?;
-            reachable &= peer.map_or(Ok(false), |peer| self.gpu.can_access(peer))?;
-            whole_lines &= peer.is_some_and(|peer| self.gpu.nvlink_to(peer));
-        }
-        let all = self.session.all_gather("peer access", &(reachable, whole_lines))?;
-        if all.iter().all(|&(reachable, _)| reachable) {
-            match self.in_device_memory(&stream, all.iter().all(|&(_, whole_lines)| whole_lines))? {
-                Ok(links) => return Ok(links),
-                Err(cause) if self.session.rank() == 0 => {
-                    warn!("{cause}; staging through host memory instead")
-                }
-                Err(_) => {}
+        let mut obstacle = self.placement.host_staging.then(|| "UNISONO_HOST_STAGING is on".to_owned());
+        let (rank, mut whole_lines) = (self.session.rank(), true);
+        for (peer, &uuid) in
+            self.placement.uuids.iter().enumerate().filter(|(_, uuid)| **uuid != self.gpu.info().uuid)
+        {
+            let found = Gpu::find(uuid)?;
+            if !found.map_or(Ok(false), |found| self.gpu.can_access(found))? {
+                let lack = if found.is_some() { "has no peer access to" } else { "cannot see" };
+                obstacle.get_or_insert(format!("rank {rank} {lack} the GPU of rank {peer}"));
             }
+            whole_lines &= found.is_some_and(|found| self.gpu.nvlink_to(found));
         }
-        let links = self.in_host_memory(&stream)?;
+        let all = self.session.all_gather("peer access", &(obstacle, whole_lines))?;
+        let detour = match all.iter().find_map(|(obstacle, _)| obstacle.clone()) {
+            Some(obstacle) => obstacle,
+            None => match self.in_device_memory(&stream, all.iter().all(|&(_, whole_lines)| whole_lines))? {
+                Ok(links) => return Ok(links),
+                Err(cause) => {
+                    if rank == 0 {
+                        warn!("{cause}; staging through host memory instead");
+                    }
+                    cause
+                }
+            },
+        };
+        let links = Links { detour: Some(detour), ..self.in_host_memory(&stream)? };
         self.probe(&links, &stream)?.map_or(Ok(links), |cause| Err(Error::new(ErrorKind::Device, cause)))
     }
 
@@ -138,8 +166,15 @@ impl Connector<'_> {
         if let Some(cause) = session.all_gather("mappings", &trouble)?.into_iter().flatten().next() {
             return Ok(Err(cause));
         }
-        let links =
-            Links { arenas, state, direct: true, whole_lines, device_bytes: own.len() as u64, _held: held };
+        let links = Links {
+            arenas,
+            state,
+            direct: true,
+            whole_lines,
+            detour: None,
+            device_bytes: own.len() as u64,
+            _held: held,
+        };
         Ok(self.probe(&links, stream)?.map_or(Ok(links), Err))
     }
 
@@ -153,6 +188,7 @@ impl Connector<'_> {
             state: state.address(),
             direct: false,
             whole_lines: false,
+            detour: None,
             device_bytes: state.len() as u64,
             _held: vec![Box::new(shared), Box::new(state)],
         })

@@ -25,8 +25,13 @@ pub struct Verifier {
 impl Verifier {
     /// Loads the kernels, which waits for the GPU's running ones: call it before any rank can be waiting.
     pub fn new(gpu: &Gpu, cache: Option<&Path>) -> Result<Self> {
-        let image =
-            kernels::compile(kernels::VERIFIER, gpu.info().architecture, kernels::block_threads(gpu), cache)?;
+        let image = kernels::compile(
+            kernels::VERIFIER,
+            gpu.info().architecture,
+            kernels::block_threads(gpu),
+            false,
+            cache,
+        )?;
         let module = Module::load(gpu, &image)?;
         let (fill, check) = (module.kernel("unisono_fill")?, module.kernel("unisono_check")?);
         Ok(Self { gpu: gpu.clone(), fill, check, spare: Mutex::default() })

@@ -7,8 +7,8 @@ fn every_kernel_compiles_for_ampere_hopper_and_blackwell() {
     if !rerun(real_nvrtc) {
         return;
     }
-    for architecture in [80, 90, 100] {
-        let units = unisono_gpu::compile_all(architecture).unwrap_or_else(|cause| panic!("{cause}"));
+    for (architecture, traces) in [(80, true), (90, false), (100, false)] {
+        let units = unisono_gpu::compile_all(architecture, traces).unwrap_or_else(|cause| panic!("{cause}"));
         assert_eq!(units.len(), 3);
         for (name, image) in units {
             assert!(image.starts_with(b"\x7fELF"), "{name} for sm_{architecture}");

@@ -43,6 +43,7 @@ pub struct Double {
     devices: usize,
     mps: bool,
     lossy_links: bool,
+    mebibytes: u32,
     kernels: Kernels,
 }
 
@@ -67,6 +68,7 @@ impl Default for Double {
             devices: 4,
             mps: false,
             lossy_links: false,
+            mebibytes: 8 << 10,
             kernels: Kernels { wave: 32, sanitized: false, plant: Default::default() },
         }
     }
@@ -91,6 +93,11 @@ impl Double {
     /// Sets whether what a card writes to memory imported from another is lost, though peer access is advertised.
     pub fn lossy_links(self, lossy_links: bool) -> Self {
         Self { lossy_links, ..self }
+    }
+
+    /// Sets how much memory each card has.
+    pub fn mebibytes(self, mebibytes: u32) -> Self {
+        Self { mebibytes, ..self }
     }
 
     /// Sets the lanes in a wave: 32 or 64.
@@ -128,6 +135,7 @@ impl Double {
             .env("SIMULATED_GPUS", self.devices.to_string())
             .env("SIMULATED_MPS", u8::from(self.mps).to_string())
             .env("SIMULATED_LOSSY_LINKS", u8::from(self.lossy_links).to_string())
+            .env("SIMULATED_MEBIBYTES", self.mebibytes.to_string())
             .env("SIMULATED_WAVE", self.kernels.wave.to_string())
             .env("SIMULATED_PLANT_FILE", &self.kernels.plant.file)
             .env("SIMULATED_PLANT_FROM", &self.kernels.plant.from)

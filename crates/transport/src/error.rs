@@ -65,6 +65,9 @@ impl Error {
                 "; memory ran out: use fewer ranks or smaller buffers, or raise the memory limit"
             }
             Some(libc::ENOSPC | libc::EDQUOT) => "; disk space ran out: free some",
+            Some(libc::EFBIG) => {
+                "; the limit on a file's size, shared memory's too, ran out: see `ulimit -f`"
+            }
             Some(libc::EAGAIN) => "; threads or memory ran out: see `ulimit -u`, `ulimit -v` and `ulimit -l`",
             _ => "",
         };

@@ -35,7 +35,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use history::CallNamer;
 pub use id::UniqueId;
 pub use join::Join;
-pub use memory::SharedMemory;
+pub use memory::{SharedMemory, check_file_size};
 pub use seat::Member;
 pub use session::Session;
 pub use stalls::now;

@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::process::{Resource, getrlimit};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -27,6 +28,7 @@ impl SharedMemory {
         if isize::try_from(bytes).is_err() {
             return Err(failed(rustix::io::Errno::NOMEM));
         }
+        check_file_size(bytes as u64).map_err(failed)?;
         let fd = memfd_create("unisono", MemfdFlags::CLOEXEC).map_err(failed)?;
         ftruncate(&fd, bytes as u64).map_err(failed)?;
         Self::map(fd, bytes)
@@ -73,6 +75,12 @@ impl SharedMemory {
     pub fn close_fd(&mut self) {
         self.fd = None;
     }
+}
+
+/// Fails where growing a file to `bytes` would draw the signal that ends the process.
+pub fn check_file_size(bytes: u64) -> rustix::io::Result<()> {
+    let limit = getrlimit(Resource::Fsize).current;
+    if limit.is_some_and(|limit| bytes > limit) { Err(rustix::io::Errno::FBIG) } else { Ok(()) }
 }
 
 impl Drop for SharedMemory {

@@ -154,6 +154,7 @@ impl<'a> Local<'a> {
             least_blocks: config.min_blocks.map(|least| least.min(most_blocks.unwrap_or(least))),
             most_blocks,
             host_staging: settings.host_staging == Some(true),
+            traces: settings.trace.is_some(),
             unordered_graphs: settings.graph_mixing == Some(false),
         };
         Ok(Self { device, gpu: device.open()?, config, settings, options })
@@ -197,13 +198,20 @@ impl<'a> Local<'a> {
         let name = self.config.name.as_ref().map_or_else(String::new, |name| format!(" in {name:?}"));
         let mut description = format!("rank {rank} of {ranks}{name} on {device}, placement {placement}");
         let shares_plain_buffers = one_process && !(self.gpu.is_some() && self.options.host_staging);
-        let recorder =
+        let mut recorder =
             Recorder::new(session, self.config.name.as_deref(), device, self.settings.trace.as_deref())?;
         let (executor, gpu) = match self.gpu {
-            None => (Executor::Host(unisono_host::Executor::new(session.clone(), policy)?.into()), None),
+            None => {
+                description += match one_process {
+                    true => "; each other's buffers, since the ranks are in one process",
+                    false => "; shared memory, since the ranks are processes of one machine",
+                };
+                (Executor::Host(unisono_host::Executor::new(session.clone(), policy)?.into()), None)
+            }
             Some(gpu) => {
                 let executor =
                     unisono_gpu::Executor::new(session.clone(), gpu.clone(), policy, self.options)?;
+                recorder.follow(executor.trace())?;
                 description = format!("{description}; {}", executor.description());
                 let (monitor, quarantine) = (executor.monitor(), Quarantine::of(session.id()));
                 (

@@ -35,6 +35,13 @@ UNISONO_DEVICE bool wave_any(bool vote) { return __any_sync(~0u, vote); }
 // Called once in each turn of a loop that polls.
 UNISONO_DEVICE void pause() {}
 
+// A clock that all of a GPU's multiprocessors share.
+UNISONO_DEVICE u64 clock_nanoseconds() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time)::"memory");
+  return time;
+}
+
 // A kernel that was launched to overlap the one before it touches no global memory until this returns.
 UNISONO_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900

@@ -4,6 +4,7 @@ mod bench;
 mod preload;
 mod run;
 mod tools;
+mod trace;
 mod verify;
 
 use std::path::Path;

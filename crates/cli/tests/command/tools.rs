@@ -41,3 +41,24 @@ fn the_doctor_shows_the_links_between_gpus() {
         "{out}"
     );
 }
+
+#[test]
+fn the_doctor_says_why_ranks_stage_and_wait_as_they_do() {
+    let mut command = unisono("doctor -n 3 --placement processes");
+    Double::new().apply(command.env("CUDA_VISIBLE_DEVICES", "1,2"));
+    let out = succeeds(&mut command);
+    let reasons =
+        ["since rank 0 has no peer access to the GPU of rank 1", "since processes share a GPU without MPS"];
+    assert!(reasons.iter().all(|reason| out.contains(reason)), "{out}");
+}
+
+#[test]
+fn the_doctor_says_what_to_do_about_a_misspelling_and_an_unwritable_directory() {
+    let mut command = unisono("doctor");
+    let (out, _) =
+        ends_with(1, command.env("UNISONO_TIMEOUTS", "5").env("UNISONO_TRACE", "/dev/null/traces"));
+    assert!(
+        out.contains("UNISONO_TIMEOUTS is not a setting") && out.contains("change UNISONO_TRACE"),
+        "{out}"
+    );
+}

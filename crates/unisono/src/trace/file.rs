@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
-use unisono_transport::{Alarm, now};
+use unisono_transport::{Alarm, check_file_size, now};
 
 use super::format::{Event, Header, Record};
 use crate::{Error, Result, lock};
@@ -62,6 +62,7 @@ impl TraceFile {
             text.extend(line);
             text.push(b'\n');
         }
+        check_file_size((*length + text.len()) as u64)?;
         file.write_all(&text).inspect_err(|_| _ = file.set_len(*length as u64))?;
         *length += text.len();
         Ok(())

@@ -1,6 +1,7 @@
 //! The format of a trace file: lines of JSON, the first a [`Header`] and each of the others a [`Record`].
 
 use serde::{Deserialize, Serialize};
+pub use unisono_gpu::KernelEvent;
 use unisono_transport::Session;
 
 use crate::Device;
@@ -56,6 +57,14 @@ pub enum Event {
     },
     /// The calls since the last return have run or, on a GPU, have been queued.
     Return,
+    /// A kernel has left a mark.
+    Kernel {
+        /// Which of its blocks.
+        block: u8,
+        /// What the block did.
+        #[serde(flatten)]
+        mark: KernelEvent,
+    },
     /// The communicator has failed.
     Failure {
         /// The error's message.

@@ -1,15 +1,18 @@
 //! Records a rank's calls: always the last few, for errors to show, and with `UNISONO_TRACE` all, in a file.
 
+mod courier;
 mod file;
 pub mod format;
 
 use std::path::Path;
 use std::sync::Arc;
 
+use unisono_gpu::KernelTrace;
 use unisono_plan::{Call, Direction, Signature, Transfer};
 use unisono_transport::Session;
 
 use crate::{Device, Result};
+use courier::Courier;
 use file::TraceFile;
 use format::{Event, Header};
 
@@ -21,6 +24,7 @@ pub(crate) struct Recorder {
     session: Arc<Session>,
     collectives: u64,
     file: Option<Arc<TraceFile>>,
+    courier: Option<Courier>,
 }
 
 impl Recorder {
@@ -33,7 +37,19 @@ impl Recorder {
         session.set_names(name, describe);
         let create =
             |directory| TraceFile::create(directory, &Header::new(session, name, device), session.alarm());
-        Ok(Self { session: session.clone(), collectives: 0, file: trace.map(create).transpose()? })
+        Ok(Self {
+            session: session.clone(),
+            collectives: 0,
+            file: trace.map(create).transpose()?,
+            courier: None,
+        })
+    }
+
+    /// Adds the kernels' marks to the file.
+    pub fn follow(&mut self, marks: Option<Arc<KernelTrace>>) -> Result<()> {
+        self.courier =
+            marks.zip(self.file.clone()).map(|(marks, file)| Courier::start(marks, file)).transpose()?;
+        Ok(())
     }
 
     /// Records a group that is about to run.
@@ -65,6 +81,7 @@ impl Recorder {
 
 impl Drop for Recorder {
     fn drop(&mut self) {
+        self.courier = None;
         // Nobody is left to be told of a failure.
         let _ = self.file.as_ref().map(|file| file.write_now([Event::Leave]));
     }

@@ -314,3 +314,40 @@ fn replays_and_eager_calls_keep_their_order_across_streams() -> Result<()> {
     assert_eq!(early.result()?, [2 * 64 * 64; 100]);
     Ok(())
 }
+
+#[test]
+fn a_full_card_is_named_on_every_rank() -> Result<()> {
+    if !Double::new().mebibytes(64).rerun() {
+        return Ok(());
+    }
+    let (id, hog) = (unisono::UniqueId::new()?, Buffer::<u8>::zeroed(PAIR[1], 62 << 20)?);
+    let join = |rank: usize| Communicator::join_with(&id, rank, 2, PAIR[rank], &config());
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| join(0));
+        assert_fails(join(1), ErrorKind::Device, "out of memory");
+        assert_eq!(assert_fails(other.join().unwrap(), Remote, "out of memory").rank(), Some(1));
+    });
+    drop(hog);
+    Rank::pair().map(drop)
+}
+
+#[test]
+fn a_rank_that_has_failed_gives_its_peers_no_more_data() -> Result<()> {
+    if !Double::new().rerun() {
+        return Ok(());
+    }
+    let mut ranks = Rank::pair()?;
+    let [sender, receiver] = &mut ranks[..] else { unreachable!() };
+    // Only the receiver's kernel can see the mistake, and the sums that follow would pass on what it has left.
+    receiver.communicator.on(&receiver.stream).receive(&mut receiver.values, 0)?;
+    receiver.sum()?;
+    let Rank { communicator, stream, values } = sender;
+    let graph = stream.capture(|| {
+        communicator.on(stream).send(values.slice(..50)?, 1)?;
+        communicator.on(stream).all_reduce(InPlace, &mut *values, Op::Sum)
+    })?;
+    graph.launch(stream)?;
+    assert_fails(stream.synchronize(), InvalidUsage, "200 bytes");
+    assert_eq!(values.to_vec()?, [1; 100]);
+    Ok(())
+}

@@ -6,6 +6,7 @@ mod collectives;
 mod documents;
 mod failures;
 mod gpu;
+mod leaks;
 mod processes;
 mod regroup;
 mod same_bits;

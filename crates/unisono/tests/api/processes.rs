@@ -132,3 +132,13 @@ fn an_unknown_setting_draws_one_warning() {
         1
     );
 }
+
+#[test]
+fn a_limit_on_file_sizes_is_an_error_and_not_a_signal() {
+    if unisono_testkit::rerun(|_| {}) {
+        let limit = libc::rlimit { rlim_cur: 1 << 20, rlim_max: 1 << 20 };
+        // SAFETY: the limit is a live value.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &limit) }, 0);
+        assert_fails(join(), ErrorKind::System, "ulimit -f");
+    }
+}
