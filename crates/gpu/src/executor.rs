@@ -366,6 +366,11 @@ impl Executor {
         self.windows.withdraw(window);
     }
 
+    /// Where this rank's kernels find the buffer that `rank` gave to a window.
+    pub fn locate(&self, window: u64, rank: usize) -> u64 {
+        self.windows.locate(window, rank)
+    }
+
     /// Waits for the work that has been queued, replays included unless they are unordered.
     pub fn drain(&mut self) -> Result<()> {
         self.ordering.drain()?;

@@ -17,6 +17,8 @@ struct Window {
     bytes: u64,
     /// Where each rank finds this rank's buffer.
     views: Vec<u64>,
+    /// Where this rank finds each rank's.
+    buffers: Vec<u64>,
     /// Whether this rank still offers it. Peers may go on offering theirs.
     offered: bool,
     _imports: Vec<Imported>,
@@ -78,14 +80,27 @@ impl Windows {
         }
         let views = all.iter().filter_map(|(found, _)| found[session.rank()]).collect();
         let _imports = imports.into_iter().map(|(_, import)| import).collect();
+        let buffers = all[session.rank()].0.iter().flatten().copied().collect();
         self.next_id += 1;
-        self.windows.push(Window { id: self.next_id, address, bytes, views, offered: true, _imports });
+        self.windows.push(Window {
+            id: self.next_id,
+            address,
+            bytes,
+            views,
+            buffers,
+            offered: true,
+            _imports,
+        });
         Ok(Some(self.next_id))
     }
 
     /// Whether the next `register` might unmap something.
     pub fn has_withdrawn(&self) -> bool {
         self.windows.iter().any(|window| !window.offered)
+    }
+
+    pub fn locate(&self, id: u64, rank: usize) -> u64 {
+        self.windows.iter().find(|window| window.id == id).map_or(0, |window| window.buffers[rank])
     }
 
     pub fn withdraw(&mut self, id: u64) {

@@ -111,6 +111,11 @@ impl Executor {
         self.windows.deregister(window);
     }
 
+    /// Where an address that `rank` has registered lies in this process.
+    pub fn locate(&self, rank: usize, address: u64) -> u64 {
+        self.windows.locate(rank, address)
+    }
+
     /// Whether peers could use the call's buffers in place, as far as this rank's buffers decide it.
     #[inline]
     pub fn is_within_reach(&self, call: &Call) -> bool {

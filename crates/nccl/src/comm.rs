@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 
+use unisono::shmem::raw::{Signals, Targets};
 use unisono::{AbortHandle, Communicator, Error, Result, Window};
 
 use crate::config::Options;
@@ -16,6 +17,8 @@ pub struct Comm {
     /// Made before the communicator, so that joining can be aborted.
     pub abort_handle: AbortHandle,
     pub operators: Operators,
+    /// Made with the first window. It waits for its kernels when dropped, so it comes before the windows.
+    pub signals: OnceLock<Signals>,
     pub registrations: Mutex<Registrations>,
     joined: OnceLock<Communicator>,
     state: Mutex<State>,
@@ -55,8 +58,8 @@ struct State {
 #[derive(Default)]
 pub struct Registrations {
     pub buffers: BTreeSet<usize>,
-    /// With the address of each.
-    pub windows: BTreeMap<usize, (Window, usize)>,
+    /// With the address of each, and those of the peers' buffers.
+    pub windows: BTreeMap<usize, (Window, usize, Targets)>,
 }
 
 impl Comm {
@@ -65,6 +68,7 @@ impl Comm {
             options,
             abort_handle: AbortHandle::new(),
             operators: Operators::default(),
+            signals: OnceLock::new(),
             registrations: Mutex::default(),
             joined: OnceLock::new(),
             state: Mutex::default(),

@@ -17,6 +17,8 @@ thread_local! {
     static GROUP: RefCell<Group> = RefCell::default();
 }
 
+type OneSided = Box<dyn FnOnce() -> Result<()>>;
+
 #[derive(Default)]
 struct Group {
     /// The communicators that have calls, in the order of their first.
@@ -25,6 +27,9 @@ struct Group {
     batches: Vec<Batch>,
     /// Run before the calls.
     jobs: Vec<Job>,
+    /// One-sided puts come before the calls and waits after them, so that no wait holds up a put.
+    puts: Vec<OneSided>,
+    waits: Vec<OneSided>,
     /// Run after the calls.
     closing_jobs: Vec<Job>,
     /// Released last of all.
@@ -114,6 +119,16 @@ pub fn refusing<T>(outcome: Result<T>) -> Result<T> {
     outcome
 }
 
+/// Makes a one-sided put, or adds it to the open group.
+pub fn put(put: OneSided) -> Result<()> {
+    if is_open() { with_group(|group| group.puts.push(put)) } else { put() }
+}
+
+/// The same for a one-sided wait.
+pub fn wait(wait: OneSided) -> Result<()> {
+    if is_open() { with_group(|group| group.waits.push(wait)) } else { wait() }
+}
+
 /// Runs the job, or adds it to the open group.
 pub fn schedule(job: Job) -> Result<Status> {
     if is_open() {
@@ -175,7 +190,9 @@ impl Group {
             let more_follows = !self.comms.is_empty() || !self.closing_jobs.is_empty();
             status = job::run(mem::take(&mut self.jobs), more_follows)?;
         }
+        self.puts.drain(..).try_for_each(|put| put())?;
         self.submit()?;
+        self.waits.drain(..).try_for_each(|wait| wait())?;
         if !self.closing_jobs.is_empty() {
             status = job::run(mem::take(&mut self.closing_jobs), false)?;
         }
@@ -203,6 +220,8 @@ impl Group {
         }
         self.comms.clear();
         self.jobs.clear();
+        self.puts.clear();
+        self.waits.clear();
         self.closing_jobs.clear();
         // Freeing waits for every kernel of the GPU, so all must have ended before the first is dropped.
         self.closed.iter().for_each(|comm| comm.quiesce());

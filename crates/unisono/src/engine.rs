@@ -79,6 +79,14 @@ impl Executor {
         }
     }
 
+    /// Where this rank finds the buffer that `rank` gave to a window, and has at `address`.
+    pub fn locate(&self, window: u64, rank: usize, address: u64) -> u64 {
+        match self {
+            Self::Host(executor) => executor.locate(rank, address),
+            Self::Gpu(executor) => executor.locate(window, rank),
+        }
+    }
+
     pub fn deregister(&mut self, window: u64) {
         match self {
             Self::Host(executor) => executor.deregister(window),

@@ -35,6 +35,10 @@ impl Communicator {
 }
 
 impl Window {
+    pub(crate) fn id(&self) -> Option<u64> {
+        self.0.as_ref().map(|registration| registration.id)
+    }
+
     /// `None` on all ranks if some rank's memory cannot be shared.
     pub(crate) fn open(
         communicator: &Communicator,

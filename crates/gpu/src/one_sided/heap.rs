@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
-use unisono_transport::{Error, ErrorKind, Result, Session, warn};
+use unisono_transport::{Error, ErrorKind, Result, Session};
 
 use super::errands::Lanes;
 use super::layout::{Backend, Header, MOST_PES, MOST_TEAMS, Members, Pe, SCRATCH_BYTES, TeamState, VERSION};
@@ -43,6 +43,7 @@ pub struct GpuHeap {
     mapped: Arc<AtomicUsize>,
     watch: Arc<Watch>,
     session: Arc<Session>,
+    rival: Option<usize>,
 }
 
 impl GpuHeap {
@@ -51,7 +52,11 @@ impl GpuHeap {
 
     /// A control call. All PEs must meet again before any uses the heap.
     pub fn new(session: &Arc<Session>, gpu: &Gpu, options: &HeapOptions) -> Result<Self> {
-        let backend = agree_on_backend(session, gpu, options.backend)?;
+        let cards = session.all_gather("heap GPUs", &(gpu.info().uuid, gpu.info().under_mps))?;
+        let is_foreign =
+            |pe: usize| session.members()[pe].process != session.members()[session.rank()].process;
+        let rival = (0..cards.len()).find(|&pe| cards[pe] == (gpu.info().uuid, false) && is_foreign(pe));
+        let backend = agree_on_backend(session, gpu, &cards, options.backend)?;
         let kernel = sources::errand_kernel(gpu, options.cache.as_deref())?;
         let space =
             Space::new(session, gpu, options.bytes.saturating_add(Self::RESERVED), backend == Backend::Ipc)?;
@@ -72,7 +77,7 @@ impl GpuHeap {
         };
         let (gpu, session, space) = (gpu.clone(), session.clone(), Mutex::new(space));
         let (lanes, background) = (Lanes::default(), OwnedStream::new(&gpu)?);
-        let this = Self { gpu, pe, kernel, lanes, background, offload, space, mapped, watch, session };
+        let this = Self { gpu, pe, kernel, lanes, background, offload, space, mapped, watch, session, rival };
         if !this.grow(Self::RESERVED)? {
             return Err(Error::new(
                 ErrorKind::Device,
@@ -97,6 +102,11 @@ impl GpuHeap {
     /// Where this PE's kernels find the heap of `pe`, if they can load and store there.
     pub fn address(&self, pe: usize) -> Option<u64> {
         lock(&self.space).address(pe)
+    }
+
+    /// A PE whose process takes turns with this one on their GPU.
+    pub fn rival(&self) -> Option<usize> {
+        self.rival
     }
 
     /// Whether kernels can load and store at `address`.
@@ -175,16 +185,13 @@ impl Drop for GpuHeap {
 }
 
 /// IPC needs every GPU to reach every other's memory, with atomic operations too.
-fn agree_on_backend(session: &Session, gpu: &Gpu, wanted: Option<Backend>) -> Result<Backend> {
-    let (own, members) = (session.rank(), session.members());
-    let cards = session.all_gather("heap GPUs", &(gpu.info().uuid, gpu.info().under_mps))?;
-    let takes_turns =
-        |pe: usize| cards[pe] == (cards[own].0, false) && members[pe].process != members[own].process;
-    if let Some(peer) = (0..cards.len()).find(|&pe| takes_turns(pe)).filter(|&peer| own < peer) {
-        warn!(
-            "PEs {own} and {peer} take turns on one GPU, so a wait in a kernel costs milliseconds; start CUDA MPS"
-        );
-    }
+fn agree_on_backend(
+    session: &Session,
+    gpu: &Gpu,
+    cards: &[([u8; 16], bool)],
+    wanted: Option<Backend>,
+) -> Result<Backend> {
+    let own = session.rank();
     let mut unreached = None;
     for (pe, (uuid, _)) in cards.iter().enumerate() {
         let is_reached = match Gpu::find(*uuid)? {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use unisono::Error;
 use unisono::raw::{self, Allocation};
+use unisono::shmem::raw::{Signals, Targets};
 
 use crate::abi::{self, Out};
 use crate::handle::Handle;
@@ -18,7 +19,7 @@ use crate::{environment, group, lock};
 static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
 
 /// The handle of a registered buffer or a window: a number that is never reused, and 0 for none.
-type Registration = usize;
+pub(super) type Registration = usize;
 
 fn next_registration() -> Registration {
     static NEXT: AtomicUsize = AtomicUsize::new(1);
@@ -26,7 +27,7 @@ fn next_registration() -> Registration {
     NEXT.fetch_add(1, Ordering::Relaxed) * 16
 }
 
-fn unknown(what: &str, registration: Registration) -> Error {
+pub(super) fn unknown(what: &str, registration: Registration) -> Error {
     invalid_argument(format!("{registration:#x} is not a {what} of this communicator, or was deregistered"))
 }
 
@@ -109,8 +110,12 @@ unsafe extern "C" fn ncclCommWindowRegister(
         group::schedule(Job::new(&comm, move |comm| {
             // SAFETY: the module's contract, by which the buffer lasts until it is deregistered.
             if let Some(window) = unsafe { raw::register(comm.joined()?, address as *mut u8, bytes) }? {
+                let targets = Targets::new(comm.joined()?, &window, address, bytes)?;
+                if comm.signals.get().is_none() {
+                    let _ = comm.signals.set(Signals::new(comm.joined()?)?);
+                }
                 let registration = next_registration();
-                lock(&comm.registrations).windows.insert(registration, (window, address));
+                lock(&comm.registrations).windows.insert(registration, (window, address, targets));
                 out.set(registration);
             }
             Ok(())
@@ -133,7 +138,7 @@ unsafe extern "C" fn ncclWinGetUserPtr(comm: Handle, window: Registration, point
     enter("ncclWinGetUserPtr", || {
         // SAFETY: the module's contract.
         let (comm, pointer) = (comm.get()?, unsafe { Out::new(pointer, "outUserPtr") }?);
-        let address = lock(&comm.registrations).windows.get(&window).map(|&(_, address)| address);
+        let address = lock(&comm.registrations).windows.get(&window).map(|&(_, address, _)| address);
         pointer.set(address.or((window == 0).then_some(0)).ok_or_else(|| unknown("window", window))?);
         Ok(())
     })

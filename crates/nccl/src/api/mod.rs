@@ -9,6 +9,7 @@ mod configured;
 mod init;
 mod lifecycle;
 mod memory;
+mod one_sided;
 mod parameters;
 mod queries;
 mod reductions;

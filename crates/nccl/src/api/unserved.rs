@@ -11,7 +11,6 @@ use crate::status::{Status, enter, invalid_usage};
 
 const DEVICE_INTERFACE: &str =
     "NCCL's device interface: use the collectives, sends and receives of the host interface";
-const ONE_SIDED: &str = "NCCL's one-sided calls: use ncclSend and ncclRecv";
 
 fn refuse(name: &str, what: &str) -> Status {
     enter(name, || -> Result<()> { Err(invalid_usage(format!("unisono does not serve {what}"))) })
@@ -30,10 +29,6 @@ macro_rules! unserved {
             ($convert)(refuse(stringify!($name), $what))
         }
     )*};
-}
-
-unserved! { ONE_SIDED, Status, std::convert::identity;
-    ncclPutSignal ncclSignal ncclWaitSignal
 }
 
 unserved! { DEVICE_INTERFACE, Status, std::convert::identity;

@@ -58,6 +58,7 @@ cases! {
         another_thread_aborts_a_blocking_communicator
         host_scalars_are_read_at_once_and_device_scalars_at_each_run
         the_allocator_needs_no_communicator_and_makes_windows
+        puts_arrive_with_their_signals
         a_split_without_a_colour_is_null
         shrink_and_grow_keep_the_order_of_ranks
         suspend_resume_revoke_and_finalize

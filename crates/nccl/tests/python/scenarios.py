@@ -182,7 +182,6 @@ def newer_calls() -> None:
 
 def unserved_calls() -> None:
     assert nccl.ncclDevCommCreate(None, None, None) == INVALID_USAGE and "device interface" in last_error()
-    assert nccl.ncclWaitSignal(0, None, None, None) == INVALID_USAGE and "one-sided" in last_error()
     assert nccl.ncclLLA2ACalcSlots(1, 1) == -1 and "ncclLLA2ACalcSlots" in last_error()
 
 

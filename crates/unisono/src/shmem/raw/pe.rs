@@ -39,14 +39,37 @@ pub struct Pe {
 impl Pe {
     /// Joins the job `id`, and waits until every PE has its heap.
     pub fn join(
-        (id, number, count): (UniqueId, usize, usize),
+        launch: (UniqueId, usize, usize),
         device: Device,
         options: &Options,
         globals: Option<Globals>,
     ) -> Result<Arc<Self>> {
-        let config = options.config.clone().untuned();
-        let world = start(id, number, count, Device::Host, &config, Alarm::new())?;
-        let alarm = world.core.session.alarm().clone();
+        let pe = Self::join_with_alarm(launch, device, options, globals, Alarm::new())?;
+        if let Some(peer) = pe.gpu().and_then(GpuHeap::rival).filter(|&peer| pe.number < peer) {
+            let own = pe.number;
+            log::warn!(
+                "PEs {own} and {peer} take turns on one GPU, so a wait in a kernel costs milliseconds; start CUDA MPS"
+            );
+        }
+        Ok(pe)
+    }
+
+    /// A heap of `bytes` for the ranks of a communicator, which fails when that does.
+    pub(super) fn beside(communicator: &Communicator, bytes: usize) -> Result<Arc<Self>> {
+        let core = &communicator.core;
+        let options = Options::new().bytes(bytes).config(core.config.clone());
+        let launch = (core.session.id().derive(b"signals"), core.rank, core.ranks);
+        Self::join_with_alarm(launch, core.device, &options, None, core.session.alarm().clone())
+    }
+
+    fn join_with_alarm(
+        (id, number, count): (UniqueId, usize, usize),
+        device: Device,
+        options: &Options,
+        globals: Option<Globals>,
+        alarm: Alarm,
+    ) -> Result<Arc<Self>> {
+        let world = start(id, number, count, Device::Host, &options.config.clone().untuned(), alarm.clone())?;
         // The failure must reach the peers before the communicator is dropped, so this keeps its session.
         let _session = world.core.session.clone();
         Self::build(world, device, options, globals)
@@ -130,6 +153,10 @@ impl Pe {
     #[inline]
     pub fn gpu(&self) -> Option<&GpuHeap> {
         self.gpu.as_ref()
+    }
+
+    pub(super) fn is_offloaded(&self) -> bool {
+        self.gpu().is_some_and(|gpu| gpu.backend() == Backend::Ro)
     }
 
     /// The job's session. Its alarm is every team's too.

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::Pe;
 use super::collectives::{barrier, exchange};
-use super::layout::{Backend, MOST_TEAMS, Members, NODE_SLOT, SHARED_SLOT, WORLD_SLOT};
+use super::layout::{MOST_TEAMS, Members, NODE_SLOT, SHARED_SLOT, WORLD_SLOT};
 use crate::start::start;
 use crate::{Communicator, Device, Error, ErrorKind, Result, UniqueId, refuse};
 
@@ -87,8 +87,7 @@ impl Team {
     /// this machine. Every PE calls it once, and the heap may be used when it returns.
     pub fn predefined(pe: &Arc<Pe>) -> Result<[Self; 3]> {
         let all = Span { start: 0, stride: 1, size: pe.count };
-        let is_offloaded = pe.gpu().is_some_and(|gpu| gpu.backend() == Backend::Ro);
-        let shared = if is_offloaded { Span { start: pe.number, stride: 1, size: 1 } } else { all };
+        let shared = if pe.is_offloaded() { Span { start: pe.number, stride: 1, size: 1 } } else { all };
         let make = |slot: usize, span| {
             pe.slots.claim(slot);
             Self::new(

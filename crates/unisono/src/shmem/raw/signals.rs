@@ -1,0 +1,143 @@
+//! Puts into a communicator's windows, and counted signals between its ranks, as NCCL's one-sided calls have them.
+//!
+//! A small heap holds each rank's count of the signals from each other. A wait takes away what it has waited for,
+//! so the same call means the same each time, and graphs replay.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::access::transfer;
+use super::layout::{Call, Compare, Kind};
+use super::{Atomic, Pe, SignalUpdate, Team};
+use crate::raw::StreamHandle;
+use crate::{Communicator, DType, Result, Window, refuse};
+
+/// Where each rank's buffer of a window lies for this rank, and its size.
+#[derive(Clone, Debug)]
+pub struct Targets(Arc<[(usize, usize)]>);
+
+impl Targets {
+    /// Every rank calls it, just after registering `bytes` at `address` as `window`.
+    pub fn new(communicator: &Communicator, window: &Window, address: usize, bytes: usize) -> Result<Self> {
+        let (core, id) = (&communicator.core, window.id().expect("a window that was made is served"));
+        let engine = core.engine()?;
+        let buffers =
+            core.session.all_gather("window buffers", &(address as u64, bytes))?.into_iter().enumerate();
+        Ok(Self(
+            buffers
+                .map(|(rank, (address, bytes))| (engine.executor.locate(id, rank, address) as usize, bytes))
+                .collect(),
+        ))
+    }
+
+    /// The address of a range of the buffer of `rank`.
+    pub fn locate(&self, rank: usize, offset: usize, bytes: usize) -> Result<usize> {
+        let Some(&(address, size)) = self.0.get(rank) else {
+            refuse!(InvalidArgument, "peer {rank} is out of range; the ranks are 0 to {}", self.0.len() - 1)
+        };
+        if offset.checked_add(bytes).is_none_or(|end| end > size) {
+            refuse!(
+                InvalidArgument,
+                "{bytes} bytes at offset {offset} overrun the {size} of rank {rank}'s window"
+            );
+        }
+        Ok(address + offset)
+    }
+}
+
+/// One rank's end of the signals. It fails with its communicator.
+pub struct Signals {
+    world: Team,
+    counts: usize,
+    has_queued: AtomicBool,
+}
+
+impl Signals {
+    /// Every rank calls it, once.
+    pub fn new(communicator: &Communicator) -> Result<Self> {
+        let bytes = 8 * communicator.ranks();
+        let [world, ..] = Team::predefined(&Pe::beside(communicator, bytes)?)?;
+        let counts = world.pe().allocate(bytes, 1, true)?.expect("the heap was made for them");
+        Ok(Self { world, counts, has_queued: false.into() })
+    }
+
+    /// Refuses a source that a put could not read.
+    pub fn check_source(&self, from: usize) -> Result<()> {
+        if from == 0 || self.world.pe().gpu().is_some_and(|gpu| !gpu.can_reach(from as u64)) {
+            refuse!(
+                InvalidArgument,
+                "the source at {from:#x} is null, or is not memory that the GPU can reach"
+            );
+        }
+        Ok(())
+    }
+
+    /// Copies `bytes`, which may be 0, and then signals `peer`: at once on the host, and queued on a GPU.
+    ///
+    /// # Safety
+    /// `to` comes from [`Targets`]. Both ranges and the stream stay valid until the call has run.
+    pub unsafe fn put(
+        &self,
+        to: usize,
+        from: usize,
+        bytes: usize,
+        peer: usize,
+        stream: StreamHandle,
+    ) -> Result<()> {
+        let pe = self.world.pe();
+        let signal = SignalUpdate { address: self.counts + 8 * pe.number(), op: Atomic::Add, value: 1 };
+        pe.status()?;
+        // SAFETY: the caller's promise. A put to this PE copies between any two addresses.
+        unsafe {
+            let Some(gpu) = pe.gpu() else {
+                if bytes > 0 {
+                    (to as *mut u8).copy_from(from as *const u8, bytes);
+                }
+                return pe.put(0, std::ptr::null(), 0, Some(signal), peer);
+            };
+            if bytes > 0 {
+                gpu.queue(&transfer(Kind::Put, to, from, bytes, pe.number()), stream.0)?;
+            }
+            let (signal, op, value) = (signal.address as u64, signal.op as u32, signal.value);
+            self.queue(Call { signal, op, value, ..transfer(Kind::Put, 0, 0, 0, peer) }, stream)
+        }
+    }
+
+    /// Waits for `count` more signals from `peer`, and so for the data before them.
+    ///
+    /// # Safety
+    /// The stream is alive.
+    pub unsafe fn wait(&self, peer: usize, count: u64, stream: StreamHandle) -> Result<()> {
+        let (pe, word) = (self.world.pe(), self.counts + 8 * self.world.member(peer)?);
+        if pe.gpu().is_none() {
+            pe.wait_until(word, DType::U64, Compare::AtLeast, count)?;
+            return pe.atomic(Atomic::Add, word, 8, count.wrapping_neg(), 0, pe.number()).map(drop);
+        }
+        let on_word = |kind| Call { dtype: DType::U64 as u32, ..transfer(kind, word, 0, 8, pe.number()) };
+        // SAFETY: the word is symmetric, and the caller vouches for the stream.
+        unsafe {
+            self.queue(Call { op: Compare::AtLeast as u32, expected: count, ..on_word(Kind::Wait) }, stream)?;
+            self.queue(
+                Call { op: Atomic::Add as u32, value: count.wrapping_neg(), ..on_word(Kind::Atomic) },
+                stream,
+            )?;
+            // Under RO a host thread does the subtraction, which the next wait must not overtake.
+            if self.world.pe().is_offloaded() { self.queue(on_word(Kind::Quiet), stream) } else { Ok(()) }
+        }
+    }
+
+    unsafe fn queue(&self, call: Call, stream: StreamHandle) -> Result<()> {
+        self.has_queued.store(true, Ordering::Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { self.world.queue(&call, stream) }
+    }
+}
+
+impl Drop for Signals {
+    fn drop(&mut self) {
+        let pe = self.world.pe();
+        if let Some(gpu) = pe.gpu().filter(|_| *self.has_queued.get_mut() && !pe.session().is_inherited()) {
+            let _ = gpu.wait_for_kernels();
+        }
+    }
+}
