@@ -247,8 +247,9 @@ void* resolve_any(u64 address, u32 bytes, Access access) {
   return resolve(address, bytes, bytes, access);
 }
 
+// Like a card's clock, it has another origin than the host's.
 u64 nanoseconds() {
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count() + (1ull << 60);
 }
 
 void stop(const char* message) { fault(CUDA_ERROR_ASSERT, "%s", message); }
@@ -267,9 +268,6 @@ LineShare* const* gather_lines(WaveOperation operation, LineShare* share) {
   check_lines(wave);
   return wave.shares;
 }
-
-// Like a card's, it counts from 1970.
-u64 clock_nanoseconds() { return std::chrono::system_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
 
 void poll() {
   block->polling.push(block->running);

@@ -145,7 +145,7 @@ UNISONO_KERNEL(unisono_probe, Probe, UNISONO_BLOCK) { arch::store_release(args.a
 // Tells a rank's state where its ring is, and leaves the time in the first mark.
 UNISONO_KERNEL(unisono_start_trace, Probe, UNISONO_BLOCK) {
   arch::store<u64>(UNISONO_FIELD(args.address, State, trace), args.value);
-  arch::store_release(UNISONO_FIELD(args.value, Mark, time), arch::clock_nanoseconds());
+  arch::store_release(UNISONO_FIELD(args.value, Mark, time), arch::nanoseconds());
 }
 #endif
 

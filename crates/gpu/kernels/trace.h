@@ -11,7 +11,7 @@ namespace unisono {
 #if UNISONO_TRACES
 // `kind` says what the other values mean.
 UNISONO_DEVICE_OUTLINED void trace(u64 state, u32 kind, u32 channel, u64 number, u64 first, u64 second) {
-  const u64 time = arch::clock_nanoseconds(), index = arch::fetch_add(UNISONO_FIELD(state, State, traced), 1);
+  const u64 time = arch::nanoseconds(), index = arch::fetch_add(UNISONO_FIELD(state, State, traced), 1);
   const u64 mark = arch::load<u64>(UNISONO_FIELD(state, State, trace)) + index % kTraceMarks * sizeof(Mark);
   // A reader that is a lap behind must not take half of this mark for the one before.
   arch::store_relaxed(UNISONO_FIELD(mark, Mark, stamp), 0);

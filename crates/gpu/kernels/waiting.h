@@ -34,7 +34,8 @@ UNISONO_DEVICE void report_progress(const Context& context, u32 peer) {
   arch::store_relaxed(UNISONO_FIELD(context.status, Status, progress) + 8 * peer, 1);
 }
 
-// Tells the watcher that `peer` is awaited, in the round `mark`, or in a transfer if that is 1. 0 ends the wait.
+// Tells the watcher that `peer` is awaited, in the round `mark`, or in a transfer if that is 1. 0 ends the
+// wait.
 UNISONO_DEVICE void report_wait(const Context& context, u32 peer, u64 mark, const u64 (&call)[2]) {
   if (mark == 0) return report_progress(context, peer);
   arch::store_relaxed(UNISONO_FIELD(context.status, Status, awaited_call), call[0]);

@@ -36,7 +36,7 @@ UNISONO_DEVICE bool wave_any(bool vote) { return __any_sync(~0u, vote); }
 UNISONO_DEVICE void pause() {}
 
 // A clock that all of a GPU's multiprocessors share.
-UNISONO_DEVICE u64 clock_nanoseconds() {
+UNISONO_DEVICE u64 nanoseconds() {
   u64 time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time)::"memory");
   return time;

@@ -41,12 +41,6 @@ UNISONO_DEVICE void in_turn(Work work) {
   work();
 }
 
-UNISONO_DEVICE u64 nanoseconds() {
-  u64 now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
-}
-
 // Ends the kernel, for a fault that there is no library to tell of.
 UNISONO_DEVICE void stop(const char* message) {
   printf("unisono: %s\n", message);

@@ -66,7 +66,7 @@ bool vote_in_wave(bool vote);
 LineShare* const* gather_lines(WaveOperation operation, LineShare* share);
 
 void poll();
-u64 clock_nanoseconds();
+u64 nanoseconds();
 void await_previous_kernel();
 
 }  // namespace unisono::simulator
@@ -142,7 +142,7 @@ UNISONO_DEVICE bool wave_any(bool vote) { return simulator::vote_in_wave(vote); 
 
 UNISONO_DEVICE void pause() { simulator::poll(); }
 
-UNISONO_DEVICE u64 clock_nanoseconds() { return simulator::clock_nanoseconds(); }
+UNISONO_DEVICE u64 nanoseconds() { return simulator::nanoseconds(); }
 
 // Kernels never overlap here, but one that might have must not touch memory before it has waited.
 UNISONO_DEVICE void await_previous_kernel() { simulator::await_previous_kernel(); }

@@ -9,7 +9,6 @@ namespace unisono::simulator {
 
 // Like `resolve`, but an address that is not the device's is taken for shared or local memory.
 void* resolve_any(u64 address, u32 bytes, Access access);
-u64 nanoseconds();
 [[noreturn]] void stop(const char* message);
 
 }  // namespace unisono::simulator
@@ -72,7 +71,6 @@ UNISONO_DEVICE void in_turn(Work work) {
   work();
 }
 
-UNISONO_DEVICE u64 nanoseconds() { return simulator::nanoseconds(); }
 UNISONO_DEVICE void stop(const char* message) { simulator::stop(message); }
 
 UNISONO_ACCESS u64 load_any(u64 address, u32 bytes) {
