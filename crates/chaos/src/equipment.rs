@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use unisono::{Buffer, Communicator, Result, Stream, raw};
+use unisono_transport::now;
 
 use crate::call::{Call, Place};
 use crate::program::Action;
@@ -15,6 +16,8 @@ const GAP: usize = 256;
 
 pub struct Equipment {
     pub buffer: Buffer<u8>,
+    /// When the last group was submitted, which is after its data had been made.
+    pub submitted: u64,
     stream: Stream,
     uses_graphs: bool,
 }
@@ -34,6 +37,7 @@ impl Equipment {
         let device = trial.conditions.device(rank);
         Ok(Self {
             buffer: Buffer::zeroed(device, bytes)?,
+            submitted: 0,
             stream: Stream::new(device)?,
             uses_graphs: trial.conditions.graph,
         })
@@ -56,6 +60,7 @@ impl Equipment {
             outputs.push((output, expected));
         }
         self.buffer.write(0, &image)?;
+        self.submitted = now();
         let outcome = self.submit(communicator, &group);
         let mut found = vec![0; image.len()];
         self.buffer.read(0, &mut found)?;

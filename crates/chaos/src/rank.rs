@@ -101,7 +101,11 @@ impl<'a> Rank<'a> {
             Action::Group(calls) => {
                 let altered = trial.altered.filter(|_| is_struck);
                 let calls = altered.as_ref().map_or(&calls[..], std::slice::from_ref);
-                self.equipment.run(&self.communicators[communicator], calls)?;
+                let outcome = self.equipment.run(&self.communicators[communicator], calls);
+                if number == trial.at {
+                    self.ending.began = Some(self.equipment.submitted);
+                }
+                outcome?;
                 if number == trial.at && trial.fault.is_mismatch() {
                     self.judge_success(*communicator, &calls[0], place);
                 }
