@@ -4,6 +4,7 @@
 
 #include "rounds.h"
 #include "sum.h"
+#include "unisono/realign.h"
 
 namespace unisono {
 
@@ -37,20 +38,6 @@ UNISONO_DEVICE Vector repeat(u64 pattern) {
 }
 UNISONO_DEVICE bool holds_line_flag(Vector share, u64 round) {
   return share.word[2] == u32(round) && share.word[3] == u32(round >> 32);
-}
-
-// The 16 bytes that begin `skew` bytes into two consecutive vectors.
-UNISONO_DEVICE Vector realign(Vector low, Vector high, u32 skew) {
-  u32 words[8] = {low.word[0],  low.word[1],  low.word[2],  low.word[3],
-                  high.word[0], high.word[1], high.word[2], high.word[3]};
-  UNISONO_UNROLL
-  for (u32 i = 0; i < 6; i++) words[i] = skew & 8 ? words[i + 2] : words[i];
-  UNISONO_UNROLL
-  for (u32 i = 0; i < 5; i++) words[i] = skew & 4 ? words[i + 1] : words[i];
-  Vector result;
-  UNISONO_UNROLL
-  for (u32 i = 0; i < 4; i++) result.word[i] = arch::funnel_shift(words[i], words[i + 1], skew % 4 * 8);
-  return result;
 }
 
 UNISONO_DEVICE void store_bytes(u64 address, Vector data, u32 bytes) {

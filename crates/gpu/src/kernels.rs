@@ -35,7 +35,7 @@ pub fn compile(
     cache: Option<&Path>,
 ) -> Result<Vec<u8>> {
     let layout = layout::header();
-    let public = embedded!("../../../include/": "unisono/arch.h", "unisono/arch/cuda.h");
+    let public = embedded!("../../../include/": "unisono/arch.h", "unisono/arch/cuda.h", "unisono/realign.h");
     let private = embedded!("../kernels/": "any_step.h", "arithmetic.h", "direct.h", "elements.h", "interpreter.h", "move.h",
         "rounds.h", "sum.h", "trace.h", "transfers.h", "verifier_rules.h", "waiting.h");
     let headers = [&public[..], &private, &[("layout.h", layout.as_str())]].concat();
