@@ -49,10 +49,12 @@ fn prefix() -> &'static Path {
         let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
         let (target, prefix) =
             (scratch.parent().expect("it lies in the target directory"), scratch.join("open shmem"));
-        run(Command::new(env!("CARGO"))
-            .args(["build", "--quiet", "--target-dir"])
-            .arg(target)
-            .current_dir(repository()));
+        if std::env::var_os(unisono_testkit::LIBRARIES_ARE_BUILT).is_none() {
+            run(Command::new(env!("CARGO"))
+                .args(["build", "--quiet", "--target-dir"])
+                .arg(target)
+                .current_dir(repository()));
+        }
         let _ = fs::remove_dir_all(&prefix);
         run(Command::new("cp")
             .arg("-R")
