@@ -74,9 +74,9 @@ struct nvshmemx_init_attr_t {
 };
 
 #define NVSHMEMX_UNIQUEID_INITIALIZER {0, {0}}
-#define NVSHMEMX_INIT_ATTR_INITIALIZER                                \
-  {                                                                   \
-    0, nullptr, {{nullptr, 0, 0}} \
+#define NVSHMEMX_INIT_ATTR_INITIALIZER \
+  {                                    \
+    0, nullptr, {{nullptr, 0, 0}}      \
   }
 
 inline int nvshmemx_get_uniqueid(nvshmemx_uniqueid_t* id) {
