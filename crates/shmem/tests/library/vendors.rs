@@ -8,15 +8,19 @@ use unisono_testkit::{Double, repository, tools};
 
 use crate::{assert_ends, oshrun, prefix, run, sources, text, tool};
 
+fn build(name: &str) -> PathBuf {
+    let (program, mut build) = (prefix().join(name), tool("oshc++"));
+    build
+        .args(["-std=c++17", "-Wall", "-Wextra", "-Werror", "-rdynamic", "-isystem"])
+        .arg(&tools().cuda_include);
+    build.arg(sources().join(format!("{name}.cc"))).arg("-L").arg(Double::new().directory());
+    run(build.args(["-l:libcuda.so.1", "-l:libnvrtc.so.13", "-o"]).arg(&program));
+    program
+}
+
 fn program() -> &'static PathBuf {
     static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
-    PROGRAM.get_or_init(|| {
-        let (program, mut build) = (prefix().join("vendors"), tool("oshc++"));
-        build.args(["-std=c++17", "-Wall", "-Wextra", "-Werror", "-isystem"]).arg(&tools().cuda_include);
-        build.arg(sources().join("vendors.cc")).arg("-L").arg(Double::new().directory());
-        run(build.args(["-l:libcuda.so.1", "-l:libnvrtc.so.13", "-o"]).arg(&program));
-        program
-    })
+    PROGRAM.get_or_init(|| build("vendors"))
 }
 
 fn with_task(mut command: Command, task: &str) -> Command {
@@ -60,4 +64,11 @@ fn a_dead_pe_ends_a_wait_in_a_kernel() {
     let [survivor, victim] = ["0", "1"].map(start).map(|child| child.wait_with_output().unwrap());
     assert_eq!(victim.status.code(), None, "{}", text(&victim.stderr));
     assert_ends(&survivor, 1, &["rank 1", "was killed", "wait on PE 0", "expected == 42 and saw 0"]);
+}
+
+#[test]
+fn a_job_starts_from_an_id_or_from_mpi() {
+    let mut command = Command::new(build("starts"));
+    Double::new().apply(command.env("UNISONO_TIMEOUT", "120"));
+    run(&mut command);
 }
