@@ -208,8 +208,7 @@ impl Executor {
                 self.launch_work(stream, capture, &[])?;
             }
             let choice = self.selector.choose(&call.signature).ok_or_else(|| unserved(call))?;
-            let direct =
-                choice.direct.as_ref().filter(|direct| direct.plan.allows_in_place || !call.in_place);
+            let direct = choice.direct_for(call.in_place);
             let reach = match direct {
                 None => UNREACHABLE,
                 Some(_) if self.context.ranks == 1 => BY_ADDRESS,

@@ -3,7 +3,7 @@
 //! The plan is turned into offsets once, since at this size walking it takes as long as the exchange. Peers cannot
 //! tell the short cut from the plan.
 
-use unisono_numeric::{Op, Reduction, Sink, Source, prefetch, reduce};
+use unisono_numeric::{Op, Reduction, Sink, Source, reduce};
 use unisono_plan::{Call, Choice, Chosen, Operand, Place, Protocol, Route, Signature};
 use unisono_transport::Result;
 
@@ -169,9 +169,7 @@ impl Exchanges {
             // The next round is likely to be like this one, and its stores then find their lines here.
             let (next, _) = rounds.segment().areas(Protocol::LL128, rounds.round() + 1);
             for hop in &*sends {
-                for frame in 0..bytes.div_ceil(Lines::PAYLOAD) {
-                    prefetch::for_writing(next.add(hop.to + frame * Lines::FRAME));
-                }
+                Lines::claim(next.add(hop.to), bytes);
             }
             if let Some(hop) = own.filter(|_| reduces) {
                 let Signature { dtype, op, count, .. } = *signature;

@@ -144,9 +144,7 @@ impl Executor {
             // SAFETY: the caller vouches for the buffers.
             return unsafe { exchanges.run(call, rounds) };
         }
-        let direct = (choice.direct.as_ref()).filter(|direct| {
-            (is_within_reach || choice.fetches) && (!call.in_place || direct.plan.allows_in_place)
-        });
+        let direct = choice.direct_for(call.in_place).filter(|_| is_within_reach || choice.fetches);
         let combines = signature.collective.reduces() && (segment.ranks > 1 || signature.op == Op::PreMulSum);
         let _mode = (combines && signature.dtype.is_float()).then(DefaultFloatMode::enter);
         let job = Job {

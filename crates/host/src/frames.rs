@@ -76,6 +76,16 @@ impl Frames for Words {
     }
 }
 
+impl Lines {
+    /// Takes the lines that `bytes` of data would fill from the cores that last read them.
+    #[inline]
+    pub fn claim(first: *const u8, bytes: usize) {
+        for frame in 0..bytes.div_ceil(Self::PAYLOAD) {
+            unisono_numeric::prefetch::for_writing(first.wrapping_add(frame * Self::FRAME));
+        }
+    }
+}
+
 impl Frames for Lines {
     const PAYLOAD: usize = 56;
     const FRAME: usize = 64;

@@ -75,6 +75,14 @@ pub struct Choice {
     pub fetches: bool,
 }
 
+impl Choice {
+    /// The direct plan, unless the call is in place and the plan does not allow that.
+    #[inline]
+    pub fn direct_for(&self, in_place: bool) -> Option<&Chosen> {
+        self.direct.as_ref().filter(|direct| direct.plan.allows_in_place || !in_place)
+    }
+}
+
 /// One rank's selection, with its caches.
 pub struct Selector {
     machine: Machine,

@@ -1,6 +1,6 @@
 //! Steps under LL and LL128: slots are unpacked a piece at a time, and results are packed into slots.
 
-use unisono_numeric::{Reduction, Sink, prefetch};
+use unisono_numeric::{Reduction, Sink};
 use unisono_plan::{Operand, Phase, Place, Protocol, Step};
 use unisono_transport::Result;
 
@@ -56,10 +56,7 @@ impl Round<'_> {
         let shift = next.addr().wrapping_sub(self.areas.0.addr());
         for step in self.job.chosen.plan.phases.iter().flat_map(|phase| &phase.steps) {
             for slot in step.destinations.iter().filter(|operand| operand.place == Place::Slot) {
-                let first = self.address(slot).wrapping_add(shift);
-                for frame in 0..self.length(step).div_ceil(Lines::PAYLOAD) {
-                    prefetch::for_writing(first.wrapping_add(frame * Lines::FRAME));
-                }
+                Lines::claim(self.address(slot).wrapping_add(shift), self.length(step));
             }
         }
     }

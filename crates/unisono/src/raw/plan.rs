@@ -82,9 +82,6 @@ pub fn plan_of(communicator: &Communicator, call: &Call) -> Result<PlanName> {
     let Some(choice) = engine.executor.selector().choose(&call.signature) else {
         refuse!(Internal, "no plan can run {}; please report this bug", call.signature)
     };
-    let direct = choice
-        .direct
-        .as_ref()
-        .filter(|direct| (is_reachable || choice.fetches) && (direct.plan.allows_in_place || !call.in_place));
+    let direct = choice.direct_for(call.in_place).filter(|_| is_reachable || choice.fetches);
     Ok(PlanName(direct.unwrap_or(&choice.staged).plan.variant))
 }
