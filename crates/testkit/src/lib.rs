@@ -7,12 +7,14 @@
 
 mod double;
 mod libraries;
+mod pytorch;
 mod rerun;
 mod setup;
 mod tools;
 
 pub use double::Double;
 pub use libraries::{LIBRARIES_ARE_BUILT, c_library};
+pub use pytorch::pytorch;
 pub use rerun::{rerun, rerun_output};
 pub use setup::repository;
 pub use tools::{Tools, real_nvrtc, tools};
