@@ -1,69 +1,12 @@
 //! Everything whose layout the host and the kernels share. The kernels' `layout.h` is printed from here.
 
-use std::fmt::Write;
-
-use bytemuck::{Pod, Zeroable};
 use unisono_numeric::{DType, Op};
 use unisono_plan::{Place, Protocol};
 
-/// A type that C++ can spell.
-trait Declared {
-    fn declare(name: &str) -> String;
-}
-
-impl<T: Declared, const N: usize> Declared for [T; N] {
-    fn declare(name: &str) -> String {
-        T::declare(&format!("{name}[{N}]"))
-    }
-}
-
-macro_rules! spelled {
-    ($($rust:ty => $c:expr),*) => {$(
-        impl Declared for $rust {
-            fn declare(name: &str) -> String {
-                format!("{} {name}", $c)
-            }
-        }
-    )*};
-}
-spelled!(u8 => "u8", u16 => "u16", u32 => "u32", u64 => "u64", f32 => "float");
-
-/// `MOST_RANKS` is `kMostRanks` in C++.
-fn constant_name(name: &str) -> String {
-    name.split('_').fold("k".to_owned(), |name, word| name + &word[..1] + &word[1..].to_lowercase())
-}
-
-macro_rules! shared {
-    (
-        $($(#[$constant_doc:meta])* const $constant:ident = $value:expr;)*
-        ---
-        $($(#[$doc:meta])* struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* })*
-    ) => {
-        $($(#[$constant_doc])* pub const $constant: u32 = $value;)*
-        $(
-            $(#[$doc])*
-            #[derive(Clone, Copy, Pod, Zeroable)]
-            #[repr(C)]
-            pub struct $name { $($(#[$field_doc])* pub $field: $type,)* }
-            spelled!($name => stringify!($name));
-        )*
-
-        /// Each field's offset is there too, as `kStruct_field`.
-        fn print_shared(out: &mut String) -> std::fmt::Result {
-            $(writeln!(out, "constexpr u32 {} = {};", constant_name(stringify!($constant)), $constant)?;)*
-            $(
-                let name = stringify!($name);
-                writeln!(out, "struct alignas({}) {name} {{", size_of::<$name>().min(8))?;
-                $(writeln!(out, "  {};", <$type>::declare(stringify!($field)))?;)*
-                writeln!(out, "}};\nstatic_assert(sizeof({name}) == {});", size_of::<$name>())?;
-                $(writeln!(out, "constexpr u32 k{name}_{} = {};", stringify!($field), std::mem::offset_of!($name, $field))?;)*
-            )*
-            Ok(())
-        }
-    };
-}
+use crate::shared::shared;
 
 shared! {
+    type Constant = u32;
     /// A set of ranks fits in a word.
     const MOST_RANKS = 64;
     const MOST_CHANNELS = 64;
@@ -388,8 +331,8 @@ pub fn header() -> String {
     let places =
         [Place::Input, Place::Output, Place::Slot].map(|place| format!("k{place:?} = {}", place as u8));
     let names = [&dtypes[..], &ops, &protocols, &places].concat().join(", ");
-    let mut out =
-        format!("#pragma once\n#include \"unisono/arch.h\"\nnamespace unisono {{\nconstexpr u32 {names};\n");
-    print_shared(&mut out).expect("a string takes any text");
-    out + "}\n"
+    let shared = declarations();
+    format!(
+        "#pragma once\n#include \"unisono/arch.h\"\nnamespace unisono {{\nconstexpr u32 {names};\n{shared}\n}}\n"
+    )
 }

@@ -19,6 +19,7 @@ mod packets;
 mod placement;
 mod queue;
 mod residency;
+mod shared;
 mod slicing;
 mod trace;
 mod verifier;

@@ -40,7 +40,7 @@ enum class Phase : u32 { kFree, kPosted, kAnswered };
 enum class Piece : u32 { kSigned, kUnsigned, kReal, kAddress };
 
 // All that a kernel knows of its PE. It never changes, and its first two fields keep their places.
-struct Pe {
+struct alignas(8) Pe {
   u64 version;
   u64 status;
   // This PE's heap, which begins with its Header.
@@ -57,17 +57,31 @@ struct Pe {
   u32 padding;
 };
 static_assert(sizeof(Pe) == 64);
+constexpr u32 kPe_version = 0;
+constexpr u32 kPe_status = 8;
+constexpr u32 kPe_heap = 16;
+constexpr u32 kPe_stride = 24;
+constexpr u32 kPe_rings = 32;
+constexpr u32 kPe_timeout = 40;
+constexpr u32 kPe_number = 48;
+constexpr u32 kPe_count = 52;
+constexpr u32 kPe_backend = 56;
+constexpr u32 kPe_padding = 60;
 
 // A team as one member sees it. Its size is 0 on other PEs.
-struct Members {
+struct alignas(8) Members {
   i32 start;
   i32 stride;
   i32 size;
   i32 own;
 };
 static_assert(sizeof(Members) == 16);
+constexpr u32 kMembers_start = 0;
+constexpr u32 kMembers_stride = 4;
+constexpr u32 kMembers_size = 8;
+constexpr u32 kMembers_own = 12;
 
-struct TeamState {
+struct alignas(8) TeamState {
   Members members;
   u64 contexts;
   // The bytes that this member gives to a collect.
@@ -78,15 +92,15 @@ struct TeamState {
   u64 heard[256];
 };
 static_assert(sizeof(TeamState) == 4224);
-constexpr u64 kTeamState_members = 0;
-constexpr u64 kTeamState_contexts = 16;
-constexpr u64 kTeamState_contribution = 24;
-constexpr u64 kTeamState_padding = 32;
-constexpr u64 kTeamState_announced = 128;
-constexpr u64 kTeamState_heard = 2176;
+constexpr u32 kTeamState_members = 0;
+constexpr u32 kTeamState_contexts = 16;
+constexpr u32 kTeamState_contribution = 24;
+constexpr u32 kTeamState_padding = 32;
+constexpr u32 kTeamState_announced = 128;
+constexpr u32 kTeamState_heard = 2176;
 
 // The start of each heap.
-struct Header {
+struct alignas(8) Header {
   u64 failed;
   u64 mapped_bytes;
   u64 lines_taken;
@@ -96,26 +110,26 @@ struct Header {
   TeamState teams[256];
 };
 static_assert(sizeof(Header) == 1083520);
-constexpr u64 kHeader_failed = 0;
-constexpr u64 kHeader_mapped_bytes = 8;
-constexpr u64 kHeader_lines_taken = 16;
-constexpr u64 kHeader_padding = 24;
-constexpr u64 kHeader_requests_taken = 128;
-constexpr u64 kHeader_teams = 2176;
+constexpr u32 kHeader_failed = 0;
+constexpr u32 kHeader_mapped_bytes = 8;
+constexpr u32 kHeader_lines_taken = 16;
+constexpr u32 kHeader_padding = 24;
+constexpr u32 kHeader_requests_taken = 128;
+constexpr u32 kHeader_teams = 2176;
 
-struct Line {
+struct alignas(8) Line {
   u64 state;
   u64 length;
   u8 text[240];
 };
 static_assert(sizeof(Line) == 256);
-constexpr u64 kLine_state = 0;
-constexpr u64 kLine_length = 8;
-constexpr u64 kLine_text = 16;
+constexpr u32 kLine_state = 0;
+constexpr u32 kLine_length = 8;
+constexpr u32 kLine_text = 16;
 
 // Host memory through which kernels and the library tell each other of trouble. Its first three fields
 // keep their places.
-struct Status {
+struct alignas(8) Status {
   u64 fault;
   u64 expected;
   u64 seen;
@@ -129,19 +143,19 @@ struct Status {
   Line lines[512];
 };
 static_assert(sizeof(Status) == 133184);
-constexpr u64 kStatus_fault = 0;
-constexpr u64 kStatus_expected = 8;
-constexpr u64 kStatus_seen = 16;
-constexpr u64 kStatus_address = 24;
-constexpr u64 kStatus_peer = 32;
-constexpr u64 kStatus_compare = 40;
-constexpr u64 kStatus_dtype = 48;
-constexpr u64 kStatus_abort = 56;
-constexpr u64 kStatus_departed = 64;
-constexpr u64 kStatus_lines = 2112;
+constexpr u32 kStatus_fault = 0;
+constexpr u32 kStatus_expected = 8;
+constexpr u32 kStatus_seen = 16;
+constexpr u32 kStatus_address = 24;
+constexpr u32 kStatus_peer = 32;
+constexpr u32 kStatus_compare = 40;
+constexpr u32 kStatus_dtype = 48;
+constexpr u32 kStatus_abort = 56;
+constexpr u32 kStatus_departed = 64;
+constexpr u32 kStatus_lines = 2112;
 
 // A put, a get or an atomic operation for another PE's host thread.
-struct Request {
+struct alignas(8) Request {
   u64 state;
   u64 kind;
   u64 atomic;
@@ -154,30 +168,30 @@ struct Request {
   u8 payload[16384];
 };
 static_assert(sizeof(Request) == 16512);
-constexpr u64 kRequest_state = 0;
-constexpr u64 kRequest_kind = 8;
-constexpr u64 kRequest_atomic = 16;
-constexpr u64 kRequest_offset = 24;
-constexpr u64 kRequest_bytes = 32;
-constexpr u64 kRequest_value = 40;
-constexpr u64 kRequest_expected = 48;
-constexpr u64 kRequest_wants_answer = 56;
-constexpr u64 kRequest_padding = 64;
-constexpr u64 kRequest_payload = 128;
+constexpr u32 kRequest_state = 0;
+constexpr u32 kRequest_kind = 8;
+constexpr u32 kRequest_atomic = 16;
+constexpr u32 kRequest_offset = 24;
+constexpr u32 kRequest_bytes = 32;
+constexpr u32 kRequest_value = 40;
+constexpr u32 kRequest_expected = 48;
+constexpr u32 kRequest_wants_answer = 56;
+constexpr u32 kRequest_padding = 64;
+constexpr u32 kRequest_payload = 128;
 
 // One PE's requests to another, which are served in order.
-struct Ring {
+struct alignas(8) Ring {
   u64 served;
   u64 padding[15];
   Request slots[32];
 };
 static_assert(sizeof(Ring) == 528512);
-constexpr u64 kRing_served = 0;
-constexpr u64 kRing_padding = 8;
-constexpr u64 kRing_slots = 128;
+constexpr u32 kRing_served = 0;
+constexpr u32 kRing_padding = 8;
+constexpr u32 kRing_slots = 128;
 
 // A call from the host. A field that its kind has no use for is 0.
-struct Call {
+struct alignas(8) Call {
   u64 to;
   u64 from;
   // Of a block, of an atomic word, or of one PE's part of a collective.
@@ -200,14 +214,32 @@ struct Call {
   u32 padding;
 };
 static_assert(sizeof(Call) == 96);
+constexpr u32 kCall_to = 0;
+constexpr u32 kCall_from = 8;
+constexpr u32 kCall_bytes = 16;
+constexpr u32 kCall_blocks = 24;
+constexpr u32 kCall_to_stride = 32;
+constexpr u32 kCall_from_stride = 40;
+constexpr u32 kCall_signal = 48;
+constexpr u32 kCall_value = 56;
+constexpr u32 kCall_expected = 64;
+constexpr u32 kCall_kind = 72;
+constexpr u32 kCall_team = 76;
+constexpr u32 kCall_pe = 80;
+constexpr u32 kCall_op = 84;
+constexpr u32 kCall_dtype = 88;
+constexpr u32 kCall_padding = 92;
 
 // The argument of the kernel that makes a Call.
-struct Errand {
+struct alignas(8) Errand {
   Pe pe;
   Call call;
   // Where a fetched value goes, or 0.
   u64 answer;
 };
 static_assert(sizeof(Errand) == 168);
+constexpr u32 kErrand_pe = 0;
+constexpr u32 kErrand_call = 64;
+constexpr u32 kErrand_answer = 160;
 
 }  // namespace unisono::shmem

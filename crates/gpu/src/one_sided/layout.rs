@@ -1,80 +1,12 @@
 //! What the library and the device header share. `include/unisono/shmem/layout.h` is printed from here.
 #![allow(missing_docs, reason = "a name that explains itself has no comment, here or in the header")]
 
-use std::mem::offset_of;
-
-use bytemuck::{Pod, Zeroable};
 use unisono_numeric::DType;
 
-/// The structs whose fields kernels reach by address, and whose offsets are therefore printed too.
-const IN_MEMORY: [&str; 6] = ["TeamState", "Header", "Line", "Status", "Request", "Ring"];
-
-macro_rules! shared {
-    (
-        $($(#[doc = $constant_doc:literal])* const $constant:ident = $value:expr;)*
-        ---
-        $($(#[doc = $enum_doc:literal])* enum $enum:ident { $($(#[doc = $variant_doc:literal])* $variant:ident,)* })*
-        ---
-        $($(#[doc = $doc:literal])* struct $name:ident {
-            $($(#[doc = $field_doc:literal])* $field:ident: $type:ident $([$length:expr])?,)*
-        })*
-    ) => {
-        $($(#[doc = $constant_doc])* pub const $constant: usize = $value;)*
-        $(
-            $(#[doc = $enum_doc])*
-            #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-            #[repr(u32)]
-            pub enum $enum { $($(#[doc = $variant_doc])* $variant,)* }
-
-            impl $enum {
-                /// The one that has this number in the device header.
-                #[inline]
-                pub fn numbered(number: u32) -> Option<Self> {
-                    [$(Self::$variant),*].get(number as usize).copied()
-                }
-            }
-        )*
-        $(
-            $(#[doc = $doc])*
-            #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-            #[repr(C)]
-            pub struct $name { $($(#[doc = $field_doc])* pub $field: shared!(@type $type $($length)?),)* }
-        )*
-
-        fn declarations() -> Vec<String> {
-            let mut lines = Vec::new();
-            $(
-                $(lines.push(format!("//{}", $constant_doc));)*
-                lines.push(format!("constexpr u32 k{} = {};", camel_case(stringify!($constant)), $constant));
-            )*
-            $(
-                let variants = [$(concat!("k", stringify!($variant))),*].join(", ");
-                lines.push(format!("\nenum class {} : u32 {{ {variants} }};", stringify!($enum)));
-            )*
-            $(
-                let name = stringify!($name);
-                lines.push(String::new());
-                $(lines.push(format!("//{}", $doc));)*
-                lines.push(format!("struct {name} {{"));
-                $(
-                    $(lines.push(format!("  //{}", $field_doc));)*
-                    let length = String::new() $(+ &format!("[{}]", $length))?;
-                    lines.push(format!("  {} {}{length};", stringify!($type), stringify!($field)));
-                )*
-                lines.push(format!("}};\nstatic_assert(sizeof({name}) == {});", size_of::<$name>()));
-                let offsets = [$(format!("k{name}_{} = {}", stringify!($field), offset_of!($name, $field))),*];
-                if IN_MEMORY.contains(&name) {
-                    lines.extend(offsets.map(|offset| format!("constexpr u64 {offset};")));
-                }
-            )*
-            lines
-        }
-    };
-    (@type $type:ident) => { $type };
-    (@type $type:ident $length:expr) => { [$type; $length] };
-}
+use crate::shared::shared;
 
 shared! {
+    type Constant = usize;
     /// Rises with every change to this layout or to how it is used.
     const VERSION = 1;
     const MOST_PES = 256;
@@ -89,6 +21,129 @@ shared! {
     const PAYLOAD_BYTES = 16384;
     const PRINT_SLOTS = 512;
     const LINE_BYTES = 240;
+    ---
+    /// All that a kernel knows of its PE. It never changes, and its first two fields keep their places.
+    struct Pe {
+        version: u64,
+        status: u64,
+        /// This PE's heap, which begins with its Header.
+        heap: u64,
+        /// From one PE's heap to the next, under IPC.
+        stride: u64,
+        /// A Ring to each PE, under RO.
+        rings: u64,
+        /// In nanoseconds. 0 is never.
+        timeout: u64,
+        number: u32,
+        count: u32,
+        backend: u32,
+        padding: u32,
+    }
+
+    /// A team as one member sees it. Its size is 0 on other PEs.
+    struct Members {
+        start: i32,
+        stride: i32,
+        size: i32,
+        own: i32,
+    }
+
+    struct TeamState {
+        members: Members,
+        contexts: u64,
+        /// The bytes that this member gives to a collect.
+        contribution: u64,
+        padding: [u64; 12],
+        /// How many syncs this member has announced to each other, and each other to it.
+        announced: [u64; MOST_PES],
+        heard: [u64; MOST_PES],
+    }
+
+    /// The start of each heap.
+    struct Header {
+        failed: u64,
+        mapped_bytes: u64,
+        lines_taken: u64,
+        padding: [u64; 13],
+        /// The requests to each PE.
+        requests_taken: [u64; MOST_PES],
+        teams: [TeamState; MOST_TEAMS],
+    }
+
+    struct Line {
+        state: u64,
+        length: u64,
+        text: [u8; LINE_BYTES],
+    }
+
+    /// Host memory through which kernels and the library tell each other of trouble. Its first three fields
+    /// keep their places.
+    struct Status {
+        fault: u64,
+        expected: u64,
+        seen: u64,
+        address: u64,
+        peer: u64,
+        compare: u64,
+        dtype: u64,
+        abort: u64,
+        /// The ticks since each PE left. Its last requests may be served during the first.
+        departed: [u64; MOST_PES],
+        lines: [Line; PRINT_SLOTS],
+    }
+
+    /// A put, a get or an atomic operation for another PE's host thread.
+    struct Request {
+        state: u64,
+        kind: u64,
+        atomic: u64,
+        offset: u64,
+        bytes: u64,
+        value: u64,
+        expected: u64,
+        wants_answer: u64,
+        padding: [u64; 8],
+        payload: [u8; PAYLOAD_BYTES],
+    }
+
+    /// One PE's requests to another, which are served in order.
+    struct Ring {
+        served: u64,
+        padding: [u64; 15],
+        slots: [Request; RING_SLOTS],
+    }
+
+    /// A call from the host. A field that its kind has no use for is 0.
+    struct Call {
+        to: u64,
+        from: u64,
+        /// Of a block, of an atomic word, or of one PE's part of a collective.
+        bytes: u64,
+        /// A transfer with strides has this many blocks.
+        blocks: u64,
+        to_stride: i64,
+        from_stride: i64,
+        /// The word that a put then updates, with op and value.
+        signal: u64,
+        value: u64,
+        expected: u64,
+        kind: u32,
+        team: u32,
+        /// The target or the root.
+        pe: i32,
+        /// An Atomic, a Compare or a Reduce.
+        op: u32,
+        dtype: u32,
+        padding: u32,
+    }
+
+    /// The argument of the kernel that makes a Call.
+    struct Errand {
+        pe: Pe,
+        call: Call,
+        /// Where a fetched value goes, or 0.
+        answer: u64,
+    }
     ---
     /// How kernels reach other PEs.
     enum Backend {
@@ -124,133 +179,6 @@ shared! {
     enum Phase { Free, Posted, Answered, }
     /// What comes next in a printed line: a byte of text, or else one of these and 8 bytes.
     enum Piece { Signed, Unsigned, Real, Address, }
-    ---
-    /// All that a kernel knows of its PE. It never changes, and its first two fields keep their places.
-    struct Pe {
-        version: u64,
-        status: u64,
-        /// This PE's heap, which begins with its Header.
-        heap: u64,
-        /// From one PE's heap to the next, under IPC.
-        stride: u64,
-        /// A Ring to each PE, under RO.
-        rings: u64,
-        /// In nanoseconds. 0 is never.
-        timeout: u64,
-        number: u32,
-        count: u32,
-        backend: u32,
-        padding: u32,
-    }
-
-    /// A team as one member sees it. Its size is 0 on other PEs.
-    struct Members {
-        start: i32,
-        stride: i32,
-        size: i32,
-        own: i32,
-    }
-
-    struct TeamState {
-        members: Members,
-        contexts: u64,
-        /// The bytes that this member gives to a collect.
-        contribution: u64,
-        padding: u64[12],
-        /// How many syncs this member has announced to each other, and each other to it.
-        announced: u64[MOST_PES],
-        heard: u64[MOST_PES],
-    }
-
-    /// The start of each heap.
-    struct Header {
-        failed: u64,
-        mapped_bytes: u64,
-        lines_taken: u64,
-        padding: u64[13],
-        /// The requests to each PE.
-        requests_taken: u64[MOST_PES],
-        teams: TeamState[MOST_TEAMS],
-    }
-
-    struct Line {
-        state: u64,
-        length: u64,
-        text: u8[LINE_BYTES],
-    }
-
-    /// Host memory through which kernels and the library tell each other of trouble. Its first three fields
-    /// keep their places.
-    struct Status {
-        fault: u64,
-        expected: u64,
-        seen: u64,
-        address: u64,
-        peer: u64,
-        compare: u64,
-        dtype: u64,
-        abort: u64,
-        /// The ticks since each PE left. Its last requests may be served during the first.
-        departed: u64[MOST_PES],
-        lines: Line[PRINT_SLOTS],
-    }
-
-    /// A put, a get or an atomic operation for another PE's host thread.
-    struct Request {
-        state: u64,
-        kind: u64,
-        atomic: u64,
-        offset: u64,
-        bytes: u64,
-        value: u64,
-        expected: u64,
-        wants_answer: u64,
-        padding: u64[8],
-        payload: u8[PAYLOAD_BYTES],
-    }
-
-    /// One PE's requests to another, which are served in order.
-    struct Ring {
-        served: u64,
-        padding: u64[15],
-        slots: Request[RING_SLOTS],
-    }
-
-    /// A call from the host. A field that its kind has no use for is 0.
-    struct Call {
-        to: u64,
-        from: u64,
-        /// Of a block, of an atomic word, or of one PE's part of a collective.
-        bytes: u64,
-        /// A transfer with strides has this many blocks.
-        blocks: u64,
-        to_stride: i64,
-        from_stride: i64,
-        /// The word that a put then updates, with op and value.
-        signal: u64,
-        value: u64,
-        expected: u64,
-        kind: u32,
-        team: u32,
-        /// The target or the root.
-        pe: i32,
-        /// An Atomic, a Compare or a Reduce.
-        op: u32,
-        dtype: u32,
-        padding: u32,
-    }
-
-    /// The argument of the kernel that makes a Call.
-    struct Errand {
-        pe: Pe,
-        call: Call,
-        /// Where a fetched value goes, or 0.
-        answer: u64,
-    }
-}
-
-fn camel_case(name: &str) -> String {
-    name.split('_').map(|word| word[..1].to_owned() + &word[1..].to_lowercase()).collect()
 }
 
 impl Phase {
@@ -267,7 +195,7 @@ pub fn header() -> String {
         "// What the library and the device header share. It is printed from crates/gpu/src/one_sided/layout.rs.\n\
          // clang-format off\n#pragma once\n\n#include \"unisono/arch.h\"\n\nnamespace unisono::shmem {{\n\n\
          enum class Type : u32 {{ {types} }};\n\n{}\n\n}}  // namespace unisono::shmem\n",
-        declarations().join("\n")
+        declarations()
     )
 }
 
