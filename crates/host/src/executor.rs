@@ -246,7 +246,7 @@ fn watch_signatures(session: &Arc<Session>, segment: &Arc<Segment>) {
 mod tests {
     use unisono_numeric::DType;
     use unisono_plan::Collective;
-    use unisono_transport::{Alarm, Join, UniqueId};
+    use unisono_transport::{Join, UniqueId};
 
     use super::*;
 
@@ -276,7 +276,7 @@ mod tests {
         const CALLS: u64 = 40;
         let id = UniqueId::new().unwrap();
         let rank = |rank| {
-            let join = Join { id, rank, ranks: 2, terms: vec![], timeout: None, alarm: Alarm::new() };
+            let join = Join::new(id, rank, 2);
             let session = Arc::new(Session::join(join).unwrap());
             let mut executor = Executor::new(session.clone(), Policy::default()).unwrap();
             let mut values = 1..;

@@ -212,15 +212,13 @@ fn address(id: &UniqueId) -> Result<SocketAddrUnix> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Alarm, Join, Session};
+    use crate::{Join, Session};
 
     #[test]
     fn junk_and_silence_get_nothing_and_hold_up_nobody() {
         let id = UniqueId::new().unwrap();
         let timeout = Some(Duration::from_secs(20));
-        let join = move |rank| {
-            Session::join(Join { id, rank, ranks: 2, terms: vec![], timeout, alarm: Alarm::new() })
-        };
+        let join = move |rank| Session::join(Join { timeout, ..Join::new(id, rank, 2) });
         let hub = std::thread::spawn(move || join(0));
         let connect = || loop {
             let socket = socket().unwrap();

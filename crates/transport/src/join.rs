@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::board::Board;
 use crate::door::{Door, Visit};
+use crate::link::LinkKind;
 use crate::patience::{self, GLANCE, SlowWait};
 use crate::seat::{Member, Occupant};
 use crate::terms::Terms;
@@ -33,6 +34,17 @@ pub struct Join {
     pub timeout: Option<Duration>,
     /// Ends the join when raised, and becomes the session's alarm.
     pub alarm: Alarm,
+    /// What matters only to ranks on several machines.
+    pub network: Network,
+}
+
+/// A rank's settings for a session that spans machines.
+#[derive(Clone, Debug, Default)]
+pub struct Network {
+    /// Ranks with different values take themselves to be on different machines.
+    pub host: Option<String>,
+    /// The link to open. It must be the same on every rank.
+    pub link: LinkKind,
 }
 
 impl Session {
@@ -45,6 +57,19 @@ impl Session {
 }
 
 impl Join {
+    /// A request without terms, a timeout or network settings, and with an alarm of its own.
+    pub fn new(id: UniqueId, rank: usize, ranks: usize) -> Self {
+        Self {
+            id,
+            rank,
+            ranks,
+            terms: vec![],
+            timeout: None,
+            alarm: Alarm::new(),
+            network: Network::default(),
+        }
+    }
+
     fn check_numbers(&self) -> Result<()> {
         let Self { rank, ranks, .. } = *self;
         let message = if !(1..=MAX_RANKS).contains(&ranks) {

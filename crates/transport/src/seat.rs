@@ -19,11 +19,18 @@ pub struct Member {
     pub process: u128,
     /// Its host name, with control characters escaped.
     pub host: String,
+    /// Equal exactly for ranks that share memory. Machines count from 0, in the order of their lowest ranks.
+    pub machine: usize,
 }
 
 impl Member {
     pub(crate) fn this_process() -> Self {
-        Self { pid: std::process::id(), process: process::current().identity, host: log::host_name() }
+        Self {
+            pid: std::process::id(),
+            process: process::current().identity,
+            host: log::host_name(),
+            machine: 0,
+        }
     }
 
     pub(crate) fn describe(&self, rank: usize) -> String {
@@ -75,7 +82,12 @@ impl Seat {
     pub fn member(&self) -> Option<Member> {
         self.was_taken().then(|| {
             let [low, high] = self.process.each_ref().map(|half| u128::from(half.load(Relaxed)));
-            Member { pid: self.pid.load(Relaxed), process: high << 64 | low, host: self.host.read() }
+            Member {
+                pid: self.pid.load(Relaxed),
+                process: high << 64 | low,
+                host: self.host.read(),
+                machine: 0,
+            }
         })
     }
 }

@@ -113,6 +113,22 @@ impl Session {
         &self.members
     }
 
+    /// How many machines the ranks are on.
+    pub fn machines(&self) -> usize {
+        self.members.iter().map(|member| member.machine + 1).max().unwrap_or(1)
+    }
+
+    /// Whether `rank` is on this rank's machine.
+    #[inline]
+    pub fn is_near(&self, rank: usize) -> bool {
+        self.members[rank].machine == self.members[self.rank()].machine
+    }
+
+    /// The ranks on this rank's machine, itself included, in order.
+    pub fn near_ranks(&self) -> Vec<usize> {
+        (0..self.ranks()).filter(|&rank| self.is_near(rank)).collect()
+    }
+
     /// Names `rank` for a message: "rank 2 (host, pid 77)".
     pub fn describe(&self, rank: usize) -> String {
         self.board().describe(rank)

@@ -80,13 +80,13 @@ mod tests {
     use super::*;
     use crate::board::Board;
     use crate::door::Door;
-    use crate::{Alarm, Session, UniqueId};
+    use crate::{Session, UniqueId};
 
     #[test]
     fn another_version_is_named_on_both_sides() {
         let id = UniqueId::new().unwrap();
         let timeout = Some(Duration::from_secs(20));
-        let join = |rank| Join { id, rank, ranks: 2, terms: vec![], timeout, alarm: Alarm::new() };
+        let join = |rank| Join { timeout, ..Join::new(id, rank, 2) };
         let board = Board::create().unwrap();
         Terms { version: "0.0.1".into(), ..Terms::new(&join(0), "rank 0".into()) }.post(&board).unwrap();
         let mut door = Door::open(id).unwrap().unwrap();

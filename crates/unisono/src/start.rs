@@ -115,11 +115,12 @@ pub(crate) fn start(
     let local = Local::prepare(device, config).inspect_err(|error| {
         // Arriving with a raised alarm waits for nobody, and leaves the cause for the other ranks.
         alarm.raise(error.clone());
-        let _ = Session::join(Join { id, rank, ranks, terms: vec![], timeout: None, alarm: alarm.clone() });
+        let _ = Session::join(Join { alarm: alarm.clone(), ..Join::new(id, rank, ranks) });
     })?;
     let timeout = config.timeout.or(local.settings.timeout).unwrap_or(DEFAULT_TIMEOUT);
     let timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
-    let session = Arc::new(Session::join(Join { id, rank, ranks, terms: local.terms(), timeout, alarm })?);
+    let session =
+        Arc::new(Session::join(Join { terms: local.terms(), timeout, alarm, ..Join::new(id, rank, ranks) })?);
     let core = local.build(&session).inspect_err(|error| session.alarm().raise(error.clone()))?;
     log::info!("{}", core.description);
     Ok(Communicator { core: Arc::new(core) })

@@ -7,7 +7,7 @@ use unisono_host::Executor;
 use unisono_numeric::exact::{Pattern, Values};
 use unisono_numeric::{DType, Op};
 use unisono_plan::{Call, Collective, Policy, Shape, Signature, Transfer};
-use unisono_transport::{Alarm, Error, ErrorKind, Join, Result, Session, UniqueId};
+use unisono_transport::{Error, ErrorKind, Join, Result, Session, UniqueId};
 
 /// Long enough for a loaded machine; no test should come near it.
 pub const DEADLINE: Duration = Duration::from_secs(60);
@@ -24,7 +24,7 @@ pub struct Rank {
 
 impl Rank {
     pub fn join(id: UniqueId, rank: usize, ranks: usize, timeout: Duration) -> Self {
-        let join = Join { id, rank, ranks, terms: vec![], timeout: Some(timeout), alarm: Alarm::new() };
+        let join = Join { timeout: Some(timeout), ..Join::new(id, rank, ranks) };
         let session = Arc::new(Session::join(join).unwrap());
         Self { rank, ranks, executor: Executor::new(session.clone(), Policy::default()).unwrap(), session }
     }

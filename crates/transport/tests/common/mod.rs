@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use unisono_transport::{Alarm, Error, ErrorKind, Join, Session, SharedMemory, UniqueId};
+use unisono_transport::{Error, ErrorKind, Join, Session, SharedMemory, UniqueId};
 
 /// Long enough for a loaded machine; no test should come near it.
 pub const DEADLINE: Duration = Duration::from_secs(60);
 
 pub fn request(id: UniqueId, rank: usize, ranks: usize) -> Join {
-    Join { id, rank, ranks, terms: vec![], timeout: Some(DEADLINE), alarm: Alarm::new() }
+    Join { timeout: Some(DEADLINE), ..Join::new(id, rank, ranks) }
 }
 
 pub fn eventually(condition: impl Fn() -> bool) {
