@@ -1,6 +1,6 @@
 //! What selection is told about GPUs and their links.
 
-use unisono_plan::{Costs, Machine, Route};
+use unisono_plan::{Costs, Machine, Route, Topology};
 
 use crate::{arena::Arena, links::Links, placement::Placement};
 
@@ -36,10 +36,13 @@ pub fn machine(placement: &Placement, arena: &Arena, links: &Links) -> Machine {
         channel_rate: 50e3,
         rank_rate: 4.4e6 / f64::from(placement.crowd),
         channel_traffic: [8.0, 16.0, 16.0].map(|kib| kib * 1024.0),
+        network: Default::default(),
     };
     let direct = (links.direct && !placement.sliced) || ranks == 1;
     Machine {
-        ranks,
+        topology: Topology::one_machine(ranks),
+        most_slots: 1 << u8::BITS,
+        switches: Default::default(),
         routes: if direct { Route::ALL.to_vec() } else { vec![Route::Push, Route::Pull] },
         fetched_bytes: 0..0,
         polls_peers: false,

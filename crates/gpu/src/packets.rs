@@ -31,6 +31,7 @@ pub fn lower(call: &Call, choice: &Choice, context: &Context, arenas: &[u64]) ->
         let address = match operand.place {
             Place::Input => call.input + index * geometry.stride,
             Place::Output => call.output + index * geometry.stride,
+            Place::Multicast => unreachable!("packets are never multicast"),
             Place::Slot => arenas[operand.rank] + u64::from(context.area_start[0]) + index * geometry.slot,
         };
         alignment |= address;

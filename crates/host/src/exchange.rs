@@ -76,7 +76,7 @@ impl Exchanges {
             && segment.ranks > 1
             && choice.direct.is_none()
             && plan.phases.len() == 2
-            && !(plan.splits || plan.carries_partials)
+            && !(plan.splits() || plan.carries_partials)
             && bytes > 0
             && geometry.chunk >= geometry.stride
             && (!signature.collective.reduces() || (bytes <= MOST_REDUCED && signature.op != Op::PreMulSum));

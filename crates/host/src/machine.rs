@@ -1,7 +1,7 @@
 //! What the host offers to selection: its cores, its staging sizes and its costs.
 
 use rustix::thread::{CpuSet, sched_getaffinity};
-use unisono_plan::{Area, Costs, Machine, Route};
+use unisono_plan::{Area, Costs, Machine, Route, Topology};
 use unisono_transport::{Result, Session};
 
 use crate::frames::{Frames, Lines, Words};
@@ -77,9 +77,12 @@ pub(crate) fn machine(ranks: usize, crowded: bool, fetches: bool) -> Machine {
         channel_rate: 80e3,
         rank_rate: 80e3,
         channel_traffic: [f64::INFINITY; 3],
+        network: Default::default(),
     };
     Machine {
-        ranks,
+        topology: Topology::one_machine(ranks),
+        most_slots: usize::MAX,
+        switches: Default::default(),
         routes: Route::ALL.to_vec(),
         // Under this, the system call costs more than a second copy. Over it, the kernel's copy fills the cache.
         fetched_bytes: if fetches { 128 * KIB..4096 * KIB } else { 0..0 },

@@ -1,6 +1,6 @@
 //! Writes one rank's plan. It hides the route from algorithms and places the signals and waits.
 
-use crate::{Operand, Phase, Place, Plan, Route, Shape, Step, Variant};
+use crate::{Operand, Phase, Place, Plan, Route, Shape, Step, Topology, Variant};
 
 /// The slot that holds a transfer, on whichever side the route puts it.
 #[derive(Clone, Copy)]
@@ -11,21 +11,22 @@ pub(crate) struct Slot {
 
 pub(crate) struct Builder {
     pub shape: Shape,
+    pub topology: Topology,
     pub rank: usize,
     pub plan: Plan,
 }
 
 impl Builder {
-    pub fn new(variant: Variant, shape: Shape, rank: usize) -> Self {
+    pub fn new(variant: Variant, shape: Shape, topology: Topology, rank: usize) -> Self {
         let plan = Plan {
             variant,
             phases: vec![Phase::default()],
             slots: 0,
-            splits: false,
+            shares: 1,
             carries_partials: false,
             allows_in_place: true,
         };
-        Self { shape, rank, plan }
+        Self { shape, topology, rank, plan }
     }
 
     pub fn route(&self) -> Route {

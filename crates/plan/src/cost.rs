@@ -2,14 +2,18 @@
 
 use std::ops::Range;
 
-use crate::{Area, Geometry, Place, Plan, Route, Shape, Variant};
+use crate::{Area, Geometry, Place, Plan, Route, Shape, Topology, Variant};
 
 /// What selection knows of the executor and the links. It must be the same on every rank.
 #[derive(Clone, Debug)]
 pub struct Machine {
-    /// The ranks of the communicator.
-    pub ranks: usize,
-    /// The routes that every link offers.
+    /// The ranks of the communicator, and their machines.
+    pub topology: Topology,
+    /// The most slots that the executor can tell apart.
+    pub most_slots: usize,
+    /// What switches do for the ranks.
+    pub switches: Switches,
+    /// The routes that every link within a machine offers.
     pub routes: Vec<Route>,
     /// The sizes of part that a rank can *fetch*: have copied to it from any buffer of a peer, even one that it
     /// cannot load from.
@@ -24,6 +28,39 @@ pub struct Machine {
     pub most_channels: u32,
     /// Latencies and bandwidths.
     pub costs: Costs,
+}
+
+/// The work that switches can take over. By default, none.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Switches {
+    /// Whether the executor serves [`Phase::network_reductions`](crate::Phase::network_reductions).
+    pub network_reduces: bool,
+    /// Whether it serves [`Place::Multicast`].
+    pub multicast: bool,
+}
+
+/// The links between machines.
+#[derive(Clone, Copy, Debug)]
+pub struct Network {
+    /// The microseconds from a small message's start to its arrival.
+    pub latency: f64,
+    /// The microseconds of a rank's time that each further message of a phase takes.
+    pub message: f64,
+    /// The bytes that all ranks of one machine can send in a microsecond, and receive meanwhile.
+    pub rate: f64,
+}
+
+impl Network {
+    /// Nominal figures for TCP over 25 Gb/s Ethernet.
+    pub const TCP: Self = Self { latency: 20.0, message: 4.0, rate: 3e3 };
+    /// Nominal figures for RDMA at 200 Gb/s.
+    pub const RDMA: Self = Self { latency: 3.0, message: 0.5, rate: 24e3 };
+}
+
+impl Default for Network {
+    fn default() -> Self {
+        Self::TCP
+    }
 }
 
 /// Times are in microseconds, and arrays are by protocol. *Traffic* is bytes loaded and stored by one
@@ -63,6 +100,8 @@ pub struct Costs {
     pub rank_rate: f64,
     /// The traffic that is worth a channel of its own.
     pub channel_traffic: [f64; 3],
+    /// The links between machines.
+    pub network: Network,
 }
 
 /// A variant's load on its busiest rank, for each byte of a part.
@@ -76,12 +115,16 @@ pub(crate) struct Load {
 }
 
 impl Load {
-    pub fn new(variant: Variant, shape: Shape, costs: &Costs) -> Option<Self> {
-        let mut load = Self { plan: variant.plan(shape, shape.root)?, traffic: [0.0; 2], operands: 0 };
-        let protocol = variant.protocol as usize;
+    pub fn new(variant: Variant, shape: Shape, machine: &Machine) -> Option<Self> {
+        let (costs, topology, protocol) = (&machine.costs, &machine.topology, variant.protocol as usize);
+        let plan = variant.plan(shape, topology, shape.root)?;
+        if plan.slots > machine.most_slots || !machine.areas[protocol]?.holds(&plan) {
+            return None;
+        }
+        let mut load = Self { plan, traffic: [0.0; 2], operands: 0 };
         // The root and its two neighbours play every role that there is.
         for rank in [0, 1, shape.ranks - 1].map(|distance| (shape.root + distance) % shape.ranks) {
-            let plan = variant.plan(shape, rank)?;
+            let plan = variant.plan(shape, topology, rank)?;
             let (mut traffic, mut operands) = ([0.0; 2], 0);
             for step in plan.phases.iter().flat_map(|phase| &phase.steps) {
                 let loads = step.sources.iter().map(|at| (at, costs.slot_load[protocol], costs.peer_load));
@@ -118,7 +161,7 @@ impl Load {
         let (costs, variant) = (&machine.costs, self.variant());
         let protocol = variant.protocol as usize;
         let area = machine.areas[protocol].expect("loads are made only for protocols with an area");
-        let stride = bytes as f64 / if self.plan.splits { shape.ranks as f64 } else { 1.0 };
+        let stride = bytes as f64 / self.plan.shares as f64;
         let traffic = stride * (self.traffic[0] + self.traffic[1] * widening as f64);
 
         let cut = |channels| Geometry::new(&self.plan, shape, bytes, widening, channels, area);

@@ -28,6 +28,11 @@ impl Area {
         2 * ranks as u64 * 4 * LINE
     }
 
+    /// Whether the plan can move something here, whatever the type.
+    pub fn holds(self, plan: &Plan) -> bool {
+        plan.slots as u64 * if plan.carries_partials { 4 } else { 1 } * LINE <= self.bytes
+    }
+
     /// The room that this much data takes.
     pub fn framed(self, bytes: u64) -> u64 {
         bytes.div_ceil(self.payload) * self.frame
@@ -56,9 +61,8 @@ pub struct Geometry {
 impl Geometry {
     /// Cuts parts of `bytes` for at most `channels`. Accumulators are `widening` times as large as elements.
     pub fn new(plan: &Plan, shape: Shape, bytes: u64, widening: u64, channels: u32, area: Area) -> Self {
-        let ranks = shape.ranks as u64;
-        let (total, stride) = match plan.splits {
-            true => (bytes, bytes.div_ceil(ranks).next_multiple_of(LINE)),
+        let (total, stride) = match plan.splits() {
+            true => (bytes, bytes.div_ceil(plan.shares as u64).next_multiple_of(LINE)),
             false => (bytes * shape.most_parts() as u64, bytes),
         };
         let span = stride.div_ceil(channels.into()).next_multiple_of(LINE).max(LINE);

@@ -13,13 +13,15 @@ mod cost;
 mod geometry;
 mod selection;
 mod step;
+mod topology;
 mod variant;
 
-pub use algorithms::{ALGORITHMS, Algorithm};
+pub use algorithms::{ALGORITHMS, Algorithm, Order};
 pub use call::{Call, Direction, Signature, Transfer};
 pub use collective::{Collective, Shape};
-pub use cost::{Costs, Machine};
+pub use cost::{Costs, Machine, Network, Switches};
 pub use geometry::{Area, Geometry};
 pub use selection::{Choice, Chosen, Hint, Policy, Rule, Selector};
-pub use step::{Operand, Phase, Place, Plan, Step};
+pub use step::{NetworkReduction, Operand, Phase, Place, Plan, Step};
+pub use topology::Topology;
 pub use variant::{Protocol, Route, UnknownName, Variant};

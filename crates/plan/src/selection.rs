@@ -139,7 +139,7 @@ impl Selector {
         let variant = self.choose(signature)?.staged.plan.variant;
         let (collective, dtype) = (signature.collective, signature.dtype);
         let load = self.loads[&collective].iter().find(|load| load.variant() == variant)?;
-        let shape = Shape { collective, ranks: self.machine.ranks, root: 0 };
+        let shape = Shape { collective, ranks: self.machine.topology.ranks(), root: 0 };
         let widening = (dtype.accumulator_size() / dtype.size()) as u64;
         Some(load.predict(&self.machine, shape, signature.bytes(), widening, None).1)
     }
@@ -147,11 +147,11 @@ impl Selector {
     fn prepare(&mut self, collective: Collective) {
         let machine = &self.machine;
         self.loads.entry(collective).or_insert_with(|| {
-            let shape = Shape { collective, ranks: machine.ranks, root: 0 };
+            let shape = Shape { collective, ranks: machine.topology.ranks(), root: 0 };
             Variant::all()
                 .filter(|v| machine.routes.contains(&v.route) && machine.areas[v.protocol as usize].is_some())
                 .filter(|v| machine.polls_peers || v.route != Route::Pull || v.protocol == Protocol::Simple)
-                .filter_map(|variant| Load::new(variant, shape, &machine.costs))
+                .filter_map(|variant| Load::new(variant, shape, machine))
                 .collect()
         });
     }
@@ -159,7 +159,7 @@ impl Selector {
     #[cold]
     fn select(&mut self, signature: &Signature) -> Option<Choice> {
         self.prepare(signature.collective);
-        let may_be_direct = self.peers_reachable || self.machine.ranks == 1;
+        let may_be_direct = self.peers_reachable || self.machine.topology.ranks() == 1;
         let may_fetch = !may_be_direct && self.may_fetch(signature);
         let first = self.best(signature, may_be_direct, may_fetch, signature.variant, None)?;
         if !first.0.route.is_direct() {
@@ -177,7 +177,7 @@ impl Selector {
     fn may_fetch(&self, signature: &Signature) -> bool {
         let has_one_reader = match signature.collective {
             Collective::AllToAll | Collective::Gather | Collective::Scatter => true,
-            collective => self.machine.ranks == 2 && !collective.reduces(),
+            collective => self.machine.topology.ranks() == 2 && !collective.reduces(),
         };
         has_one_reader && self.machine.fetched_bytes.contains(&signature.bytes())
     }
@@ -191,7 +191,7 @@ impl Selector {
         channels: Option<u32>,
     ) -> Option<(Variant, Geometry)> {
         let (collective, dtype, bytes) = (signature.collective, signature.dtype, signature.bytes());
-        let shape = Shape { collective, ranks: self.machine.ranks, root: 0 };
+        let shape = Shape { collective, ranks: self.machine.topology.ranks(), root: 0 };
         let widening = (dtype.accumulator_size() / dtype.size()) as u64;
         let hint = self.policy.hints.iter().find(|hint| hint.collective == collective);
         let rule = (self.policy.rules.iter())
@@ -214,7 +214,7 @@ impl Selector {
                 hint.is_some_and(|hint| !hint.protocols.contains(&variant.protocol)),
                 rule.is_some_and(|rule| rule.variant != variant),
                 // Alone, a rank has only a copy to make.
-                self.machine.ranks == 1 && variant.route != Route::Read,
+                self.machine.topology.ranks() == 1 && variant.route != Route::Read,
             ];
             let hinted = hint.is_some_and(|hint| hint.algorithms.contains(&variant.algorithm()));
             (demerits, if hinted { time / HINT_TOLERANCE } else { time }, (variant, geometry))
@@ -227,16 +227,20 @@ impl Selector {
             && signature.dtype.is_float()
             && !matches!(signature.op, Op::Min | Op::Max);
         !order_matters
-            || variant.algorithm().canonical
+            || variant.algorithm().is_canonical_on(&self.machine.topology)
             || self.policy.any_order
             || self.policy.algorithm == Some(variant.algorithm())
     }
 
     fn chosen(&mut self, signature: &Signature, (variant, geometry): (Variant, Geometry)) -> Chosen {
         let (collective, rank) = (signature.collective, self.rank);
-        let shape = Shape { collective, ranks: self.machine.ranks, root: signature.root as usize };
+        let shape = Shape { collective, ranks: self.machine.topology.ranks(), root: signature.root as usize };
         let plan = self.plans.entry((variant, shape)).or_insert_with(|| {
-            Arc::new(variant.plan(shape, rank).expect("a variant serves every root and rank, or none"))
+            Arc::new(
+                variant
+                    .plan(shape, &self.machine.topology, rank)
+                    .expect("a variant serves every root and rank, or none"),
+            )
         });
         Chosen { plan: plan.clone(), geometry }
     }

@@ -6,6 +6,11 @@
 //!
 //! - a round writes to no slot until every rank has finished the round that last used its area;
 //! - a rank's buffers are not touched until it has started the round.
+//!
+//! Across machines it owes less, since a rank hears only from the peers that its plan names: data lands in a
+//! rank's slots once *that* rank has finished the round that last used the area. In return a plan loads nothing
+//! over a network link. It writes a peer's slots only in a phase that signals the peer, and the peer waits for it
+//! in its next phase, so that one message can carry the data and the signal.
 
 use crate::{Protocol, Route, Variant};
 
@@ -19,6 +24,8 @@ pub enum Place {
     Output,
     /// The round's staging area, by slot, in the plan's protocol.
     Slot,
+    /// One slot of every rank at once, through a switch. A store reaches them all, and a load reduces them.
+    Multicast,
 }
 
 /// One chunk's worth of some rank's memory.
@@ -73,6 +80,17 @@ pub struct Phase {
     pub steps: Vec<Step>,
     /// The peers that wait for this phase.
     pub signals: Vec<usize>,
+    /// What the network reduces after the steps, and before the next phase.
+    pub network_reductions: Vec<NetworkReduction>,
+}
+
+/// Hands the network a partial result, and takes back its reduction with one from every other machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NetworkReduction {
+    /// The rank's own slot, which holds the one and then the other.
+    pub slot: usize,
+    /// The part of the message, by which the machines' contributions find each other.
+    pub part: usize,
 }
 
 /// What one rank does in one round.
@@ -84,8 +102,8 @@ pub struct Plan {
     pub phases: Vec<Phase>,
     /// How many slots a staging area is cut into. The same on every rank, as are the fields below.
     pub slots: usize,
-    /// Whether the plan cuts a message of one part into a part for each rank.
-    pub splits: bool,
+    /// How many parts the plan cuts a message of one part into: 1 if it does not.
+    pub shares: usize,
     /// Whether slots hold partial results.
     pub carries_partials: bool,
     /// Whether input and output may share a buffer. Only direct plans may say no.
@@ -93,6 +111,12 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Whether it cuts the message into shares.
+    #[inline]
+    pub fn splits(&self) -> bool {
+        self.shares > 1
+    }
+
     /// Whether it only sends packets of elements and then receives them, which executors have a short cut for.
     pub fn is_one_exchange(&self) -> bool {
         let [sending, _] = &self.phases[..] else { return false };

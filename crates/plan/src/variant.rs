@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::{ALGORITHMS, Algorithm, Plan, Shape, builder::Builder};
+use crate::{ALGORITHMS, Algorithm, Plan, Shape, Topology, builder::Builder};
 
 /// How a reader knows that data has arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,9 +74,13 @@ impl Variant {
         &ALGORITHMS[usize::from(self.algorithm)]
     }
 
-    /// The rank's plan, if this variant serves the shape.
-    pub fn plan(self, shape: Shape, rank: usize) -> Option<Plan> {
-        (self.algorithm().plan)(Builder::new(self, shape, rank))
+    /// The rank's plan, if this variant serves the shape on the topology. A network can only push.
+    pub fn plan(self, shape: Shape, topology: &Topology, rank: usize) -> Option<Plan> {
+        assert_eq!(shape.ranks, topology.ranks(), "a shape and its topology have the same ranks");
+        if topology.machines() > 1 && self.route != Route::Push {
+            return None;
+        }
+        (self.algorithm().plan)(Builder::new(self, shape, topology.clone(), rank))
     }
 
     /// A byte that is never 0, for signatures.

@@ -5,16 +5,18 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 use unisono_plan::{
-    Collective, Operand, Place, Shape, Variant,
+    Collective, Operand, Place, Shape, Topology, Variant,
     checker::{FlawKind, Reuse, Trial, check},
 };
 
 const REUSE: Reuse = Reuse { depth: 2, lead: 2 };
 
 fn trial(variant: Variant, shape: Shape, in_place: impl Fn(usize) -> bool) -> Option<Trial> {
-    let plans: Vec<_> = (0..shape.ranks).map(|rank| variant.plan(shape, rank)).collect::<Option<_>>()?;
+    let topology = Topology::one_machine(shape.ranks);
+    let plans: Vec<_> =
+        (0..shape.ranks).map(|rank| variant.plan(shape, &topology, rank)).collect::<Option<_>>()?;
     let in_place = (0..shape.ranks).map(|rank| plans[0].allows_in_place && in_place(rank)).collect();
-    Some(Trial { shape, plans, in_place })
+    Some(Trial { shape, topology, plans, in_place })
 }
 
 fn shape(collective: Collective, ranks: usize, root: usize) -> Shape {
@@ -121,6 +123,16 @@ fn returning_while_a_peer_still_reads_the_input_is_found() {
     let mut trial = named("one-shot/simple/read", Collective::Broadcast, 3);
     trial.plans[0].phases[1].waits.pop();
     assert_eq!(flaw(trial), FlawKind::EarlyOverwrite);
+}
+
+#[test]
+fn a_network_link_only_delivers_into_slots() {
+    let apart =
+        |variant| Trial { topology: Topology::of_sizes([2, 1]), ..named(variant, Collective::AllGather, 3) };
+    assert_eq!(check(&[apart("one-shot/simple/push")], REUSE), Ok(()));
+    for variant in ["one-shot/simple/pull", "one-shot/simple/read", "one-shot/simple/write"] {
+        assert_eq!(flaw(apart(variant)), FlawKind::OutOfReach, "{variant}");
+    }
 }
 
 #[test]

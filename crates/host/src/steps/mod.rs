@@ -228,6 +228,7 @@ impl<'a> Round<'a> {
         match operand.place {
             Place::Input => in_buffer(0),
             Place::Output => in_buffer(1),
+            Place::Multicast => unreachable!("the host offers no multicast"),
             Place::Slot => self
                 .areas
                 .0

@@ -15,7 +15,7 @@ fn varied(collective: Collective, variant: Option<Variant>, bytes: usize, ranks:
         (signature.dtype, signature.op, signature.variant) = (dtype, op.unwrap_or(Op::Sum), variant);
         signature.root = if collective.has_root() { (turn / 2 % ranks) as u32 } else { 0 };
     });
-    let arbitrary = bytes < 10_000 && variant.is_none_or(|variant| variant.algorithm().canonical);
+    let arbitrary = bytes < 10_000 && variant.is_none_or(|variant| variant.algorithm().is_canonical());
     Case { in_place: turn % 3 == 1, offset: turn, arbitrary, ..case }
 }
 
@@ -49,7 +49,7 @@ fn every_type_and_operator_is_right_by_every_plan() {
                 let case = Case::new(Collective::AllReduce, 601)
                     .with(|call| (call.dtype, call.op, call.variant) = (dtype, op, Some(variant)));
                 if op.supports(dtype) {
-                    rank.run(Case { arbitrary: variant.algorithm().canonical, ..case }).unwrap();
+                    rank.run(Case { arbitrary: variant.algorithm().is_canonical(), ..case }).unwrap();
                 }
             }
         }

@@ -6,7 +6,7 @@ mod two_shot;
 
 use std::{fmt, str::FromStr};
 
-use crate::{Plan, UnknownName, builder::Builder, variant::find_named};
+use crate::{Plan, Topology, UnknownName, builder::Builder, variant::find_named};
 
 /// Every algorithm. Selection, the checker's tests, `verify` and `bench` walk this list.
 pub static ALGORITHMS: &[Algorithm] = &[one_shot::ALGORITHM, two_shot::ALGORITHM, ring::ALGORITHM];
@@ -19,9 +19,32 @@ pub struct Algorithm {
     /// One sentence for the manual.
     pub idea: &'static str,
     /// Whether its reductions keep the canonical order.
-    pub canonical: bool,
+    pub order: Order,
     /// `None` for a collective or a route that it does not serve.
     pub(crate) plan: fn(Builder) -> Option<Plan>,
+}
+
+/// The order in which an algorithm combines contributions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// The canonical one, on every topology.
+    Canonical,
+    /// Pairwise within each machine, and then pairwise between them.
+    ByMachine,
+    /// Some other.
+    Other,
+}
+
+impl Algorithm {
+    /// Whether its reductions keep the canonical order on every topology.
+    pub fn is_canonical(&self) -> bool {
+        self.order == Order::Canonical
+    }
+
+    /// Whether they keep it on this one.
+    pub fn is_canonical_on(&self, topology: &Topology) -> bool {
+        self.is_canonical() || self.order == Order::ByMachine && topology.is_aligned()
+    }
 }
 
 impl PartialEq for Algorithm {

@@ -3,7 +3,7 @@
 //! It costs one hop. That is the least traffic for every collective but all-reduce, where each rank
 //! takes in the whole message from every peer.
 
-use super::Algorithm;
+use super::{Algorithm, Order};
 use crate::{
     Collective, Operand, Plan, Protocol, Route,
     builder::{Builder, Slot},
@@ -12,7 +12,7 @@ use crate::{
 pub const ALGORITHM: Algorithm = Algorithm {
     name: "one-shot",
     idea: "Each sender hands each receiver its part in one hop.",
-    canonical: true,
+    order: Order::Canonical,
     plan,
 };
 

@@ -4,7 +4,7 @@
 //! type, or is left behind at each hop. Either lap costs `ranks - 1` hops and moves the message once.
 //! Contributions join one by one, which is not the canonical order.
 
-use super::Algorithm;
+use super::{Algorithm, Order};
 use crate::{
     Collective, Operand, Plan,
     builder::{Builder, Slot},
@@ -13,7 +13,7 @@ use crate::{
 pub const ALGORITHM: Algorithm = Algorithm {
     name: "ring",
     idea: "Parts travel from neighbour to neighbour, gathering contributions or being left behind.",
-    canonical: false,
+    order: Order::Other,
     plan,
 };
 
@@ -35,7 +35,10 @@ fn plan(mut b: Builder) -> Option<Plan> {
         return None;
     }
     let last = if shape.collective == Collective::AllReduce { 2 * (ranks - 1) } else { ranks - 1 };
-    let behind = |distance: usize| (rank + 2 * ranks - distance) % ranks;
+    let order = b.topology.order();
+    let position = order.iter().position(|&other| other == rank)?;
+    let behind = |distance: usize| order[(position + 2 * ranks - distance) % ranks];
+    let neighbours = [behind(1), behind(ranks - 1)];
     let hops = (0..=last).map(|hop| {
         let pass = Hop { part: 0, receives: hop > 0, adds: None, keeps: None, forwards: hop < last };
         Some(match shape.collective {
@@ -67,30 +70,30 @@ fn plan(mut b: Builder) -> Option<Plan> {
     let hops: Vec<Option<Hop>> = hops.collect::<Option<_>>()?;
 
     b.plan.slots = last;
-    b.plan.splits = shape.collective == Collective::AllReduce;
+    b.plan.shares = if shape.collective == Collective::AllReduce { ranks } else { 1 };
     b.plan.carries_partials = shape.collective.reduces();
     for (number, hop) in hops.into_iter().enumerate() {
         if number > 0 {
             b.next_phase();
         }
         if let Some(hop) = hop {
-            take_hop(&mut b, number, hop);
+            take_hop(&mut b, neighbours, number, hop);
         }
     }
     Some(b.plan)
 }
 
-fn take_hop(b: &mut Builder, number: usize, hop: Hop) {
-    let (rank, ranks) = (b.rank, b.shape.ranks);
+fn take_hop(b: &mut Builder, [before, after]: [usize; 2], number: usize, hop: Hop) {
+    let rank = b.rank;
     let slot = |index| Slot { at_sender: index, at_receiver: index };
     let reduces = b.shape.collective.reduces() && hop.adds.is_some();
 
-    let arrived = hop.receives.then(|| b.inbox((rank + ranks - 1) % ranks, slot(number - 1)));
+    let arrived = hop.receives.then(|| b.inbox(before, slot(number - 1)));
     let arrived = arrived.map(|source| Operand { partial: reduces, ..source });
     let sources: Vec<_> =
         arrived.into_iter().chain(hop.adds.map(|part| Operand::input(rank, part))).collect();
 
-    let onward = b.outbox(hop.forwards.then_some((rank + 1) % ranks), slot(number));
+    let onward = b.outbox(hop.forwards.then_some(after), slot(number));
     let onward = onward.into_iter().map(|slot| Operand { partial: reduces && hop.keeps.is_none(), ..slot });
     let destinations = onward.chain(hop.keeps.map(|part| Operand::output(rank, part))).collect();
 

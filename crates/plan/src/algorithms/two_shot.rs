@@ -4,7 +4,7 @@
 //! It costs two hops, and each rank moves about twice the message however many ranks there are. On
 //! peers' own buffers both hops are one step.
 
-use super::Algorithm;
+use super::{Algorithm, Order};
 use crate::{
     Collective, Operand, Plan, Protocol, Route,
     builder::{Builder, Slot},
@@ -13,12 +13,12 @@ use crate::{
 pub const ALGORITHM: Algorithm = Algorithm {
     name: "two-shot",
     idea: "Each rank collects and reduces one share of the message, then hands it out.",
-    canonical: true,
+    order: Order::Canonical,
     plan,
 };
 
 fn plan(mut b: Builder) -> Option<Plan> {
-    b.plan.splits = true;
+    b.plan.shares = b.shape.ranks;
     match (b.shape.collective, b.route()) {
         (_, Route::Read) | (Collective::Broadcast, Route::Pull) => None,
         (Collective::AllReduce | Collective::Reduce | Collective::Broadcast, route) => {

@@ -11,7 +11,7 @@ mod value;
 use memory::{Cell, Clock, Memory};
 use value::Value;
 
-use crate::{Operand, Place, Plan, Protocol, Shape, Step};
+use crate::{Operand, Place, Plan, Protocol, Shape, Step, Topology};
 
 /// What the checker found, and where.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -42,6 +42,8 @@ pub enum FlawKind {
     EarlyRead,
     /// A cell may be written while its old content is still needed.
     EarlyOverwrite,
+    /// A network link is asked for more than a delivery into the receiver's slots.
+    OutOfReach,
     /// The plan breaks a rule of the step language.
     Malformed,
 }
@@ -53,6 +55,8 @@ type Finding = (FlawKind, String);
 pub struct Trial {
     /// The collective.
     pub shape: Shape,
+    /// Where the ranks are.
+    pub topology: Topology,
     /// Each rank's plan.
     pub plans: Vec<Plan>,
     /// For each rank, whether its input and output share a buffer.
@@ -130,7 +134,7 @@ impl Round<'_> {
 
     fn check_form(&mut self, rank: usize) -> Result<(), Finding> {
         let shared =
-            |p: &Plan| (p.variant, p.phases.len(), p.slots, p.splits, p.carries_partials, p.allows_in_place);
+            |p: &Plan| (p.variant, p.phases.len(), p.slots, p.shares, p.carries_partials, p.allows_in_place);
         let plan = &self.trial.plans[rank];
         if shared(plan) != shared(self.plan()) {
             return Err((FlawKind::Malformed, "its plan's outline differs from the first rank's".into()));
@@ -146,17 +150,22 @@ impl Round<'_> {
             if stray.is_some() || step.destinations.iter().any(|operand| operand.place == Place::Input) {
                 return Err((FlawKind::Malformed, format!("{step:?} is out of bounds")));
             }
+            let is_remote = |operand: &&Operand| !self.trial.topology.share_machine(rank, operand.rank);
+            let in_buffers = step.destinations.iter().filter(|operand| operand.place != Place::Slot);
+            if let Some(operand) = step.sources.iter().chain(in_buffers).find(is_remote) {
+                return Err((FlawKind::OutOfReach, format!("{operand:?} is on another machine")));
+            }
         }
         Ok(())
     }
 
     fn length(&self, place: Place, rank: usize) -> usize {
         let (shape, plan) = (self.trial.shape, self.plan());
-        let shares = if plan.splits { shape.ranks } else { 1 };
+        let shares = plan.shares;
         match place {
             Place::Input => shape.input_parts(rank) * shares,
             Place::Output => shape.output_parts(rank) * shares,
-            Place::Slot => plan.slots,
+            Place::Slot | Place::Multicast => plan.slots,
         }
     }
 
@@ -164,7 +173,7 @@ impl Round<'_> {
         let Operand { rank, index, .. } = operand;
         let (input_start, output_start) = self.trial.shape.in_place_parts(rank);
         match (operand.place, self.trial.in_place[rank]) {
-            (Place::Slot, _) => {
+            (Place::Slot | Place::Multicast, _) => {
                 Cell::Slot { rank, protocol: self.plan().variant.protocol, area: self.area, index }
             }
             (Place::Input, true) => Cell::Output { rank, part: input_start + index },
@@ -207,7 +216,7 @@ impl Round<'_> {
             if !is_heard {
                 return Err((FlawKind::EarlyRead, format!("{source:?} is read with no wait for its sender")));
             }
-            value.check_use(source, step, self.plan().splits)?;
+            value.check_use(source, step, self.plan().splits())?;
             values.push(value);
         }
         let result = Value::of_step(step, values)?;
@@ -231,12 +240,16 @@ impl Round<'_> {
         let outputs = (0..self.length(Place::Output, rank)).map(|part| Operand::output(rank, part));
         for output in outputs.clone() {
             let found = self.memory.read_output(self.cell(output), self.call, &self.clocks[rank])?;
-            let part = if plan.splits { output.index } else { shape.part_for(rank) };
+            let part = if plan.splits() { output.index } else { shape.part_for(rank) };
             let senders = (0..shape.ranks).filter(|&sender| {
-                shape.sends(sender) && (plan.splits || shape.part_from(sender) == output.index)
+                shape.sends(sender) && (plan.splits() || shape.part_from(sender) == output.index)
             });
             let expected: Vec<_> = senders.map(|rank| Value::Input { rank, part }).collect();
-            found.check_result(expected, shape.collective.reduces(), plan.variant.algorithm().canonical)?;
+            found.check_result(
+                expected,
+                shape.collective.reduces(),
+                plan.variant.algorithm().is_canonical_on(&self.trial.topology),
+            )?;
         }
         inputs.chain(outputs).try_for_each(|at| self.memory.forget(self.cell(at), &self.clocks[rank]))
     }

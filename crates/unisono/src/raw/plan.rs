@@ -18,7 +18,7 @@ pub struct PlanName(pub(super) Variant);
 impl PlanName {
     /// Whether its reductions keep the canonical order.
     pub fn is_canonical(self) -> bool {
-        self.0.algorithm().canonical
+        self.0.algorithm().is_canonical()
     }
 
     /// Whether ranks use each other's buffers in place, which between processes needs registration.
