@@ -22,7 +22,7 @@ struct Bench {
 
 UNISONO_DEVICE_OUTLINED bool move_lines(Move move, Summation sum, Team team, const Context& context,
                                         u64 round, u32 positions) {
-  return walk_any_width(LineWalk{context, round, positions}, move, sum, team);
+  return walk_any_width(LineWalk{context, round, positions}, move, sum, Course{team});
 }
 
 class Interpreter {

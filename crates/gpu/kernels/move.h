@@ -10,13 +10,25 @@ namespace unisono {
 
 constexpr u32 kRows = 8;
 constexpr u32 kCacheLine = 128;
-constexpr u32 kBytesWorthAligning = 16 << 10;
+constexpr u32 kShortMoveBytes = 16 << 10;
+constexpr u32 kMostEdgeBytes = 64;  // Two margins and two partial vectors.
 constexpr u32 kLineLanes = 8;
 constexpr u32 kLineData = 16 * (kLineLanes - 1);
 
 // The whole waves that share a step.
 struct Team {
   u32 lane, lanes;
+};
+
+// How a team shares out the positions of a move.
+struct Course {
+  Team team;
+  // It begins this many positions early. A wave that stores whole cache lines spares the memory a read of
+  // their other parts.
+  u32 lead = 0;
+  // If not 0, a word that holds 0 between moves, from which the waves of a long move draw their next tile.
+  // Multiprocessors differ in bandwidth, so equal shares would leave the quick ones idle at the end.
+  u64 tickets = 0;
 };
 
 // A step with its addresses: first the sources, then the destinations.
@@ -186,10 +198,21 @@ struct Rows {
   u32 row[kRows][4];
 };
 
-// One copy serves every walk, which halves the time that the kernel takes to compile.
+// One copy serves every walk, and both halves of its rows, since compiling takes as long as the code is.
 template <u32 kWidth>
-UNISONO_DEVICE_OUTLINED Rows sum_outlined(Rows rows, u32 dtype, float scale) {
-  sum_rows<kWidth>(rows.row, dtype, scale);
+UNISONO_DEVICE_OUTLINED Rows sum_outlined(Rows rows, u32 dtype, float scale, u32 rows_in_use) {
+  UNISONO_NO_UNROLL
+  for (u32 turn = 0; turn < 2; turn++) {
+    u32 halves[kRows][2];
+    UNISONO_UNROLL
+    for (u32 i = 0; i < 2 * kRows; i++) {
+      halves[i / 2][i % 2] = rows.row[i / 2][i % 2];
+      rows.row[i / 2][i % 2] = rows.row[i / 2][2 + i % 2];
+    }
+    sum_rows<kWidth>(halves, dtype, scale, rows_in_use);
+    UNISONO_UNROLL
+    for (u32 i = 0; i < 2 * kRows; i++) rows.row[i / 2][2 + i % 2] = halves[i / 2][i % 2];
+  }
   return rows;
 }
 
@@ -204,23 +227,34 @@ UNISONO_DEVICE void store_rows(const Walk& walk, u64 address, u32 position, u32 
 
 // Waves stay together, since lines need that.
 template <u32 kWidth, class Walk>
-UNISONO_DEVICE bool walk_move(const Walk& walk, const Move& move, const Summation& sum, Team team) {
+UNISONO_DEVICE bool walk_move(const Walk& walk, const Move& move, const Summation& sum, Course course) {
+  constexpr u32 kDepth = kRows / kWidth, kTile = kDepth * arch::kWave;
   u64 sources[kWidth];
   UNISONO_UNROLL
   for (u32 i = 0; i < kWidth; i++) sources[i] = move.addresses[i < move.sources ? i : 0];
-  const u32 lane = team.lane % arch::kWave;
+  const u32 lane = course.team.lane % arch::kWave, sweep = kDepth * course.team.lanes;
+  const u32 end = walk.positions + course.lead;
+  const bool draws = course.tickets != 0 && end > 2 * sweep;
+  const u32 stride = draws ? arch::kWave : course.team.lanes;
   UNISONO_NO_UNROLL
-  for (u32 wave_at = team.lane - lane; wave_at < walk.positions; wave_at += kRows / kWidth * team.lanes) {
+  for (u32 wave_at = (course.team.lane - lane) * (draws ? kDepth : 1); wave_at < end;) {
+    const u32 ticket = draws && lane == 0 ? u32(arch::fetch_add(course.tickets, 1)) : 0;
+    // Within the lead this wraps around, and so lies past the last position.
+    const u32 position = wave_at + lane - course.lead;
     Vector rows[kRows];
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) rows[row] = repeat(sum.identity);
-    if (!walk.load(move, sources, wave_at + lane, team.lanes, rows)) return false;
+    if (!walk.load(move, sources, position, stride, rows)) return false;
     if constexpr (kWidth > 1) {
       Rows& words = reinterpret_cast<Rows&>(rows);
       if (sum.dtype == kF32) {
-        sum_as<Float32, kWidth>(words.row, sum.scale);
+        sum_as<Float32, kWidth>(words.row, sum.scale, kRows);
       } else {
-        words = sum_outlined<kWidth>(words, sum.dtype, sum.scale);
+        u32 rows_in_use = kWidth;
+        UNISONO_UNROLL
+        for (u32 depth = 1; depth < kDepth; depth++)
+          rows_in_use += wave_at + depth * stride < end ? kWidth : 0;
+        words = sum_outlined<kWidth>(words, sum.dtype, sum.scale, rows_in_use);
       }
     }
     UNISONO_NO_UNROLL
@@ -228,42 +262,45 @@ UNISONO_DEVICE bool walk_move(const Walk& walk, const Move& move, const Summatio
       const u64 address = move.addresses[operand];
       if (kWidth == 1 && address == sources[0]) continue;
       if (walk.is_marked(move, operand)) {
-        store_rows<kWidth, true>(walk, address, wave_at + lane, team.lanes, rows);
+        store_rows<kWidth, true>(walk, address, position, stride, rows);
       } else {
-        store_rows<kWidth, false>(walk, address, wave_at + lane, team.lanes, rows);
+        store_rows<kWidth, false>(walk, address, position, stride, rows);
       }
     }
+    // One ticket is drawn for each tile.
+    if (draws && ticket == (end - 1) / kTile) arch::store_relaxed(course.tickets, 0);
+    wave_at = sweep + (draws ? arch::first_in_wave(ticket) * kTile : wave_at);
   }
   return true;
 }
 
 template <class Walk>
-UNISONO_DEVICE bool walk_any_width(const Walk& walk, const Move& move, const Summation& sum, Team team) {
-  if (move.sources == 1) return walk_move<1>(walk, move, sum, team);
-  if (move.sources == 2) return walk_move<2>(walk, move, sum, team);
-  if (move.sources <= 4) return walk_move<4>(walk, move, sum, team);
-  return walk_move<8>(walk, move, sum, team);
+UNISONO_DEVICE bool walk_any_width(const Walk& walk, const Move& move, const Summation& sum, Course course) {
+  if (move.sources == 1) return walk_move<1>(walk, move, sum, course);
+  if (move.sources == 2) return walk_move<2>(walk, move, sum, course);
+  if (move.sources <= 4) return walk_move<4>(walk, move, sum, course);
+  return walk_move<8>(walk, move, sum, course);
 }
 
 // The elements outside [head, tail), one to a lane, from the team's last lanes, which have the least to do.
-UNISONO_DEVICE void move_edges(const Move& move, const Summation& sum, Team team, u64 head, u64 tail) {
+UNISONO_DEVICE_OUTLINED void move_edges(Move move, Summation sum, Team team, u64 head, u64 tail) {
   const u32 size = move.sources == 1 ? 1 : sum.element_bytes;
   UNISONO_NO_UNROLL
   for (u64 edge = (team.lanes - 1 - team.lane) * size; edge < head + move.bytes - tail;
        edge += team.lanes * size) {
     const u64 at = edge < head ? edge : edge - head + tail;
-    u32 rows[kRows][2];
+    Rows rows{};
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) {
       u64 element = row < move.sources ? load_element(move.addresses[row] + at, size) : sum.identity;
-      rows[row][0] = u32(element);
-      rows[row][1] = u32(element >> 32);
+      rows.row[row][0] = u32(element);
+      rows.row[row][1] = u32(element >> 32);
     }
-    if (move.sources > 1) sum_rows<kRows>(rows, sum.dtype, sum.scale);
+    if (move.sources > 1) rows = sum_outlined<kRows>(rows, sum.dtype, sum.scale, kRows);
     UNISONO_NO_UNROLL
     for (u32 operand = move.sources; operand < move.sources + move.destinations; operand++) {
       if (move.sources == 1 && move.addresses[operand] == move.addresses[0]) continue;
-      store_bytes(move.addresses[operand] + at, {{rows[0][0], rows[0][1], 0, 0}}, size);
+      store_bytes(move.addresses[operand] + at, {{rows.row[0][0], rows.row[0][1], 0, 0}}, size);
     }
   }
 }
@@ -277,28 +314,35 @@ UNISONO_DEVICE bool is_skewed(const Move& move, u64 address, Team team) {
   return arch::wave_any(skewed);
 }
 
-// A move with no flags in it, at any alignment.
-UNISONO_DEVICE_OUTLINED void move_plain(Move move, Summation sum, Team team) {
+// Moves the edges, and has `walk_body(start, positions, course)` move the vectors between them. Those are
+// aligned in the first destination, and keep `margin` bytes from either end.
+template <class WalkBody>
+UNISONO_DEVICE void move_in_pieces(const Move& move, const Summation& sum, Team team, u64 margin,
+                                   bool may_spare_wave, WalkBody walk_body) {
   const u64 destination = move.addresses[move.sources];
   if (move.sources == 1 && move.destinations == 1 && destination == move.addresses[0]) return;
-  const bool skewed = is_skewed(move, destination, team);
-  // Skewed loads reach into the vectors on either side, which must still be part of the move.
-  const u64 margin = skewed ? 16 : 0;
-  // A wave that stores whole cache lines spares the memory a read of their other parts.
-  const u32 grain = move.bytes < kBytesWorthAligning ? 16 : kCacheLine;
-  u64 head = ((0 - destination - margin) & (grain - 1)) + margin;
+  u64 head = (0 - destination) % 16 + margin;
   const u64 positions = move.bytes > head + margin ? (move.bytes - head - margin) / 16 : 0;
   if (positions == 0) head = 0;
-  // In a short move, the edges would take as long again as the rest, so a large team spares them a wave.
+  // The edges would take as long again as the rest of a short move, so a large team spares them a wave.
   const bool has_edges = 16 * positions != move.bytes;
-  const bool divides = has_edges && grain == 16 && team.lanes >= 4 * arch::kWave;
+  const bool divides = has_edges && may_spare_wave && team.lanes >= 4 * arch::kWave;
   const Team walkers{team.lane, divides ? team.lanes - arch::kWave : team.lanes};
-  if (walkers.lane < walkers.lanes && skewed) {
-    walk_any_width(SkewedWalk{head, u32(positions)}, move, sum, walkers);
-  } else if (walkers.lane < walkers.lanes) {
-    walk_any_width(AlignedWalk<true>{head, u32(positions)}, move, sum, walkers);
-  }
-  if (has_edges) move_edges(move, sum, team, head, head + 16 * positions);
+  const u32 lead = u32(destination + head) % kCacheLine / 16;
+  if (walkers.lane < walkers.lanes) walk_body(head, u32(positions), Course{walkers, lead});
+  if (has_edges && team.lane + kMostEdgeBytes >= team.lanes)
+    move_edges(move, sum, team, head, head + 16 * positions);
+}
+
+// A move with no flags in it, at any alignment.
+UNISONO_DEVICE_OUTLINED void move_plain(Move move, Summation sum, Team team) {
+  const bool skewed = is_skewed(move, move.addresses[move.sources], team);
+  // Skewed loads reach into the vectors on either side, which must still be part of the move.
+  move_in_pieces(move, sum, team, skewed ? 16 : 0, move.bytes < kShortMoveBytes,
+                 [&](u64 start, u32 positions, Course course) {
+                   skewed ? walk_any_width(SkewedWalk{start, positions}, move, sum, course)
+                          : walk_any_width(AlignedWalk<true>{start, positions}, move, sum, course);
+                 });
 }
 
 }  // namespace unisono

@@ -47,7 +47,7 @@ UNISONO_KERNEL(unisono_work, Work, UNISONO_BLOCK) {
   const Context& context = args.context;
   const TracedLaunch traced(context);
 
-  if (args.direct.span != 0 && run_direct(context, args.direct)) return;
+  if (args.direct.steps != 0 && run_direct(context, args.direct)) return;
   if (args.queue == 0) fetch_from_arguments(args, bench);
   arch::await_previous_kernel();
   if (args.queue != 0) fetch_from_queue(args, bench);

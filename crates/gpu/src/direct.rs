@@ -8,6 +8,9 @@ use crate::{
     layout::{Direct, PACKET_RANKS, Told},
 };
 
+/// The kernel counts a step's vectors in 32 bits.
+const MOST_BYTES: u64 = 1 << 34;
+
 /// The size of the blocks that will run the call.
 pub struct Block {
     pub threads: u32,
@@ -33,7 +36,7 @@ pub fn lower(
     let is_uniform =
         moving.steps.iter().all(|step| outline(step) == outline(first)) && parting.steps.is_empty();
     let fits = (2..=PACKET_RANKS as usize).contains(&arenas.len()) && geometry.rounds() == 1;
-    if !is_uniform || !fits || threads / teams < wave {
+    if !is_uniform || !fits || bytes > MOST_BYTES || threads / teams < wave {
         return None;
     }
     let set = |ranks: &[usize]| ranks.iter().fold(0, |set, rank| set | 1 << rank);
@@ -41,7 +44,6 @@ pub fn lower(
         signature: signature.to_words(),
         identity: encode::identity(signature.dtype),
         bytes,
-        span: geometry.span,
         scale: encode::sum_scale(signature, arenas.len())?,
         dtype: signature.dtype as u8,
         element_bytes: signature.dtype.size() as u8,

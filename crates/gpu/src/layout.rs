@@ -75,6 +75,8 @@ shared! {
         traced: u64,
         padding: [u64; 12],
         rounds: [u64; (MOST_CHANNELS * ROUND_SPACING) as usize],
+        /// For each step of a direct short cut, the tiles that have been drawn.
+        tickets: [u64; (PACKET_RANKS * ROUND_SPACING) as usize],
         pipes: [PipeState; MOST_PIPE_ENDS as usize],
     }
 
@@ -234,13 +236,12 @@ shared! {
         identity: u64,
         /// The length of each step.
         bytes: u64,
-        /// 0 where there is no short cut.
-        span: u64,
         scale: f32,
         /// A bit for each operand that is an input.
         reads: u16,
         dtype: u8,
         element_bytes: u8,
+        /// 0 where there is no short cut.
         steps: u8,
         sources: u8,
         destinations: u8,

@@ -31,6 +31,7 @@ UNISONO_DEVICE u32 grid_size() { return gridDim.x; }
 UNISONO_DEVICE void sync_block() { __syncthreads(); }
 UNISONO_DEVICE bool block_any(bool vote) { return __syncthreads_or(vote); }
 UNISONO_DEVICE bool wave_any(bool vote) { return __any_sync(~0u, vote); }
+UNISONO_DEVICE u32 first_in_wave(u32 value) { return __shfl_sync(~0u, value, 0); }
 
 // Called once in each turn of a loop that polls.
 UNISONO_DEVICE void pause() {}

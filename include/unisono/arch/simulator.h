@@ -139,6 +139,15 @@ UNISONO_DEVICE u32 grid_size() { return simulator::position().grid_size; }
 UNISONO_DEVICE void sync_block() { simulator::vote_in_block(false); }
 UNISONO_DEVICE bool block_any(bool vote) { return simulator::vote_in_block(vote); }
 UNISONO_DEVICE bool wave_any(bool vote) { return simulator::vote_in_wave(vote); }
+UNISONO_DEVICE u32 first_in_wave(u32 value) {
+  static thread_local u32 firsts[1024 / kWave];
+  u32& first = firsts[thread_index() / kWave];
+  if (thread_index() % kWave == 0) first = value;
+  wave_any(false);
+  value = first;
+  wave_any(false);
+  return value;
+}
 
 UNISONO_DEVICE void pause() { simulator::poll(); }
 

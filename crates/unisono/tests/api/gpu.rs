@@ -57,6 +57,37 @@ fn every_call() {
     }
 }
 
+/// Long enough that waves draw their tiles, at each offset within a cache line.
+#[test]
+fn long_calls_on_peers_buffers() {
+    const COUNT: usize = 100_003;
+    if !Double::new().rerun() {
+        return;
+    }
+    on_devices(&[Cuda(0); 2], |communicator| {
+        let (device, stream) = (communicator.device(), Stream::new(communicator.device())?);
+        let of_rank = |rank: usize| (0..2 * COUNT as u32).map(move |index| index * (1 + 2 * rank as u32));
+        let input = Buffer::from_slice(device, &of_rank(communicator.rank()).collect::<Vec<_>>())?;
+        let mut output = Buffer::<u32>::zeroed(device, 2 * COUNT + 32)?;
+        for offset in [0, 1, 4, 31] {
+            let (on, part) = (communicator.on(&stream), offset..offset + COUNT);
+            output.write(0, &vec![0; 2 * COUNT + 32])?;
+            on.all_reduce(input.slice(part.clone())?, output.slice_mut(part.clone())?, Op::Sum)?;
+            stream.synchronize()?;
+            let sums =
+                (0..2 * COUNT + 32).map(|index| if part.contains(&index) { 4 * index as u32 } else { 0 });
+            assert!(output.to_vec()?.into_iter().eq(sums), "all-reduce at {offset}");
+
+            let all = offset..offset + 2 * COUNT;
+            on.all_gather(input.slice(part)?, output.slice_mut(all.clone())?)?;
+            stream.synchronize()?;
+            let parts = (0..2).flat_map(|rank| of_rank(rank).skip(offset).take(COUNT));
+            assert!(output.to_vec()?[all].iter().copied().eq(parts), "all-gather at {offset}");
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn repeated_calls_allocate_nothing() {
     if Double::new().rerun() {
