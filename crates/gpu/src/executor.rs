@@ -1,6 +1,6 @@
 //! One rank of a GPU communicator: turns groups of calls into launches.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::Instant};
 
 use bytemuck::Zeroable;
 use unisono_plan::{Call, Policy, Selector, Transfer};
@@ -20,7 +20,7 @@ use crate::{
     placement::Placement,
     queue::Queue,
     residency::Residency,
-    slicing::Flags,
+    slicing::{BURST_GAP, Flags},
     trace::KernelTrace,
     windows::Windows,
 };
@@ -67,6 +67,8 @@ pub struct Executor {
     ordering: Ordering,
     encoder: Encoder,
     queue: Queue,
+    /// When the last call returned, if ranks are time-sliced.
+    returned: Option<Instant>,
 }
 
 impl Executor {
@@ -140,6 +142,7 @@ impl Executor {
             ordering,
             encoder,
             queue,
+            returned: None,
         })
     }
 
@@ -169,6 +172,7 @@ impl Executor {
         calls: &[Call],
         transfers: &[Transfer],
     ) -> Result<()> {
+        let is_burst = self.returned.is_some_and(|returned| returned.elapsed() < BURST_GAP);
         self.monitor.check()?;
         if calls.is_empty() && transfers.is_empty() {
             return Ok(());
@@ -183,10 +187,12 @@ impl Executor {
             self.ordering.after(streams, capture.as_ref())?;
             // A transfer's peer is often late on purpose, and one thread may drive several ranks of a process.
             let may_linger = capture.is_none() && transfers.is_empty() && !self.placement.shares_context;
-            let flags = self.memory.signals.flags.as_ref().filter(|_| may_linger);
+            let flags = self.memory.signals.flags.as_ref().filter(|_| may_linger && !is_burst);
             flags.map_or(Ok(()), |flags| flags.linger(&self.gpu, streams[0]))
         };
-        launch().inspect_err(|cause| self.session.alarm().raise(cause.clone()))
+        let outcome = launch().inspect_err(|cause| self.session.alarm().raise(cause.clone()));
+        self.returned = self.placement.sliced.then(Instant::now);
+        outcome
     }
 
     fn launch(

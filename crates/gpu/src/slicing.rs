@@ -19,6 +19,9 @@ use crate::{
 /// A few turns of every process. A peer that is later than this may be waiting for the caller.
 const MOST_LINGERING: Duration = Duration::from_millis(15);
 
+/// A caller that is back this soon has queued nothing else, so no other stream waits for its calls.
+pub const BURST_GAP: Duration = Duration::from_micros(3);
+
 /// A bell for each rank, and then a flag from each rank to each other. A rank's flag to itself counts its
 /// lingering calls.
 pub struct Flags {
