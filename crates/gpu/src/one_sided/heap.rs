@@ -48,7 +48,7 @@ pub struct GpuHeap {
 
 impl GpuHeap {
     /// The bytes at the start of each heap that the library keeps: the header, and each team's scratch.
-    pub const RESERVED: usize = (size_of::<Header>() + MOST_TEAMS * SCRATCH_BYTES).next_multiple_of(2 << 20);
+    pub const RESERVED: usize = (size_of::<Header>() + MOST_TEAMS * SCRATCH_BYTES).next_multiple_of(4096);
 
     /// A control call. All PEs must meet again before any uses the heap.
     pub fn new(session: &Arc<Session>, gpu: &Gpu, options: &HeapOptions) -> Result<Self> {

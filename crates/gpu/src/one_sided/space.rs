@@ -6,7 +6,7 @@ use unisono_transport::{Result, Session, info};
 
 use crate::driver::{Gpu, Reservation};
 
-/// The heap grows by multiples of this many pages, since each growth is a round of driver calls on every PE.
+/// After its first, the heap grows to multiples of this many pages, since each growth is a round of driver calls on every PE.
 const GROWTH_PAGES: usize = 4;
 
 pub struct Space {
@@ -42,7 +42,8 @@ impl Space {
             return Ok(bytes <= self.mapped);
         }
         let (own, from, kept) = (session.rank(), self.mapped, self.reservation.pieces());
-        let added = bytes.next_multiple_of(self.unit) - from;
+        let unit = if from == 0 { self.unit / GROWTH_PAGES } else { self.unit };
+        let added = bytes.next_multiple_of(unit) - from;
         let created = self.reservation.create(self.starts[own].unwrap_or(0) + from, added);
         let created = created.inspect_err(|cause| info!("the heap of PE {own} cannot grow: {cause}")).ok();
         let mut is_whole = true;
