@@ -53,7 +53,8 @@ pub fn compile(source: &Source, options: &[String]) -> Result<Vec<u8>> {
     let unit = CStrings::new([source.text, source.name])?;
     let names = CStrings::new(source.headers.iter().map(|header| header.0))?;
     let texts = CStrings::new(source.headers.iter().map(|header| header.1))?;
-    let options = CStrings::new(options.iter().map(String::as_str))?;
+    let on_all_cores = (nvrtc.version >= (12, 1)).then_some("--split-compile=0");
+    let options = CStrings::new(options.iter().map(String::as_str).chain(on_all_cores))?;
     let mut program = std::ptr::null_mut();
     // SAFETY: the strings outlive the program, each array has the stated length, and the program is used
     // only between its creation and its destruction.
