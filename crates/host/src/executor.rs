@@ -156,6 +156,7 @@ impl Executor {
                 ranks: segment.ranks as u32,
             }),
             streams: call.output_bytes >= *streaming_bytes,
+            is_long: call.input_bytes.max(call.output_bytes) >= *streaming_bytes,
             fetcher: fetcher.as_ref().filter(|_| choice.fetches),
         };
         let (buffers, protocol) = ([call.input, call.output], choice.staged.plan.variant.protocol);

@@ -2,7 +2,9 @@
 
 mod framed;
 
-use unisono_numeric::{MAX_SOURCES, Op, Reduction, Sink, Source, copy, copy_from_peer, prefetch, reduce};
+use unisono_numeric::{
+    MAX_SOURCES, Op, Reduction, Sink, Source, copy, copy_from_peer, copy_long, prefetch, reduce, streams_well,
+};
 use unisono_plan::{Chosen, Operand, Phase, Place, Protocol, Route, Step};
 use unisono_transport::{Error, Result};
 
@@ -50,6 +52,8 @@ pub(crate) struct Job<'a> {
     pub reduction: Option<Reduction>,
     /// Whether stores to outputs bypass the cache.
     pub streams: bool,
+    /// Whether the input or the output outgrows the cache.
+    pub is_long: bool,
     /// How to read peers' buffers, if they are not mapped.
     pub fetcher: Option<&'a Fetcher>,
 }
@@ -156,10 +160,15 @@ impl<'a> Round<'a> {
     unsafe fn plain_piece(&mut self, step: &Step, start: usize, bytes: usize) {
         let Some(reduction) = self.job.reduction.filter(|_| step.reduces) else {
             let source = self.address(&step.sources[0]).wrapping_add(start);
+            if self.job.is_long {
+                self.list_sinks(step, start, streams_well());
+                // SAFETY: a checked plan's operands are in bounds, ready, and the same memory or apart.
+                return unsafe { copy_long(source, &self.workspace.sinks, bytes) };
+            }
             // One at a time, each is a block move. That replaces whole cache lines, where vector stores would
             // first fetch them from the peer that read them last.
             for operand in &step.destinations {
-                // SAFETY: a checked plan's operands are in bounds, ready, and the same memory or apart.
+                // SAFETY: as above.
                 unsafe {
                     match (step.sources[0].place, operand.place) {
                         (Place::Slot, Place::Output) => {
@@ -171,11 +180,7 @@ impl<'a> Round<'a> {
             }
             return;
         };
-        self.workspace.sinks.clear();
-        for operand in &step.destinations {
-            let sink = self.sink(operand, start);
-            self.workspace.sinks.push(sink);
-        }
+        self.list_sinks(step, start, true);
         self.workspace.sources.clear();
         for operand in &step.sources {
             let source = self.source(operand, self.address(operand).wrapping_add(start), reduction);
@@ -183,6 +188,15 @@ impl<'a> Round<'a> {
         }
         // SAFETY: as for the copy.
         unsafe { self.reduce(reduction, bytes) }
+    }
+
+    #[inline]
+    fn list_sinks(&mut self, step: &Step, start: usize, may_stream: bool) {
+        self.workspace.sinks.clear();
+        for operand in &step.destinations {
+            let sink = self.sink(operand, start);
+            self.workspace.sinks.push(Sink { streaming: sink.streaming && may_stream, ..sink });
+        }
     }
 
     /// The slots that hold data for the phase, each with the bytes of its step.

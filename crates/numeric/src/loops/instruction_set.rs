@@ -74,27 +74,27 @@ impl InstructionSet {
     /// # Safety
     ///
     /// As for [`super::copy`], and the instruction set must be present.
-    pub unsafe fn copy(self, source: *const u8, sinks: &[Sink], bytes: usize) {
+    pub unsafe fn copy(self, source: *const u8, sinks: &[Sink], claims: bool, bytes: usize) {
         // SAFETY: the caller vouches for the memory and the instruction set.
         unsafe {
             match (self, sinks) {
                 (_, [sink]) if sink.address.cast_const() == source => {}
                 #[cfg(target_arch = "x86_64")]
-                (Self::Avx512, _) => copy::<Avx512>(source, sinks, bytes),
+                (Self::Avx512, _) => copy::<Avx512>(source, sinks, claims, bytes),
                 #[cfg(target_arch = "x86_64")]
-                (Self::Avx2, _) => copy::<Avx2>(source, sinks, bytes),
-                (Self::Baseline, _) => copy::<Baseline>(source, sinks, bytes),
+                (Self::Avx2, _) => copy::<Avx2>(source, sinks, claims, bytes),
+                (Self::Baseline, _) => copy::<Baseline>(source, sinks, claims, bytes),
             }
         }
     }
 }
 
-unsafe fn copy<V: Vector>(source: *const u8, sinks: &[Sink], bytes: usize) {
+unsafe fn copy<V: Vector>(source: *const u8, sinks: &[Sink], claims: bool, bytes: usize) {
     // SAFETY: the schedule keeps within `bytes`, gives `whole` only whole blocks and fences, and the caller
     // vouches for the rest.
     unsafe {
-        let ragged = |range| V::copy::<RAGGED>(source, sinks, range);
-        let whole = |range| V::copy::<WHOLE>(source, sinks, range);
+        let ragged = |range| V::copy::<RAGGED>(source, sinks, claims, range);
+        let whole = |range| V::copy::<WHOLE>(source, sinks, claims, range);
         schedule::cover(bytes, WHOLE * V::BYTES, sinks, |_| 1, ragged, whole)
     }
 }

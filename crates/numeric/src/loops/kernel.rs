@@ -40,11 +40,9 @@ pub(super) unsafe fn reduce<V: Vector, C: Codec, O: Operator, const N: usize>(
         let lanes = if N == WHOLE { full } else { full.min(range.len()) };
         if N == WHOLE && range.len() * size_of::<C>() > BYTES_AHEAD {
             for source in sources {
-                fetch_ahead(
-                    source.address,
-                    range.start * stride::<C>(source.partial),
-                    N * full * size_of::<C>(),
-                );
+                let offset = range.start * stride::<C>(source.partial);
+                lines_ahead(source.address, offset, N * full * size_of::<C>())
+                    .for_each(prefetch::for_reading);
             }
         }
         // SAFETY: the block lies within the range, which the caller vouches for.
@@ -53,7 +51,8 @@ pub(super) unsafe fn reduce<V: Vector, C: Codec, O: Operator, const N: usize>(
     }
 }
 
-/// Copies the bytes in `range`, in blocks of `N` registers.
+/// Copies the bytes in `range`, in blocks of `N` registers. If it `claims`, it also asks ahead for the lines that
+/// it will store to through the cache.
 ///
 /// # Safety
 ///
@@ -62,12 +61,16 @@ pub(super) unsafe fn reduce<V: Vector, C: Codec, O: Operator, const N: usize>(
 pub(super) unsafe fn copy<V: Vector, const N: usize>(
     source: *const u8,
     sinks: &[Sink],
+    claims: bool,
     mut range: Range<usize>,
 ) {
     while range.start < range.end {
         let bytes = if N == WHOLE { V::BYTES } else { V::BYTES.min(range.len()) };
         if N == WHOLE && range.len() > BYTES_AHEAD {
-            fetch_ahead(source, range.start, N * bytes);
+            lines_ahead(source, range.start, N * bytes).for_each(prefetch::for_reading);
+            for sink in sinks.iter().filter(|sink| claims && !sink.streaming) {
+                lines_ahead(sink.address, range.start, N * bytes).for_each(prefetch::for_writing);
+            }
         }
         // SAFETY: the block lies within the range, which the caller vouches for.
         let block = unsafe { read::<V, N>(source.add(range.start), bytes) };
@@ -80,10 +83,9 @@ pub(super) unsafe fn copy<V: Vector, const N: usize>(
 }
 
 #[inline(always)]
-fn fetch_ahead(base: *const u8, offset: usize, bytes: usize) {
-    for line in 0..bytes.div_ceil(CACHE_LINE) {
-        prefetch::for_reading(base.wrapping_add(offset + BYTES_AHEAD + line * CACHE_LINE));
-    }
+fn lines_ahead(base: *const u8, offset: usize, bytes: usize) -> impl Iterator<Item = *const u8> {
+    (0..bytes.div_ceil(CACHE_LINE))
+        .map(move |line| base.wrapping_add(offset + BYTES_AHEAD + line * CACHE_LINE))
 }
 
 /// The bytes from one element, or accumulator, to the next.

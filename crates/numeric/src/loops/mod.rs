@@ -84,7 +84,7 @@ pub unsafe fn copy(source: *const u8, sinks: &[Sink], bytes: usize) {
             [sink] if !sink.streaming && sink.address.cast_const() != source => {
                 sink.address.copy_from_nonoverlapping(source, bytes)
             }
-            _ => InstructionSet::best().copy(source, sinks, bytes),
+            _ => InstructionSet::best().copy(source, sinks, false, bytes),
         }
     }
 }
@@ -97,7 +97,26 @@ pub unsafe fn copy(source: *const u8, sinks: &[Sink], bytes: usize) {
 #[inline]
 pub unsafe fn copy_from_peer(source: *const u8, sinks: &[Sink], bytes: usize) {
     // SAFETY: the processor has the best instruction set, and the caller vouches for the memory.
-    unsafe { InstructionSet::best().copy(source, sinks, bytes) }
+    unsafe { InstructionSet::best().copy(source, sinks, false, bytes) }
+}
+
+/// Like [`copy`], for a piece of a message that outgrows the caches. It asks ahead for every line that it needs.
+///
+/// # Safety
+///
+/// As for [`copy`].
+pub unsafe fn copy_long(source: *const u8, sinks: &[Sink], bytes: usize) {
+    // SAFETY: the processor has the best instruction set, and the caller vouches for the memory.
+    unsafe { InstructionSet::best().copy(source, sinks, true, bytes) }
+}
+
+/// Whether a core copies faster with stores that bypass the cache than by asking ahead for their lines. Those of
+/// Xeons before Ice Lake, which alone have AVX-512 without VBMI, keep too few such stores in flight.
+pub fn streams_well() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return InstructionSet::best() != InstructionSet::Avx512 || is_x86_feature_detected!("avx512vbmi");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 /// Runs `work`, compiled for vectors that multiply 64-bit lanes if the processor has them. Only code that is

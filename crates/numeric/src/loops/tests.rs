@@ -165,7 +165,7 @@ fn a_copy_reaches_every_sink_and_nothing_else() {
                 .map(|buffer| Sink { address: buffer.address(), partial: false, streaming: random.coin() })
                 .collect();
             // SAFETY: the set is present, and every buffer holds `bytes` bytes.
-            unsafe { set.copy(sinks[0].address, &sinks[random.below(2)..], bytes) };
+            unsafe { set.copy(sinks[0].address, &sinks[random.below(2)..], random.coin(), bytes) };
             assert!(buffers.iter().all(|buffer| buffer.values() == values), "{set:?}, {bytes} bytes");
         }
     }

@@ -25,7 +25,7 @@ pub(super) trait Vector: Pod {
     );
 
     /// [`kernel::copy`], compiled for this instruction set, which must be present.
-    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], range: Range<usize>);
+    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], claims: bool, range: Range<usize>);
 
     /// Reads the first `bytes` bytes, at most a whole vector, and zeroes the rest. Best for a constant size.
     #[inline(always)]
@@ -151,8 +151,8 @@ impl Vector for Baseline {
         unsafe { kernel::reduce::<Self, C, O, N>(reduction, sources, sinks, range) }
     }
 
-    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], range: Range<usize>) {
+    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], claims: bool, range: Range<usize>) {
         // SAFETY: the same contract.
-        unsafe { kernel::copy::<Self, N>(source, sinks, range) }
+        unsafe { kernel::copy::<Self, N>(source, sinks, claims, range) }
     }
 }

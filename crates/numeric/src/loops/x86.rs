@@ -33,9 +33,9 @@ impl Vector for Avx2 {
     }
 
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], range: Range<usize>) {
+    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], claims: bool, range: Range<usize>) {
         // SAFETY: the same contract.
-        unsafe { kernel::copy::<Self, N>(source, sinks, range) }
+        unsafe { kernel::copy::<Self, N>(source, sinks, claims, range) }
     }
 
     #[inline(always)]
@@ -112,9 +112,9 @@ impl Vector for Avx512 {
     }
 
     #[target_feature(enable = "avx512bw,avx512dq,avx512vl,bmi2")]
-    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], range: Range<usize>) {
+    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], claims: bool, range: Range<usize>) {
         // SAFETY: the same contract.
-        unsafe { kernel::copy::<Self, N>(source, sinks, range) }
+        unsafe { kernel::copy::<Self, N>(source, sinks, claims, range) }
     }
 
     #[inline(always)]
