@@ -5,6 +5,7 @@
 //! that are used in turn, or straight between the callers' buffers where all are within reach. Sends and
 //! receives have a queue for each ordered pair of ranks.
 
+mod bias;
 mod exchange;
 mod executor;
 mod fetch;
@@ -24,6 +25,7 @@ mod visits;
 mod wait;
 mod windows;
 
+pub use bias::{Bias, BiasedGuard, BiasedMutex};
 pub use executor::Executor;
 pub use machine::is_crowded;
 pub use memory::HostMemory;

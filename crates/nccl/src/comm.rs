@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 
 use unisono::shmem::raw::{Signals, Targets};
-use unisono::{AbortHandle, Communicator, Error, Result, Window};
+use unisono::{AbortHandle, Communicator, Device, Error, Result, Window};
 
 use crate::config::Options;
 use crate::lock;
@@ -126,6 +126,11 @@ impl Comm {
     /// The communicator in whatever phase, once it has joined.
     pub fn joined(&self) -> Result<&Communicator> {
         self.joined.get().ok_or_else(|| lock(&self.state).failure.clone().unwrap_or_else(not_ready))
+    }
+
+    /// `None` until it has joined.
+    pub fn device(&self) -> Option<Device> {
+        self.joined.get().map(Communicator::device)
     }
 
     pub fn phase(&self) -> Phase {

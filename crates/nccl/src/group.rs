@@ -98,18 +98,24 @@ pub unsafe fn submit(
     stream: StreamHandle,
     build: impl FnOnce(&Comm) -> Result<Call>,
 ) -> Result<()> {
-    if !is_open() {
-        // SAFETY: the caller vouches for the buffers and the stream.
-        return handle.with(|comm| unsafe { raw::submit(comm.active()?, &[build(comm)?], &[stream]) });
-    }
     refusing(handle.with(|comm| {
-        let (communicator, call) = (comm.active()?, build(comm)?);
-        raw::check(communicator, &call)?;
-        with_group(|group| group.add(comm, call, stream))
+        // Built at one place, the call is inlined and never copied. Reading back fresh fields whole would stall.
+        let (communicator, calls) = (comm.active()?, [build(comm)?]);
+        if is_open() {
+            return hold(comm, &calls[0], stream);
+        }
+        // SAFETY: the caller vouches for the buffers and the stream.
+        unsafe { raw::submit(communicator, &calls, &[stream]) }
     }))
 }
 
+fn hold(comm: &Arc<Comm>, call: &Call, stream: StreamHandle) -> Result<()> {
+    raw::check(comm.active()?, call)?;
+    with_group(|group| group.add(comm, *call, stream))
+}
+
 /// Makes a call's error the open group's too.
+#[inline]
 pub fn refusing<T>(outcome: Result<T>) -> Result<T> {
     if let Err(error) = &outcome
         && is_open()

@@ -3,10 +3,12 @@
 //! A handle is a serial number above the index of its slot. Each slot has its own lock and cache line, so
 //! calls on different communicators share nothing.
 
+use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Once, PoisonError, RwLock};
+use std::sync::{Arc, Once, PoisonError, RwLock, RwLockReadGuard};
 
-use unisono::{Error, ErrorKind, Result};
+use unisono::internal::Bias;
+use unisono::{Device, Error, ErrorKind, Result};
 
 use crate::comm::Comm;
 use crate::status::{invalid_argument, invalid_usage};
@@ -17,12 +19,52 @@ const SLOTS: usize = 1 << 13;
 struct Slot {
     /// 0 while the slot is free.
     handle: AtomicUsize,
-    /// Read-locked for the length of a call.
-    comm: RwLock<Option<Arc<Comm>>>,
+    /// Read-locked for the length of a call, unless that passes by the bias.
+    lock: RwLock<()>,
+    bias: Bias,
+    comm: UnsafeCell<Option<Arc<Comm>>>,
 }
 
-static TABLE: [Slot; SLOTS] =
-    [const { Slot { handle: AtomicUsize::new(0), comm: RwLock::new(None) } }; SLOTS];
+// SAFETY: `comm` is changed only by `replace`, which shuts out all its readers.
+unsafe impl Sync for Slot {}
+
+impl Slot {
+    const fn new() -> Self {
+        Self {
+            handle: AtomicUsize::new(0),
+            lock: RwLock::new(()),
+            bias: Bias::new(),
+            comm: UnsafeCell::new(None),
+        }
+    }
+
+    /// Keeps the communicator in place. On the host, where a lock is much of a call, the next needs none.
+    fn read(&self) -> RwLockReadGuard<'_, ()> {
+        let guard = self.lock.read().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the lock is held.
+        let comm = unsafe { &*self.comm.get() };
+        if comm.as_ref().and_then(|comm| comm.device()) == Some(Device::Host) {
+            self.bias.claim();
+        }
+        guard
+    }
+
+    /// Gives the former communicator, once no call uses it. The slot is free if there is no new one.
+    fn replace(&self, handle: Handle, comm: Option<Arc<Comm>>) -> Option<Arc<Comm>> {
+        let _exclusive = self.lock.write().unwrap_or_else(PoisonError::into_inner);
+        if !handle.is_current() {
+            return None;
+        }
+        self.bias.revoke();
+        let kept = if comm.is_some() { handle } else { Handle::NULL };
+        // SAFETY: no reader holds the lock, and none passes by the bias.
+        let former = unsafe { self.comm.get().replace(comm) };
+        self.handle.store(kept.0, Ordering::Release);
+        former
+    }
+}
+
+static TABLE: [Slot; SLOTS] = [const { Slot::new() }; SLOTS];
 static NEXT_SERIAL: AtomicUsize = AtomicUsize::new(1);
 /// Handles below this one were made before a fork, and are the parent's.
 static FIRST_OWN: AtomicUsize = AtomicUsize::new(SLOTS);
@@ -44,7 +86,7 @@ impl Handle {
         let handle = (first..first + SLOTS).map(Self).find(claim).ok_or_else(|| {
             Error::new(ErrorKind::System, format!("this process has {SLOTS} communicators: destroy some"))
         })?;
-        *handle.slot().comm.write().unwrap_or_else(PoisonError::into_inner) = Some(comm);
+        handle.slot().replace(handle, Some(comm));
         Ok(handle)
     }
 
@@ -55,8 +97,10 @@ impl Handle {
         if self.0 < FIRST_OWN.load(Ordering::Relaxed) {
             return Err(self.refusal());
         }
-        let comm = self.slot().comm.read().unwrap_or_else(PoisonError::into_inner);
-        match &*comm {
+        let slot = self.slot();
+        let _passage = slot.bias.enter().ok_or_else(|| slot.read());
+        // SAFETY: `replace` waits for the passage to end.
+        match unsafe { &*slot.comm.get() } {
             Some(comm) if self.is_current() => body(comm),
             _ => Err(self.refusal()),
         }
@@ -68,14 +112,8 @@ impl Handle {
 
     /// Makes the handle stale, if it is not already.
     pub fn remove(self) {
-        if !self.is_current() {
-            return;
-        }
-        let mut comm = self.slot().comm.write().unwrap_or_else(PoisonError::into_inner);
         if self.is_current() {
-            let _dropped_after_the_lock = comm.take();
-            self.slot().handle.store(0, Ordering::Release);
-            drop(comm);
+            self.slot().replace(self, None);
         }
     }
 

@@ -49,23 +49,23 @@ impl Operators {
     /// Copies the operator into the call, which then no longer depends on it.
     #[inline]
     pub fn apply(&self, number: c_int, dtype: DType, call: Call) -> Result<Call> {
-        match built_in(number) {
-            Some(op) => Ok(call.op(op)),
-            None => self.apply_created(number, dtype, call),
+        if let Some(op) = built_in(number) {
+            return Ok(call.op(op));
         }
+        Ok(match self.scalar(number, dtype)? {
+            Scalar::Bits(bits) => call.op(Op::PreMulSum).scalar(bits),
+            Scalar::At(address) => call.op(Op::PreMulSum).scalar_at(address as *const u8),
+        })
     }
 
-    fn apply_created(&self, number: c_int, dtype: DType, call: Call) -> Result<Call> {
+    fn scalar(&self, number: c_int, dtype: DType) -> Result<Scalar> {
         let (made_for, scalar) = lock(&self.0).get(&number).copied().ok_or_else(|| unknown(number))?;
         if made_for != dtype {
             return Err(invalid_argument(format!(
                 "operator {number} was created for {made_for}, not {dtype}"
             )));
         }
-        Ok(match scalar {
-            Scalar::Bits(bits) => call.op(Op::PreMulSum).scalar(bits),
-            Scalar::At(address) => call.op(Op::PreMulSum).scalar_at(address as *const u8),
-        })
+        Ok(scalar)
     }
 }
 

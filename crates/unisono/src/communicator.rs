@@ -2,9 +2,10 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use unisono_gpu::Monitor;
+use unisono_host::{BiasedGuard, BiasedMutex};
 use unisono_transport::Session;
 
 use crate::engine::Engine;
@@ -12,7 +13,7 @@ use crate::quarantine::Quarantine;
 use crate::raw::{self, Reach};
 use crate::tuning::Identity;
 use crate::window::Registration;
-use crate::{AbortHandle, Collective, Config, Device, Error, ErrorKind, Result, UniqueId, lock, refuse};
+use crate::{AbortHandle, Collective, Config, Device, Error, ErrorKind, Result, UniqueId, refuse};
 
 /// One rank's membership of a set of ranks that exchange data.
 ///
@@ -44,7 +45,7 @@ pub(crate) struct Core {
     pub windows: Mutex<Vec<Weak<Registration>>>,
     /// Held for the length of a call, so nothing that reports or causes a failure may take it. It is not
     /// dropped in a forked child, where it stands for the parent's resources.
-    pub engine: ManuallyDrop<Mutex<Engine>>,
+    pub engine: ManuallyDrop<BiasedMutex<Engine>>,
 }
 
 /// What only a rank on a GPU has.
@@ -57,9 +58,9 @@ pub(crate) struct GpuSide {
 impl Core {
     /// Waits for this rank's turn to make a call.
     #[inline]
-    pub fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
+    pub fn engine(&self) -> Result<BiasedGuard<'_, Engine>> {
         self.check_process()?;
-        Ok(lock(&self.engine))
+        Ok(self.engine.lock())
     }
 
     #[inline]

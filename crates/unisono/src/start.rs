@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use unisono_gpu::driver::Gpu;
 use unisono_gpu::{Options, compiler};
+use unisono_host::BiasedMutex;
 use unisono_plan::{Hint, Policy, Rule};
 use unisono_transport::{Alarm, Join, Session, log};
 
@@ -232,7 +233,10 @@ impl<'a> Local<'a> {
             description,
             shares_plain_buffers,
             windows: Mutex::default(),
-            engine: ManuallyDrop::new(Mutex::new(Engine::new(executor, recorder))),
+            engine: ManuallyDrop::new(BiasedMutex::new(
+                Engine::new(executor, recorder),
+                device == Device::Host,
+            )),
         })
     }
 
