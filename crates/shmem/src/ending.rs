@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::{park, sleep};
 use std::time::{Duration, Instant};
 
-use unisono::shmem::raw::{self, Pe};
+use unisono::internal::Launch;
+use unisono::shmem::raw::Pe;
 use unisono::{Error, ErrorKind, Result};
 use unisono_transport::SharedMemory;
 
@@ -105,7 +106,7 @@ pub fn enter<T>(call: &'static str, body: impl FnOnce() -> Result<T>) -> T {
 fn fail(call: &str, error: Error) -> ! {
     take_charge();
     let jobs = [HOST.find(), GPU.find()].into_iter().flatten();
-    let mut number = raw::launch("").ok().map(|(_, pe, _)| pe);
+    let mut number = Launch::from_env().ok().map(|launch| launch.rank);
     for job in jobs.filter(|job| !job.pe.session().is_inherited()) {
         job.ending.follow_global_exit();
         job.pe.session().alarm().raise(Error::new(error.kind(), format!("{call}: {error}")));

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use unisono::shmem::Options;
 use unisono::shmem::raw::layout::{self, Call, Members, NODE_SLOT, WORLD_SLOT};
 use unisono::shmem::raw::{self, GpuHeap, Span, Team};
-use unisono::{Device, Result, UniqueId};
+use unisono::{Config, Device, Result, UniqueId};
 use unisono_gpu::driver::Gpu;
 
 use crate::ending::{self, enter};
@@ -98,7 +98,7 @@ entry! {
         state.starts += 1;
         let launch = match start.id.as_ref() {
             Some(id) => (UniqueId::from_bytes(id)?, start.pe as usize, start.pes as usize),
-            None if start.mpi_communicator.is_null() => raw::launch(&format!("GPU heap {}", state.starts))?,
+            None if start.mpi_communicator.is_null() => raw::launch(&format!("GPU heap {}", state.starts), &Config::new())?,
             None => mpi::launch(start.mpi_communicator)?,
         };
         let backend = start.backend.as_ref().map(|name| CStr::from_ptr(name).to_string_lossy());

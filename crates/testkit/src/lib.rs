@@ -10,11 +10,13 @@ mod libraries;
 mod pytorch;
 mod rerun;
 mod setup;
+mod system;
 mod tools;
 
 pub use double::Double;
-pub use libraries::{LIBRARIES_ARE_BUILT, c_library};
+pub use libraries::{LIBRARIES_ARE_BUILT, c_library, command};
 pub use pytorch::pytorch;
 pub use rerun::{rerun, rerun_output};
-pub use setup::repository;
+pub use setup::{repository, run};
+pub use system::{assert_in_c, debian};
 pub use tools::{Tools, real_nvrtc, tools};

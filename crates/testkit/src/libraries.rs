@@ -1,4 +1,4 @@
-//! Builds the C libraries, which Cargo does not do for a package's tests.
+//! Builds the C libraries and the command, which Cargo does not do for a package's tests.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -10,6 +10,15 @@ pub const LIBRARIES_ARE_BUILT: &str = "TESTKIT_LIBRARIES_ARE_BUILT";
 
 /// The library `libNAME.so` of the package `unisono-NAME`, in the running test's profile.
 pub fn c_library(name: &str) -> PathBuf {
+    built(name, &format!("lib{name}.so"))
+}
+
+/// The `unisono` command, in the running test's profile.
+pub fn command() -> PathBuf {
+    built("cli", "unisono")
+}
+
+fn built(name: &str, file: &str) -> PathBuf {
     let test = std::env::current_exe().expect("a test knows its executable");
     let profile = test.ancestors().nth(2).expect("a test lies in deps/");
     if std::env::var_os(LIBRARIES_ARE_BUILT).is_none() {
@@ -20,5 +29,5 @@ pub fn c_library(name: &str) -> PathBuf {
             .arg(profile.join(".."))
             .args(profile.ends_with("release").then_some("--release")));
     }
-    profile.join(format!("lib{name}.so"))
+    profile.join(file)
 }

@@ -36,8 +36,9 @@ pub fn run(command: &mut Command) -> String {
     // A test that already runs under the sanitizer must not pass it on to the tools.
     let output = command.env_remove("LD_PRELOAD").output();
     let output = output.unwrap_or_else(|cause| panic!("cannot run {command:?}: {cause}"));
-    assert!(output.status.success(), "{command:?} failed:\n{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8_lossy(&output.stdout).trim().to_owned()
+    let [printed, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{command:?} ended with {}:\n{printed}{errors}", output.status);
+    printed.trim().to_owned()
 }
 
 /// Puts `path` first in a list that the command would otherwise get or inherit.

@@ -37,6 +37,7 @@ pub use history::CallNamer;
 pub use id::UniqueId;
 pub use join::{Join, Network};
 pub use memory::{SharedMemory, check_file_size};
+pub use patience::SlowWait;
 pub use seat::Member;
 pub use session::Session;
 pub use stalls::now;

@@ -17,10 +17,14 @@ pub(crate) fn nap(ranks: usize) -> Duration {
 const WARN_AFTER: Duration = Duration::from_secs(60);
 
 /// A wait that has gone on for some time.
-pub(crate) struct SlowWait<'a> {
+pub struct SlowWait<'a> {
+    /// The rank that waits.
     pub rank: usize,
+    /// Where it waits.
     pub what: &'a dyn Display,
+    /// For how long so far.
     pub waited: Duration,
+    /// `None` is for ever.
     pub timeout: Option<Duration>,
 }
 

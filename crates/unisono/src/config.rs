@@ -56,6 +56,12 @@ impl Config {
         Self { timeout: Some(timeout), ..self }
     }
 
+    /// How long a late rank is waited for in the end. `None` is for ever.
+    pub(crate) fn deadline(&self, settings: &crate::settings::Settings) -> Option<Duration> {
+        const DEFAULT: Duration = Duration::from_secs(30 * 60);
+        Some(self.timeout.or(settings.timeout).unwrap_or(DEFAULT)).filter(|timeout| !timeout.is_zero())
+    }
+
     /// Lets `handle` abort the communicator, also while it is still waiting for ranks to join.
     pub fn abort_handle(self, handle: AbortHandle) -> Self {
         Self { abort_handle: Some(handle), ..self }

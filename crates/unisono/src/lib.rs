@@ -81,6 +81,7 @@ pub mod internal {
 
     pub use crate::communicator::{device_bytes, id, identity};
     pub use crate::device::device_name;
+    pub use crate::launcher::Launch;
     pub use crate::settings::{SETTINGS, Setting, Settings, start_log};
     pub use crate::trace::format as trace;
     pub use crate::tuning::{Identity, Placement, Tuning};

@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use unisono_gpu::driver::Gpu;
@@ -22,8 +21,6 @@ use crate::settings::Settings;
 use crate::trace::Recorder;
 use crate::tuning::{self, Identity, Placement};
 use crate::{Communicator, Config, Device, Error, ErrorKind, MAX_RANKS, Result, UniqueId, refuse};
-
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 impl Communicator {
     /// Joins the communicator `id` as one of `ranks` ranks, and waits until all have.
@@ -44,7 +41,7 @@ impl Communicator {
         start(*id, rank, ranks, device, config, Alarm::new())
     }
 
-    /// Joins the job that `unisono run`, torchrun, mpirun or srun started on this machine.
+    /// Joins the job that `unisono run`, torchrun, mpirun or srun started.
     ///
     /// A process that no launcher started gets a communicator of one rank.
     pub fn from_env(device: Device) -> Result<Self> {
@@ -53,8 +50,8 @@ impl Communicator {
 
     /// Like [`from_env`](Self::from_env), with options.
     pub fn from_env_with(device: Device, config: &Config) -> Result<Self> {
-        let Launch { id, rank, ranks } = Launch::from_env()?;
-        Self::join_with(&id, rank, ranks, device, config)
+        let launch = Launch::from_env()?;
+        Self::join_with(&launch.id(config)?, launch.rank, launch.ranks, device, config)
     }
 
     /// Makes every rank in this process, with rank `r` on `devices[r]`.
@@ -118,8 +115,7 @@ pub(crate) fn start(
         alarm.raise(error.clone());
         let _ = Session::join(Join { alarm: alarm.clone(), ..Join::new(id, rank, ranks) });
     })?;
-    let timeout = config.timeout.or(local.settings.timeout).unwrap_or(DEFAULT_TIMEOUT);
-    let timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
+    let timeout = config.deadline(&local.settings);
     let session =
         Arc::new(Session::join(Join { terms: local.terms(), timeout, alarm, ..Join::new(id, rank, ranks) })?);
     let core = local.build(&session).inspect_err(|error| session.alarm().raise(error.clone()))?;

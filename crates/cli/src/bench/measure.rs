@@ -5,7 +5,7 @@ use std::slice;
 use unisono::verify::GpuVerifier;
 use unisono::{Config, Device, raw};
 
-use super::Event;
+use super::Progress;
 use super::foreign::Foreign;
 use super::report::{Row, Timing};
 use super::subject::{Caller, Subject, Unisono};
@@ -48,14 +48,14 @@ pub fn work(rank: &mut Rank, sweep: &Sweep) -> Result<()> {
     rank.settle()?;
     let memory = Buffers { input: subject.allocate(rank, bytes)?, output: subject.allocate(rank, bytes)? };
     if rank.number == 0 {
-        rank.tell(Event::Started(subject.about()))?;
+        rank.tell(Progress::Started(subject.about()))?;
     }
     rank.settle()?;
 
     let bench = Bench { rank, sweep, subject: &*subject, verifier, memory };
-    for (number, exercise) in exercises.iter().enumerate() {
-        if let Some(row) = bench.row(exercise).context(exercise)? {
-            rank.tell(Event::Measured(number, Box::new(row)))?;
+    for exercise in &exercises {
+        if let Some(row) = bench.row(exercise).context(exercise)?.filter(|_| rank.number == 0) {
+            rank.tell(Progress::Row(Box::new(row)))?;
         }
     }
     rank.settle()?;
@@ -121,7 +121,7 @@ impl Bench<'_> {
         }
         let wrong =
             exercise.expected(rank.number).into_iter().map(|part| self.count_wrong(part, buffers.output));
-        let wrong = wrong.sum::<Result<u64>>()?;
+        let wrong = rank.meeting.total(wrong.sum::<Result<u64>>()?)?;
         let plan = self.subject.plan_of(exercise, buffers)?;
         Ok(Some(Timing::new(exercise, plan, times[BATCHES / 2] / 1e3, wrong)))
     }
@@ -170,10 +170,11 @@ impl Bench<'_> {
         // The first meeting wakes the ranks that sleep, so that all leave the second together.
         self.rank.meeting.wait()?;
         self.rank.meeting.wait()?;
-        let start = now();
+        let origin = now();
+        let start = self.rank.clock(origin);
         batch()?;
         self.rank.synchronize()?;
-        let [negated_start, end] = self.rank.meeting.greatest([-start, now()])?;
+        let [negated_start, end] = self.rank.meeting.greatest([-start, self.rank.clock(origin)])?;
         Ok((end + negated_start).max(1) as f64)
     }
 

@@ -47,15 +47,8 @@ pub struct Arguments {
     job: JobArguments,
 }
 
+/// What rank 0 has to say.
 #[derive(Serialize, Deserialize)]
-enum Event {
-    /// From rank 0: what is being measured.
-    Started(About),
-    /// From every rank: the row with this number, with the rank's own count of wrong elements.
-    Measured(usize, Box<Row>),
-}
-
-/// What a run has to say.
 pub enum Progress {
     Started(About),
     Row(Box<Row>),
@@ -72,7 +65,10 @@ pub fn main(arguments: Arguments) -> Result<()> {
             }
             report
         }
-        None => run(&arguments, table.as_mut())?,
+        None => match run(&arguments, table.as_mut())? {
+            report if report.job.reports() => report,
+            _ => return Ok(()),
+        },
     };
     match table {
         Some(table) => table.summary(&report)?,
@@ -88,9 +84,14 @@ pub fn main(arguments: Arguments) -> Result<()> {
 }
 
 fn run(arguments: &Arguments, mut table: Option<&mut Table>) -> Result<Report> {
-    let job = arguments.job.resolve()?;
+    let job = arguments.job.resolve_or_join()?;
     let sweep = arguments.sweep.resolve(&job)?;
-    let folder = arguments.plot.as_deref().and_then(Path::parent).filter(|path| *path != Path::new(""));
+    let folder = arguments
+        .plot
+        .as_deref()
+        .filter(|_| job.reports())
+        .and_then(Path::parent)
+        .filter(|path| *path != Path::new(""));
     if let Some(folder) = folder.filter(|folder| !folder.is_dir()) {
         return Err(Failure::Usage(format!("cannot write the plot: {} is no directory", folder.display())));
     }
@@ -132,19 +133,7 @@ pub fn follow(
     job: &Job,
     sweep: &Sweep,
     patience: Option<Duration>,
-    mut handle: impl FnMut(Progress) -> Result<()>,
+    handle: impl FnMut(Progress) -> Result<()>,
 ) -> Result<()> {
-    let mut pending = std::collections::HashMap::<usize, Vec<Row>>::new();
-    launch(job, &Task::Bench(sweep.clone()), patience, |event| match event {
-        Event::Started(about) => handle(Progress::Started(about)),
-        Event::Measured(number, row) => {
-            let rows = pending.entry(number).or_default();
-            rows.push(*row);
-            if rows.len() < job.ranks {
-                return Ok(());
-            }
-            let merged = pending.remove(&number).into_iter().flatten().reduce(Row::add_wrong);
-            merged.map_or(Ok(()), |row| handle(Progress::Row(Box::new(row))))
-        }
-    })
+    launch(job, &Task::Bench(sweep.clone()), patience, handle)
 }

@@ -154,13 +154,6 @@ impl Row {
         self.timings().map(|timing| timing.wrong).fold(0, u64::saturating_add)
     }
 
-    /// The same row with another rank's wrong elements counted too.
-    pub fn add_wrong(mut self, other: Self) -> Self {
-        let ours = [&mut self.out_of_place].into_iter().chain(&mut self.in_place).chain(&mut self.plans);
-        ours.zip(other.timings()).for_each(|(ours, theirs)| ours.wrong += theirs.wrong);
-        self
-    }
-
     pub fn their_timings(&self) -> impl Iterator<Item = &Timing> {
         self.against.iter().flat_map(|against| [&against.out_of_place].into_iter().chain(&against.in_place))
     }

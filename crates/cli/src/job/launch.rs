@@ -7,15 +7,17 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
-use unisono::UniqueId;
+use unisono::internal::Launch;
+use unisono::{Config, UniqueId};
 
 use super::worker::{Message, Orders};
-use super::{Job, Placement, Task};
+use super::{Job, Launched, Placement, Task};
 use crate::children::{Children, tie};
 use crate::failure::{Context, Failure, Result};
 use crate::text::Named;
@@ -29,11 +31,12 @@ pub fn launch<E: DeserializeOwned>(
     patience: Option<Duration>,
     mut handle: impl FnMut(E) -> Result<()>,
 ) -> Result<()> {
-    let shares: Vec<Range<usize>> = match job.placement {
-        Placement::Threads => std::iter::once(0..job.ranks).collect(),
-        Placement::Processes => (0..job.ranks).map(|rank| rank..rank + 1).collect(),
+    let shares: Vec<Range<usize>> = match (job.launched, job.placement) {
+        (Some(Launched { rank, .. }), _) => std::iter::once(rank..rank + 1).collect(),
+        (None, Placement::Threads) => std::iter::once(0..job.ranks).collect(),
+        (None, Placement::Processes) => (0..job.ranks).map(|rank| rank..rank + 1).collect(),
     };
-    let id = Named(UniqueId::new()?);
+    let id = Named(fresh_id(job)?);
     let (sender, lines) = mpsc::channel();
     let mut children = Children::default();
     for (child, ranks) in shares.iter().enumerate() {
@@ -69,6 +72,15 @@ pub fn launch<E: DeserializeOwned>(
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
         }
     }
+}
+
+/// One command may run several jobs, each with an id of its own.
+fn fresh_id(job: &Job) -> unisono::Result<UniqueId> {
+    static JOBS: AtomicU64 = AtomicU64::new(0);
+    if job.launched.is_none() {
+        return UniqueId::new();
+    }
+    Ok(Launch::from_env()?.id(&Config::new())?.derive(&JOBS.fetch_add(1, Ordering::Relaxed).to_le_bytes()))
 }
 
 /// The child's standard input is a socket to this process, since libraries print to standard output.

@@ -28,9 +28,18 @@ impl Meeting {
     }
 
     /// The greatest of each of the ranks' values.
-    pub fn greatest<const N: usize>(&self, mut values: [i64; N]) -> Result<[i64; N]> {
+    pub fn greatest<const N: usize>(&self, values: [i64; N]) -> Result<[i64; N]> {
+        self.reduce(values, Op::Max)
+    }
+
+    /// The sum of the ranks' counts.
+    pub fn total(&self, count: u64) -> Result<u64> {
+        Ok(self.reduce([count as i64], Op::Sum)?[0] as u64)
+    }
+
+    fn reduce<const N: usize>(&self, mut values: [i64; N], op: Op) -> Result<[i64; N]> {
         let buffer = values.as_mut_ptr().cast();
-        let call = Call::collective(Collective::AllReduce, buffer, buffer, N, DType::I64).op(Op::Max);
+        let call = Call::collective(Collective::AllReduce, buffer, buffer, N, DType::I64).op(op);
         // SAFETY: the buffer holds `N` elements, and a host call is over when it returns.
         unsafe { raw::submit(&self.0, &[call], &[]) }?;
         Ok(values)

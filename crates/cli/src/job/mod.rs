@@ -2,6 +2,7 @@
 //!
 //! The command only supervises. Its ranks run in child processes, one each or all in one, so that it can
 //! set their environment and end them whatever they are doing. Orders go down and events come back as JSON.
+//! Under a launcher, each of its processes supervises one rank, and that of rank 0 reports for all.
 
 mod launch;
 mod meeting;
@@ -12,6 +13,7 @@ use std::fmt;
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use unisono::internal::Launch;
 use unisono::{Device, MAX_RANKS};
 
 use crate::failure::{Failure, Result};
@@ -25,7 +27,7 @@ pub use worker::{Task, serve};
 #[derive(clap::Args, Clone, Debug)]
 #[command(next_help_heading = "Ranks")]
 pub struct JobArguments {
-    /// How many ranks to start [default: one for each GPU, and at least 2]
+    /// How many ranks to start [default: the launcher's, or else one for each GPU and at least 2]
     #[arg(short = 'n', long, value_parser = rank_count)]
     ranks: Option<usize>,
     /// Where the buffers are
@@ -83,6 +85,15 @@ pub struct Job {
     pub graph: bool,
     pub registered: bool,
     pub host_staging: bool,
+    /// This process's place, if a launcher started the ranks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub launched: Option<Launched>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Launched {
+    rank: usize,
+    local_rank: usize,
 }
 
 /// Reads the value of `-n`.
@@ -92,6 +103,23 @@ pub fn rank_count(text: &str) -> Result<usize, String> {
 }
 
 impl JobArguments {
+    /// Like [`resolve`](Self::resolve), but joins a launcher's job if this process is one of several in it.
+    pub fn resolve_or_join(&self) -> Result<Job> {
+        let Launch { rank, ranks, local_rank, .. } = Launch::from_env()?;
+        if ranks == 1 {
+            return self.resolve();
+        }
+        if self.ranks.is_some_and(|wanted| wanted != ranks) || self.placement == Some(Placement::Threads) {
+            let advice = "leave out -n and --placement, or start the command without a launcher";
+            return Err(Failure::Usage(format!(
+                "a launcher has started {ranks} processes as the ranks: {advice}"
+            )));
+        }
+        let job =
+            Self { ranks: Some(ranks), placement: Some(Placement::Processes), ..self.clone() }.resolve()?;
+        Ok(Job { launched: Some(Launched { rank, local_rank }), ..job })
+    }
+
     /// Looks for GPUs and decides the defaults.
     pub fn resolve(&self) -> Result<Job> {
         let visible = match self.device {
@@ -119,12 +147,19 @@ impl JobArguments {
             graph: self.graph,
             registered: self.registered,
             host_staging: self.host_staging,
+            launched: None,
         })
     }
 }
 
 impl Job {
+    /// Whether this process prints the results.
+    pub fn reports(&self) -> bool {
+        self.launched.is_none_or(|launched| launched.rank == 0)
+    }
+
     pub fn device(&self, rank: usize) -> Device {
+        let rank = self.launched.map_or(rank, |launched| launched.local_rank);
         rank.checked_rem(self.gpus).map_or(Device::Host, Device::Cuda)
     }
 }
@@ -132,9 +167,11 @@ impl Job {
 impl fmt::Display for Job {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let place = if self.gpus == 0 { "the host".to_owned() } else { counted(self.gpus as u64, "GPU") };
+        let place = if self.launched.is_some() && self.gpus > 0 { "GPUs".to_owned() } else { place };
         let placement = if self.placement == Placement::Threads { "threads" } else { "processes" };
         write!(f, "{} on {place}, as {placement}", counted(self.ranks as u64, "rank"))?;
         let notes = [
+            (self.launched.is_some(), " of a launcher"),
             (self.registered, ", registered buffers"),
             (self.graph, ", from graphs"),
             (self.host_staging, ", staged through the host"),

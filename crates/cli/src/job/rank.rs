@@ -7,7 +7,7 @@ use unisono::raw::{self, Allocation, Call, StreamHandle};
 use unisono::{Communicator, Config, Device, Graph, Stream, UniqueId, Window};
 
 use super::Job;
-use super::meeting::Meeting;
+use super::meeting::{Meeting, now};
 use super::worker::{Message, Parent};
 use crate::failure::{Context, Result};
 
@@ -35,6 +35,12 @@ impl Rank {
         let meeting = Meeting::join(&id, number, job.ranks)?;
         let (windows, communicator, allocations) = Default::default();
         Ok(Self { job, number, device, meeting, id, parent, windows, communicator, allocations, stream })
+    }
+
+    /// The time, on a clock that all ranks share. A launcher's may be on several machines, so each of them counts
+    /// from its own `origin`, a time that it takes beside a meeting.
+    pub fn clock(&self, origin: i64) -> i64 {
+        now() - if self.job.launched.is_some() { origin } else { 0 }
     }
 
     /// Sends an event to the command.

@@ -7,6 +7,7 @@ mod trial;
 
 use std::time::Instant;
 
+use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 
 use crate::failure::{Failure, Result};
@@ -41,18 +42,31 @@ pub struct Scope {
 
 #[derive(Serialize, Deserialize)]
 enum Event {
-    Started { description: String, cases: u64 },
-    Checking { stage: String },
-    Checked { cases: u64 },
+    Started {
+        description: String,
+        cases: u64,
+    },
+    Checking {
+        stage: String,
+    },
+    Checked {
+        cases: u64,
+    },
     StageOver,
     Wrong(String),
+    /// How many results were wrong, over all ranks.
+    Over {
+        failures: u64,
+    },
 }
 
 pub fn main(arguments: Arguments) -> Result<()> {
-    let job = arguments.job.resolve()?;
-    let (start, bar) = (Instant::now(), progress_bar(0));
-    let (mut stage_start, mut stage_first, mut failures) = (start, 0, 0);
-    say(format_args!("Verifying {job}"))?;
+    let job = arguments.job.resolve_or_join()?;
+    let (start, bar) = (Instant::now(), if job.reports() { progress_bar(0) } else { ProgressBar::hidden() });
+    let (mut stage_start, mut stage_first, mut shown, mut failures) = (start, 0, 0, 0);
+    if job.reports() {
+        say(format_args!("Verifying {job}"))?;
+    }
     let outcome = launch(&job, &Task::Verify(arguments.scope), None, |event| {
         match event {
             Event::Started { description, cases } => {
@@ -70,16 +84,20 @@ pub fn main(arguments: Arguments) -> Result<()> {
                 bar.suspend(|| say(line))?;
             }
             Event::Wrong(failure) => {
-                failures += 1;
-                if failures <= FAILURES_SHOWN {
+                shown += 1;
+                if shown <= FAILURES_SHOWN {
                     bar.suspend(|| say(format_args!("WRONG {failure}")))?;
                 }
             }
+            Event::Over { failures: total } => failures = total,
         }
         Ok(())
     });
     bar.finish_and_clear();
     outcome?;
+    if !job.reports() {
+        return Ok(());
+    }
     match (bar.length().unwrap_or(0), failures) {
         (0, _) => Err(Failure::Usage("no case's description holds all the words of --only".into())),
         (cases, 0) => say(format_args!("Passed: {} in {:.1?}", counted(cases, "case"), start.elapsed())),

@@ -1,5 +1,6 @@
 //! A rank's part in `verify`: runs the cases in batches, and reports those that went wrong.
 
+use std::cell::Cell;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -28,6 +29,7 @@ struct Trial<'a> {
     before: PerArena<Vec<u8>>,
     after: PerArena<Vec<u8>>,
     pauses: Rng,
+    failures: &'a Cell<u64>,
 }
 
 pub fn work(rank: &mut Rank, scope: &Scope) -> Result<()> {
@@ -47,13 +49,13 @@ pub fn work(rank: &mut Rank, scope: &Scope) -> Result<()> {
     rank.settle()?;
     let arenas = [rank.allocate(bytes)?, rank.allocate(bytes)?];
 
-    let (mut registered, mut pictures) = (false, Default::default());
+    let (mut registered, mut pictures, failures) = (false, Default::default(), Cell::new(0));
     for stage in &stages {
         if stage.manner != Manner::Unregistered && !std::mem::replace(&mut registered, true) {
             // SAFETY: the arena was allocated above with this size.
             unsafe { rank.register(arenas[1], bytes) }?;
         }
-        let mut trial = Trial::new(rank, arenas, pictures);
+        let mut trial = Trial::new(rank, arenas, pictures, &failures);
         trial.announce(Event::Checking { stage: stage.name.clone() })?;
         for batch in batches(&stage.cases, stage.manner) {
             match stage.manner {
@@ -67,7 +69,7 @@ pub fn work(rank: &mut Rank, scope: &Scope) -> Result<()> {
         pictures = (trial.before, trial.after);
     }
     if !splits.is_empty() {
-        let mut trial = Trial::new(rank, arenas, pictures);
+        let mut trial = Trial::new(rank, arenas, pictures, &failures);
         trial.announce(Event::Checking { stage: "split".into() })?;
         for split in splits {
             trial.split(&communicator, scope, *split, bytes).context("split")?;
@@ -75,7 +77,7 @@ pub fn work(rank: &mut Rank, scope: &Scope) -> Result<()> {
         }
         trial.announce(Event::StageOver)?;
     }
-    Ok(())
+    rank.tell(Event::Over { failures: rank.meeting.total(failures.get())? })
 }
 
 /// Gives a rank's colour and key.
@@ -102,6 +104,7 @@ impl<'a> Trial<'a> {
         rank: &'a Rank,
         arenas: PerArena<*mut u8>,
         pictures: (PerArena<Vec<u8>>, PerArena<Vec<u8>>),
+        failures: &'a Cell<u64>,
     ) -> Self {
         Self {
             rank,
@@ -109,11 +112,17 @@ impl<'a> Trial<'a> {
             before: pictures.0,
             after: pictures.1,
             pauses: Rng::with_seed(rank.number as u64),
+            failures,
         }
     }
 
     fn announce(&self, event: Event) -> Result<()> {
         if self.rank.number == 0 { self.rank.tell(event) } else { Ok(()) }
+    }
+
+    fn complain(&self, failure: String) -> Result<()> {
+        self.failures.set(self.failures.get() + 1);
+        self.rank.tell(Event::Wrong(failure))
     }
 
     /// Runs cases back to back. With graphs it does so twice, since a second replay can differ from a first.
@@ -160,7 +169,7 @@ impl<'a> Trial<'a> {
                 unsafe { rank.copy(picture.as_mut_ptr(), arena, used) }?;
             }
             for failure in layout.check(&self.before, &self.after) {
-                rank.tell(Event::Wrong(failure))?;
+                self.complain(failure)?;
             }
         }
         Ok(())
@@ -174,19 +183,20 @@ impl<'a> Trial<'a> {
             let groups = Layout::new(&[*case], rank.number).groups(self.arenas);
             let queue = || submit(rank, communicator, &groups[0]);
             let graph = rank.job.graph.then(|| rank.capture(queue)).transpose()?;
+            // Every rank's `before` precedes every rank's `after`, so no skew between clocks can fail a barrier.
+            let before = now();
             rank.settle()?;
+            let after = now();
             if index % rank.job.ranks == rank.number {
                 sleep(Duration::from_millis(3));
             }
-            let came = now();
+            let came = rank.clock(after);
             graph.as_ref().map_or_else(|| Ok(queue()?), |graph| rank.replay(graph))?;
             rank.synchronize()?;
-            let left = now();
+            let left = rank.clock(before);
             if left < rank.meeting.greatest([came])?[0] {
                 let number = rank.number;
-                rank.tell(Event::Wrong(format!(
-                    "{case}\n      rank {number} left before all ranks had come"
-                )))?;
+                self.complain(format!("{case}\n      rank {number} left before all ranks had come"))?;
             }
         }
         Ok(())

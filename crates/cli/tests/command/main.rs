@@ -1,6 +1,7 @@
 //! The `unisono` command on the host, as its users type it.
 
 mod bench;
+mod launchers;
 mod preload;
 mod run;
 mod tools;

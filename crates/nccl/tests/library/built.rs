@@ -6,19 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
+pub use unisono_testkit::run;
 use unisono_testkit::{Double, c_library, repository};
 
 pub fn package() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
-}
-
-/// Runs a command that must succeed, and gives what it printed.
-pub fn run(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|cause| panic!("cannot run {command:?}: {cause}"));
-    let (printed, errors) =
-        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    assert!(output.status.success(), "{command:?} ended with {}:\n{printed}{errors}", output.status);
-    printed.into_owned()
 }
 
 /// A prefix with `lib/` and `include/`, which is laid out afresh for each run of the tests.

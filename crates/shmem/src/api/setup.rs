@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use unisono::shmem::raw;
-use unisono::{Device, Result};
+use unisono::{Config, Device, Result};
 
 use super::answer;
 use crate::ending::{self, enter};
@@ -31,7 +31,9 @@ fn init() -> Result<()> {
     let mut nesting = lock(&NESTING);
     if nesting.depth == 0 {
         nesting.starts += 1;
-        let (globals, launch) = (globals::share()?, raw::launch(&format!("OpenSHMEM {}", nesting.starts))?);
+        // The launcher may start threads, and none may run while the variables move.
+        let globals = globals::share()?;
+        let launch = raw::launch(&format!("OpenSHMEM {}", nesting.starts), &Config::new())?;
         HOST.start(launch, Device::Host, &environment::options(launch.1)?, globals)?;
         if nesting.starts == 1 {
             // SAFETY: the library is never unloaded.

@@ -10,25 +10,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::OnceLock;
 
-use unisono_testkit::repository;
+use unisono_testkit::{c_library, command, repository, run};
 
 const STRICT: [&str; 4] = ["-Wall", "-Wextra", "-pedantic", "-Werror"];
 
 fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
-}
-
-/// Runs a command that must succeed, and gives what it printed.
-fn run(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|cause| panic!("cannot run {command:?}: {cause}"));
-    assert!(
-        output.status.success(),
-        "{command:?}: {}\n{}{}",
-        output.status,
-        text(&output.stdout),
-        text(&output.stderr)
-    );
-    text(&output.stdout)
 }
 
 #[track_caller]
@@ -45,23 +32,14 @@ fn sources() -> PathBuf {
 fn prefix() -> &'static Path {
     static PREFIX: OnceLock<PathBuf> = OnceLock::new();
     PREFIX.get_or_init(|| {
-        // Cargo builds no C library, and no other package's program, for a package's tests.
-        let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
-        let (target, prefix) =
-            (scratch.parent().expect("it lies in the target directory"), scratch.join("open shmem"));
-        if std::env::var_os(unisono_testkit::LIBRARIES_ARE_BUILT).is_none() {
-            run(Command::new(env!("CARGO"))
-                .args(["build", "--quiet", "--target-dir"])
-                .arg(target)
-                .current_dir(repository()));
-        }
+        let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join("open shmem");
         let _ = fs::remove_dir_all(&prefix);
         run(Command::new("cp")
             .arg("-R")
             .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("package"))
             .arg(&prefix));
-        fs::copy(target.join("debug/libshmem.so"), prefix.join("lib/libshmem.so")).unwrap();
-        fs::copy(target.join("debug/unisono"), prefix.join("bin/unisono")).unwrap();
+        fs::copy(c_library("shmem"), prefix.join("lib/libshmem.so")).unwrap();
+        fs::copy(command(), prefix.join("bin/unisono")).unwrap();
         symlink(repository().join("include"), prefix.join("include")).unwrap();
         prefix
     })

@@ -61,14 +61,14 @@ impl Heap {
         Ok(Self { world: Team(world) })
     }
 
-    /// Joins the job that `unisono run`, torchrun, mpirun or srun started on this machine.
+    /// Joins the job that `unisono run`, torchrun, mpirun or srun started.
     pub fn from_env(device: Device) -> Result<Self> {
         Self::from_env_with(device, &Options::new())
     }
 
     /// Like [`from_env`](Self::from_env), with options.
     pub fn from_env_with(device: Device, options: &Options) -> Result<Self> {
-        let (id, pe, pes) = raw::launch("heap")?;
+        let (id, pe, pes) = raw::launch("heap", &options.config)?;
         Self::join(&id, pe, pes, device, options)
     }
 

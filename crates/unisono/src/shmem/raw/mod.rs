@@ -21,13 +21,13 @@ pub use team::{Span, Team};
 pub use unisono_gpu::one_sided::layout::{self, Atomic};
 pub use unisono_gpu::one_sided::{GpuHeap, Number};
 
-use crate::Result;
 use crate::launcher::Launch;
+use crate::{Config, Result, UniqueId};
 
 /// The id, the PE's number and the PE count that the launcher gave this process.
 ///
 /// `label` keeps a heap apart from communicators, and from other heaps, that the same job starts.
-pub fn launch(label: &str) -> Result<(crate::UniqueId, usize, usize)> {
-    let Launch { id, rank, ranks } = Launch::from_env()?;
-    Ok((id.derive(label.as_bytes()), rank, ranks))
+pub fn launch(label: &str, config: &Config) -> Result<(UniqueId, usize, usize)> {
+    let launch = Launch::from_env()?;
+    Ok((launch.id(config)?.derive(label.as_bytes()), launch.rank, launch.ranks))
 }
