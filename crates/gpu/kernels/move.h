@@ -60,7 +60,7 @@ UNISONO_DEVICE void store_bytes(u64 address, Vector data, u32 bytes) {
   }
 }
 
-UNISONO_DEVICE void store_skewed(u64 address, Vector data) {
+UNISONO_DEVICE_OUTLINED void store_skewed(u64 address, Vector data) {
   if (address % 2 != 0) return store_bytes(address, data, 16);
   UNISONO_UNROLL
   for (u32 i = 0; i < 4; i++) {
@@ -87,6 +87,7 @@ UNISONO_DEVICE u64 load_element(u64 address, u32 bytes) {
 // read.
 template <bool kStreams>
 struct AlignedWalk {
+  static constexpr bool kIsRare = false;
   u64 start;
   u32 positions;
 
@@ -116,6 +117,7 @@ struct AlignedWalk {
 
 // Vectors that are aligned in the first destination. A skewed source is put together from two vectors.
 struct SkewedWalk {
+  static constexpr bool kIsRare = true;
   u64 start;
   u32 positions;
 
@@ -149,6 +151,7 @@ struct SkewedWalk {
 
 // LL128: a position is a lane's share of a line, and the last share of each line is the flag.
 struct LineWalk {
+  static constexpr bool kIsRare = true;
   const Context& context;
   u64 round;
   u32 positions;
@@ -194,26 +197,16 @@ struct LineWalk {
   }
 };
 
+template <u32 kWidth>
 struct Rows {
-  u32 row[kRows][4];
+  u32 row[kWidth][4];
 };
 
-// One copy serves every walk, and both halves of its rows, since compiling takes as long as the code is.
+// One copy serves every walk, since compiling takes as long as the code is.
 template <u32 kWidth>
-UNISONO_DEVICE_OUTLINED Rows sum_outlined(Rows rows, u32 dtype, float scale, u32 rows_in_use) {
-  UNISONO_NO_UNROLL
-  for (u32 turn = 0; turn < 2; turn++) {
-    u32 halves[kRows][2];
-    UNISONO_UNROLL
-    for (u32 i = 0; i < 2 * kRows; i++) {
-      halves[i / 2][i % 2] = rows.row[i / 2][i % 2];
-      rows.row[i / 2][i % 2] = rows.row[i / 2][2 + i % 2];
-    }
-    sum_rows<kWidth>(halves, dtype, scale, rows_in_use);
-    UNISONO_UNROLL
-    for (u32 i = 0; i < 2 * kRows; i++) rows.row[i / 2][2 + i % 2] = halves[i / 2][i % 2];
-  }
-  return rows;
+UNISONO_DEVICE_OUTLINED Vector sum_outlined(Rows<kWidth> rows, u32 dtype, float scale) {
+  sum_rows<kWidth>(rows.row, dtype, scale);
+  return {{rows.row[0][0], rows.row[0][1], rows.row[0][2], rows.row[0][3]}};
 }
 
 template <u32 kWidth, bool kMarked, class Walk>
@@ -246,15 +239,14 @@ UNISONO_DEVICE bool walk_move(const Walk& walk, const Move& move, const Summatio
     for (u32 row = 0; row < kRows; row++) rows[row] = repeat(sum.identity);
     if (!walk.load(move, sources, position, stride, rows)) return false;
     if constexpr (kWidth > 1) {
-      Rows& words = reinterpret_cast<Rows&>(rows);
-      if (sum.dtype == kF32) {
-        sum_as<Float32, kWidth>(words.row, sum.scale, kRows);
-      } else {
-        u32 rows_in_use = kWidth;
-        UNISONO_UNROLL
-        for (u32 depth = 1; depth < kDepth; depth++)
-          rows_in_use += wave_at + depth * stride < end ? kWidth : 0;
-        words = sum_outlined<kWidth>(words, sum.dtype, sum.scale, rows_in_use);
+      UNISONO_UNROLL
+      for (u32 depth = 0; depth < kDepth; depth++) {
+        auto& terms = reinterpret_cast<Rows<kWidth>&>(rows[depth * kWidth]);
+        if (sum.dtype == kF32) {
+          sum_as<Float32, kWidth>(terms.row, sum.scale);
+        } else if (wave_at + depth * stride < end) {
+          rows[depth * kWidth] = sum_outlined(terms, sum.dtype, sum.scale);
+        }
       }
     }
     UNISONO_NO_UNROLL
@@ -274,11 +266,14 @@ UNISONO_DEVICE bool walk_move(const Walk& walk, const Move& move, const Summatio
   return true;
 }
 
+// Rare walks leave out a width, which lets the kernel compile sooner.
 template <class Walk>
 UNISONO_DEVICE bool walk_any_width(const Walk& walk, const Move& move, const Summation& sum, Course course) {
   if (move.sources == 1) return walk_move<1>(walk, move, sum, course);
   if (move.sources == 2) return walk_move<2>(walk, move, sum, course);
-  if (move.sources <= 4) return walk_move<4>(walk, move, sum, course);
+  if constexpr (!Walk::kIsRare) {
+    if (move.sources <= 4) return walk_move<4>(walk, move, sum, course);
+  }
   return walk_move<8>(walk, move, sum, course);
 }
 
@@ -289,18 +284,19 @@ UNISONO_DEVICE_OUTLINED void move_edges(Move move, Summation sum, Team team, u64
   for (u64 edge = (team.lanes - 1 - team.lane) * size; edge < head + move.bytes - tail;
        edge += team.lanes * size) {
     const u64 at = edge < head ? edge : edge - head + tail;
-    Rows rows{};
+    Rows<kRows> rows{};
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) {
       u64 element = row < move.sources ? load_element(move.addresses[row] + at, size) : sum.identity;
       rows.row[row][0] = u32(element);
       rows.row[row][1] = u32(element >> 32);
     }
-    if (move.sources > 1) rows = sum_outlined<kRows>(rows, sum.dtype, sum.scale, kRows);
+    const Vector result =
+        move.sources > 1 ? sum_outlined(rows, sum.dtype, sum.scale) : Vector{{rows.row[0][0]}};
     UNISONO_NO_UNROLL
     for (u32 operand = move.sources; operand < move.sources + move.destinations; operand++) {
       if (move.sources == 1 && move.addresses[operand] == move.addresses[0]) continue;
-      store_bytes(move.addresses[operand] + at, {{rows.row[0][0], rows.row[0][1], 0, 0}}, size);
+      store_bytes(move.addresses[operand] + at, result, size);
     }
   }
 }

@@ -52,16 +52,11 @@ UNISONO_DEVICE void sum_unit(u32 (*rows)[kWords], u32 at, float scale) {
   if constexpr (sizeof(Unit) == 8) rows[0][at + 1] = u32(unit >> 32);
 }
 
-template <class Codec, u32 kWidth, u32 kRows, u32 kWords>
-UNISONO_DEVICE void sum_as(u32 (&rows)[kRows][kWords], float scale, u32 rows_in_use) {
+template <class Codec, u32 kWidth, u32 kWords>
+UNISONO_DEVICE void sum_as(u32 (&rows)[kWidth][kWords], float scale) {
   UNISONO_UNROLL
-  for (u32 first = 0; first < kRows; first += kWidth) {
-    if (first > 0 && first >= rows_in_use) break;
-    UNISONO_UNROLL
-    for (u32 at = 0; at < kWords; at += sizeof(typename Codec::Unit) / 4) {
-      sum_unit<Codec, kWidth>(rows + first, at, scale);
-    }
-  }
+  for (u32 at = 0; at < kWords; at += sizeof(typename Codec::Unit) / 4)
+    sum_unit<Codec, kWidth>(rows, at, scale);
 }
 
 template <u32 kTopBits>
@@ -70,33 +65,33 @@ struct Packed : Codec<u32, PackedIntegers<kTopBits>, 1, false> {
   static UNISONO_DEVICE u32 pack(const PackedIntegers<kTopBits>* values) { return values[0].bits; }
 };
 
-// Sums each run of `kWidth` rows into the run's first row. Floats are then scaled, which is an exact
+// Sums the rows into the first. Floats are then scaled, which is an exact
 // division where the scale is a power of two.
-template <u32 kWidth, u32 kRows, u32 kWords>
-UNISONO_DEVICE void sum_rows(u32 (&rows)[kRows][kWords], u32 dtype, float scale, u32 rows_in_use = kRows) {
-  if (dtype == kF32) return sum_as<Float32, kWidth>(rows, scale, rows_in_use);
+template <u32 kWidth, u32 kWords>
+UNISONO_DEVICE void sum_rows(u32 (&rows)[kWidth][kWords], u32 dtype, float scale) {
+  if (dtype == kF32) return sum_as<Float32, kWidth>(rows, scale);
   switch (dtype) {
     case kBF16:
-      return sum_as<BFloat16, kWidth>(rows, scale, rows_in_use);
+      return sum_as<BFloat16, kWidth>(rows, scale);
     case kF16:
-      return sum_as<Float16, kWidth>(rows, scale, rows_in_use);
+      return sum_as<Float16, kWidth>(rows, scale);
     case kF64:
-      return sum_as<Float64, kWidth>(rows, scale, rows_in_use);
+      return sum_as<Float64, kWidth>(rows, scale);
     case kF8E4M3:
-      return sum_as<Float8E4M3, kWidth>(rows, scale, rows_in_use);
+      return sum_as<Float8E4M3, kWidth>(rows, scale);
     case kF8E5M2:
-      return sum_as<Float8E5M2, kWidth>(rows, scale, rows_in_use);
+      return sum_as<Float8E5M2, kWidth>(rows, scale);
     case kI8:
     case kU8:
-      return sum_as<Packed<0x80808080u>, kWidth>(rows, scale, rows_in_use);
+      return sum_as<Packed<0x80808080u>, kWidth>(rows, scale);
     case kI16:
     case kU16:
-      return sum_as<Packed<0x80008000u>, kWidth>(rows, scale, rows_in_use);
+      return sum_as<Packed<0x80008000u>, kWidth>(rows, scale);
     case kI32:
     case kU32:
-      return sum_as<Integer32, kWidth>(rows, scale, rows_in_use);
+      return sum_as<Integer32, kWidth>(rows, scale);
     default:
-      return sum_as<Integer64, kWidth>(rows, scale, rows_in_use);
+      return sum_as<Integer64, kWidth>(rows, scale);
   }
 }
 
