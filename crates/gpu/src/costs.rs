@@ -25,7 +25,7 @@ pub fn machine(placement: &Placement, arena: &Arena, links: &Links) -> Machine {
         // Time-sliced ranks have no short cut.
         short_hop: if placement.sliced { wait(5.6, 0.6) } else { 0.2 },
         read_hop: wait(0.5, 0.1),
-        write_hop: wait(0.7, 0.27),
+        write_hop: wait(0.4, 0.45),
         operand: 0.0,
         push_start: 0.0,
         slot_load: [2.0, 2.0, 0.7].map(|weight| weight * slot_distance),
