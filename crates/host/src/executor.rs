@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use unisono_numeric::{Op, Reduction};
+use unisono_numeric::{Op, Reduction, streams_poorly};
 use unisono_plan::{Call, Policy, Selector, Signature, Transfer};
 use unisono_transport::{Error, ErrorKind, Result, Session};
 
@@ -156,7 +156,7 @@ impl Executor {
                 ranks: segment.ranks as u32,
             }),
             streams: call.output_bytes >= *streaming_bytes,
-            is_long: call.input_bytes.max(call.output_bytes) >= *streaming_bytes,
+            claims: call.input_bytes.max(call.output_bytes) >= *streaming_bytes && streams_poorly(),
             fetcher: fetcher.as_ref().filter(|_| choice.fetches),
         };
         let (buffers, protocol) = ([call.input, call.output], choice.staged.plan.variant.protocol);

@@ -14,7 +14,7 @@ pub use dtype::DType;
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use loops::{
-    MAX_SOURCES, Reduction, Sink, Source, copy, copy_from_peer, copy_long, reduce, streams_well,
+    MAX_SOURCES, Reduction, Sink, Source, copy, copy_from_peer, copy_long, reduce, streams_poorly,
 };
 pub use names::UnknownName;
 pub use op::Op;

@@ -3,7 +3,7 @@
 mod framed;
 
 use unisono_numeric::{
-    MAX_SOURCES, Op, Reduction, Sink, Source, copy, copy_from_peer, copy_long, prefetch, reduce, streams_well,
+    MAX_SOURCES, Op, Reduction, Sink, Source, copy, copy_from_peer, copy_long, prefetch, reduce,
 };
 use unisono_plan::{Chosen, Operand, Phase, Place, Protocol, Route, Step};
 use unisono_transport::{Error, Result};
@@ -52,8 +52,8 @@ pub(crate) struct Job<'a> {
     pub reduction: Option<Reduction>,
     /// Whether stores to outputs bypass the cache.
     pub streams: bool,
-    /// Whether the input or the output outgrows the cache.
-    pub is_long: bool,
+    /// Whether copies ask ahead for the lines that they store to, and so bypass no cache.
+    pub claims: bool,
     /// How to read peers' buffers, if they are not mapped.
     pub fetcher: Option<&'a Fetcher>,
 }
@@ -160,8 +160,8 @@ impl<'a> Round<'a> {
     unsafe fn plain_piece(&mut self, step: &Step, start: usize, bytes: usize) {
         let Some(reduction) = self.job.reduction.filter(|_| step.reduces) else {
             let source = self.address(&step.sources[0]).wrapping_add(start);
-            if self.job.is_long {
-                self.list_sinks(step, start, streams_well());
+            if self.job.claims {
+                self.list_sinks(step, start, false);
                 // SAFETY: a checked plan's operands are in bounds, ready, and the same memory or apart.
                 return unsafe { copy_long(source, &self.workspace.sinks, bytes) };
             }

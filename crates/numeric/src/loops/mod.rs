@@ -110,11 +110,11 @@ pub unsafe fn copy_long(source: *const u8, sinks: &[Sink], bytes: usize) {
     unsafe { InstructionSet::best().copy(source, sinks, true, bytes) }
 }
 
-/// Whether a core copies faster with stores that bypass the cache than by asking ahead for their lines. Those of
-/// Xeons before Ice Lake, which alone have AVX-512 without VBMI, keep too few such stores in flight.
-pub fn streams_well() -> bool {
+/// Whether [`copy_long`] beats stores that bypass the cache. It does on Xeons before Ice Lake, which alone have
+/// AVX-512 without VBMI, and which keep few such stores in flight.
+pub fn streams_poorly() -> bool {
     #[cfg(target_arch = "x86_64")]
-    return InstructionSet::best() != InstructionSet::Avx512 || is_x86_feature_detected!("avx512vbmi");
+    return InstructionSet::best() == InstructionSet::Avx512 && !is_x86_feature_detected!("avx512vbmi");
     #[cfg(not(target_arch = "x86_64"))]
     false
 }
