@@ -45,7 +45,11 @@ impl Arena {
 
         let share = |all: u32, most: u32| ((all / 2 / channels).min(most) / (4 * KIB) * 4 * KIB).max(least);
         // Spinning ranks want their staging to stay in the L2 cache, and sliced ones want few rounds.
-        let simple = if placement.sliced { 512 * KIB } else { 256 * KIB };
+        let simple = match (placement.sliced, placement.crowd) {
+            (true, _) => 512 * KIB,
+            (false, ..=4) => 256 * KIB,
+            (false, _) => 128 * KIB,
+        };
         let area_bytes = [share(8 * MIB, 128 * KIB), share(2 * MIB, 64 * KIB), share(32 * MIB, simple)];
         let area_start = area_bytes.map(|bytes| take(2 * channels * bytes));
         let pipe_slot_bytes = (8 * MIB / 2 / ranks / pipes).min(128 * KIB) / KIB * KIB;
