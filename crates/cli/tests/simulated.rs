@@ -69,7 +69,7 @@ fn a_planted_missing_release_is_a_race() {
 
 #[test]
 fn a_planted_dropped_tail_is_wrong_data() {
-    let double = Double::new().plant_in("move.h", "if (has_edges &&", "if (positions == 0 &&");
+    let double = Double::new().plant_in("move.h", "if (body.has_edges &&", "if (body.positions == 0 &&");
     let output = verify(&double, "0", "-n 2 --placement threads");
     assert!(output.status.code() == Some(1) && text(&output).contains("wrong"), "{}", text(&output));
 }

@@ -27,6 +27,7 @@ UNISONO_DEVICE bool run_direct(const Context& context, const Direct& call) {
                                                                                          << call.team_shift};
   const u64 tickets = UNISONO_FIELD(context.state, State, tickets) + step * (8 * kRoundSpacing);
   const Move move{addresses + step * operands, nullptr, call.sources, call.destinations, call.bytes};
+  Body body{0, u32(call.bytes / 16), {team}, false};
   const Summation sum{call.identity, call.dtype, call.element_bytes, call.scale};
 
   const bool finds = thread < call.steps * operands;
@@ -52,7 +53,7 @@ UNISONO_DEVICE bool run_direct(const Context& context, const Direct& call) {
       address += is_source ? heard[2] : heard[3];
     }
     if (finds) addresses[thread] = address;
-    const bool ragged = arch::wave_any(finds && address % 16 != 0);
+    const bool ragged = arch::wave_any(finds && (address % kCacheLine | call.bytes % 16) != 0);
     if (thread == 0) {
       is_ragged = ragged;
       shared_round = round;
@@ -66,9 +67,11 @@ UNISONO_DEVICE bool run_direct(const Context& context, const Direct& call) {
     if (is_ragged && is_skewed(move, move.addresses[0], team)) {
       move_plain(move, sum, team);
     } else {
-      move_in_pieces(move, sum, team, 0, true, [&](u64 start, u32 positions, Course course) {
-        walk_any_width(AlignedWalk<false>{start, positions}, move, sum, {course.team, course.lead, tickets});
-      });
+      if (is_ragged) body = find_body(move, team, 0, true);
+      body.course.tickets = tickets;
+      if (body.is_own())
+        walk_any_width(AlignedWalk<false>{body.start, body.positions}, move, sum, body.course);
+      finish_move(move, sum, team, body);
     }
   }
   arch::sync_block();

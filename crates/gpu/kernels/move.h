@@ -12,6 +12,7 @@ constexpr u32 kRows = 8;
 constexpr u32 kCacheLine = 128;
 constexpr u32 kShortMoveBytes = 16 << 10;
 constexpr u32 kMostEdgeBytes = 64;  // Two margins and two partial vectors.
+constexpr u32 kSweepsWorthDrawing = 4;
 constexpr u32 kLineLanes = 8;
 constexpr u32 kLineData = 16 * (kLineLanes - 1);
 
@@ -227,7 +228,7 @@ UNISONO_DEVICE bool walk_move(const Walk& walk, const Move& move, const Summatio
   for (u32 i = 0; i < kWidth; i++) sources[i] = move.addresses[i < move.sources ? i : 0];
   const u32 lane = course.team.lane % arch::kWave, sweep = kDepth * course.team.lanes;
   const u32 end = walk.positions + course.lead;
-  const bool draws = course.tickets != 0 && end > 2 * sweep;
+  const bool draws = course.tickets != 0 && end > kSweepsWorthDrawing * sweep;
   const u32 stride = draws ? arch::kWave : course.team.lanes;
   UNISONO_NO_UNROLL
   for (u32 wave_at = (course.team.lane - lane) * (draws ? kDepth : 1); wave_at < end;) {
@@ -310,35 +311,47 @@ UNISONO_DEVICE bool is_skewed(const Move& move, u64 address, Team team) {
   return arch::wave_any(skewed);
 }
 
-// Moves the edges, and has `walk_body(start, positions, course)` move the vectors between them. Those are
-// aligned in the first destination, and keep `margin` bytes from either end.
-template <class WalkBody>
-UNISONO_DEVICE void move_in_pieces(const Move& move, const Summation& sum, Team team, u64 margin,
-                                   bool may_spare_wave, WalkBody walk_body) {
+// The vectors between a move's edges, and who walks them.
+struct Body {
+  u64 start;
+  u32 positions;
+  Course course;
+  bool has_edges;
+
+  UNISONO_DEVICE bool is_own() const { return course.team.lane < course.team.lanes; }
+};
+
+// The vectors are aligned in the first destination, and keep `margin` bytes from either end.
+UNISONO_DEVICE Body find_body(const Move& move, Team team, u64 margin, bool may_spare_wave) {
   const u64 destination = move.addresses[move.sources];
-  if (move.sources == 1 && move.destinations == 1 && destination == move.addresses[0]) return;
-  u64 head = (0 - destination) % 16 + margin;
-  const u64 positions = move.bytes > head + margin ? (move.bytes - head - margin) / 16 : 0;
-  if (positions == 0) head = 0;
+  u64 start = (0 - destination) % 16 + margin;
+  const u64 positions = move.bytes > start + margin ? (move.bytes - start - margin) / 16 : 0;
+  if (positions == 0) start = 0;
   // The edges would take as long again as the rest of a short move, so a large team spares them a wave.
   const bool has_edges = 16 * positions != move.bytes;
   const bool divides = has_edges && may_spare_wave && team.lanes >= 4 * arch::kWave;
   const Team walkers{team.lane, divides ? team.lanes - arch::kWave : team.lanes};
-  const u32 lead = u32(destination + head) % kCacheLine / 16;
-  if (walkers.lane < walkers.lanes) walk_body(head, u32(positions), Course{walkers, lead});
-  if (has_edges && team.lane + kMostEdgeBytes >= team.lanes)
-    move_edges(move, sum, team, head, head + 16 * positions);
+  return {start, u32(positions), {walkers, u32(destination + start) % kCacheLine / 16}, has_edges};
+}
+
+UNISONO_DEVICE void finish_move(const Move& move, const Summation& sum, Team team, const Body& body) {
+  if (body.has_edges && team.lane + kMostEdgeBytes >= team.lanes)
+    move_edges(move, sum, team, body.start, body.start + 16ull * body.positions);
 }
 
 // A move with no flags in it, at any alignment.
 UNISONO_DEVICE_OUTLINED void move_plain(Move move, Summation sum, Team team) {
-  const bool skewed = is_skewed(move, move.addresses[move.sources], team);
+  const u64 destination = move.addresses[move.sources];
+  if (move.sources == 1 && move.destinations == 1 && destination == move.addresses[0]) return;
+  const bool skewed = is_skewed(move, destination, team);
   // Skewed loads reach into the vectors on either side, which must still be part of the move.
-  move_in_pieces(move, sum, team, skewed ? 16 : 0, move.bytes < kShortMoveBytes,
-                 [&](u64 start, u32 positions, Course course) {
-                   skewed ? walk_any_width(SkewedWalk{start, positions}, move, sum, course)
-                          : walk_any_width(AlignedWalk<true>{start, positions}, move, sum, course);
-                 });
+  const Body body = find_body(move, team, skewed ? 16 : 0, move.bytes < kShortMoveBytes);
+  if (body.is_own() && skewed) {
+    walk_any_width(SkewedWalk{body.start, body.positions}, move, sum, body.course);
+  } else if (body.is_own()) {
+    walk_any_width(AlignedWalk<true>{body.start, body.positions}, move, sum, body.course);
+  }
+  finish_move(move, sum, team, body);
 }
 
 }  // namespace unisono
