@@ -74,7 +74,7 @@ mod tests {
 
     #[test]
     fn unknown_names_leave_the_choice_free() {
-        let hints = parse("ring,nvls;allreduce:collnetdirect", "");
+        let hints = parse("ring,pat;allreduce:nvlstree", "");
         assert!(hints.iter().all(|hint| hint.collective != Collective::AllReduce));
         let gather = hints.iter().find(|hint| hint.collective == Collective::AllGather).unwrap();
         assert_eq!((gather.algorithms[0].name, gather.protocols.len()), ("ring", 3));

@@ -9,11 +9,20 @@ pub(crate) struct Slot {
     pub at_receiver: usize,
 }
 
+impl Slot {
+    /// One that has the same index on both sides.
+    pub fn at(index: usize) -> Self {
+        Self { at_sender: index, at_receiver: index }
+    }
+}
+
 pub(crate) struct Builder {
     pub shape: Shape,
     pub topology: Topology,
     pub rank: usize,
     pub plan: Plan,
+    /// The phase that is being written.
+    cursor: usize,
 }
 
 impl Builder {
@@ -26,7 +35,7 @@ impl Builder {
             carries_partials: false,
             allows_in_place: true,
         };
-        Self { shape, topology, rank, plan }
+        Self { shape, topology, rank, plan, cursor: 0 }
     }
 
     pub fn route(&self) -> Route {
@@ -44,13 +53,16 @@ impl Builder {
 
     /// The destinations through which `receivers` get data in their next phase.
     pub fn outbox(&mut self, receivers: impl IntoIterator<Item = usize>, slot: Slot) -> Vec<Operand> {
-        let mut destinations = Vec::new();
-        for receiver in receivers {
-            self.signal(receiver);
-            destinations.push(self.slot(self.rank, receiver, slot));
-        }
+        let mut destinations: Vec<_> =
+            receivers.into_iter().map(|receiver| self.outlet(receiver, slot)).collect();
         destinations.dedup();
         destinations
+    }
+
+    /// The outbox for one receiver.
+    pub fn outlet(&mut self, receiver: usize, slot: Slot) -> Operand {
+        self.signal(receiver);
+        self.slot(self.rank, receiver, slot)
     }
 
     /// The source that holds what `sender` put in its outbox in the previous phase.
@@ -88,7 +100,24 @@ impl Builder {
     }
 
     pub fn next_phase(&mut self) {
-        self.plan.phases.push(Phase::default());
+        self.go_to(self.cursor + 1);
+    }
+
+    pub fn go_to(&mut self, phase: usize) {
+        self.cursor = phase;
+        if phase >= self.plan.phases.len() {
+            self.plan.phases.resize_with(phase + 1, Phase::default);
+        }
+    }
+
+    /// Ends a plan that may have named a peer several times in a phase, or this rank as its own peer.
+    pub fn tidied(mut self) -> Plan {
+        for peers in self.plan.phases.iter_mut().flat_map(|phase| [&mut phase.waits, &mut phase.signals]) {
+            peers.retain(|&peer| peer != self.rank);
+            peers.sort_unstable();
+            peers.dedup();
+        }
+        self.plan
     }
 
     /// Ends a plan in which `visits(a, b)` says that rank `a` has used the buffers of rank `b`.
@@ -101,6 +130,6 @@ impl Builder {
     }
 
     fn phase(&mut self) -> &mut Phase {
-        self.plan.phases.last_mut().expect("a plan starts with one phase")
+        &mut self.plan.phases[self.cursor]
     }
 }

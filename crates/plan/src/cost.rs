@@ -2,14 +2,17 @@
 
 use std::ops::Range;
 
-use crate::{Area, Geometry, Place, Plan, Route, Shape, Topology, Variant};
+use crate::{
+    Area, Geometry, Phase, Place, Plan, Protocol, Route, Shape, Topology, Variant,
+    crossing::{self, Crossing},
+};
 
 /// What selection knows of the executor and the links. It must be the same on every rank.
 #[derive(Clone, Debug)]
 pub struct Machine {
     /// The ranks of the communicator, and their machines.
     pub topology: Topology,
-    /// The most slots that the executor can tell apart.
+    /// The most slots that the executor can tell apart, and the most operands that it holds for one phase.
     pub most_slots: usize,
     /// What switches do for the ranks.
     pub switches: Switches,
@@ -30,12 +33,33 @@ pub struct Machine {
     pub costs: Costs,
 }
 
+impl Machine {
+    /// Whether the links offer the variant's protocol and route.
+    pub(crate) fn carries(&self, Variant { protocol, route, .. }: Variant) -> bool {
+        self.routes.contains(&route)
+            && self.areas[protocol as usize].is_some()
+            && (self.polls_peers || route != Route::Pull || protocol == Protocol::Simple)
+    }
+
+    /// Whether the executor has the room and the switches for the plan.
+    fn can_run(&self, plan: &Plan) -> bool {
+        let operands =
+            |phase: &Phase| phase.steps.iter().map(|step| step.sources.len() + step.destinations.len()).sum();
+        plan.phases.iter().map(operands).fold(plan.slots, usize::max) <= self.most_slots
+            && self.areas[plan.variant.protocol as usize].is_some_and(|area| area.holds(plan))
+            && (self.switches.multicast || !plan.multicasts())
+            && (self.switches.reducer.is_some()
+                || plan.phases.iter().all(|phase| phase.network_reductions.is_empty()))
+    }
+}
+
 /// The work that switches can take over. By default, none.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Switches {
-    /// Whether the executor serves [`Phase::network_reductions`](crate::Phase::network_reductions).
-    pub network_reduces: bool,
-    /// Whether it serves [`Place::Multicast`].
+    /// If the executor serves [network reductions](crate::NetworkReduction): the latency to the reducer, its time for
+    /// each machine's message, and the rate at which it takes in all machines' bytes.
+    pub reducer: Option<Network>,
+    /// Whether the executor serves [`Place::Multicast`].
     pub multicast: bool,
 }
 
@@ -108,41 +132,64 @@ pub struct Costs {
 #[derive(Clone, Debug)]
 pub(crate) struct Load {
     /// The root's plan, which stands for all in the fields that ranks share.
-    plan: Plan,
+    pub plan: Plan,
     /// Traffic in elements and in partial results.
     traffic: [f64; 2],
     operands: usize,
+    pub crossing: Crossing,
 }
 
 impl Load {
+    /// `None` if the variant does not serve the shape, or the machine cannot run it.
     pub fn new(variant: Variant, shape: Shape, machine: &Machine) -> Option<Self> {
-        let (costs, topology, protocol) = (&machine.costs, &machine.topology, variant.protocol as usize);
-        let plan = variant.plan(shape, topology, shape.root)?;
-        if plan.slots > machine.most_slots || !machine.areas[protocol]?.holds(&plan) {
-            return None;
-        }
-        let mut load = Self { plan, traffic: [0.0; 2], operands: 0 };
-        // The root and its two neighbours play every role that there is.
-        for rank in [0, 1, shape.ranks - 1].map(|distance| (shape.root + distance) % shape.ranks) {
-            let plan = variant.plan(shape, topology, rank)?;
-            let (mut traffic, mut operands) = ([0.0; 2], 0);
-            for step in plan.phases.iter().flat_map(|phase| &phase.steps) {
-                let loads = step.sources.iter().map(|at| (at, costs.slot_load[protocol], costs.peer_load));
-                let stores =
-                    step.destinations.iter().map(|at| (at, costs.slot_store[protocol], costs.peer_store));
-                for (operand, in_slot, at_peer) in loads.chain(stores) {
-                    operands += 1;
-                    traffic[usize::from(operand.partial)] += match operand.place {
-                        Place::Slot => in_slot,
-                        _ if operand.rank != rank => at_peer,
-                        _ => 1.0,
-                    };
-                }
+        let (topology, plan_of) = (&machine.topology, |rank| variant.plan(shape, &machine.topology, rank));
+        let plan = plan_of(shape.root).filter(|plan| machine.can_run(plan))?;
+        let mut load = Self { plan, traffic: [0.0; 2], operands: 0, crossing: Crossing::default() };
+        if topology.machines() == 1 {
+            // The root and its two neighbours play every role that there is.
+            for rank in [0, 1, shape.ranks - 1].map(|distance| (shape.root + distance) % shape.ranks) {
+                load.include(rank, &plan_of(rank)?, &machine.costs);
             }
-            load.traffic = [0, 1].map(|kind| load.traffic[kind].max(traffic[kind]));
-            load.operands = load.operands.max(operands);
+        } else {
+            let planned = |ranks: Vec<_>| {
+                ranks
+                    .into_iter()
+                    .map(|(rank, weight)| {
+                        Some((rank, weight, plan_of(rank).filter(|plan| machine.can_run(plan))?))
+                    })
+                    .collect()
+            };
+            let plans: Vec<Vec<_>> =
+                crossing::sample(topology, &load.plan).into_iter().map(planned).collect::<Option<_>>()?;
+            plans.iter().flatten().for_each(|(rank, _, plan)| load.include(*rank, plan, &machine.costs));
+            load.crossing = Crossing::new(topology, &plans);
         }
         Some(load)
+    }
+
+    fn include(&mut self, rank: usize, plan: &Plan, costs: &Costs) {
+        let (protocol, mut traffic, mut operands) = (plan.variant.protocol as usize, [0.0; 2], 0);
+        for step in plan.phases.iter().flat_map(|phase| &phase.steps) {
+            let loads = step.sources.iter().map(|at| (at, costs.slot_load[protocol], costs.peer_load));
+            let stores =
+                step.destinations.iter().map(|at| (at, costs.slot_store[protocol], costs.peer_store));
+            for (operand, in_slot, at_peer) in loads.chain(stores) {
+                operands += 1;
+                traffic[usize::from(operand.partial)] += match operand.place {
+                    Place::Slot => in_slot,
+                    Place::Multicast => at_peer / step.sources.len() as f64,
+                    _ if operand.rank != rank => at_peer,
+                    _ => 1.0,
+                };
+            }
+        }
+        self.traffic = [0, 1].map(|kind| self.traffic[kind].max(traffic[kind]));
+        self.operands = self.operands.max(operands);
+    }
+
+    /// The bytes that the busiest machine sends or receives in a call.
+    pub fn network_traffic(&self, bytes: u64, widening: u64) -> f64 {
+        self.crossing.traffic(bytes as f64 / self.plan.shares as f64, widening as f64)
     }
 
     pub fn variant(&self) -> Variant {
@@ -182,6 +229,8 @@ impl Load {
         let greeting = if variant.route == Route::Push { costs.push_start } else { 0.0 };
         let round = greeting + hops as f64 * hop + self.operands as f64 * costs.operand;
         let rate = costs.rank_rate.min(costs.channel_rate * f64::from(geometry.channels));
-        (geometry, costs.start[protocol] + start + rounds as f64 * round + traffic / rate)
+        let network =
+            self.crossing.time(machine, stride, widening as f64, rounds, shape.collective.has_root());
+        (geometry, costs.start[protocol] + start + rounds as f64 * round + traffic / rate + network)
     }
 }

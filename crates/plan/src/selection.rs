@@ -1,15 +1,18 @@
 //! Picks a call's plan, with the same answer on every rank, and remembers it.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{cell::OnceCell, collections::HashMap, sync::Arc};
 
 use unisono_numeric::Op;
 
 use crate::{
-    Algorithm, Collective, Geometry, Machine, Plan, Protocol, Route, Shape, Signature, Variant, cost::Load,
+    Algorithm, Collective, Geometry, Machine, Plan, Protocol, Route, Scope, Shape, Signature, Variant,
+    cost::Load,
 };
 
 /// How much slower than the best a hinted algorithm may be, and still be chosen.
 const HINT_TOLERANCE: f64 = 1.25;
+/// How much more network traffic the canonical order may cost before the log says so.
+const ORDER_TOLERANCE: f64 = 1.25;
 const CACHE_ENTRIES: usize = 256;
 
 /// What the user has said about selection. It must be the same on every rank.
@@ -25,6 +28,13 @@ pub struct Policy {
     pub hints: Vec<Hint>,
     /// Measured winners. The first that fits a call decides.
     pub rules: Vec<Rule>,
+}
+
+impl Policy {
+    /// Whether the executor should set up multicast.
+    pub fn wants_multicast(&self) -> bool {
+        self.algorithm.is_some_and(|algorithm| algorithm.scope == Scope::Multicast)
+    }
 }
 
 /// The algorithms and protocols that the user would like for one collective.
@@ -83,13 +93,49 @@ impl Choice {
     }
 }
 
+/// A variant that can run a call, as selection sees it.
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    /// Its name.
+    pub variant: Variant,
+    /// The time that the cost model expects.
+    pub microseconds: f64,
+    /// The rounds of the busiest channel.
+    pub rounds: u64,
+    /// The waits in one round.
+    pub hops: usize,
+    /// The most peers on other machines that a rank has.
+    pub remote_peers: usize,
+    /// What the busiest machine sends or receives.
+    pub network_bytes: f64,
+    /// Why it would be passed over even if it were the fastest.
+    pub objection: Option<Objection>,
+}
+
+/// Why selection passes over a [`Candidate`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Objection {
+    /// It uses peers' buffers in place, which are out of reach.
+    Unreachable,
+    /// Its algorithm runs here only when it is named.
+    NotNamed,
+    /// It would leave the canonical order.
+    Order,
+    /// Its connections would outgrow the logarithm of the job's size.
+    Connections,
+}
+
+/// Worked out when the variant is first considered. `None` if it cannot run.
+type LazyLoad = OnceCell<Option<Load>>;
+
 /// One rank's selection, with its caches.
 pub struct Selector {
     machine: Machine,
     policy: Policy,
     rank: usize,
     peers_reachable: bool,
-    loads: HashMap<Collective, Vec<Load>>,
+    log: Option<fn(String)>,
+    loads: HashMap<Collective, Vec<(Variant, LazyLoad)>>,
     plans: HashMap<(Variant, Shape), Arc<Plan>>,
     choices: Vec<Option<(Signature, Choice)>>,
 }
@@ -103,6 +149,7 @@ impl Selector {
             policy,
             rank,
             peers_reachable: false,
+            log: None,
             loads,
             plans,
             choices: vec![None; CACHE_ENTRIES],
@@ -116,10 +163,15 @@ impl Selector {
         }
     }
 
+    /// Gives selection a way to say, at most once, that the canonical order is costly on this topology.
+    pub fn set_log(&mut self, log: fn(String)) {
+        self.log = Some(log);
+    }
+
     /// The variants that can run the collective here, whatever the policy.
     pub fn variants(&mut self, collective: Collective) -> Vec<Variant> {
         self.prepare(collective);
-        self.loads[&collective].iter().map(Load::variant).collect()
+        self.loads(collective, |_| true).map(Load::variant).collect()
     }
 
     /// `None` if the signature names a variant that cannot run here. A repeated call allocates nothing.
@@ -137,36 +189,90 @@ impl Selector {
     /// The microseconds that the cost model expects the call's staged plan to take.
     pub fn predict(&mut self, signature: &Signature) -> Option<f64> {
         let variant = self.choose(signature)?.staged.plan.variant;
-        let (collective, dtype) = (signature.collective, signature.dtype);
-        let load = self.loads[&collective].iter().find(|load| load.variant() == variant)?;
-        let shape = Shape { collective, ranks: self.machine.topology.ranks(), root: 0 };
-        let widening = (dtype.accumulator_size() / dtype.size()) as u64;
-        Some(load.predict(&self.machine, shape, signature.bytes(), widening, None).1)
+        let load = self.loads(signature.collective, |other| other == variant).next()?;
+        Some(self.weigh(signature, load, None).1)
+    }
+
+    /// Every variant that can run the call here, with what selection makes of it.
+    pub fn candidates(&mut self, signature: &Signature) -> Vec<Candidate> {
+        self.prepare(signature.collective);
+        let candidate = |load: &Load| {
+            let (variant, (geometry, microseconds)) = (load.variant(), self.weigh(signature, load, None));
+            let objections = [
+                (variant.route.is_direct() && !self.may_be_direct(), Objection::Unreachable),
+                (!self.is_in_scope(variant), Objection::NotNamed),
+                (!self.keeps_bits(signature, variant), Objection::Order),
+                (self.has_too_many_peers(signature, load), Objection::Connections),
+            ];
+            Candidate {
+                variant,
+                microseconds,
+                rounds: geometry.rounds(),
+                hops: load.plan.phases.len() - 1,
+                remote_peers: load.crossing.peers,
+                network_bytes: load.network_traffic(signature.bytes(), widening(signature)),
+                objection: objections
+                    .into_iter()
+                    .find_map(|(applies, objection)| applies.then_some(objection)),
+            }
+        };
+        self.loads(signature.collective, |_| true).map(candidate).collect()
     }
 
     fn prepare(&mut self, collective: Collective) {
-        let machine = &self.machine;
-        self.loads.entry(collective).or_insert_with(|| {
-            let shape = Shape { collective, ranks: machine.topology.ranks(), root: 0 };
-            Variant::all()
-                .filter(|v| machine.routes.contains(&v.route) && machine.areas[v.protocol as usize].is_some())
-                .filter(|v| machine.polls_peers || v.route != Route::Pull || v.protocol == Protocol::Simple)
-                .filter_map(|variant| Load::new(variant, shape, machine))
-                .collect()
-        });
+        let carried = Variant::all().filter(|&variant| self.machine.carries(variant));
+        self.loads
+            .entry(collective)
+            .or_insert_with(|| carried.map(|variant| (variant, OnceCell::new())).collect());
+    }
+
+    /// The loads of those wanted variants that can run the collective, which must have been prepared.
+    fn loads(
+        &self,
+        collective: Collective,
+        is_wanted: impl Fn(Variant) -> bool,
+    ) -> impl Iterator<Item = &Load> {
+        let shape = self.shape(collective, 0);
+        let wanted = self.loads[&collective].iter().filter(move |(variant, _)| is_wanted(*variant));
+        wanted.filter_map(move |(variant, load)| {
+            load.get_or_init(|| Load::new(*variant, shape, &self.machine)).as_ref()
+        })
+    }
+
+    fn shape(&self, collective: Collective, root: u32) -> Shape {
+        Shape { collective, ranks: self.machine.topology.ranks(), root: root as usize }
+    }
+
+    fn weigh(&self, signature: &Signature, load: &Load, channels: Option<u32>) -> (Geometry, f64) {
+        let shape = self.shape(signature.collective, 0);
+        load.predict(&self.machine, shape, signature.bytes(), widening(signature), channels)
+    }
+
+    fn may_be_direct(&self) -> bool {
+        self.peers_reachable || self.machine.topology.ranks() == 1
     }
 
     #[cold]
     fn select(&mut self, signature: &Signature) -> Option<Choice> {
         self.prepare(signature.collective);
-        let may_be_direct = self.peers_reachable || self.machine.topology.ranks() == 1;
+        let may_be_direct = self.may_be_direct();
         let may_fetch = !may_be_direct && self.may_fetch(signature);
-        let first = self.best(signature, may_be_direct, may_fetch, signature.variant, None)?;
+        let first = self.best(signature, may_be_direct, None, |variant| match signature.variant {
+            Some(forced) => variant == forced,
+            None => {
+                let route = variant.route;
+                self.keeps_bits(signature, variant)
+                    && (may_be_direct || !route.is_direct() || (may_fetch && route == Route::Read))
+            }
+        })?;
+        self.remark_on_order(signature, first.0);
         if !first.0.route.is_direct() {
             // What is best among all plans is also best among the staged ones.
             return Some(Choice { staged: self.chosen(signature, first), direct: None, fetches: false });
         }
-        let staged = self.best(signature, false, false, None, Some(first.1.channels))?;
+        let staged = self.best(signature, false, Some(first.1.channels), |variant| {
+            !variant.route.is_direct() && self.keeps_bits(signature, variant)
+        })?;
         // Cutting again can leave the last channels empty, but they still take part.
         let staged = (staged.0, Geometry { channels: first.1.channels, ..staged.1 });
         let (staged, direct) = (self.chosen(signature, staged), Some(self.chosen(signature, first)));
@@ -182,35 +288,54 @@ impl Selector {
         has_one_reader && self.machine.fetched_bytes.contains(&signature.bytes())
     }
 
+    /// Says once where the canonical order makes the chosen variant send much more than another would.
+    fn remark_on_order(&mut self, signature: &Signature, chosen: Variant) {
+        if self.log.is_none() || self.machine.topology.machines() == 1 || signature.variant.is_some() {
+            return;
+        }
+        let Some((free, _)) = self.best(signature, false, None, |variant| self.is_in_scope(variant)) else {
+            return;
+        };
+        let traffic = |variant| {
+            let loads = self.loads(signature.collective, move |other| other == variant);
+            loads.map(|load| load.network_traffic(signature.bytes(), widening(signature))).sum::<f64>()
+        };
+        let ratio = traffic(chosen) / traffic(free);
+        if ratio > ORDER_TOLERANCE
+            && let Some(log) = self.log.take()
+        {
+            log(format!(
+                "to keep the canonical order, {signature} takes {chosen}, with {:.0}% more network traffic than {free}; \
+                 give each machine the same power of two of consecutive ranks, or set UNISONO_REPRODUCIBLE=0",
+                100.0 * (ratio - 1.0)
+            ));
+        }
+    }
+
     fn best(
         &self,
         signature: &Signature,
-        may_be_direct: bool,
-        may_fetch: bool,
-        forced: Option<Variant>,
+        reachable: bool,
         channels: Option<u32>,
+        is_admitted: impl Fn(Variant) -> bool,
     ) -> Option<(Variant, Geometry)> {
-        let (collective, dtype, bytes) = (signature.collective, signature.dtype, signature.bytes());
-        let shape = Shape { collective, ranks: self.machine.topology.ranks(), root: 0 };
-        let widening = (dtype.accumulator_size() / dtype.size()) as u64;
+        let (collective, bytes) = (signature.collective, signature.bytes());
         let hint = self.policy.hints.iter().find(|hint| hint.collective == collective);
         let rule = (self.policy.rules.iter())
-            .find(|r| r.collective == collective && r.reachable == may_be_direct && bytes <= r.up_to_bytes);
+            .find(|r| r.collective == collective && r.reachable == reachable && bytes <= r.up_to_bytes);
 
-        let admitted = self.loads[&collective].iter().filter(|load| match forced {
-            Some(forced) => load.variant() == forced,
-            None => {
-                let route = load.variant().route;
-                self.keeps_bits(signature, load.variant())
-                    && (may_be_direct || !route.is_direct() || (may_fetch && route == Route::Read))
-            }
+        let is_ruled = |variant| rule.is_some_and(|rule| rule.variant == variant);
+        let admitted = self.loads(collective, |variant| {
+            (self.is_in_scope(variant) || is_ruled(variant) || signature.variant == Some(variant))
+                && is_admitted(variant)
         });
         let ranked = admitted.map(|load| {
             let variant = load.variant();
-            let (geometry, time) = load.predict(&self.machine, shape, bytes, widening, channels);
+            let (geometry, time) = self.weigh(signature, load, channels);
             let demerits = [
                 self.policy.algorithm.is_some_and(|wanted| wanted != variant.algorithm()),
                 self.policy.protocol.is_some_and(|wanted| wanted != variant.protocol),
+                self.has_too_many_peers(signature, load),
                 hint.is_some_and(|hint| !hint.protocols.contains(&variant.protocol)),
                 rule.is_some_and(|rule| rule.variant != variant),
                 // Alone, a rank has only a copy to make.
@@ -220,6 +345,21 @@ impl Selector {
             (demerits, if hinted { time / HINT_TOLERANCE } else { time }, (variant, geometry))
         });
         ranked.min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1))).map(|(.., best)| best)
+    }
+
+    fn is_in_scope(&self, variant: Variant) -> bool {
+        let algorithm = variant.algorithm();
+        match algorithm.scope {
+            Scope::Everywhere => true,
+            Scope::Network if self.machine.topology.machines() > 1 => true,
+            _ => self.policy.algorithm == Some(algorithm),
+        }
+    }
+
+    /// The bound is that of a butterfly with ghosts. Only an all-to-all has data for every pair of ranks.
+    fn has_too_many_peers(&self, signature: &Signature, load: &Load) -> bool {
+        let levels = self.machine.topology.ranks().next_power_of_two().ilog2() as usize;
+        signature.collective != Collective::AllToAll && load.crossing.peers > 2 * levels + 1
     }
 
     fn keeps_bits(&self, signature: &Signature, variant: Variant) -> bool {
@@ -233,8 +373,7 @@ impl Selector {
     }
 
     fn chosen(&mut self, signature: &Signature, (variant, geometry): (Variant, Geometry)) -> Chosen {
-        let (collective, rank) = (signature.collective, self.rank);
-        let shape = Shape { collective, ranks: self.machine.topology.ranks(), root: signature.root as usize };
+        let (shape, rank) = (self.shape(signature.collective, signature.root), self.rank);
         let plan = self.plans.entry((variant, shape)).or_insert_with(|| {
             Arc::new(
                 variant
@@ -244,4 +383,9 @@ impl Selector {
         });
         Chosen { plan: plan.clone(), geometry }
     }
+}
+
+/// How many times larger than the call's elements their accumulators are.
+fn widening(signature: &Signature) -> u64 {
+    (signature.dtype.accumulator_size() / signature.dtype.size()) as u64
 }

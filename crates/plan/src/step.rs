@@ -24,7 +24,8 @@ pub enum Place {
     Output,
     /// The round's staging area, by slot, in the plan's protocol.
     Slot,
-    /// One slot of every rank at once, through a switch. A store reaches them all, and a load reduces them.
+    /// A slot, in a step that reduces that slot of every rank, in rank order, into the same. One load and one store
+    /// at a switch's multicast address can do all that, in an order of its own.
     Multicast,
 }
 
@@ -68,6 +69,14 @@ pub struct Step {
     pub part: usize,
 }
 
+impl Step {
+    /// Whether its operands are [multicast](Place::Multicast). Either all are, or none.
+    #[inline]
+    pub fn multicasts(&self) -> bool {
+        self.sources[0].place == Place::Multicast
+    }
+}
+
 /// Steps that may run in any order, or at once.
 ///
 /// All ranks' plans have the same number of phases, and a phase depends only on earlier ones, so
@@ -89,7 +98,7 @@ pub struct Phase {
 pub struct NetworkReduction {
     /// The rank's own slot, which holds the one and then the other.
     pub slot: usize,
-    /// The part of the message, by which the machines' contributions find each other.
+    /// The part of the message. On each machine, the rank in this place among its members hands it in.
     pub part: usize,
 }
 
@@ -115,6 +124,12 @@ impl Plan {
     #[inline]
     pub fn splits(&self) -> bool {
         self.shares > 1
+    }
+
+    /// Whether any step is one for a multicast address.
+    pub fn multicasts(&self) -> bool {
+        let mut steps = self.phases.iter().flat_map(|phase| &phase.steps);
+        steps.any(Step::multicasts)
     }
 
     /// Whether it only sends packets of elements and then receives them, which executors have a short cut for.

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::{ALGORITHMS, Algorithm, Plan, Shape, Topology, builder::Builder};
+use crate::{ALGORITHMS, Algorithm, Plan, Scope, Shape, Topology, builder::Builder};
 
 /// How a reader knows that data has arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -66,7 +66,10 @@ impl Variant {
         (0..ALGORITHMS.len() as u8)
             .flat_map(|algorithm| Protocol::ALL.map(|protocol| (algorithm, protocol)))
             .flat_map(|(algorithm, protocol)| Route::ALL.map(|route| Self { algorithm, protocol, route }))
-            .filter(|variant| !variant.route.is_direct() || variant.protocol == Protocol::Simple)
+            .filter(|variant| match variant.algorithm().scope {
+                Scope::Everywhere => !variant.route.is_direct() || variant.protocol == Protocol::Simple,
+                _ => (variant.protocol, variant.route) == (Protocol::Simple, Route::Push),
+            })
     }
 
     /// The algorithm's entry in the registry.
@@ -85,6 +88,7 @@ impl Variant {
 
     /// A byte that is never 0, for signatures.
     pub(crate) fn code(self) -> u8 {
+        const { assert!(ALGORITHMS.len() * 12 < 256, "a variant's code no longer fits a byte") };
         1 + (self.algorithm * 3 + self.protocol as u8) * 4 + self.route as u8
     }
 }

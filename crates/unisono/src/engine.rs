@@ -2,6 +2,7 @@
 
 use unisono_gpu::driver::Stream;
 use unisono_plan::{Call, Selector, Transfer};
+use unisono_transport::log::{self, Level};
 
 use crate::Result;
 use crate::raw::Recent;
@@ -21,7 +22,10 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(executor: Executor, recorder: Recorder) -> Self {
+    pub fn new(mut executor: Executor, recorder: Recorder) -> Self {
+        if log::enabled(Level::Info) {
+            executor.selector().set_log(|remark| log::info!("{remark}"));
+        }
         Self {
             executor,
             recorder,

@@ -43,13 +43,10 @@ fn each_kind_of_disagreement_names_both_calls() {
 fn every_plan_notices_a_disagreement() {
     for variant in unisono_plan::Variant::all() {
         for collective in [AllReduce, Broadcast] {
+            let shape = unisono_plan::Shape { collective, ranks: 3, root: 0 };
             if variant
-                .plan(
-                    unisono_plan::Shape { collective, ranks: 3, root: 0 },
-                    &unisono_plan::Topology::one_machine(3),
-                    0,
-                )
-                .is_some()
+                .plan(shape, &unisono_plan::Topology::one_machine(3), 0)
+                .is_some_and(|plan| !plan.multicasts())
             {
                 let usual = Case::new(collective, 500).with(|call| call.variant = Some(variant));
                 let odd = usual.with(|call| match collective.has_root() {

@@ -1,7 +1,16 @@
 //! The registry of algorithms.
 
+mod binomial;
+mod bruck;
+mod collnet_chain;
+mod collnet_direct;
+mod doubling;
+mod halving;
+mod nvls;
 mod one_shot;
+mod pivot;
 mod ring;
+mod tree;
 mod two_shot;
 
 use std::{fmt, str::FromStr};
@@ -9,7 +18,26 @@ use std::{fmt, str::FromStr};
 use crate::{Plan, Topology, UnknownName, builder::Builder, variant::find_named};
 
 /// Every algorithm. Selection, the checker's tests, `verify` and `bench` walk this list.
-pub static ALGORITHMS: &[Algorithm] = &[one_shot::ALGORITHM, two_shot::ALGORITHM, ring::ALGORITHM];
+pub static ALGORITHMS: &[Algorithm] = &[
+    one_shot::ALGORITHM,
+    two_shot::ALGORITHM,
+    ring::FLAT,
+    tree::FLAT,
+    doubling::FLAT,
+    halving::FLAT,
+    bruck::FLAT,
+    binomial::FLAT,
+    pivot::ALGORITHM,
+    ring::TWO_LEVEL,
+    tree::TWO_LEVEL,
+    doubling::TWO_LEVEL,
+    halving::TWO_LEVEL,
+    bruck::TWO_LEVEL,
+    binomial::TWO_LEVEL,
+    collnet_direct::ALGORITHM,
+    collnet_chain::ALGORITHM,
+    nvls::ALGORITHM,
+];
 
 /// An entry of the registry.
 #[derive(Debug)]
@@ -20,6 +48,8 @@ pub struct Algorithm {
     pub idea: &'static str,
     /// Whether its reductions keep the canonical order.
     pub order: Order,
+    /// Where selection considers it.
+    pub scope: Scope,
     /// `None` for a collective or a route that it does not serve.
     pub(crate) plan: fn(Builder) -> Option<Plan>,
 }
@@ -33,6 +63,17 @@ pub enum Order {
     ByMachine,
     /// Some other.
     Other,
+}
+
+/// Where selection considers an algorithm that nobody has named. Named, it runs wherever it can.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// On one machine and across many. Only these come in every protocol and route; the rest are `simple/push`.
+    Everywhere,
+    /// Across machines. Within one, every rank reaches every other in a hop.
+    Network,
+    /// Nowhere. Naming it is also what has an executor set up multicast.
+    Multicast,
 }
 
 impl Algorithm {

@@ -3,7 +3,7 @@
 //! It costs one hop. That is the least traffic for every collective but all-reduce, where each rank
 //! takes in the whole message from every peer.
 
-use super::{Algorithm, Order};
+use super::{Algorithm, Order, Scope};
 use crate::{
     Collective, Operand, Plan, Protocol, Route,
     builder::{Builder, Slot},
@@ -13,6 +13,7 @@ pub const ALGORITHM: Algorithm = Algorithm {
     name: "one-shot",
     idea: "Each sender hands each receiver its part in one hop.",
     order: Order::Canonical,
+    scope: Scope::Everywhere,
     plan,
 };
 

@@ -1,104 +1,61 @@
-//! Ring: each rank hears only from the one before it and speaks only to the one after it.
+//! Ring: each member hears only from the one before it and speaks only to the one after it.
 //!
-//! A part travels around the ring and gathers one contribution at each hop, in the accumulator's
-//! type, or is left behind at each hop. Either lap costs `ranks - 1` hops and moves the message once.
+//! A piece travels around the ring and gathers one contribution at each hop, in the accumulator's
+//! type, or is left behind at each hop. Either lap costs `members - 1` hops and moves the message once.
 //! Contributions join one by one, which is not the canonical order.
 
-use super::{Algorithm, Order};
+use super::{Algorithm, Order, Scope};
 use crate::{
-    Collective, Operand, Plan,
-    builder::{Builder, Slot},
+    Collective::{AllGather, AllReduce, Broadcast, Reduce, ReduceScatter},
+    pattern::{Flow, Lane, Leg, Pattern},
 };
 
-pub const ALGORITHM: Algorithm = Algorithm {
+pub const FLAT: Algorithm = Algorithm {
     name: "ring",
     idea: "Parts travel from neighbour to neighbour, gathering contributions or being left behind.",
     order: Order::Other,
-    plan,
+    scope: Scope::Everywhere,
+    plan: |b| PATTERN.flat(b),
 };
 
-/// What a rank does with the part that it holds at one hop.
-#[derive(Clone, Copy)]
-struct Hop {
-    part: usize,
-    receives: bool,
-    /// The part of the rank's input that joins in.
-    adds: Option<usize>,
-    /// The part of the rank's output that gets the result, which is then finished.
-    keeps: Option<usize>,
-    forwards: bool,
-}
+pub const TWO_LEVEL: Algorithm = Algorithm {
+    name: "two-level-ring",
+    idea: "Rings between the machines.",
+    scope: Scope::Network,
+    plan: |b| PATTERN.two_level(b),
+    ..FLAT
+};
 
-fn plan(mut b: Builder) -> Option<Plan> {
-    let (shape, rank, ranks) = (b.shape, b.rank, b.shape.ranks);
-    if b.route().is_direct() || ranks == 1 {
-        return None;
-    }
-    let last = if shape.collective == Collective::AllReduce { 2 * (ranks - 1) } else { ranks - 1 };
-    let order = b.topology.order();
-    let position = order.iter().position(|&other| other == rank)?;
-    let behind = |distance: usize| order[(position + 2 * ranks - distance) % ranks];
-    let neighbours = [behind(1), behind(ranks - 1)];
-    let hops = (0..=last).map(|hop| {
-        let pass = Hop { part: 0, receives: hop > 0, adds: None, keeps: None, forwards: hop < last };
-        Some(match shape.collective {
-            Collective::AllReduce => {
-                let part = behind(hop + 1);
-                let (adds, keeps) = ((hop < ranks).then_some(part), (hop + 1 >= ranks).then_some(part));
-                Some(Hop { part, adds, keeps, ..pass })
-            }
-            Collective::ReduceScatter => {
-                let part = behind(hop + 1);
-                Some(Hop { part, adds: Some(part), keeps: (hop == last).then_some(0), ..pass })
-            }
-            Collective::AllGather => {
-                Some(Hop { adds: (hop == 0).then_some(0), keeps: Some(behind(hop)), ..pass })
-            }
-            Collective::Broadcast => (behind(hop) == shape.root).then_some(Hop {
-                adds: (hop == 0).then_some(0),
-                keeps: Some(0),
-                ..pass
-            }),
-            Collective::Reduce => (behind(hop + 1) == shape.root).then_some(Hop {
-                adds: Some(0),
-                keeps: (hop == last).then_some(0),
-                ..pass
-            }),
-            _ => return None,
-        })
-    });
-    let hops: Vec<Option<Hop>> = hops.collect::<Option<_>>()?;
+const PATTERN: Pattern = Pattern {
+    serves: &[AllReduce, Reduce, Broadcast, AllGather, ReduceScatter],
+    shares: |members| members,
+    most_lanes: 8,
+    collect: |flow, lane| lap(flow, lane, true),
+    spread: |flow, lane| lap(flow, lane, false),
+};
 
-    b.plan.slots = last;
-    b.plan.shares = if shape.collective == Collective::AllReduce { ranks } else { 1 };
-    b.plan.carries_partials = shape.collective.reduces();
-    for (number, hop) in hops.into_iter().enumerate() {
-        if number > 0 {
-            b.next_phase();
+/// A lap that collects ends at the piece's owner, and one that spreads begins there.
+fn lap(flow: &mut Flow, lane: &mut Lane, collects: bool) {
+    let (size, seating) = (lane.members.len(), lane.seating);
+    let (before, after) =
+        (lane.members[(lane.position + size - 1) % size], lane.members[(lane.position + 1) % size]);
+    // A member gets each seat's pieces at a different hop. Within a machine a lone piece takes a slot for each hop
+    // too, since the shorter chunks fill the chain sooner.
+    let rows = if flow.b.topology.machines() == 1 { size - 1 } else { seating.seats.min(size - 1) };
+    let first = flow.reserve(rows * seating.turns);
+    for piece in &mut lane.pieces {
+        let hop = (lane.position + 2 * size - piece.owner - usize::from(collects)) % size;
+        let row = first + piece.turn * rows;
+        let leg = |hop, peer| Leg { hop, peer, slot: row + hop % rows };
+        if hop > 0 && collects {
+            let arrived = flow.partial(leg(hop - 1, before));
+            flow.merge(&mut piece.held, hop - 1, vec![arrived], 1, arrived.index);
+        } else if hop > 0 {
+            flow.receive(&mut piece.held, leg(hop - 1, before));
         }
-        if let Some(hop) = hop {
-            take_hop(&mut b, neighbours, number, hop);
+        if hop + 1 < size {
+            flow.send(&mut piece.held, leg(hop, after));
         }
     }
-    Some(b.plan)
-}
-
-fn take_hop(b: &mut Builder, [before, after]: [usize; 2], number: usize, hop: Hop) {
-    let rank = b.rank;
-    let slot = |index| Slot { at_sender: index, at_receiver: index };
-    let reduces = b.shape.collective.reduces() && hop.adds.is_some();
-
-    let arrived = hop.receives.then(|| b.inbox(before, slot(number - 1)));
-    let arrived = arrived.map(|source| Operand { partial: reduces, ..source });
-    let sources: Vec<_> =
-        arrived.into_iter().chain(hop.adds.map(|part| Operand::input(rank, part))).collect();
-
-    let onward = b.outbox(hop.forwards.then_some(after), slot(number));
-    let onward = onward.into_iter().map(|slot| Operand { partial: reduces && hop.keeps.is_none(), ..slot });
-    let destinations = onward.chain(hop.keeps.map(|part| Operand::output(rank, part))).collect();
-
-    match reduces {
-        true => b.reduce(hop.part, sources, destinations),
-        false => b.copy(hop.part, sources[0], destinations),
-    }
+    if collects { lane.finish_at_owners(flow, size - 1) } else { flow.advance(size - 1) }
 }

@@ -4,7 +4,7 @@
 //! It costs two hops, and each rank moves about twice the message however many ranks there are. On
 //! peers' own buffers both hops are one step.
 
-use super::{Algorithm, Order};
+use super::{Algorithm, Order, Scope};
 use crate::{
     Collective, Operand, Plan, Protocol, Route,
     builder::{Builder, Slot},
@@ -14,6 +14,7 @@ pub const ALGORITHM: Algorithm = Algorithm {
     name: "two-shot",
     idea: "Each rank collects and reduces one share of the message, then hands it out.",
     order: Order::Canonical,
+    scope: Scope::Everywhere,
     plan,
 };
 

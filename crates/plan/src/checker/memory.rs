@@ -1,165 +1,125 @@
-//! Symbolic memory that notices accesses which no wait puts in order.
+//! One round's symbolic memory, which notices accesses that no wait puts in order.
 
-use std::collections::HashMap;
+use super::{
+    Finding, FlawKind,
+    precedence::{Moment, Precedence},
+    script::{Script, Spot},
+    value::Value,
+};
+use crate::{Place, Protocol};
 
-use super::{Finding, FlawKind, value::Value};
-use crate::Protocol;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Cell {
-    Input { rank: usize, part: usize },
-    Output { rank: usize, part: usize },
-    Slot { rank: usize, protocol: Protocol, area: usize, index: usize },
+#[derive(Clone, Copy, Default)]
+struct Cell {
+    value: Option<Value>,
+    write: Moment,
+    /// The last read since that write, in `reads`.
+    read: u32,
 }
 
-impl Cell {
-    fn is_flagged(self) -> bool {
-        matches!(self, Self::Slot { protocol: Protocol::LL | Protocol::LL128, .. })
-    }
-
-    /// The first slot of its area, which stands for the area.
-    fn area(self) -> Option<Self> {
-        let Self::Slot { rank, protocol, area, .. } = self else { return None };
-        Some(Self::Slot { rank, protocol, area, index: 0 })
-    }
-}
-
-/// How far one rank knows that each rank has come.
-#[derive(Clone)]
-pub(super) struct Clock {
-    rank: usize,
-    times: Vec<u32>,
-}
-
-impl Clock {
-    pub fn new(rank: usize, ranks: usize) -> Self {
-        Self { rank, times: vec![0; ranks] }
-    }
-
-    pub fn tick(&mut self) {
-        self.times[self.rank] += 1;
-    }
-
-    pub fn join(&mut self, other: &Self) {
-        self.times.iter_mut().zip(&other.times).for_each(|(mine, theirs)| *mine = (*mine).max(*theirs));
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Access {
-    rank: usize,
-    time: u32,
-    phase: u64,
-    step: u64,
-}
-
-#[derive(Default)]
-struct History {
-    /// With the call that wrote it.
-    value: Option<(Value, usize)>,
-    write: Option<Access>,
-    reads: Vec<Access>,
-}
-
-#[derive(Default)]
 pub(super) struct Memory {
-    cells: HashMap<Cell, History>,
-    /// Plans cut an area differently, so any slot of one call may overlap any slot of another. This
-    /// holds each rank's last access to an area in each call.
-    areas: HashMap<Cell, HashMap<(usize, usize), Access>>,
-    phase: u64,
-    step: u64,
+    cells: Vec<Cell>,
+    /// By rank and place: where its cells begin.
+    starts: Vec<[usize; 3]>,
+    /// Each with the read of its cell before it. The first entry stands for none.
+    reads: Vec<(Moment, u32)>,
+    has_flags: bool,
+    crosses_network: bool,
 }
 
 impl Memory {
-    pub fn next_phase(&mut self) {
-        self.phase += 1;
+    pub fn new(script: &Script, in_place: &[bool]) -> Self {
+        let (mut starts, mut end) = (Vec::new(), 0);
+        for (rank, &in_place) in in_place.iter().enumerate() {
+            let (inputs, outputs) = (script.length(Place::Input, rank), script.length(Place::Output, rank));
+            let (input, output) = if in_place { script.shape.in_place_parts(rank) } else { (0, inputs) };
+            let slots = end + (input + inputs).max(output + outputs);
+            starts.push([end + input, end + output, slots]);
+            end = slots + script.outline.slots;
+        }
+        Self {
+            cells: vec![Cell::default(); end],
+            starts,
+            reads: vec![Default::default()],
+            has_flags: script.outline.variant.protocol != Protocol::Simple,
+            crosses_network: script.crosses_network(),
+        }
     }
 
-    pub fn next_step(&mut self) {
-        self.step += 1;
+    #[inline]
+    pub fn cell(&self, spot: Spot) -> usize {
+        self.starts[usize::from(spot.rank)][spot.place as usize] + spot.index as usize
     }
 
-    fn access(&self, clock: &Clock) -> Access {
-        Access { rank: clock.rank, time: clock.times[clock.rank], phase: self.phase, step: self.step }
-    }
-
-    fn is_before(&self, earlier: Access, clock: &Clock) -> bool {
-        let same_step = earlier.step == self.step && earlier.rank == clock.rank;
-        same_step || earlier.phase < self.phase && earlier.time <= clock.times[earlier.rank]
-    }
-
-    pub fn read(&mut self, cell: Cell, call: usize, clock: &Clock) -> Result<Value, Finding> {
-        let unwritten = if cell.is_flagged() { FlawKind::Deadlock } else { FlawKind::EarlyRead };
-        self.read_or(unwritten, cell, call, clock)
-    }
-
-    pub fn read_output(&mut self, cell: Cell, call: usize, clock: &Clock) -> Result<Value, Finding> {
-        self.read_or(FlawKind::LostContribution, cell, call, clock)
-    }
-
-    fn read_or(
-        &mut self,
-        unwritten: FlawKind,
-        cell: Cell,
-        call: usize,
-        clock: &Clock,
-    ) -> Result<Value, Finding> {
-        let written = self.cells.get(&cell).and_then(|history| history.value.clone().zip(history.write));
-        let Some(((value, _), write)) = written.filter(|((_, written_in), _)| *written_in == call) else {
-            return Err((unwritten, format!("{cell:?} is read, but no earlier phase writes it")));
+    /// What the spot holds. The read counts against later writes only once it has been [noted](Self::note_read).
+    #[inline]
+    pub fn read(&self, spot: Spot, order: &mut Precedence) -> Result<Value, Finding> {
+        let (cell, is_slot) = (self.cells[self.cell(spot)], spot.place == Place::Slot);
+        let is_flagged = is_slot && self.has_flags;
+        let Some(value) = cell.value else {
+            let kind = if is_flagged { FlawKind::Deadlock } else { FlawKind::EarlyRead };
+            return Err((kind, format!("{spot:?} is read, but no earlier phase writes it")));
         };
-        let flag_orders_it = cell.is_flagged() && write.phase < self.phase;
-        if !flag_orders_it && !self.is_before(write, clock) {
+        if !(is_flagged && cell.write.time < order.now.time || order.is_past(cell.write)) {
             return Err((
                 FlawKind::EarlyRead,
-                format!("{cell:?} may be read before rank {} writes it", write.rank),
+                format!("{spot:?} may be read before rank {} writes it", cell.write.rank),
             ));
         }
-        let access = self.note_area(cell, call, clock);
-        self.cells.entry(cell).or_default().reads.push(access);
+        if is_slot && cell.write.rank != u32::from(spot.sender) {
+            return Err((FlawKind::Malformed, format!("{spot:?} is written by rank {}", cell.write.rank)));
+        }
         Ok(value)
     }
 
-    pub fn write(&mut self, cell: Cell, value: Value, call: usize, clock: &Clock) -> Result<(), Finding> {
-        let other_calls = cell.area().and_then(|area| self.areas.get(&area)).into_iter().flatten();
-        let other_calls = other_calls.filter(|((used_in, _), _)| *used_in != call).map(|(_, access)| *access);
-        self.check_overwrite(cell, other_calls, clock)?;
-        let previous = self.cells.get(&cell).and_then(|history| history.value.as_ref());
-        if cell.is_flagged() && previous.is_some_and(|(_, written_in)| *written_in == call) {
-            return Err((FlawKind::EarlyOverwrite, format!("{cell:?} is written twice under one flag")));
+    #[inline]
+    pub fn note_read(&mut self, spot: Spot, now: Moment) {
+        let cell = self.cell(spot);
+        self.reads.push((now, self.cells[cell].read));
+        self.cells[cell].read = self.reads.len() as u32 - 1;
+    }
+
+    pub fn is_written(&self, spot: Spot) -> bool {
+        self.cells[self.cell(spot)].value.is_some()
+    }
+
+    /// `None` is something that no plan should use.
+    #[inline]
+    pub fn write(&mut self, spot: Spot, value: Option<Value>, order: &mut Precedence) -> Result<(), Finding> {
+        let index = self.cell(spot);
+        let cell = self.cells[index];
+        if cell.value.is_some() {
+            let is_delivered = self.crosses_network && u32::from(spot.rank) != order.now.rank;
+            if spot.place == Place::Slot && (self.has_flags || is_delivered) {
+                return Err((FlawKind::EarlyOverwrite, format!("{spot:?} is filled twice in one round")));
+            }
+            check_past(spot, self.last_uses(cell), order)?;
         }
-        self.forget(cell, clock)?;
-        let write = Some(self.note_area(cell, call, clock));
-        self.cells.insert(cell, History { value: Some((value, call)), write, reads: Vec::new() });
+        self.cells[index] = Cell { value, write: order.now, read: 0 };
         Ok(())
     }
 
-    /// Overwrites the cell with something that no plan should use.
-    pub fn forget(&mut self, cell: Cell, clock: &Clock) -> Result<(), Finding> {
-        let history = self.cells.remove(&cell).unwrap_or_default();
-        self.check_overwrite(cell, history.reads.into_iter().chain(history.write), clock)
+    /// The accesses to a rank's slots that all others come before.
+    pub fn last_uses_of_slots(&self, rank: usize, slots: usize) -> impl Iterator<Item = Moment> {
+        let cells = &self.cells[self.starts[rank][Place::Slot as usize]..][..slots];
+        cells.iter().filter(|cell| cell.value.is_some()).flat_map(|&cell| self.last_uses(cell))
     }
 
-    fn check_overwrite(
-        &self,
-        cell: Cell,
-        mut earlier: impl Iterator<Item = Access>,
-        clock: &Clock,
-    ) -> Result<(), Finding> {
-        earlier.find(|&access| !self.is_before(access, clock)).map_or(Ok(()), |access| {
-            Err((
-                FlawKind::EarlyOverwrite,
-                format!("{cell:?} may be written while rank {} uses it", access.rank),
-            ))
-        })
+    /// A read has been shown to follow the write, so it stands for both.
+    fn last_uses(&self, cell: Cell) -> impl Iterator<Item = Moment> {
+        let at = |read: u32| (read != 0).then(|| self.reads[read as usize]);
+        let reads = std::iter::successors(at(cell.read), move |&(_, before)| at(before));
+        reads.map(|(moment, _)| moment).chain((cell.read == 0).then_some(cell.write))
     }
+}
 
-    fn note_area(&mut self, cell: Cell, call: usize, clock: &Clock) -> Access {
-        let access = self.access(clock);
-        if let Some(area) = cell.area() {
-            self.areas.entry(area).or_default().insert((call, clock.rank), access);
-        }
-        access
-    }
+/// Checks that the spot can be written now, after these accesses.
+#[inline]
+pub(super) fn check_past(
+    spot: Spot,
+    mut uses: impl Iterator<Item = Moment>,
+    order: &mut Precedence,
+) -> Result<(), Finding> {
+    uses.find(|&moment| !order.is_past(moment)).map_or(Ok(()), |moment| {
+        Err((FlawKind::EarlyOverwrite, format!("{spot:?} may be written while rank {} uses it", moment.rank)))
+    })
 }

@@ -1,102 +1,161 @@
 //! Symbolic data: whose inputs a cell holds, and in which order they were combined.
 
-use std::rc::Rc;
+use super::{Finding, FlawKind, script::Spot};
 
-use super::{Finding, FlawKind};
-use crate::{Operand, Step};
-
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Value {
     Input {
-        rank: usize,
-        part: usize,
+        rank: u16,
+        part: u32,
     },
-    /// One input, pre-multiplied and in the accumulator's type.
-    Widened(Rc<Value>),
-    Combined(Rc<(Value, Value)>),
-    /// Divided and rounded.
-    Finished(Rc<Value>),
+    /// A sum of pre-multiplied inputs, in the accumulator's type.
+    Partial(u32),
+    /// The same, divided and rounded.
+    Finished(u32),
 }
 
-impl Value {
-    /// What a step makes of its sources' values, before finishing.
-    pub fn of_step(step: &Step, mut values: Vec<Self>) -> Result<Self, Finding> {
-        match (step.reduces, values.len()) {
-            (false, 1) => Ok(values.remove(0)),
-            (true, 1..) => Ok(Self::pairwise(values)),
-            _ => Err((FlawKind::Malformed, format!("{step:?} has the wrong number of sources"))),
-        }
-    }
+/// One input, or two sums combined.
+#[derive(Clone, Copy)]
+struct Sum {
+    halves: Option<[u32; 2]>,
+    /// The rank and the part of its leftmost input.
+    first: u32,
+    part: u32,
+    inputs: u32,
+    /// Whether it is a subtree of the canonical order, over one part.
+    is_canonical: bool,
+    /// Whether it has been found to hold that part of every rank once.
+    is_complete: bool,
+}
 
-    fn pairwise(values: Vec<Self>) -> Self {
-        let widen =
-            |value| if matches!(value, Self::Input { .. }) { Self::Widened(Rc::new(value)) } else { value };
-        let mut level: Vec<_> = values.into_iter().map(widen).collect();
+/// Every sum that a round has made. Values point into it, so that copying one costs nothing.
+#[derive(Default)]
+pub(super) struct Sums {
+    sums: Vec<Sum>,
+    level: Vec<u32>,
+}
+
+impl Sums {
+    /// The pairwise reduction of inputs and partial results.
+    pub fn reduce(&mut self, values: &[Value]) -> u32 {
+        let mut level = std::mem::take(&mut self.level);
+        level.clear();
+        level.extend(values.iter().map(|&value| self.widen(value)));
         while level.len() > 1 {
-            let combine = |pair: &[Self]| match pair {
-                [left, right] => Self::Combined(Rc::new((left.clone(), right.clone()))),
-                _ => pair[0].clone(),
-            };
-            level = level.chunks(2).map(combine).collect();
+            for pair in 0..level.len().div_ceil(2) {
+                let left = level[2 * pair];
+                level[pair] = level.get(2 * pair + 1).map_or(left, |&right| self.combine(left, right));
+            }
+            level.truncate(level.len().div_ceil(2));
         }
-        level.remove(0)
+        self.level = level;
+        self.level[0]
     }
 
-    pub fn finished(&self) -> Self {
-        Self::Finished(Rc::new(self.clone()))
+    fn widen(&mut self, value: Value) -> u32 {
+        match value {
+            Value::Input { rank, part } => {
+                let first = rank.into();
+                self.add(Sum { halves: None, first, part, inputs: 1, is_canonical: true, is_complete: false })
+            }
+            Value::Partial(sum) | Value::Finished(sum) => sum,
+        }
     }
 
-    /// Checks that the step takes this value for what it is.
-    pub fn check_use(&self, source: Operand, step: &Step, splits: bool) -> Result<(), Finding> {
-        let fits = match self {
-            Self::Input { rank, .. } => !source.partial && (!step.reduces || *rank == source.sender),
-            Self::Widened(_) | Self::Combined(_) => source.partial && step.reduces,
-            Self::Finished(_) => !source.partial && !step.reduces,
+    fn combine(&mut self, left: u32, right: u32) -> u32 {
+        let (l, r) = (self.sums[left as usize], self.sums[right as usize]);
+        let is_canonical = l.is_canonical
+            && r.is_canonical
+            && l.part == r.part
+            && l.inputs.is_power_of_two()
+            && l.inputs >= r.inputs
+            && l.first % (2 * l.inputs) == 0
+            && l.first + l.inputs == r.first;
+        let inputs = l.inputs.saturating_add(r.inputs);
+        self.add(Sum { halves: Some([left, right]), inputs, is_canonical, is_complete: false, ..l })
+    }
+
+    fn add(&mut self, sum: Sum) -> u32 {
+        self.sums.push(sum);
+        self.sums.len() as u32 - 1
+    }
+
+    /// Checks that a step takes the value for what it is. Only the parts of a split message differ in length, so
+    /// only there does the step's `share` matter.
+    pub fn check_use(
+        &self,
+        value: Value,
+        source: Spot,
+        reduces: bool,
+        share: Option<u32>,
+    ) -> Result<(), Finding> {
+        let (fits, part) = match value {
+            Value::Input { rank, part } => (!source.partial && (!reduces || rank == source.sender), part),
+            Value::Partial(sum) => (source.partial && reduces, self.sums[sum as usize].part),
+            Value::Finished(sum) => (!source.partial && !reduces, self.sums[sum as usize].part),
         };
-        // Only the parts of a split message differ in length.
-        match fits && (!splits || self.any_part() == step.part) {
+        match fits && share.is_none_or(|share| share == part) {
             true => Ok(()),
-            false => Err((FlawKind::Malformed, format!("{source:?} does not describe {self:?}"))),
+            false => Err((FlawKind::Malformed, format!("{source:?} does not describe {}", self.show(value)))),
         }
     }
 
-    /// Checks that this is the reduction of `expected`, or the copy of its only entry.
-    pub fn check_result(&self, expected: Vec<Self>, reduces: bool, canonical: bool) -> Result<(), Finding> {
-        let mut found = Vec::new();
-        self.collect_inputs(&mut found);
-        for input in &expected {
-            let Some(position) = found.iter().position(|&held| held == input) else {
-                return Err((FlawKind::LostContribution, format!("an output lacks {input:?}")));
-            };
-            found.swap_remove(position);
+    /// Checks that the value is the reduction of that part of every rank.
+    pub fn check_reduction(
+        &mut self,
+        value: Value,
+        ranks: usize,
+        part: u32,
+        canonical: bool,
+    ) -> Result<(), Finding> {
+        let index = self.widen(value) as usize;
+        let sum = self.sums[index];
+        let flaw = |kind, what: &str| Err((kind, format!("an output {what}: it holds {}", self.show(value))));
+        if sum.inputs as usize > ranks {
+            return flaw(FlawKind::DoubleContribution, "has too many inputs");
         }
-        if let Some(extra) = found.first() {
-            return Err((FlawKind::DoubleContribution, format!("an output holds one {extra:?} too many")));
+        let is_known =
+            sum.part == part && (sum.is_complete || sum.is_canonical && sum.inputs as usize == ranks);
+        if !is_known && let Some(rank) = self.first_missing(index, ranks, part) {
+            return flaw(FlawKind::LostContribution, &format!("lacks part {part} of rank {rank}"));
         }
-        if reduces != matches!(self, Self::Finished(_)) {
-            return Err((FlawKind::Malformed, format!("an output holds {self:?}")));
+        if !matches!(value, Value::Finished(_)) {
+            return flaw(FlawKind::Malformed, "is not finished");
         }
-        if reduces && canonical && *self != Self::pairwise(expected).finished() {
-            return Err((FlawKind::WrongOrder, format!("an output holds {self:?}")));
+        if canonical && !sum.is_canonical {
+            return flaw(FlawKind::WrongOrder, "is not in the canonical order");
         }
+        self.sums[index].is_complete = true;
         Ok(())
     }
 
-    fn any_part(&self) -> usize {
-        match self {
-            Self::Input { part, .. } => *part,
-            Self::Widened(inner) | Self::Finished(inner) => inner.any_part(),
-            Self::Combined(pair) => pair.1.any_part(),
+    fn first_missing(&self, sum: usize, ranks: usize, part: u32) -> Option<usize> {
+        let (mut found, mut pending) = (vec![false; ranks], vec![sum as u32]);
+        while let Some(next) = pending.pop() {
+            let sum = self.sums[next as usize];
+            match sum.halves {
+                Some(halves) => pending.extend(halves),
+                None => found[sum.first as usize] |= sum.part == part,
+            }
+        }
+        found.iter().position(|&found| !found)
+    }
+
+    /// The value as a formula, cut short where it is deep.
+    pub fn show(&self, value: Value) -> String {
+        match value {
+            Value::Input { rank, part } => format!("part {part} of rank {rank}"),
+            Value::Partial(sum) => format!("the partial result {}", self.formula(sum, 5)),
+            Value::Finished(sum) => format!("the result {}", self.formula(sum, 5)),
         }
     }
 
-    fn collect_inputs<'a>(&'a self, inputs: &mut Vec<&'a Self>) {
-        match self {
-            Self::Input { .. } => inputs.push(self),
-            Self::Widened(inner) | Self::Finished(inner) => inner.collect_inputs(inputs),
-            Self::Combined(pair) => {
-                [&pair.0, &pair.1].into_iter().for_each(|half| half.collect_inputs(inputs))
-            }
+    fn formula(&self, sum: u32, depth: usize) -> String {
+        let sum = self.sums[sum as usize];
+        match sum.halves {
+            None => format!("x{}[{}]", sum.first, sum.part),
+            Some(_) if depth == 0 => format!("({} inputs)", sum.inputs),
+            Some(halves) => format!("({})", halves.map(|half| self.formula(half, depth - 1)).join(" + ")),
         }
     }
 }
