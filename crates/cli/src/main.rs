@@ -7,6 +7,7 @@ mod exercise;
 mod failure;
 mod job;
 mod output;
+mod plan;
 mod preload;
 mod run;
 mod stretch;
@@ -34,6 +35,8 @@ enum Command {
     Preload(preload::Arguments),
     /// Measure every plan on this machine, and write the winners where selection reads them
     Tune(tune::Arguments),
+    /// Show how a call would run on a cluster of any size: candidates, choice, checker and steps
+    Plan(plan::Arguments),
     /// Show what this machine offers, try it, and say what to do about anything wrong
     Doctor(doctor::Arguments),
     /// Merge the traces of a job's ranks into one timeline, and say which rank was late
@@ -50,6 +53,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::main(arguments),
         Command::Preload(arguments) => preload::main(arguments),
         Command::Tune(arguments) => tune::main(arguments),
+        Command::Plan(arguments) => plan::main(arguments),
         Command::Doctor(arguments) => doctor::main(arguments),
         Command::Trace(arguments) => trace::main(arguments),
         Command::Worker => job::serve(),

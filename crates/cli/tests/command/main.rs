@@ -2,6 +2,7 @@
 
 mod bench;
 mod launchers;
+mod plan;
 mod preload;
 mod run;
 mod tools;
