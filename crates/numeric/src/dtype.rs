@@ -37,20 +37,24 @@ pub enum DType {
     F8E4M3,
     /// OCP 8-bit float with 5 exponent bits.
     F8E5M2,
+    /// The 8-bit float with 4 exponent bits of AMD's gfx942, with one NaN and neither infinities nor -0.
+    F8E4M3Fnuz,
+    /// The same with 5 exponent bits.
+    F8E5M2Fnuz,
 }
 
 impl DType {
     /// Every type, in the order of their numbers.
-    pub const ALL: [Self; 14] = {
+    pub const ALL: [Self; 16] = {
         use DType::*;
-        [I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64, F8E4M3, F8E5M2]
+        [I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64, F8E4M3, F8E5M2, F8E4M3Fnuz, F8E5M2Fnuz]
     };
 
     /// The bytes in one element.
     #[inline]
     pub const fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 | Self::F8E4M3Fnuz | Self::F8E5M2Fnuz => 1,
             Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
@@ -66,13 +70,26 @@ impl DType {
     /// Whether this is a floating-point type.
     #[inline]
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64 | Self::F8E4M3 | Self::F8E5M2)
+        self as u8 >= Self::F16 as u8
     }
 
     /// Whether the type has negative values, as every float does.
     #[inline]
     pub const fn is_signed(self) -> bool {
         !matches!(self, Self::U8 | Self::U16 | Self::U32 | Self::U64)
+    }
+
+    /// The 8-bit float with the same fields in the FNUZ encoding, or else in OCP's. Other types stay as they are.
+    #[doc(hidden)]
+    #[inline]
+    pub const fn with_fp8(self, fnuz: bool) -> Self {
+        match (self, fnuz) {
+            (Self::F8E4M3, true) => Self::F8E4M3Fnuz,
+            (Self::F8E5M2, true) => Self::F8E5M2Fnuz,
+            (Self::F8E4M3Fnuz, false) => Self::F8E4M3,
+            (Self::F8E5M2Fnuz, false) => Self::F8E5M2,
+            _ => self,
+        }
     }
 
     /// The printed name, then its aliases.
@@ -92,6 +109,8 @@ impl DType {
             Self::F64 => &["float64", "f64", "fp64", "double"],
             Self::F8E4M3 => &["fp8e4m3", "f8e4m3", "e4m3", "fp8_e4m3", "float8_e4m3", "float8_e4m3fn"],
             Self::F8E5M2 => &["fp8e5m2", "f8e5m2", "e5m2", "fp8_e5m2", "float8_e5m2"],
+            Self::F8E4M3Fnuz => &["fp8e4m3fnuz", "f8e4m3fnuz", "e4m3fnuz", "float8_e4m3fnuz"],
+            Self::F8E5M2Fnuz => &["fp8e5m2fnuz", "f8e5m2fnuz", "e5m2fnuz", "float8_e5m2fnuz"],
         }
     }
 }

@@ -30,7 +30,8 @@ macro_rules! elements {
 
 elements! {
     i8 => I8, u8 => U8, i16 => I16, u16 => U16, i32 => I32, u32 => U32, i64 => I64, u64 => U64,
-    f16 => F16, bf16 => BF16, f32 => F32, f64 => F64, F8E4M3 => F8E4M3, F8E5M2 => F8E5M2
+    f16 => F16, bf16 => BF16, f32 => F32, f64 => F64, F8E4M3 => F8E4M3, F8E5M2 => F8E5M2,
+    F8E4M3Fnuz => F8E4M3Fnuz, F8E5M2Fnuz => F8E5M2Fnuz
 }
 
 macro_rules! float8 {
@@ -100,4 +101,14 @@ float8! {
 float8! {
     /// An OCP 8-bit float with 5 exponent bits and 2 mantissa bits. It reaches 57,344.
     F8E5M2, minifloat::E5M2
+}
+
+float8! {
+    /// The 8-bit float with 4 exponent bits of AMD's gfx942. It reaches 240, and has neither infinities nor -0.
+    F8E4M3Fnuz, minifloat::E4M3_FNUZ
+}
+
+float8! {
+    /// The 8-bit float with 5 exponent bits of AMD's gfx942. It reaches 57,344, and has neither infinities nor -0.
+    F8E5M2Fnuz, minifloat::E5M2_FNUZ
 }

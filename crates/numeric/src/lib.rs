@@ -11,7 +11,7 @@ pub mod prefetch;
 mod reference;
 
 pub use dtype::DType;
-pub use element::{Element, F8E4M3, F8E5M2};
+pub use element::{Element, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};
 pub use half::{bf16, f16};
 pub use loops::{
     MAX_SOURCES, Reduction, Sink, Source, copy, copy_from_peer, copy_long, reduce, streams_poorly,

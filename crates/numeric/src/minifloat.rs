@@ -12,6 +12,8 @@ pub(crate) struct Minifloat {
     largest: u32,
     has_infinity: bool,
     saturates: bool,
+    /// Whether the code that would be -0 is the only NaN.
+    is_fnuz: bool,
 }
 
 pub(crate) const HALF: Minifloat = Minifloat {
@@ -21,11 +23,28 @@ pub(crate) const HALF: Minifloat = Minifloat {
     largest: 0x7bff,
     has_infinity: true,
     saturates: false,
+    is_fnuz: false,
 };
-pub(crate) const E4M3: Minifloat =
-    Minifloat { bits: 8, mantissa_bits: 3, bias: 7, largest: 0x7e, has_infinity: false, saturates: true };
-pub(crate) const E5M2: Minifloat =
-    Minifloat { bits: 8, mantissa_bits: 2, bias: 15, largest: 0x7b, has_infinity: true, saturates: true };
+pub(crate) const E4M3: Minifloat = Minifloat {
+    bits: 8,
+    mantissa_bits: 3,
+    bias: 7,
+    largest: 0x7e,
+    has_infinity: false,
+    saturates: true,
+    is_fnuz: false,
+};
+pub(crate) const E5M2: Minifloat = Minifloat {
+    bits: 8,
+    mantissa_bits: 2,
+    bias: 15,
+    largest: 0x7b,
+    has_infinity: true,
+    saturates: true,
+    is_fnuz: false,
+};
+pub(crate) const E4M3_FNUZ: Minifloat = Minifloat { bias: 8, largest: 0x7f, is_fnuz: true, ..E4M3 };
+pub(crate) const E5M2_FNUZ: Minifloat = Minifloat { mantissa_bits: 2, bias: 16, ..E4M3_FNUZ };
 
 const INFINITY: u32 = f32::INFINITY.to_bits();
 const QUIET: u32 = 1 << 22;
@@ -41,7 +60,8 @@ impl Minifloat {
         let normal = shifted + ((127 - self.bias) << 23);
         let special = if self.has_infinity { shifted | INFINITY } else { INFINITY | QUIET };
         let finite = select(magnitude < 1 << self.mantissa_bits, subnormal, normal);
-        f32::from_bits(sign << (32 - self.bits) | select(magnitude > self.largest, special, finite))
+        let is_special = if self.is_fnuz { code == 1 << (self.bits - 1) } else { magnitude > self.largest };
+        f32::from_bits(sign << (32 - self.bits) | select(is_special, special, finite))
     }
 
     /// Rounds to nearest even.
@@ -56,7 +76,11 @@ impl Minifloat {
         let normal = round_off(magnitude.wrapping_sub((127 - self.bias) << 23), dropped);
         let code = select(magnitude < (128 - self.bias) << 23, subnormal, normal);
         let code = code.min(self.largest + u32::from(!self.saturates));
-        value.to_bits() >> (32 - self.bits) & sign_bit | select(value.is_nan(), sign_bit - 1, code)
+        let sign = value.to_bits() >> (32 - self.bits) & sign_bit;
+        if self.is_fnuz {
+            return select(value.is_nan(), sign_bit, select(code == 0, 0, sign | code));
+        }
+        sign | select(value.is_nan(), sign_bit - 1, code)
     }
 }
 
@@ -103,14 +127,34 @@ mod tests {
     }
 
     #[test]
+    fn fnuz_has_its_ranges_one_zero_and_one_nan() {
+        assert_eq!(
+            [0x01, 0x08, 0x40, 0xff].map(|code| E4M3_FNUZ.widen(code)),
+            [1. / 1024., 1. / 128., 1., -240.]
+        );
+        assert_eq!(
+            [0x01, 0x40, 0x7c, 0xff].map(|code| E5M2_FNUZ.widen(code)),
+            [1. / 131072., 1., 32768., -57344.]
+        );
+        for format in [E4M3_FNUZ, E5M2_FNUZ] {
+            assert_eq!((0..256).filter(|&code| !format.widen(code).is_finite()).collect::<Vec<_>>(), [0x80]);
+            assert_eq!(
+                [-0., -1e-9, f32::NAN, -f32::NAN].map(|value| format.narrow(value)),
+                [0, 0, 0x80, 0x80]
+            );
+        }
+    }
+
+    #[test]
     fn fp8_rounds_to_nearest_even_and_saturates() {
-        for format in [E4M3, E5M2] {
+        for format in [E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ] {
+            let negated = |code| if format.is_fnuz && code == 0 { 0 } else { code | 0x80 };
             for code in 0..format.largest {
                 let tie = (format.widen(code) + format.widen(code + 1)) / 2.;
                 let around = [format.widen(code), tie.next_down(), tie, tie.next_up()];
                 let expected = [code, code, code + code % 2, code + 1];
                 assert_eq!(around.map(|value| format.narrow(value)), expected);
-                assert_eq!(around.map(|value| format.narrow(-value)), expected.map(|code| code | 0x80));
+                assert_eq!(around.map(|value| format.narrow(-value)), expected.map(negated));
             }
             assert_eq!(format.narrow(1e6), format.largest);
             assert_eq!(format.narrow(f32::NEG_INFINITY), format.largest | 0x80);

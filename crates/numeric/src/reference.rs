@@ -4,7 +4,7 @@
 
 use half::{bf16, f16};
 
-use crate::{DType, F8E4M3, F8E5M2, Op};
+use crate::{DType, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, Op};
 
 /// The bits that an element of `dtype` occupies.
 #[inline]
@@ -20,6 +20,8 @@ pub(crate) fn widen(dtype: DType, element: u64) -> u64 {
         DType::BF16 => bf16::from_bits(element as u16).to_f32(),
         DType::F8E4M3 => F8E4M3::from_bits(element as u8).to_f32(),
         DType::F8E5M2 => F8E5M2::from_bits(element as u8).to_f32(),
+        DType::F8E4M3Fnuz => F8E4M3Fnuz::from_bits(element as u8).to_f32(),
+        DType::F8E5M2Fnuz => F8E5M2Fnuz::from_bits(element as u8).to_f32(),
         _ => return element,
     };
     wide.to_bits().into()
@@ -33,6 +35,8 @@ pub(crate) fn narrow(dtype: DType, accumulator: u64) -> u64 {
         DType::BF16 => bf16::from_f32(single(accumulator)).to_bits().into(),
         DType::F8E4M3 => F8E4M3::from_f32(single(accumulator)).to_bits().into(),
         DType::F8E5M2 => F8E5M2::from_f32(single(accumulator)).to_bits().into(),
+        DType::F8E4M3Fnuz => F8E4M3Fnuz::from_f32(single(accumulator)).to_bits().into(),
+        DType::F8E5M2Fnuz => F8E5M2Fnuz::from_f32(single(accumulator)).to_bits().into(),
         _ => accumulator,
     }
 }

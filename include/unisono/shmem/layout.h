@@ -6,7 +6,7 @@
 
 namespace unisono::shmem {
 
-enum class Type : u32 { kI8, kU8, kI16, kU16, kI32, kU32, kI64, kU64, kF16, kBF16, kF32, kF64, kF8E4M3, kF8E5M2 };
+enum class Type : u32 { kI8, kU8, kI16, kU16, kI32, kU32, kI64, kU64, kF16, kBF16, kF32, kF64, kF8E4M3, kF8E5M2, kF8E4M3Fnuz, kF8E5M2Fnuz };
 
 // Rises with every change to this layout or to how it is used.
 constexpr u32 kVersion = 1;

@@ -20,6 +20,8 @@ impl Format {
             DType::F64 => (52, 1023, f64::MAX.to_bits()),
             DType::F8E4M3 => (3, 7, 0x7e),
             DType::F8E5M2 => (2, 15, 0x7b),
+            DType::F8E4M3Fnuz => (3, 8, 0x7f),
+            DType::F8E5M2Fnuz => (2, 16, 0x7f),
             _ => return Self::default(),
         };
         Self { mantissa_bits, bias, largest }

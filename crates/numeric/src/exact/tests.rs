@@ -65,7 +65,7 @@ fn exact_results_hold_in_any_order_with_rounding_at_every_hop() {
 /// A run of elements, and how many of them the documentation says that a missing rank changes.
 fn promise(dtype: DType, op: Op, ranks: usize) -> (usize, usize) {
     let in_turns = |active: usize| if ranks <= active { (32, 32) } else { (ranks.div_ceil(active), 1) };
-    let active_in_sum = match dtype {
+    let active_in_sum = match dtype.with_fp8(false) {
         DType::F8E5M2 => 2,
         DType::F8E4M3 => 4,
         DType::BF16 => 64,

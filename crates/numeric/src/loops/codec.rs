@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::arithmetic::Accumulator;
 use super::vector::Vector;
-use crate::{Element, F8E4M3, F8E5M2, minifloat};
+use crate::{Element, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, minifloat};
 
 /// Elements that are narrower than their accumulators lie packed at the start of a vector.
 pub(super) trait Codec: Element {
@@ -95,3 +95,23 @@ impl Codec for F8E5M2 {
         accumulators.map(|value: f32| minifloat::E5M2.narrow(value)).pack_u8()
     }
 }
+
+macro_rules! by_minifloat {
+    ($($element:ty => $format:expr),*) => {$(
+        impl Codec for $element {
+            type Accumulator = f32;
+
+            #[inline(always)]
+            fn widen<V: Vector>(elements: V) -> V {
+                elements.map(|code: u8| $format.widen(code.into()))
+            }
+
+            #[inline(always)]
+            fn narrow<V: Vector>(accumulators: V) -> V {
+                accumulators.map(|value: f32| $format.narrow(value)).pack_u8()
+            }
+        }
+    )*};
+}
+
+by_minifloat!(F8E4M3Fnuz => minifloat::E4M3_FNUZ, F8E5M2Fnuz => minifloat::E5M2_FNUZ);

@@ -12,7 +12,7 @@ use super::vector::{Baseline, Vector};
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2, Avx512};
 use super::{MAX_SOURCES, Reduction, Sink, Source};
-use crate::{DType, F8E4M3, F8E5M2, Op};
+use crate::{DType, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, Op};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum InstructionSet {
@@ -129,6 +129,8 @@ const fn kernels<V: Vector>() -> [Row; DType::ALL.len()] {
         floats::<V, f64>(),
         floats::<V, F8E4M3>(),
         floats::<V, F8E5M2>(),
+        floats::<V, F8E4M3Fnuz>(),
+        floats::<V, F8E5M2Fnuz>(),
     ]
 }
 
