@@ -1,11 +1,19 @@
 // NVSHMEM's interface, with its names and values, served by unisono. It needs C++17; link with -lshmem.
 #pragma once
 
-#if !defined(__CUDACC_RTC__) && !defined(UNISONO_SIMULATOR)
-#include <cuda_runtime.h>
+#if !defined(__CUDACC_RTC__) && !defined(__HIPCC_RTC__) && !defined(UNISONO_SIMULATOR)
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#if defined(__HIP__) || defined(__HIP_PLATFORM_AMD__)
+#include <hip/hip_runtime.h>
+#define UNISONO_RUNTIME(name) hip##name
+#define UNISONO_MULTIPROCESSORS hipDeviceAttributeMultiprocessorCount
+#else
+#include <cuda_runtime.h>
+#define UNISONO_RUNTIME(name) cuda##name
+#define UNISONO_MULTIPROCESSORS cudaDevAttrMultiProcessorCount
+#endif
 #if defined(__CUDACC__)
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>

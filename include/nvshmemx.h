@@ -30,7 +30,7 @@ UNISONO_NVSHMEMX_GROUP_CALLS(UNISONO_NVSHMEMX_BLOCK)
 
 #if defined(UNISONO_HAS_HOST_CODE)
 #define UNISONO_NVSHMEMX_STREAM(result, name, parameters, ...) \
-  UNISONO_NVSHMEMX(inline, result, name##_on_stream, (UNISONO_UNWRAP parameters, cudaStream_t stream), \
+  UNISONO_NVSHMEMX(inline, result, name##_on_stream, (UNISONO_UNWRAP parameters, UNISONO_RUNTIME(Stream_t) stream), \
                    ::unisono::shmem::Host().on_stream(stream), __VA_ARGS__)
 UNISONO_NVSHMEM_SHARED_CALLS(UNISONO_NVSHMEMX_STREAM)
 UNISONO_NVSHMEM_TYPES(UNISONO_FAMILY_P, UNISONO_NVSHMEMX_STREAM)
@@ -39,13 +39,13 @@ UNISONO_FAMILY_WAIT(signal, uint64_t, UNISONO_NVSHMEMX_STREAM)
 UNISONO_NVSHMEMX_SIGNAL(UNISONO_NVSHMEMX_STREAM)
 // clang-format on
 
-inline void nvshmemx_quiet_on_stream(cudaStream_t stream) {
+inline void nvshmemx_quiet_on_stream(UNISONO_RUNTIME(Stream_t) stream) {
   unisono::shmem::Host().on_stream(stream).quiet();
 }
-inline void nvshmemx_barrier_all_on_stream(cudaStream_t stream) {
+inline void nvshmemx_barrier_all_on_stream(UNISONO_RUNTIME(Stream_t) stream) {
   nvshmemx_barrier_on_stream(NVSHMEM_TEAM_WORLD, stream);
 }
-inline void nvshmemx_sync_all_on_stream(cudaStream_t stream) {
+inline void nvshmemx_sync_all_on_stream(UNISONO_RUNTIME(Stream_t) stream) {
   nvshmemx_team_sync_on_stream(NVSHMEM_TEAM_WORLD, stream);
 }
 
@@ -131,18 +131,19 @@ inline void nvshmemx_buffer_unregister_all() {}
 inline int nvshmemx_collective_launch_query_gridsize(const void* kernel, dim3 block, void**,
                                                      size_t shared_bytes, int* blocks) {
   int device = 0, multiprocessors = 0, each = 0;
-  cudaError_t status = cudaGetDevice(&device);
-  if (!status) status = cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
+  UNISONO_RUNTIME(Error_t) status = UNISONO_RUNTIME(GetDevice)(&device);
   if (!status)
-    status = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, block.x * block.y * block.z,
-                                                           shared_bytes);
+    status = UNISONO_RUNTIME(DeviceGetAttribute)(&multiprocessors, UNISONO_MULTIPROCESSORS, device);
+  if (!status)
+    status = UNISONO_RUNTIME(OccupancyMaxActiveBlocksPerMultiprocessor)(
+        &each, kernel, block.x * block.y * block.z, shared_bytes);
   *blocks = each * multiprocessors;
   return status;
 }
 
 // An empty grid is the largest whose blocks all run at once.
 inline int nvshmemx_collective_launch(const void* kernel, dim3 grid, dim3 block, void** arguments,
-                                      size_t shared_bytes, cudaStream_t stream) {
+                                      size_t shared_bytes, UNISONO_RUNTIME(Stream_t) stream) {
   unisono_shmem_current();
   if (grid.x * grid.y * grid.z == 0) {
     int blocks;
@@ -151,6 +152,6 @@ inline int nvshmemx_collective_launch(const void* kernel, dim3 grid, dim3 block,
       return status;
     grid = dim3(blocks);
   }
-  return cudaLaunchCooperativeKernel(kernel, grid, block, arguments, shared_bytes, stream);
+  return UNISONO_RUNTIME(LaunchCooperativeKernel)(kernel, grid, block, arguments, shared_bytes, stream);
 }
 #endif

@@ -39,7 +39,7 @@ std::string read_file(const fs::path& path) {
   return content.str();
 }
 
-// The simulated driver and arch/simulator.h lie beside this library.
+// The simulated driver, under the name `driver`, and arch/simulator.h lie beside this library.
 fs::path own_directory() {
   Dl_info info;
   dladdr(reinterpret_cast<void*>(&own_directory), &info);
@@ -124,7 +124,7 @@ nvrtcResult compile_in(const fs::path& directory, _nvrtcProgram& program, std::v
     std::ofstream(path, std::ios::binary) << text;
   }
   words.insert(words.end(), {"-o", "kernels.so", "-xc++", fs::path(program.files[0].name).relative_path(),
-                             "-xnone", own_directory() / "libcuda.so.1"});
+                             "-xnone", own_directory() / "driver"});
   bool compiled = run(words, directory, "compiler.log");
   program.log = read_file(directory / "compiler.log");
   if (!compiled) return NVRTC_ERROR_COMPILATION;

@@ -6,7 +6,7 @@
 
 constexpr int kTokens = 96, kHidden = 256, kChoices = 2, kExpertsPerPe = 4, kLayers = 3;
 constexpr int kRoutes = kTokens * kChoices;
-constexpr int kWarp = 32, kBlocks = 4, kThreads = 256;
+constexpr int kWarp = unisono::arch::kWave, kBlocks = 4, kThreads = 256;
 
 // The stand-ins for a router and for the experts keep to small whole numbers, which floats hold exactly.
 __host__ __device__ int choose(int layer, int pe, int route, int pes) {
@@ -49,7 +49,7 @@ __global__ void dispatch(Exchange exchange, const float* tokens, int layer) {
       message.expert = expert;
       place = atomicAdd(exchange.sent + layer * pes + owner, 1);
     }
-    place = __shfl_sync(~0u, place, 0);
+    place = unisono::arch::first_in_wave(place);
     nvshmemx_putmem_signal_nbi_warp(exchange.inbox + (layer * pes + own) * kRoutes + place, &message,
                                     sizeof message, exchange.arrived + layer * pes + own, 1,
                                     NVSHMEM_SIGNAL_ADD, owner);

@@ -3,6 +3,8 @@
 //   nvcc -std=c++17 -arch=native -I dist/include stencil.cu -L dist/lib -lshmem -Xlinker -rpath=$PWD/dist/lib
 //   dist/bin/oshrun -np 2 ./a.out
 //
+// For an AMD GPU: hipcc -std=c++17 -I dist/include stencil.cu -L dist/lib -lshmem -Wl,-rpath=$PWD/dist/lib
+//
 // Each block owns a band of rows, with a halo row above and below. It needs no barrier: a neighbour's signal
 // says that a halo has arrived, and also that the neighbour has finished reading the other copy of its band.
 #include "common.h"

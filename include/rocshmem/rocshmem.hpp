@@ -167,6 +167,10 @@ namespace translation {
 inline void start(shmem::Start start) {
   start.backend = std::getenv("ROCSHMEM_BACKEND");
   unisono_shmem_start(&start);
+#if defined(__HIP_PLATFORM_AMD__)
+  // HIP cannot say whether a GPU has been chosen. As in rocSHMEM, the heap goes on the one that is current.
+  unisono_shmem_current();
+#endif
 }
 
 }  // namespace translation

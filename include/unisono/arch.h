@@ -23,8 +23,17 @@ struct FloatPair {
 
 }  // namespace unisono
 
+// Whether 8-bit floats have the FNUZ encodings, in place of OCP's.
+#if defined(__gfx942__)
+#define UNISONO_FNUZ_FP8 1
+#else
+#define UNISONO_FNUZ_FP8 0
+#endif
+
 #if defined(UNISONO_SIMULATOR)
 #include "unisono/arch/simulator.h"
+#elif defined(__HIP__)
+#include "unisono/arch/hip.h"
 #elif defined(__CUDACC__)
 #include "unisono/arch/cuda.h"
 #endif

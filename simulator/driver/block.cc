@@ -21,11 +21,14 @@ namespace {
 
 constexpr uint32_t kNarrowestWave = 32, kWidestWave = 64;
 
+struct Company;
+
 struct Lane {
   Position position;
   Fibre fibre;
   Lane* next;
-  bool outcome;
+  uint64_t outcome;
+  std::shared_ptr<Company> company = {};
 };
 
 struct LaneQueue {
@@ -42,11 +45,17 @@ struct LaneQueue {
 // Where a block or a wave meets. Lanes that have returned are not waited for.
 struct Barrier {
   uint32_t alive = 0, arrived = 0;
-  bool any_vote = false;
+  uint64_t votes = 0;
   LaneQueue waiting;
 };
 
+// The lanes of a wave that have taken a branch together.
+struct Company : Barrier {
+  uint64_t lanes = 0;
+};
+
 struct Wave : Barrier {
+  std::shared_ptr<Company> gathering = {};
   WaveOperation operation;
   LineShare* shares[kWidestWave] = {};
 };
@@ -70,6 +79,7 @@ struct Block {
   uint64_t known_revocations = 0;
 
   Wave& wave() { return waves[running->position.thread / wave_lanes]; }
+  uint64_t lane_bit() const { return 1ull << running->position.thread % wave_lanes; }
 };
 
 __attribute__((tls_model("initial-exec"))) thread_local Block* block;
@@ -106,8 +116,8 @@ void suspend_lane() {
   if (suspended != block->running) switch_fibre(&suspended->fibre, block->running->fibre);
 }
 
-bool open_barrier(Barrier& barrier) {
-  bool outcome = std::exchange(barrier.any_vote, false);
+uint64_t open_barrier(Barrier& barrier) {
+  uint64_t outcome = std::exchange(barrier.votes, 0);
   barrier.arrived = 0;
   while (barrier.waiting.first) {
     Lane* lane = barrier.waiting.pop();
@@ -118,8 +128,8 @@ bool open_barrier(Barrier& barrier) {
 }
 
 // The last lane to arrive runs on, so the lanes' order changes from one barrier to the next.
-bool arrive(Barrier& barrier, bool vote) {
-  barrier.any_vote |= vote;
+uint64_t arrive(Barrier& barrier, bool vote) {
+  if (vote) barrier.votes |= block->lane_bit();
   if (++barrier.arrived == barrier.alive) return open_barrier(barrier);
   barrier.waiting.push(block->running);
   suspend_lane();
@@ -186,6 +196,10 @@ __attribute__((noinline)) const Region* find_region(uint64_t address, uint32_t b
   }
   if (!region->granted)
     fault(CUDA_ERROR_ILLEGAL_ADDRESS, "this device has no access to the memory at %#llx", u64(address));
+  if (region->physical->is_coarse && region->physical->device != &block->device) {
+    fault(CUDA_ERROR_ILLEGAL_ADDRESS, "%#llx is coarse-grained memory, which running kernels cannot share",
+          u64(address));
+  }
   return region;
 }
 
@@ -255,7 +269,7 @@ u64 nanoseconds() {
 void stop(const char* message) { fault(CUDA_ERROR_ASSERT, "%s", message); }
 
 bool vote_in_block(bool vote) { return arrive(block->barrier, vote); }
-bool vote_in_wave(bool vote) { return arrive(join_wave(WaveOperation::kVote), vote); }
+u64 vote_in_wave(bool vote) { return arrive(join_wave(WaveOperation::kVote), vote); }
 
 LineShare* const* gather_lines(WaveOperation operation, LineShare* share) {
   Wave& wave = join_wave(operation);
@@ -273,6 +287,21 @@ void poll() {
   block->polling.push(block->running);
   suspend_lane();
 }
+
+u64 converge() {
+  Wave& wave = block->wave();
+  if (!wave.gathering) wave.gathering = std::make_shared<Company>();
+  Company& company = *(block->running->company = wave.gathering);
+  company.lanes |= block->lane_bit();
+  company.alive++;
+  // This is no wait to back off from.
+  block->has_stored = true;
+  poll();
+  if (wave.gathering.get() == &company) wave.gathering = nullptr;
+  return company.lanes;
+}
+
+void sync_converged() { arrive(*block->running->company, false); }
 
 void await_previous_kernel() { block->may_access = true; }
 

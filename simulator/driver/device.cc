@@ -43,7 +43,7 @@ int setting(const char* variable, int otherwise) {
 std::vector<int> visible_cards() {
   int count = std::min(setting("SIMULATED_GPUS", 4), kMostCards);
   std::vector<int> cards;
-  const char* list = getenv("CUDA_VISIBLE_DEVICES");
+  const char* list = getenv(model.visibility_variable);
   for (int card = 0; !list && card < count; card++) cards.push_back(card);
   for (char* end; list; list = *end == ',' ? end + 1 : nullptr) {
     long card = strtol(list, &end, 10);
@@ -85,9 +85,9 @@ int attribute_of(CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
       return 4 << 20;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-      return kArchitecture / 10;
+      return model.architecture / 10;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
-      return kArchitecture % 10;
+      return model.architecture % 10;
     case CU_DEVICE_ATTRIBUTE_MPS_ENABLED:
       return setting("SIMULATED_MPS", 0);
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:

@@ -8,9 +8,15 @@
 namespace unisono::simulator {
 
 constexpr int kMostCards = 32;
-constexpr uint32_t kArchitecture = 90;
 constexpr uint32_t kMultiprocessors = 8;
 constexpr uint32_t kMostThreads = 128;
+
+// What the cards pass for. The simulated HIP runtime changes it before the driver starts.
+struct Model {
+  const char* visibility_variable;
+  uint32_t architecture;
+};
+inline Model model = {"CUDA_VISIBLE_DEVICES", 90};
 
 struct Device {
   int ordinal;  // Its number in this process.

@@ -20,6 +20,8 @@ struct Physical {
   uint64_t inode = 0, file_offset = 0;
   bool is_borrowed = false;  // The program mapped it, and will unmap it.
   bool is_exportable = false;
+  bool is_coarse = false;         // On HIP: coherent with anything beyond its own card only between kernels.
+  unsigned allocation_flags = 0;  // On HIP.
 
   ~Physical();
 };

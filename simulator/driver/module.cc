@@ -81,7 +81,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     memcpy(&header, image, sizeof header);
     require(header.magic == ImageHeader::kMagic, CUDA_ERROR_INVALID_IMAGE,
             "the simulated compiler did not make this");
-    require(header.architecture == kArchitecture, CUDA_ERROR_NO_BINARY_FOR_GPU,
+    require(header.architecture == model.architecture, CUDA_ERROR_NO_BINARY_FOR_GPU,
             "it is for another architecture");
     drain(device);
     Library library =

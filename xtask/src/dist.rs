@@ -44,7 +44,7 @@ pub fn dist() -> Result {
             fs::create_dir_all(to.parent().expect("it lies in the prefix"))?;
             fs::copy(repository().join(from), to)?;
         }
-        ["libnccl.so", "librccl.so.1"]
+        ["libnccl.so", "librccl.so", "librccl.so.1"]
             .iter()
             .try_for_each(|name| symlink("libnccl.so.2", prefix.join("lib").join(name)))
     };

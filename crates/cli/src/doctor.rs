@@ -9,7 +9,7 @@ use rustix::process::{Resource, getrlimit};
 use unisono::internal::{Identity, SETTINGS, Settings, device_name};
 use unisono::{Device, MAX_RANKS};
 use unisono_gpu::compiler::{self, Source};
-use unisono_gpu::driver::Gpu;
+use unisono_gpu::driver::{Gpu, Vendor};
 
 use crate::bench::{Progress, Sweep, follow};
 use crate::failure::{Failure, Result};
@@ -23,6 +23,9 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args, Debug)]
 pub struct Arguments {
+    /// Verify and time the GPUs in every placement too, and write all that is printed to a file to send in
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["ranks", "placement", "graph", "registered", "host_staging"])]
+    report: Option<std::path::PathBuf>,
     #[command(flatten)]
     job: JobArguments,
 }
@@ -45,11 +48,15 @@ impl Findings {
 }
 
 pub fn main(arguments: Arguments) -> Result<()> {
+    if let Some(path) = &arguments.report {
+        return crate::report::write(path, arguments.job.vendor());
+    }
     let mut findings = Findings::default();
     say(format_args!("unisono {}\n\nMachine", env!("CARGO_PKG_VERSION")))?;
-    machine(&mut findings)?;
+    let vendor = arguments.job.vendor();
+    machine(&mut findings, vendor)?;
     say("\nLimits")?;
-    limits(&findings)?;
+    limits(&findings, vendor)?;
     say("\nSettings")?;
     settings(&mut findings)?;
     directories(&mut findings)?;
@@ -64,7 +71,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     }
 }
 
-fn machine(findings: &mut Findings) -> Result<()> {
+fn machine(findings: &mut Findings, vendor: Vendor) -> Result<()> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
     findings
         .fact("CPU", format_args!("{}, {} in reach", device_name(Device::Host)?, counted(cores, "core")))?;
@@ -72,49 +79,53 @@ fn machine(findings: &mut Findings) -> Result<()> {
         Ok(library) => findings.fact("library for preload", library.display())?,
         Err(missing) => findings.fact("library for preload", missing)?,
     }
-    let count = match Gpu::count() {
+    let count = match vendor.count() {
         Ok(0) => return findings.fact("GPUs", "none is visible, so ranks run on the host"),
         Ok(count) => count,
         Err(cause) => return findings.fact("GPUs", format_args!("none, so ranks run on the host: {cause}")),
     };
     let mut gpus = Vec::new();
     for ordinal in 0..count {
-        match Gpu::open(ordinal) {
+        match vendor.open(ordinal) {
             Ok(gpu) => gpus.push(gpu),
-            Err(cause) => findings.problem(format_args!("cuda:{ordinal} cannot be opened: {cause}"))?,
+            Err(cause) => findings.problem(format_args!("{vendor}:{ordinal} cannot be opened: {cause}"))?,
         }
     }
     for gpu in &gpus {
         let info = gpu.info();
         let free = gpu.free_memory().map_or("?".to_owned(), |bytes| text::size(bytes as f64));
-        let mps = if info.under_mps { ", under MPS" } else { "" };
+        let note = match vendor {
+            Vendor::Cuda if info.under_mps => ", under MPS",
+            Vendor::Hip if !info.has_coherent_memory => ", no fine-grained memory",
+            _ => "",
+        };
         let facts =
-            format!("sm_{}, {} multiprocessors, {free} free{mps}", info.architecture, info.multiprocessors);
-        findings.fact(Device::Cuda(gpu.ordinal()), format_args!("{}, {facts}", info.name))?;
-        for peer in gpus.iter().filter(|peer| peer.ordinal() != gpu.ordinal()) {
-            let link = match gpu.can_access(peer.ordinal()) {
-                Ok(true) if gpu.nvlink_to(peer.ordinal()) => "peer access over NVLink",
+            format!("{}, {} multiprocessors, {free} free{note}", info.architecture, info.multiprocessors);
+        findings.fact(format_args!("{vendor}:{}", gpu.ordinal()), format_args!("{}, {facts}", info.name))?;
+        for peer in gpus.iter().map(Gpu::ordinal).filter(|&peer| peer != gpu.ordinal()) {
+            let link = match gpu.can_access(peer) {
+                Ok(true) if gpu.has_fast_link_to(peer) => &format!("peer access over {}", vendor.fast_link()),
                 Ok(true) => "peer access",
                 _ => "no peer access, so data is staged through host memory",
             };
-            findings.fact(format_args!("  to {}", Device::Cuda(peer.ordinal())), link)?;
+            findings.fact(format_args!("  to {vendor}:{peer}"), link)?;
         }
     }
     let Some(info) = gpus.first().map(Gpu::info) else { return Ok(()) };
-    let version = info.driver_version;
-    findings.fact("driver", format_args!("CUDA {}.{}", version / 1000, version % 1000 / 10))?;
+    findings.fact("driver", vendor.release(info.driver_version))?;
     let text = "static_assert(sizeof(void*) == 8);";
     match compiler::build(
         info.architecture,
         &Source { name: "probe.cu", text, headers: &[], defines: &[] },
         None,
     ) {
-        Ok(_) => findings.fact("compiler", format_args!("NVRTC compiles for sm_{}", info.architecture)),
+        Ok(_) => findings
+            .fact("compiler", format_args!("{} compiles for {}", vendor.compiler(), info.architecture)),
         Err(cause) => findings.problem(cause),
     }
 }
 
-fn limits(findings: &Findings) -> Result<()> {
+fn limits(findings: &Findings, vendor: Vendor) -> Result<()> {
     let limit =
         |resource, show: fn(u64) -> String| getrlimit(resource).current.map_or("unlimited".into(), show);
     findings.fact("ranks on one machine", MAX_RANKS)?;
@@ -126,7 +137,7 @@ fn limits(findings: &Findings) -> Result<()> {
         fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
     findings.fact("the container's memory", cgroup.map_or("no limit found".to_owned(), text::size))?;
     findings.fact("file size (ulimit -f)", limit(Resource::Fsize, |bytes| text::size(bytes as f64)))?;
-    for name in ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_MAX_CONNECTIONS"] {
+    for name in [vendor.visibility_variable(), vendor.hardware_queues().0] {
         findings.fact(name, env::var_os(name).map_or("not set".to_owned(), |value| format!("{value:?}")))?;
     }
     Ok(())

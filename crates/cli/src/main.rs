@@ -9,6 +9,7 @@ mod job;
 mod output;
 mod plan;
 mod preload;
+mod report;
 mod run;
 mod stretch;
 mod text;

@@ -24,7 +24,7 @@ template <u32 kMantissa, u32 kBias, u32 kLargest>
 UNISONO_DEVICE_OUTLINED u32 narrow_fp8(float value) {
   constexpr u32 kDropped = 23 - kMantissa;
   u32 magnitude = arch::bits_of(value) & 0x7fffffffu;
-  if (magnitude > 0x7f800000u) return 0x7f;
+  if (magnitude > 0x7f800000u) return UNISONO_FNUZ_FP8 ? 0x80 : 0x7f;
   u32 code;
   if (magnitude < (128 - kBias) << 23) {
     // Adding a number whose last place is the smallest subnormal makes the adder round.
@@ -34,6 +34,7 @@ UNISONO_DEVICE_OUTLINED u32 narrow_fp8(float value) {
     u32 rounded = magnitude + (1u << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1);
     code = (rounded >> kDropped) - ((127 - kBias) << kMantissa);
   }
+  if (UNISONO_FNUZ_FP8 && code == 0) return 0;
   return (arch::bits_of(value) >> 24 & 0x80) | (code < kLargest ? code : kLargest);
 }
 
@@ -72,6 +73,31 @@ struct BFloat16 : Codec<u32, float, 2> {
   static UNISONO_DEVICE u32 pack(const float* values) { return arch::narrow_bf16({values[0], values[1]}); }
 };
 
+#if UNISONO_FNUZ_FP8
+// Every code is finite, but for the one that would be -0, which is NaN.
+template <u32 kMantissa, u32 kBias>
+struct Fnuz : Codec<u32, float, 4> {
+  static UNISONO_DEVICE void unpack(u32 unit, float* values) {
+    UNISONO_UNROLL
+    for (u32 i = 0; i < 4; i++) {
+      // Shifted into float32's fields, a value is too small by the difference of the biases.
+      const u32 code = unit >> 8 * i & 0xff, shifted = (code & 0x80) << 24 | (code & 0x7f)
+                                                                                 << (23 - kMantissa);
+      values[i] = arch::float_from_bits(code == 0x80 ? 0x7fffffffu : shifted) *
+                  arch::float_from_bits((254 - kBias) << 23);
+    }
+  }
+  static UNISONO_DEVICE u32 pack(const float* values) {
+    u32 unit = 0;
+    UNISONO_UNROLL
+    for (u32 i = 0; i < 4; i++) unit |= narrow_fp8<kMantissa, kBias, 0x7f>(values[i]) << 8 * i;
+    return unit;
+  }
+};
+
+using Float8E4M3 = Fnuz<3, 8>;
+using Float8E5M2 = Fnuz<2, 16>;
+#else
 struct Float8E4M3 : Codec<u32, float, 4> {
   static UNISONO_DEVICE void unpack(u32 unit, float* values) {
     spread(widen_e4m3(u16(unit)), values);
@@ -94,6 +120,7 @@ struct Float8E5M2 : Codec<u32, float, 4> {
     return narrow_e5m2({values[0], values[1]}) | u32(narrow_e5m2({values[2], values[3]})) << 16;
   }
 };
+#endif
 
 struct Float32 : Codec<u32, float, 1> {
   static UNISONO_DEVICE void unpack(u32 unit, float* values) { values[0] = arch::float_from_bits(unit); }

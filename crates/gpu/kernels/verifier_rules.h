@@ -31,7 +31,7 @@ enum class DType : u32 {
   kBF16,
   kF32,
   kF64,
-  kF8E4M3,
+  kF8E4M3 = UNISONO_FNUZ_FP8 ? 14 : 12,
   kF8E5M2
 };
 enum class Op : u32 { kSum, kProduct, kMin, kMax, kAverage, kPreMulSum, kAnd, kOr, kXor };

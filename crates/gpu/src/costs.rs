@@ -8,7 +8,7 @@ pub fn machine(placement: &Placement, arena: &Arena, links: &Links) -> Machine {
     let ranks = placement.uuids.len();
     // How much longer a byte takes over a link than in a GPU's own memory. Only the first is measured:
     // the others are the ratios of nominal bandwidths.
-    let distance = match (placement.crowd as usize == ranks, links.direct, links.whole_lines) {
+    let distance = match (placement.crowd as usize == ranks, links.direct, links.fast.is_some()) {
         (true, true, _) => 1.0,
         (false, true, true) => 6.0,
         _ => 60.0,

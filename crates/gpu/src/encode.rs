@@ -16,10 +16,10 @@ const LOOP_SOURCES: usize = 8;
 /// A message takes another pipe for each of this many bytes.
 const BYTES_WORTH_A_PIPE: u64 = 16 << 10;
 
-/// What fills the place of a missing source in a sum: -0 for floats, since that keeps a -0.
+/// What fills the place of a missing source in a sum: -0 for floats, since that keeps a -0. FNUZ has none.
 pub fn identity(dtype: DType) -> u64 {
-    let bits = 8 * dtype.size();
-    (0..64 / bits).filter(|_| dtype.is_float()).map(|element| 1 << (element * bits + bits - 1)).sum()
+    let (bits, has_negative_zero) = (8 * dtype.size(), dtype.is_float() && dtype == dtype.with_fp8(false));
+    (0..64 / bits).filter(|_| has_negative_zero).map(|element| 1 << (element * bits + bits - 1)).sum()
 }
 
 /// For a reduction that is a sum times a factor, exactly: that factor.

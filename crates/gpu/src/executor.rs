@@ -118,7 +118,7 @@ impl Executor {
         let advice = match placement.shares_context {
             true => {
                 " (ranks in one process can also block each other, by sharing a stream or a hardware queue: \
-                     see CUDA_DEVICE_MAX_CONNECTIONS)"
+                     see CUDA_DEVICE_MAX_CONNECTIONS, or GPU_MAX_HW_QUEUES on AMD)"
             }
             false => "",
         };

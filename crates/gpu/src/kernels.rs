@@ -11,7 +11,7 @@ use unisono_transport::Result;
 
 use crate::{
     compiler::{self, Source},
-    driver::{Gpu, Kernel, Module},
+    driver::{Architecture, Gpu, Kernel, Module},
     layout,
 };
 
@@ -27,28 +27,38 @@ pub type Unit = (&'static str, &'static str);
 const UNITS: [Unit; 3] = embedded!("../kernels/": "work.cu", "packets.cu", "verifier.cu");
 pub const VERIFIER: Unit = UNITS[2];
 
-pub fn compile(
-    (name, text): Unit,
-    architecture: u32,
-    threads: u32,
-    traces: bool,
-    cache: Option<&Path>,
-) -> Result<Vec<u8>> {
+/// Hands `work` all that a compiler needs for a unit.
+fn with_source<T>((name, text): Unit, threads: u32, traces: bool, work: impl FnOnce(&Source) -> T) -> T {
     let layout = layout::header();
-    let public = embedded!("../../../include/": "unisono/arch.h", "unisono/arch/cuda.h", "unisono/realign.h");
+    let public = embedded!("../../../include/": "unisono/arch.h", "unisono/arch/cuda.h", "unisono/arch/hip.h",
+        "unisono/arch/lanes.h", "unisono/realign.h");
     let private = embedded!("../kernels/": "any_step.h", "arithmetic.h", "direct.h", "elements.h", "interpreter.h", "move.h",
         "rounds.h", "sum.h", "trace.h", "transfers.h", "verifier_rules.h", "waiting.h");
     let headers = [&public[..], &private, &[("layout.h", layout.as_str())]].concat();
     let defines = [format!("UNISONO_BLOCK={threads}"), format!("UNISONO_TRACES={}", u8::from(traces))];
-    compiler::build(architecture, &Source { name, text, headers: &headers, defines: &defines }, cache)
+    work(&Source { name, text, headers: &headers, defines: &defines })
+}
+
+pub fn compile(
+    unit: Unit,
+    architecture: Architecture,
+    threads: u32,
+    traces: bool,
+    cache: Option<&Path>,
+) -> Result<Vec<u8>> {
+    with_source(unit, threads, traces, |source| compiler::build(architecture, source, cache))
+}
+
+/// Hands `work` the source of each of the executor's and the verifier's units, as a real card would get it.
+pub fn each_source<T>(traces: bool, mut work: impl FnMut(&Source) -> T) -> Vec<T> {
+    UNITS.into_iter().map(|unit| with_source(unit, MOST_THREADS, traces, &mut work)).collect()
 }
 
 /// Machine code for every kernel, with each file's name, as a card of that architecture would get it.
-pub fn compile_all(architecture: u32, traces: bool) -> Result<Vec<(&'static str, Vec<u8>)>> {
-    UNITS
-        .into_iter()
-        .map(|unit| Ok((unit.0, compile(unit, architecture, MOST_THREADS, traces, None)?)))
-        .collect()
+pub fn compile_all(architecture: impl Into<Architecture>, traces: bool) -> Result<Vec<(String, Vec<u8>)>> {
+    let architecture = architecture.into();
+    let build = |source: &Source| Ok((source.name.to_owned(), compiler::build(architecture, source, None)?));
+    each_source(traces, build).into_iter().collect()
 }
 
 /// The threads of the largest block that is launched on this GPU.

@@ -326,7 +326,10 @@ pub const FIRST_ROUND: u64 = (1 << 32) - 2 * SCRUB_LEAD as u64;
 
 /// The text of `layout.h`.
 pub fn header() -> String {
-    let dtypes = DType::ALL.map(|dtype| format!("k{dtype:?} = {}", dtype as u8));
+    // A kernel knows one encoding of fp8, under the plain names.
+    let dtypes = DType::ALL.map(|dtype| {
+        format!("k{dtype:?} = UNISONO_FNUZ_FP8 ? {} : {}", dtype.with_fp8(true) as u8, dtype as u8)
+    });
     let ops = Op::ALL.map(|op| format!("k{op:?} = {}", op as u8));
     let protocols = Protocol::ALL.map(|protocol| format!("k{protocol:?} = {}", protocol as u8));
     let places =

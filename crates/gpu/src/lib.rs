@@ -26,7 +26,7 @@ mod verifier;
 mod windows;
 
 pub use executor::{Executor, Options};
-pub use kernels::compile_all;
+pub use kernels::{compile_all, each_source};
 pub use monitor::Monitor;
 pub use trace::{KernelEvent, KernelRecord, KernelTrace};
 pub use verifier::Verifier;

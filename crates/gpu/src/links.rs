@@ -38,6 +38,8 @@ pub struct Links {
     pub state: u64,
     /// Whether the arenas are in device memory, so that all GPUs can reach each other's.
     pub direct: bool,
+    /// The name of the link between GPUs, if all are joined by the fast kind.
+    pub fast: Option<&'static str>,
     /// Whether a 128-byte line arrives whole on every link.
     pub whole_lines: bool,
     /// Why the arenas are not in device memory.
@@ -53,8 +55,10 @@ impl Links {
         let links = match &self.detour {
             Some(cause) => format!("staging through host memory, since {cause}"),
             None if placement.crowd as usize == self.arenas.len() => "all ranks on one GPU".to_owned(),
-            None if self.whole_lines => "peer access over NVLink, which passed the probe".to_owned(),
-            None => "peer access, which passed the probe".to_owned(),
+            None => {
+                let over = self.fast.map_or(String::new(), |link| format!(" over {link}"));
+                format!("peer access{over}, which passed the probe")
+            }
         };
         let waiting = match placement.sliced {
             true => "time-sliced, waiting in streams, since processes share a GPU without MPS",
@@ -64,8 +68,8 @@ impl Links {
     }
 }
 
-/// Ranks of one process find each other's arenas here, by address.
-fn local_arenas() -> MutexGuard<'static, HashMap<u64, Weak<DeviceMemory>>> {
+/// Ranks of one process find each other's arenas and whole heaps here, by address.
+pub fn local_arenas() -> MutexGuard<'static, HashMap<u64, Weak<DeviceMemory>>> {
     static ARENAS: LazyLock<Mutex<HashMap<u64, Weak<DeviceMemory>>>> = LazyLock::new(Mutex::default);
     ARENAS.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -84,7 +88,10 @@ impl Connector<'_> {
     pub fn connect(&self) -> Result<Links> {
         let stream = OwnedStream::new(self.gpu)?;
         let mut obstacle = self.placement.host_staging.then(|| "UNISONO_HOST_STAGING is on".to_owned());
-        let (rank, mut whole_lines) = (self.session.rank(), true);
+        let (rank, mut fast) = (self.session.rank(), true);
+        if !self.gpu.info().has_coherent_memory {
+            obstacle.get_or_insert(format!("the GPU of rank {rank} has no fine-grained memory"));
+        }
         for (peer, &uuid) in
             self.placement.uuids.iter().enumerate().filter(|(_, uuid)| **uuid != self.gpu.info().uuid)
         {
@@ -93,12 +100,12 @@ impl Connector<'_> {
                 let lack = if found.is_some() { "has no peer access to" } else { "cannot see" };
                 obstacle.get_or_insert(format!("rank {rank} {lack} the GPU of rank {peer}"));
             }
-            whole_lines &= found.is_some_and(|found| self.gpu.nvlink_to(found));
+            fast &= found.is_some_and(|found| self.gpu.has_fast_link_to(found));
         }
-        let all = self.session.all_gather("peer access", &(obstacle, whole_lines))?;
+        let all = self.session.all_gather("peer access", &(obstacle, fast))?;
         let detour = match all.iter().find_map(|(obstacle, _)| obstacle.clone()) {
             Some(obstacle) => obstacle,
-            None => match self.in_device_memory(&stream, all.iter().all(|&(_, whole_lines)| whole_lines))? {
+            None => match self.in_device_memory(&stream, all.iter().all(|&(_, fast)| fast))? {
                 Ok(links) => return Ok(links),
                 Err(cause) => {
                     if rank == 0 {
@@ -113,9 +120,9 @@ impl Connector<'_> {
     }
 
     /// The inner error, which all ranks get alike, says which link does not work.
-    fn in_device_memory(&self, stream: &OwnedStream, whole_lines: bool) -> Result<Result<Links, String>> {
+    fn in_device_memory(&self, stream: &OwnedStream, fast: bool) -> Result<Result<Links, String>> {
         let (session, gpu, arena_bytes) = (self.session, self.gpu, self.arena.bytes as usize);
-        let own = Arc::new(DeviceMemory::allocate(gpu, arena_bytes + size_of::<State>())?);
+        let own = Arc::new(DeviceMemory::allocate_polled(gpu, arena_bytes + size_of::<State>())?);
         gpu.fill(stream.handle(), own.address(), 0, self.arena.flagged_bytes as usize)?;
         let state = own.address() + arena_bytes as u64;
         self.start_state(state, stream)?;
@@ -170,7 +177,8 @@ impl Connector<'_> {
             arenas,
             state,
             direct: true,
-            whole_lines,
+            fast: fast.then(|| gpu.vendor().fast_link()),
+            whole_lines: fast && gpu.vendor().moves_whole_lines(),
             detour: None,
             device_bytes: own.len() as u64,
             _held: held,
@@ -187,6 +195,7 @@ impl Connector<'_> {
             arenas: (0..ranks).map(|rank| shared.pinning.address() + rank * bytes).collect(),
             state: state.address(),
             direct: false,
+            fast: None,
             whole_lines: false,
             detour: None,
             device_bytes: state.len() as u64,

@@ -13,8 +13,6 @@ use crate::{
 const MOST_RANKS_ON_A_GPU: usize = 8;
 /// A rank with a GPU of its own leaves the other multiprocessors to the work that it overlaps.
 const BLOCKS_ON_OWN_GPU: u32 = 32;
-const QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
-const DEFAULT_QUEUES: usize = 8;
 
 /// What a rank tells the others of itself.
 #[derive(Serialize, Deserialize)]
@@ -55,7 +53,8 @@ impl Placement {
                 "{ranks} ranks are too many: a GPU communicator takes up to {MOST_RANKS}"
             ));
         }
-        let queues = std::env::var(QUEUES_VARIABLE).ok().and_then(|text| text.trim().parse().ok());
+        let (queues_variable, default_queues) = gpu.vendor().hardware_queues();
+        let queues = std::env::var(queues_variable).ok().and_then(|text| text.trim().parse().ok());
         let cards = session.all_gather(
             "GPUs",
             &Card {
@@ -63,7 +62,7 @@ impl Placement {
                 multiprocessors: info.multiprocessors,
                 block_threads: kernels::block_threads(gpu),
                 under_mps: info.under_mps,
-                queues: queues.filter(|&queues| queues > 0).unwrap_or(DEFAULT_QUEUES),
+                queues: queues.filter(|&queues| queues > 0).unwrap_or(default_queues),
                 least_blocks: options.least_blocks,
                 most_blocks: options.most_blocks,
                 host_staging: options.host_staging,
@@ -86,7 +85,7 @@ impl Placement {
             if threads > card.queues {
                 return refuse(format!(
                     "{threads} ranks share the process and GPU of rank {rank}, which has {} hardware queues, so \
-                     one would wait behind another for ever; set {QUEUES_VARIABLE}=32 before CUDA starts",
+                     one would wait behind another for ever; set {queues_variable}=32 before any GPU is used",
                     card.queues
                 ));
             }

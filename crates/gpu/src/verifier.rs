@@ -37,6 +37,10 @@ impl Verifier {
         Ok(Self { gpu: gpu.clone(), fill, check, spare: Mutex::default() })
     }
 
+    fn knows(&self, values: &Values) -> bool {
+        self.gpu.info().architecture.counterpart(values.dtype()) == values.dtype()
+    }
+
     fn grid(&self, count: u64) -> Launch {
         let threads = self.gpu.info().max_block.min(256);
         let blocks =
@@ -49,7 +53,7 @@ impl Verifier {
     /// # Safety
     /// The range must be device memory that stays valid until the stream has passed this point.
     pub unsafe fn fill(&self, stream: Stream, values: &Values, address: u64, count: u64) -> Result<()> {
-        if let Some(args) = values.kernel_args(address, count, 0) {
+        if let Some(args) = values.kernel_args(address, count, 0).filter(|_| self.knows(values)) {
             // SAFETY: these are the kernel's arguments, and the caller vouches for the range.
             return unsafe { self.gpu.launch(self.fill, stream, self.grid(count), &args) };
         }
@@ -67,7 +71,7 @@ impl Verifier {
     /// The range must be valid device memory.
     pub unsafe fn check(&self, stream: Stream, values: &Values, address: u64, count: u64) -> Result<Verdict> {
         let size = values.dtype().size();
-        if values.kernel_args(address, count, 0).is_none() {
+        if values.kernel_args(address, count, 0).is_none() || !self.knows(values) {
             return Ok(values.check(&self.read(stream, address, count as usize * size)?));
         }
         let spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner).pop();

@@ -133,6 +133,14 @@ impl Comm {
         self.joined.get().map(Communicator::device)
     }
 
+    /// Reads an `ncclDataType_t`. As in RCCL, the encoding of fp8 is the GPU's.
+    #[inline]
+    pub fn dtype(&self, number: std::ffi::c_int) -> Result<unisono::DType> {
+        let dtype = crate::abi::dtype(number)?;
+        let device = (dtype.size() == 1).then(|| self.device()).flatten();
+        device.map_or(Ok(dtype), |device| unisono::internal::native_dtype(device, dtype))
+    }
+
     pub fn phase(&self) -> Phase {
         lock(&self.state).phase
     }

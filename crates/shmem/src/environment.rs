@@ -39,13 +39,14 @@ pub fn options(pe: usize) -> Result<Options> {
     if pe == 0 {
         let _ = std::io::stderr().write_all(text.as_bytes());
     }
-    let Some(text) = variable("SYMMETRIC_SIZE").filter(|text| !text.trim().is_empty()) else {
-        return Ok(Options::new());
-    };
-    let bad = || {
-        invalid(format!("SHMEM_SYMMETRIC_SIZE has a bad value: {text:?} is not a size such as 512M or 1.5G"))
-    };
-    Ok(Options::new().bytes(size(&text).ok_or_else(bad)?))
+    with_size(Options::new(), "SHMEM_SYMMETRIC_SIZE", variable("SYMMETRIC_SIZE"))
+}
+
+/// Sets the heap's size from a variable's value, unless that is missing or blank.
+pub fn with_size(options: Options, name: &str, value: Option<String>) -> Result<Options> {
+    let Some(text) = value.filter(|text| !text.trim().is_empty()) else { return Ok(options) };
+    let bad = || invalid(format!("{name} has a bad value: {text:?} is not a size such as 512M or 1.5G"));
+    Ok(options.bytes(size(&text).ok_or_else(bad)?))
 }
 
 /// As OpenSHMEM has it, whatever follows the unit's first letter is ignored.

@@ -6,12 +6,15 @@ use std::sync::{Arc, Mutex};
 use unisono::shmem::Options;
 use unisono::shmem::raw::layout::{self, Call, Members, NODE_SLOT, WORLD_SLOT};
 use unisono::shmem::raw::{self, GpuHeap, Span, Team};
-use unisono::{Config, Device, Result, UniqueId};
-use unisono_gpu::driver::Gpu;
+use unisono::{Config, Result, UniqueId};
+use unisono_gpu::driver::{Gpu, Vendor};
 
 use crate::ending::{self, enter};
+use crate::environment::with_size;
 use crate::job::{GPU, Job, not_started};
 use crate::{invalid, lock, mpi};
+
+const HEAP_SIZE: &str = "ROCSHMEM_HEAP_SIZE";
 
 /// Copies the PE into the variable of one of the program's modules, and gives the runtime's status.
 type Bind = unsafe extern "C" fn(*const layout::Pe) -> c_int;
@@ -45,7 +48,7 @@ fn job() -> Result<&'static Job> {
     }
     let mut state = lock(&STATE);
     if let Some((launch, options)) = state.pending.take() {
-        GPU.start(launch, Device::Cuda(Gpu::current_ordinal()?), &options, None)?;
+        GPU.start(launch, unisono::internal::gpu_numbered(Gpu::current_ordinal()?), &options, None)?;
         state.modules.iter().try_for_each(|&module| bind(GPU.get()?, module))?;
     }
     GPU.get()
@@ -106,6 +109,9 @@ entry! {
             Some(name) => Options::new().backend(name.parse().map_err(invalid)?),
             None => Options::new(),
         };
+        // Only there can a heap not grow.
+        let size = std::env::var_os(HEAP_SIZE).filter(|_| Vendor::current() == Vendor::Hip);
+        let options = with_size(options, HEAP_SIZE, size.map(|size| size.to_string_lossy().into_owned()))?;
         state.pending = Some((launch, options));
         drop(state);
         if Gpu::is_chosen()? { job().map(drop) } else { Ok(()) }

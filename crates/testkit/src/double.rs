@@ -1,42 +1,21 @@
-//! Builds the simulated driver and compiler in `simulator/`, and points a command at them.
+//! Points a command at the simulated driver and compiler in `simulator/`.
 
 use std::fs;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
-use std::sync::OnceLock;
 
-use crate::setup::{once, prepend, repository, run, target};
-use crate::tools;
-
-const DRIVER: &str = "libcuda.so.1";
-const COMPILER: &str = "libnvrtc.so.13";
-const KERNEL_HEADER: &str = "include/unisono/arch/simulator.h";
-
-const COMPILER_FLAGS: [&str; 12] = [
-    "-std=c++20",
-    "-O1",
-    "-g1",
-    "-Wall",
-    // An entry point whose signature differs from NVIDIA's header has no declaration.
-    "-Werror=missing-declarations",
-    "-shared",
-    "-fPIC",
-    "-fno-semantic-interposition",
-    "-pthread",
-    "-Wl,-z,defs,-z,nodelete",
-    "-Wl,-Bsymbolic",
-    "-DUNISONO_SIMULATOR",
-];
+use crate::setup::{once, prepend, run};
+use crate::simulator::{KERNEL_HEADERS, built, fingerprint, libraries};
+use crate::{hip_include, repository, tools};
 
 /// Only kernels are instrumented, so the sanitizer must not judge what the rest of the program does.
 const SANITIZER_OPTIONS: &str = "halt_on_error=1 exitcode=66 ignore_interceptors_accesses=1 \
     intercept_tls_get_addr=0 detect_deadlocks=0 report_mutex_bugs=0 report_signal_unsafe=0 \
     report_thread_leaks=0 die_after_fork=0 atexit_sleep_ms=0";
 
-/// A strict stand-in for CUDA, which runs the real kernels on the CPU.
+/// A strict stand-in for CUDA or HIP, which runs the real kernels on the CPU.
 ///
-/// Its cards have 8 multiprocessors and blocks of up to 128 threads. Cards 0 and 1 are joined by NVLink, as
+/// Its cards have 8 multiprocessors and blocks of up to 128 threads. Cards 0 and 1 are joined by NVLink or xGMI, as
 /// are 2 and 3, with no peer access between pairs. It explains each refusal on standard error.
 #[derive(Clone, Debug)]
 pub struct Double {
@@ -44,12 +23,15 @@ pub struct Double {
     mps: bool,
     lossy_links: bool,
     mebibytes: u32,
+    fine_grain: &'static str,
     kernels: Kernels,
 }
 
 /// What changes the code that the simulated compiler makes.
 #[derive(Clone, Debug, Hash)]
 struct Kernels {
+    /// The processor, if the cards are AMD's.
+    target: Option<&'static str>,
     wave: u32,
     sanitized: bool,
     plant: Plant,
@@ -69,7 +51,8 @@ impl Default for Double {
             mps: false,
             lossy_links: false,
             mebibytes: 8 << 10,
-            kernels: Kernels { wave: 32, sanitized: false, plant: Default::default() },
+            fine_grain: "",
+            kernels: Kernels { target: None, wave: 32, sanitized: false, plant: Default::default() },
         }
     }
 }
@@ -78,6 +61,20 @@ impl Double {
     /// Four cards with waves of 32 lanes.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Four AMD cards of this processor, such as `gfx942`, behind HIP. Only `gfx1100` has waves of 32.
+    ///
+    /// Cards of several, such as `gfx942,gfx950`, can be opened but run no kernel.
+    pub fn hip(target: &'static str) -> Self {
+        let mut double = Self::new().wave(if target == "gfx1100" { 32 } else { 64 });
+        double.kernels.target = Some(target);
+        double
+    }
+
+    /// Makes all of HIP's device memory coarse-grained. Honest cards say so, and others do not.
+    pub fn only_coarse_memory(self, is_honest: bool) -> Self {
+        Self { fine_grain: if is_honest { "absent" } else { "ignored" }, ..self }
     }
 
     /// Sets the number of cards, which may be 0.
@@ -127,10 +124,15 @@ impl Double {
     /// Makes the command, and whatever it starts, use this double.
     pub fn apply(&self, command: &mut Command) {
         prepend(command, "LD_LIBRARY_PATH", &self.directory());
-        if command.get_envs().all(|(name, _)| name != "CUDA_VISIBLE_DEVICES") {
-            command.env_remove("CUDA_VISIBLE_DEVICES");
+        let mut variables = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"];
+        variables.rotate_left(self.kernels.target.is_some().into());
+        if command.get_envs().all(|(name, _)| name != variables[0]) {
+            command.env_remove(variables[0]);
         }
         command
+            .env(variables[1], "-1")
+            .envs(self.kernels.target.map(|target| ("SIMULATED_TARGET", target)))
+            .env("SIMULATED_FINE_GRAIN", self.fine_grain)
             .env("XDG_CACHE_HOME", built().join("cache"))
             .env("SIMULATED_GPUS", self.devices.to_string())
             .env("SIMULATED_MPS", u8::from(self.mps).to_string())
@@ -160,14 +162,34 @@ impl Double {
         crate::rerun_output(|command| self.apply(command))
     }
 
-    /// Where its `libcuda.so.1` and `libnvrtc.so.13` are, for a C program to link with.
+    /// What a C compiler needs for a program that calls CUDA's driver and NVRTC. On HIP those names lead to HIP's.
+    pub fn c_options(&self) -> Vec<String> {
+        let path = |path: &Path| path.display().to_string();
+        let mut options = match self.kernels.target {
+            None => vec!["-isystem".into(), path(&tools().cuda_include)],
+            Some(_) => {
+                let (names, headers) = (repository().join("simulator/hip/as_cuda"), hip_include(6));
+                ["-D__HIP_PLATFORM_AMD__", "-isystem", &path(&names), "-isystem", &path(&headers)]
+                    .map(String::from)
+                    .into()
+            }
+        };
+        options
+            .extend(libraries(self.kernels.target.is_some()).map(|name| path(&self.directory().join(name))));
+        options
+    }
+
+    /// Where its `libcuda.so.1` and `libnvrtc.so.13` are, or its `libamdhip64.so.7` and `libhiprtc.so.7`, for a C
+    /// program to link with.
     ///
     /// The product's cache tells drivers apart by their paths, so each kind of kernel has a directory.
     pub fn directory(&self) -> PathBuf {
         let directory = built().join(fingerprint(&self.kernels));
         once(&directory, "linked", || {
-            for file in [DRIVER, COMPILER, KERNEL_HEADER] {
-                let link = directory.join(file);
+            let [driver, compiler] = libraries(self.kernels.target.is_some());
+            let files = [driver, compiler].into_iter().chain(KERNEL_HEADERS).map(|file| (file, file));
+            for (file, name) in files.chain([(driver, "driver")]) {
+                let link = directory.join(name);
                 fs::create_dir_all(link.parent().expect("it is in a directory"))
                     .expect("target/ is writable");
                 let _ = fs::remove_file(&link);
@@ -176,53 +198,4 @@ impl Double {
         });
         directory
     }
-}
-
-fn fingerprint(value: &impl Hash) -> String {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    format!("{:016x}", hasher.finish())
-}
-
-fn files_in(directory: &str) -> Vec<PathBuf> {
-    let entries = fs::read_dir(repository().join(directory)).expect("the checkout has the simulator");
-    let mut files: Vec<_> =
-        entries.flatten().map(|entry| entry.path()).filter(|path| path.is_file()).collect();
-    files.sort();
-    files
-}
-
-/// The directory that holds the libraries for the sources as they are now.
-fn built() -> &'static Path {
-    static BUILT: OnceLock<PathBuf> = OnceLock::new();
-    BUILT.get_or_init(|| {
-        let (compiler, driver) = (files_in("simulator"), files_in("simulator/driver"));
-        let headers = [KERNEL_HEADER, "include/unisono/arch.h", "include/unisono/arch/simulator_shmem.h"]
-            .map(|header| repository().join(header));
-        let inputs = compiler.iter().chain(&driver).chain(&headers);
-        let contents: Vec<_> = inputs.map(|file| fs::read(file).expect("the sources are readable")).collect();
-        let directory = target().join("simulator").join(fingerprint(&(contents, COMPILER_FLAGS)));
-        once(&directory, "built", || {
-            let header = directory.join(KERNEL_HEADER);
-            fs::create_dir_all(header.parent().expect("it is in a directory")).expect("target/ is writable");
-            fs::copy(&headers[0], header).expect("target/ is writable");
-            std::thread::scope(|scope| {
-                scope.spawn(|| compile_library(&directory, COMPILER, &compiler));
-                compile_library(&directory, DRIVER, &driver);
-            });
-        });
-        directory
-    })
-}
-
-/// Compiles the sources as one unit, since most of the time goes into the headers that they share.
-fn compile_library(directory: &Path, name: &str, files: &[PathBuf]) {
-    let sources = files.iter().filter(|file| file.extension().is_some_and(|extension| extension == "cc"));
-    let unit = directory.join(format!("{name}.cc"));
-    let includes: String = sources.map(|source| format!("#include \"{}\"\n", source.display())).collect();
-    fs::write(&unit, includes).expect("target/ is writable");
-    let mut command = Command::new("g++");
-    command.args(COMPILER_FLAGS).arg(format!("-Wl,-soname,{name}"));
-    command.arg("-I").arg(repository().join("include")).arg("-isystem").arg(&tools().cuda_include);
-    run(command.arg(unit).arg("-o").arg(directory.join(name)).arg("-ldl"));
 }

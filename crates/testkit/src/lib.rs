@@ -1,15 +1,18 @@
-//! What tests need from outside Rust: NVIDIA's compiler and headers, linters, and a stand-in for a GPU.
+//! What tests need from outside Rust: NVIDIA's and AMD's compilers and headers, linters, and a stand-in for a GPU.
 //!
 //! The product has no test hooks. A test chooses its driver and compiler through a child's environment.
 //! Whatever cannot be set up is a panic.
 
 #![forbid(unsafe_code)]
 
+mod conda;
 mod double;
 mod libraries;
 mod pytorch;
 mod rerun;
+mod rocm;
 mod setup;
+mod simulator;
 mod system;
 mod tools;
 
@@ -17,6 +20,7 @@ pub use double::Double;
 pub use libraries::{LIBRARIES_ARE_BUILT, c_library, command};
 pub use pytorch::pytorch;
 pub use rerun::{rerun, rerun_output};
+pub use rocm::{hip_clang, hip_include, real_hip, rocm};
 pub use setup::{repository, run};
 pub use system::{assert_in_c, debian};
 pub use tools::{Tools, real_nvrtc, tools};

@@ -5,11 +5,11 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::sync::OnceLock;
 
-use unisono_gpu::driver::Gpu;
+use unisono_gpu::driver::{Gpu, Vendor};
 
-use crate::Result;
+use crate::{DType, Result};
 
-/// Where a rank's buffers are, and what runs its calls.
+/// Where a rank's buffers are, and what runs its calls. The GPUs of one process are of one kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {
@@ -17,46 +17,81 @@ pub enum Device {
     Host,
     /// An NVIDIA GPU, by its number in this process.
     Cuda(usize),
+    /// An AMD GPU, by its number in this process.
+    Hip(usize),
 }
 
 impl Device {
     /// How many NVIDIA GPUs are visible. Without a driver, the error says how to get one.
     pub fn cuda_count() -> Result<usize> {
-        Gpu::count()
+        Vendor::Cuda.count()
+    }
+
+    /// How many AMD GPUs are visible. Without ROCm, the error says how to get it.
+    pub fn hip_count() -> Result<usize> {
+        Vendor::Hip.count()
     }
 
     /// Deals the visible GPUs out to the ranks of this machine in turn, or gives the host if there are none.
+    ///
+    /// Where there are both kinds it takes NVIDIA's, unless the program has loaded HIP.
     pub fn auto(local_rank: usize) -> Self {
-        match Self::cuda_count() {
-            Ok(count @ 1..) => Self::Cuda(local_rank % count),
+        match Gpu::count() {
+            Ok(count @ 1..) => gpu_numbered(local_rank % count),
             _ => Self::Host,
         }
     }
 
     /// `None` for the host.
     pub(crate) fn open(self) -> Result<Option<Gpu>> {
-        match self {
-            Self::Host => Ok(None),
-            Self::Cuda(ordinal) => Gpu::open(ordinal).map(Some),
-        }
+        open_gpu(self)
     }
 
     pub(crate) fn kind(self) -> &'static str {
         match self {
             Self::Host => "host",
             Self::Cuda(_) => "cuda",
+            Self::Hip(_) => "hip",
         }
     }
 }
 
-/// `host` or `cuda:0`.
+/// `host`, `cuda:0` or `hip:0`.
 impl fmt::Display for Device {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Host => formatter.pad(self.kind()),
-            Self::Cuda(ordinal) => formatter.pad(&format!("{}:{ordinal}", self.kind())),
+            Self::Cuda(ordinal) | Self::Hip(ordinal) => formatter.pad(&format!("{}:{ordinal}", self.kind())),
         }
     }
+}
+
+/// A GPU of the kind that this process uses.
+pub fn gpu_numbered(ordinal: usize) -> Device {
+    match Vendor::current() {
+        Vendor::Cuda => Device::Cuda(ordinal),
+        Vendor::Hip => Device::Hip(ordinal),
+    }
+}
+
+/// `None` for the host.
+pub fn open_gpu(device: Device) -> Result<Option<Gpu>> {
+    match device {
+        Device::Host => Ok(None),
+        Device::Cuda(ordinal) => Vendor::Cuda.open(ordinal).map(Some),
+        Device::Hip(ordinal) => Vendor::Hip.open(ordinal).map(Some),
+    }
+}
+
+/// What the plain fp8 types mean on a device, where a program cannot name their encoding: FNUZ on gfx942.
+#[inline]
+pub fn native_dtype(device: Device, dtype: DType) -> Result<DType> {
+    Ok(match device {
+        Device::Hip(ordinal) if dtype.with_fp8(true) != dtype => {
+            Vendor::Hip.open(ordinal)?.info().architecture.counterpart(dtype)
+        }
+        _ => dtype,
+    })
 }
 
 /// The product name of the GPU or the CPU.

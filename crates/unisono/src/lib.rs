@@ -67,7 +67,7 @@ pub use graph::Graph;
 pub use launcher::local_rank;
 pub use stream::Stream;
 pub use typed::{Collectives, Group, InPlace, Input, OnStream, Operator, Slice, SliceMut};
-pub use unisono_numeric::{DType, Element, F8E4M3, F8E5M2, Op, bf16, f16};
+pub use unisono_numeric::{DType, Element, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, Op, bf16, f16};
 pub use unisono_plan::Collective;
 pub use unisono_transport::{Error, ErrorKind, MAX_RANKS, Result, UniqueId};
 pub use window::Window;
@@ -80,7 +80,7 @@ pub mod internal {
     pub use unisono_transport::log;
 
     pub use crate::communicator::{device_bytes, id, identity};
-    pub use crate::device::device_name;
+    pub use crate::device::{device_name, gpu_numbered, native_dtype, open_gpu};
     pub use crate::launcher::Launch;
     pub use crate::settings::{SETTINGS, Setting, Settings, start_log};
     pub use crate::trace::format as trace;

@@ -169,8 +169,12 @@ impl<'a> Local<'a> {
             ("UNISONO_PROTO", text(self.settings.protocol)),
             ("UNISONO_REPRODUCIBLE", self.settings.reproducible.unwrap_or(true).to_string()),
         ];
-        if self.gpu.is_some() {
+        if let Some(gpu) = &self.gpu {
             terms.extend([
+                (
+                    "the GPU's encoding of fp8",
+                    gpu.info().architecture.counterpart(crate::DType::F8E4M3).to_string(),
+                ),
                 ("UNISONO_HOST_STAGING", self.options.host_staging.to_string()),
                 ("the most blocks (UNISONO_MAX_BLOCKS or the config)", text(self.options.most_blocks)),
                 ("the fewest blocks (in the config)", text(self.options.least_blocks)),

@@ -19,6 +19,9 @@
 
 namespace unisono::arch {
 
+// Whether the host can map all PEs' heaps into one range of addresses.
+constexpr bool kHeapsAreEvenlySpaced = true;
+
 // Positions in a launch of one to three dimensions, with x running fastest, as it does through a wave.
 UNISONO_DEVICE u32 flat_thread() {
   return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);

@@ -6,6 +6,8 @@
 
 #if defined(UNISONO_SIMULATOR)
 #include "unisono/arch/simulator_shmem.h"
+#elif defined(__HIP__)
+#include "unisono/arch/hip_shmem.h"
 #elif defined(__CUDACC__)
 #include "unisono/arch/cuda_shmem.h"
 #endif

@@ -59,7 +59,12 @@ __attribute__((const)) const Position& position();
 void* resolve(u64 address, u32 bytes, u32 alignment, Access access);
 
 bool vote_in_block(bool vote);
-bool vote_in_wave(bool vote);
+// A bit for each lane that votes for it.
+u64 vote_in_wave(bool vote);
+
+// Gives the lanes of the wave that come here before they must wait for anything, and later meets them.
+u64 converge();
+void sync_converged();
 
 // The last lane to arrive gets every lane's share (null where inactive), and moves the lines before
 // any other lane resumes. The others get null.
@@ -75,6 +80,17 @@ void await_previous_kernel();
 namespace unisono::arch {
 
 constexpr u32 kWave = UNISONO_SIMULATOR_WAVE;
+
+UNISONO_DEVICE u32 lane_index() { return simulator::position().thread % kWave; }
+UNISONO_DEVICE u64 ballot(bool vote) { return simulator::vote_in_wave(vote); }
+UNISONO_DEVICE u64 running_lanes() { return simulator::converge(); }
+UNISONO_DEVICE void sync_running_lanes() { simulator::sync_converged(); }
+
+}  // namespace unisono::arch
+
+#include "unisono/arch/lanes.h"
+
+namespace unisono::arch {
 
 namespace detail {
 
@@ -138,7 +154,6 @@ UNISONO_DEVICE u32 grid_size() { return simulator::position().grid_size; }
 
 UNISONO_DEVICE void sync_block() { simulator::vote_in_block(false); }
 UNISONO_DEVICE bool block_any(bool vote) { return simulator::vote_in_block(vote); }
-UNISONO_DEVICE bool wave_any(bool vote) { return simulator::vote_in_wave(vote); }
 UNISONO_DEVICE u32 first_in_wave(u32 value) {
   static thread_local u32 firsts[1024 / kWave];
   u32& first = firsts[thread_index() / kWave];

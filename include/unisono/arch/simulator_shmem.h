@@ -44,6 +44,12 @@ UNISONO_ACCESS Word update(shmem::Atomic op, Word* word, Word value, Word expect
 
 }  // namespace detail
 
+#if defined(UNISONO_SIMULATOR_HIP)
+constexpr bool kHeapsAreEvenlySpaced = false;
+#else
+constexpr bool kHeapsAreEvenlySpaced = true;
+#endif
+
 UNISONO_DEVICE u32 flat_thread() { return thread_index(); }
 UNISONO_DEVICE u32 block_threads() { return block_size(); }
 UNISONO_DEVICE u64 flat_block() { return block_index(); }
@@ -68,7 +74,11 @@ UNISONO_DEVICE u64 first_lane(u32 lanes, u64 value) {
 
 template <class Work>
 UNISONO_DEVICE void in_turn(Work work) {
+#if defined(UNISONO_SIMULATOR_HIP)
+  take_turns(work);
+#else
   work();
+#endif
 }
 
 UNISONO_DEVICE void stop(const char* message) { simulator::stop(message); }

@@ -4,7 +4,7 @@
 
 #include "unisono/arch/shmem.h"
 
-#if defined(__CUDACC__)
+#if defined(__CUDACC__) || defined(__HIP__)
 #define UNISONO_ANYWHERE __host__ __device__ __forceinline__
 #else
 #define UNISONO_ANYWHERE inline

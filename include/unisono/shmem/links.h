@@ -10,8 +10,10 @@ UNISONO_DEVICE bool is_mapped(const Pe& pe, i32 target) {
   return !is_offloaded(pe) || target == i32(pe.number);
 }
 
-// Where a symmetric address lies on a PE that is mapped.
+// Where a symmetric address lies on a PE that is mapped. Heaps that lie anywhere follow a table of distances.
 UNISONO_DEVICE u64 on_peer(const Pe& pe, u64 address, i32 target) {
+  if constexpr (!arch::kHeapsAreEvenlySpaced)
+    return address + arch::load<u64>(pe.heap - 8 * (kMostPes - target));
   return address + i64(target - i32(pe.number)) * pe.stride;
 }
 

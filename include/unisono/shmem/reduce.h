@@ -45,16 +45,17 @@ UNISONO_RARE u64 combine(Type type, Reduce op, u64 left, u64 right) {
   return is_less == (op == Reduce::kMin) ? left : right;
 }
 
-// Combines `terms` elements that lie `spacing` apart. The partial results carry as the digits of a counter
-// do.
-UNISONO_DEVICE u64 combine_all(Type type, Reduce op, u64 first, i64 spacing, i32 terms) {
+// Combines `terms` elements that lie `spacing` apart, but for each one's `shift`. The partial results carry
+// as the digits of a counter do.
+template <class Shift>
+UNISONO_DEVICE u64 combine_all(Type type, Reduce op, u64 first, i64 spacing, i32 terms, Shift shift) {
   constexpr u32 kLevels = 9;
   static_assert(kMostPes < 1 << kLevels);
   u64 partials[kLevels];
   u32 depth = 0;
   UNISONO_NO_UNROLL
   for (i32 term = 0; term < terms; term++) {
-    u64 value = widen(type, arch::load_word(first + term * spacing, bytes_of(type)));
+    u64 value = widen(type, arch::load_word(first + term * spacing + shift(term), bytes_of(type)));
     const bool is_last = term == terms - 1;
     UNISONO_NO_UNROLL
     for (i32 carries = term; depth > 0 && (is_last || carries % 2 == 1); carries /= 2) {
@@ -87,8 +88,12 @@ UNISONO_RARE bool reduce(const Pe& pe, Team team, u64 to, u64 from, u64 bytes, T
     Threads::sync();
     const u64 first = is_staged ? scratch : on_peer(pe, from + done, members.start);
     const i64 spacing = is_staged ? most : i64(members.stride) * pe.stride;
+    const auto shift = [=, &pe](i32 term) -> u64 {
+      if (arch::kHeapsAreEvenlySpaced || is_staged) return 0;
+      return on_peer(pe, from + done, world_number(members, term)) - (first + term * spacing);
+    };
     for (u64 at = size * Threads::lane(); at < piece; at += size * Threads::lanes()) {
-      arch::store_any(to + done + at, size, combine_all(type, op, first + at, spacing, members.size));
+      arch::store_any(to + done + at, size, combine_all(type, op, first + at, spacing, members.size, shift));
     }
     Threads::sync();
   }

@@ -4,8 +4,9 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 use libloading::Library;
-use unisono::{Collective, DType, Device, Error, ErrorKind, Op};
-use unisono_gpu::driver::{Gpu, Guard};
+use unisono::internal::open_gpu;
+use unisono::{Collective, DType, Error, ErrorKind, Op};
+use unisono_gpu::driver::Guard;
 
 use super::subject::{About, Caller, Subject};
 use crate::exercise::{Buffers, Exercise, Operation, Transfer};
@@ -51,7 +52,7 @@ impl Foreign {
     pub fn join(rank: &Rank, path: &str) -> Result<Self> {
         // SAFETY: the user has named this library as one to run.
         let library = Box::leak(Box::new(unsafe { Library::new(path) }.context("cannot load it")?));
-        let current = if let Device::Cuda(gpu) = rank.device { Some(Gpu::open(gpu)?.enter()?) } else { None };
+        let current = open_gpu(rank.device)?.map(|gpu| gpu.enter()).transpose()?;
         let mut this = Self {
             path: path.into(),
             library,
@@ -201,7 +202,7 @@ impl Subject for Foreign {
 fn dtype_code(dtype: DType) -> Option<c_int> {
     use DType::*;
     let in_order = [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2];
-    in_order.iter().position(|&known| known == dtype).map(|code| code as c_int)
+    in_order.iter().position(|&known| known == dtype.with_fp8(false)).map(|code| code as c_int)
 }
 
 fn op_code(op: Op) -> Option<c_int> {

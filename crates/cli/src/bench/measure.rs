@@ -42,7 +42,10 @@ pub fn work(rank: &mut Rank, sweep: &Sweep) -> Result<()> {
         None if sweep.untuned => Box::new(Unisono(rank.join(&Config::new().untuned())?)),
         None => Box::new(Unisono(rank.join(&Config::new())?)),
     };
-    let exercises = sweep.exercises(rank.job.ranks);
+    let mut exercises = sweep.exercises(rank.job.ranks);
+    for exercise in &mut exercises {
+        exercise.dtype = unisono::internal::native_dtype(rank.device, exercise.dtype)?;
+    }
     let bytes =
         exercises.iter().map(Exercise::bytes).max().unwrap_or(0) + (sweep.offset + 1) * size_of::<u64>();
     rank.settle()?;

@@ -6,7 +6,6 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use unisono::raw::PlanName;
 use unisono::{Collective, DType, Op};
-use unisono_gpu::driver::Gpu;
 
 use crate::exercise::{Exercise, Operation};
 use crate::failure::{Failure, Result};
@@ -99,7 +98,10 @@ impl SweepArguments {
         let operations = Operation::all().filter(|&operation| operation != Operation::AllToAllCounts);
         let sweep = Sweep {
             operations: list(&self.operations, operations)?,
-            dtypes: list(&self.datatype, DType::ALL)?,
+            dtypes: list(
+                &self.datatype,
+                DType::ALL.into_iter().filter(|&dtype| dtype == dtype.with_fp8(false)),
+            )?,
             ops: list(&self.op, Op::ALL)?,
             sizes: sizes(smallest, largest, self.factor)?,
             root: self.root,
@@ -215,7 +217,7 @@ impl Sweep {
             return Vec::new();
         }
         // All ranks' blocks must be resident together.
-        let multiprocessors = Gpu::open(0).map_or(32, |gpu| gpu.info().multiprocessors as usize);
+        let multiprocessors = job.vendor().open(0).map_or(32, |gpu| gpu.info().multiprocessors as usize);
         let blocks = (multiprocessors / job.ranks.div_ceil(job.gpus)).clamp(1, 64);
         vec![
             ("NCCL_MULTI_RANK_GPU_ENABLE", "1".into()),

@@ -89,12 +89,13 @@ fn start(children: &mut Children, orders: &Orders) -> io::Result<UnixStream> {
     let mut command = Command::new(env::current_exe()?);
     command.arg("worker").stdin(OwnedFd::from(theirs)).stdout(io::stderr());
     let job = &orders.job;
+    let (queues, _) = job.vendor().hardware_queues();
     if job.gpus == 0 {
         // A library under comparison chooses the host only when it sees no GPU.
-        command.env("CUDA_VISIBLE_DEVICES", "");
-    } else if job.placement == Placement::Threads && env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
+        command.env("CUDA_VISIBLE_DEVICES", "").env("HIP_VISIBLE_DEVICES", "-1");
+    } else if job.placement == Placement::Threads && env::var_os(queues).is_none() {
         // Ranks of one context need a hardware queue each. Processes under MPS would run out with so many.
-        command.env("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+        command.env(queues, "32");
     }
     if job.host_staging {
         command.env("UNISONO_HOST_STAGING", "1");

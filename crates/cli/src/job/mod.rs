@@ -15,6 +15,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use unisono::internal::Launch;
 use unisono::{Device, MAX_RANKS};
+use unisono_gpu::driver::Vendor;
 
 use crate::failure::{Failure, Result};
 use crate::text::counted;
@@ -53,8 +54,12 @@ enum WantedDevice {
     Auto,
     #[value(alias = "cpu")]
     Host,
-    #[value(alias = "gpu")]
+    /// Either kind of GPU
+    Gpu,
+    /// NVIDIA GPUs
     Cuda,
+    /// AMD GPUs
+    #[value(alias = "rocm")]
     Hip,
 }
 
@@ -81,6 +86,8 @@ pub struct Job {
     pub ranks: usize,
     /// How many GPUs the ranks take in turn; 0 on the host.
     pub gpus: usize,
+    /// Whether they are AMD's.
+    pub hip: bool,
     pub placement: Placement,
     pub graph: bool,
     pub registered: bool,
@@ -120,18 +127,27 @@ impl JobArguments {
         Ok(Job { launched: Some(Launched { rank, local_rank }), ..job })
     }
 
+    /// Whose GPUs to look for.
+    pub fn vendor(&self) -> Vendor {
+        match self.device {
+            WantedDevice::Cuda => Vendor::Cuda,
+            WantedDevice::Hip => Vendor::Hip,
+            _ => Vendor::current(),
+        }
+    }
+
     /// Looks for GPUs and decides the defaults.
     pub fn resolve(&self) -> Result<Job> {
         let visible = match self.device {
             WantedDevice::Host => 0,
-            WantedDevice::Auto => Device::cuda_count().unwrap_or(0),
-            WantedDevice::Cuda => match Device::cuda_count()? {
-                0 => return Err(Failure::Run("no GPU is visible: check CUDA_VISIBLE_DEVICES".into())),
+            WantedDevice::Auto => self.vendor().count().unwrap_or(0),
+            _ => match self.vendor().count()? {
+                0 => {
+                    let advice = self.vendor().advice_on_missing_gpus();
+                    return Err(Failure::Run(format!("no GPU is visible: {advice}")));
+                }
                 visible => visible,
             },
-            WantedDevice::Hip => {
-                return Err(Failure::Run("this build has no HIP back end: use --device cuda or host".into()));
-            }
         };
         for (flag, given) in [("--graph", self.graph), ("--host-staging", self.host_staging)] {
             if given && visible == 0 {
@@ -143,6 +159,7 @@ impl JobArguments {
         Ok(Job {
             ranks,
             gpus: visible.min(ranks),
+            hip: visible > 0 && self.vendor() == Vendor::Hip,
             placement: self.placement.unwrap_or(usual),
             graph: self.graph,
             registered: self.registered,
@@ -160,7 +177,11 @@ impl Job {
 
     pub fn device(&self, rank: usize) -> Device {
         let rank = self.launched.map_or(rank, |launched| launched.local_rank);
-        rank.checked_rem(self.gpus).map_or(Device::Host, Device::Cuda)
+        rank.checked_rem(self.gpus).map_or(Device::Host, if self.hip { Device::Hip } else { Device::Cuda })
+    }
+
+    pub fn vendor(&self) -> Vendor {
+        if self.hip { Vendor::Hip } else { Vendor::Cuda }
     }
 }
 

@@ -79,8 +79,17 @@ pub struct Programme<'a> {
     by_address: Deck<bool>,
 }
 
-fn arithmetic() -> impl Iterator<Item = (DType, Op)> {
-    DType::ALL.into_iter().flat_map(|dtype| Op::ALL.map(|op| (dtype, op))).filter(|(d, op)| op.supports(*d))
+/// The host has both encodings of fp8, and a GPU has one.
+fn dtypes(communicator: &Communicator) -> impl Iterator<Item = DType> + use<> {
+    let gpu = unisono::internal::open_gpu(communicator.device()).ok().flatten();
+    let architecture = gpu.map(|gpu| gpu.info().architecture);
+    DType::ALL
+        .into_iter()
+        .filter(move |&dtype| architecture.is_none_or(|own| own.counterpart(dtype) == dtype))
+}
+
+fn arithmetic(communicator: &Communicator) -> impl Iterator<Item = (DType, Op)> + use<> {
+    dtypes(communicator).flat_map(|dtype| Op::ALL.map(|op| (dtype, op))).filter(|(d, op)| op.supports(*d))
 }
 
 impl<'a> Programme<'a> {
@@ -91,9 +100,9 @@ impl<'a> Programme<'a> {
             scope,
             only_registered,
             random: Rng::with_seed(scope.seed),
-            arithmetic: Deck::new(arithmetic()),
-            rounding: Deck::new(arithmetic().filter(rounds)),
-            dtypes: Deck::new(DType::ALL),
+            arithmetic: Deck::new(arithmetic(communicator)),
+            rounding: Deck::new(arithmetic(communicator).filter(rounds)),
+            dtypes: Deck::new(dtypes(communicator)),
             counts: Deck::new(SMALL_COUNTS),
             in_place: Deck::new([false, true]),
             by_address: Deck::new([false, true]),
@@ -175,7 +184,7 @@ impl<'a> Programme<'a> {
         };
         let size = Size::UpTo(if self.scope.quick { 2 * KIB } else { 16 * KIB });
         let mut cases = Vec::new();
-        for (dtype, op) in arithmetic() {
+        for (dtype, op) in arithmetic(self.communicator) {
             for deck in &mut decks {
                 for _ in 0..repeats * if op == Op::PreMulSum { 2 } else { 1 } {
                     let (operation, plan) = deck.deal(&mut self.random);

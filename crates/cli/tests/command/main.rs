@@ -20,7 +20,8 @@ const EXECUTABLE: &str = env!("CARGO_BIN_EXE_unisono");
 fn unisono(arguments: &str) -> Command {
     let mut command = Command::new(EXECUTABLE);
     command.args(arguments.split_whitespace());
-    command.env("CUDA_VISIBLE_DEVICES", "").env("UNISONO_TUNING", "off").env("UNISONO_TIMEOUT", "2m");
+    command.env("CUDA_VISIBLE_DEVICES", "").env("HIP_VISIBLE_DEVICES", "-1");
+    command.env("UNISONO_TUNING", "off").env("UNISONO_TIMEOUT", "2m");
     command
 }
 
@@ -87,7 +88,7 @@ fn bad_usage_is_status_2_and_names_the_cause() {
 
 #[test]
 fn a_missing_device_is_a_failed_run() {
-    fails(1, &mut unisono("bench --device hip"), &["no HIP back end"]);
+    fails(1, &mut unisono("bench --device hip"), &["ROC"]);
     let (_, error) = ends_with(1, &mut unisono("verify --device CUDA"));
     // The second is what a machine that has a driver says.
     assert!(error.contains("libcuda") || error.contains("CUDA_VISIBLE_DEVICES"), "{error}");

@@ -1,14 +1,18 @@
 //! Compiles kernels at run time, through a cache on disk.
 
 mod cache;
+mod hiprtc;
 mod nvrtc;
+pub(crate) mod program;
 mod search;
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use unisono_transport::Result;
 
-use crate::driver;
+use crate::driver::{Architecture, Vendor, device_error};
+use program::Compiler;
 
 /// One translation unit, with everything that it includes.
 #[derive(Clone, Copy, Debug)]
@@ -24,13 +28,30 @@ pub struct Source<'a> {
 }
 
 /// Gives machine code for `architecture` (90 is sm_90). The compiler is loaded only if `cache` lacks it.
-pub fn build(architecture: u32, source: &Source, cache: Option<&Path>) -> Result<Vec<u8>> {
-    let options = nvrtc::options(architecture, source.defines);
-    let compile = || nvrtc::compile(source, &options);
+pub fn build(
+    architecture: impl Into<Architecture>,
+    source: &Source,
+    cache: Option<&Path>,
+) -> Result<Vec<u8>> {
+    let architecture = architecture.into();
+    let (vendor, options) = (architecture.vendor(), options(architecture, source.defines));
+    let compile = || compiler(vendor)?.compile(source, &options);
     match cache {
-        Some(directory) => cache::Entry::new(directory, key(source, &options)).read_or_make(compile),
+        Some(directory) => cache::Entry::new(directory, key(vendor, source, &options)).read_or_make(compile),
         None => compile(),
     }
+}
+
+/// What the compiler is told. Results must have the host's bits, so nothing may be fused, flushed or approximated.
+pub fn options(architecture: Architecture, defines: &[String]) -> Vec<String> {
+    let fixed = if architecture.vendor() == Vendor::Cuda { nvrtc::options } else { hiprtc::options };
+    fixed(architecture).into_iter().chain(defines.iter().map(|define| format!("-D{define}"))).collect()
+}
+
+fn compiler(vendor: Vendor) -> Result<&'static Compiler> {
+    static COMPILERS: [OnceLock<Result<Compiler, String>>; 2] = [const { OnceLock::new() }; 2];
+    let find = if vendor == Vendor::Cuda { nvrtc::find } else { hiprtc::find };
+    COMPILERS[vendor as usize].get_or_init(find).as_ref().map_err(device_error)
 }
 
 /// The user's cache directory for kernels, by the XDG convention.
@@ -41,10 +62,10 @@ pub fn default_cache() -> Option<PathBuf> {
 }
 
 /// The driver stands in for the compiler's version, which cannot be had without loading it.
-fn key(source: &Source, options: &[String]) -> blake3::Hash {
+fn key(vendor: Vendor, source: &Source, options: &[String]) -> blake3::Hash {
     let mut hasher = blake3::Hasher::new();
     let mut add = |part: &[u8]| _ = hasher.update(&part.len().to_le_bytes()).update(part);
-    if let Some(driver) = driver::identity() {
+    if let Some(driver) = vendor.identity() {
         add(driver.library.as_os_str().as_encoded_bytes());
         add(&driver.version.to_le_bytes());
     }

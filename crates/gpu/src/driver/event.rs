@@ -1,10 +1,11 @@
 //! Events, which let the host or one stream wait for a point in another stream.
 
-use std::ptr::{null, null_mut};
+use std::ptr::null;
 
 use unisono_transport::Result;
 
-use super::cuda::{self, Handle, call};
+use super::table::{self, Handle, call};
+use super::vendor::by_vendor;
 use super::{Capture, Gpu, Stream};
 
 /// The point at which it was last recorded. One that was never recorded counts as done.
@@ -27,7 +28,7 @@ impl Event {
         let _entered = gpu.enter_relaxed()?;
         let mut handle = Handle::default();
         // SAFETY: the output is a live handle.
-        unsafe { call!(gpu.api(), cuEventCreate(&mut handle, cuda::EVENT_DISABLE_TIMING)) }?;
+        unsafe { call!(gpu.api(), cuEventCreate(&mut handle, table::EVENT_DISABLE_TIMING)) }?;
         Ok(Self { gpu: gpu.clone(), handle })
     }
 
@@ -42,8 +43,7 @@ impl Event {
     /// During a capture, makes each replay record the event, for work outside the graph to wait on.
     pub fn record_external(&self, stream: Stream) -> Result<()> {
         let _entered = self.gpu.enter()?;
-        // SAFETY: both handles are alive.
-        unsafe { call!(self.gpu.api(), cuEventRecordWithFlags(self.handle, stream.0, cuda::EVENT_EXTERNAL)) }
+        by_vendor!(self.gpu.driver(), record_external(&self.gpu, self.handle, stream))
     }
 
     /// Like [`record_external`](Self::record_external), but the stream's later work does not wait for the record.
@@ -55,22 +55,10 @@ impl Event {
         earlier: Option<RecordNode>,
     ) -> Result<RecordNode> {
         let (api, graph, _entered) = (self.gpu.api(), capture.graph, self.gpu.enter_relaxed()?);
-        let (mut status, mut last, mut count, mut node) = (0, null(), 0, Handle::default());
+        let ((_, after), mut node) = (self.gpu.capture_point(stream)?, Handle::default());
         // SAFETY: the capture is in progress, so its graph and nodes are alive, and it may be edited so long as no
-        // node is removed. The list is copied before the next call, which may change it.
+        // node is removed.
         unsafe {
-            call!(
-                api,
-                cuStreamGetCaptureInfo_v2(
-                    stream.0,
-                    &mut status,
-                    null_mut(),
-                    null_mut(),
-                    &mut last,
-                    &mut count
-                )
-            )?;
-            let after: Vec<Handle> = (0..count).map(|index| *last.add(index)).collect();
             if let Some(earlier) = earlier {
                 node = earlier.node;
                 earlier
@@ -87,25 +75,22 @@ impl Event {
 
     /// Makes the stream's later work wait for the marked point.
     pub fn hold(&self, stream: Stream) -> Result<()> {
-        self.hold_with(stream, 0)
+        let _entered = self.gpu.enter()?;
+        // SAFETY: both handles are alive.
+        unsafe { call!(self.gpu.api(), cuStreamWaitEvent(stream.0, self.handle, 0)) }
     }
 
     /// During a capture, makes each replay wait for the point that is marked when it is launched.
     pub fn hold_external(&self, stream: Stream) -> Result<()> {
-        self.hold_with(stream, cuda::EVENT_EXTERNAL)
-    }
-
-    fn hold_with(&self, stream: Stream, flags: u32) -> Result<()> {
         let _entered = self.gpu.enter()?;
-        // SAFETY: both handles are alive.
-        unsafe { call!(self.gpu.api(), cuStreamWaitEvent(stream.0, self.handle, flags)) }
+        by_vendor!(self.gpu.driver(), hold_external(&self.gpu, self.handle, stream))
     }
 
     /// Whether the marked point has been passed.
     pub fn is_done(&self) -> Result<bool> {
         let (api, _entered) = (self.gpu.api(), self.gpu.enter_relaxed()?);
         // SAFETY: the event is alive.
-        api.check_done("cuEventQuery", unsafe { (api.cuEventQuery)(self.handle) })
+        api.check_unless("cuEventQuery", unsafe { (api.cuEventQuery)(self.handle) }, table::NOT_READY)
     }
 
     /// Waits until the marked point has been passed.

@@ -2,11 +2,11 @@
 
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 use unisono_transport::Result;
 
-use super::cuda::{self, Handle, call};
+use super::table::{self, Handle, call};
 use super::{Gpu, Stream, device_error};
 
 /// A capture in progress. It is of no use once that has ended.
@@ -38,11 +38,31 @@ impl Gpu {
             )
         }?;
         match status {
-            cuda::CAPTURE_STATUS_NONE => Ok(None),
-            cuda::CAPTURE_STATUS_ACTIVE => Ok(Some(Capture { id, graph })),
+            table::CAPTURE_STATUS_NONE => Ok(None),
+            table::CAPTURE_STATUS_ACTIVE => Ok(Some(Capture { id, graph })),
             _ => {
                 Err(device_error("an earlier error invalidated the stream's capture; end it and start again"))
             }
+        }
+    }
+
+    /// The graph that the stream is being captured in, and the nodes that its next work will come after.
+    pub(super) fn capture_point(&self, stream: Stream) -> Result<(Handle, Vec<Handle>)> {
+        let (mut status, mut graph, mut last, mut count) = (0, Handle::default(), null(), 0);
+        // SAFETY: the outputs are live or null. The list is copied before the next call, which may change it.
+        unsafe {
+            call!(
+                self.api(),
+                cuStreamGetCaptureInfo_v2(
+                    stream.0,
+                    &mut status,
+                    null_mut(),
+                    &mut graph,
+                    &mut last,
+                    &mut count
+                )
+            )?;
+            Ok((graph, (0..count).map(|index| *last.add(index)).collect()))
         }
     }
 
@@ -50,7 +70,7 @@ impl Gpu {
     pub fn begin_capture(&self, stream: Stream) -> Result<()> {
         let _entered = self.enter()?;
         // SAFETY: the stream is alive.
-        unsafe { call!(self.api(), cuStreamBeginCapture_v2(stream.0, cuda::CAPTURE_MODE_THREAD_LOCAL)) }
+        unsafe { call!(self.api(), cuStreamBeginCapture_v2(stream.0, table::CAPTURE_MODE_THREAD_LOCAL)) }
     }
 
     /// Ends a capture, and queues the graph's upload so that its first replay is as fast as the rest.
@@ -82,12 +102,12 @@ impl Gpu {
 
         let (api, _entered) = (self.api(), self.enter_relaxed()?);
         let resource = Box::into_raw(Box::new(resource)).cast();
-        let (mut object, flags) = (Handle::default(), cuda::USER_OBJECT_NO_DESTRUCTOR_SYNC);
+        let (mut object, flags) = (Handle::default(), table::USER_OBJECT_NO_DESTRUCTOR_SYNC);
         // SAFETY: the box passes to the object, and the object to the graph; each failure frees what is left.
         unsafe {
             call!(api, cuUserObjectCreate(&mut object, resource, destroy, 1, flags))
                 .inspect_err(|_| destroy(resource))?;
-            call!(api, cuGraphRetainUserObject(capture.graph, object, 1, cuda::USER_OBJECT_MOVE))
+            call!(api, cuGraphRetainUserObject(capture.graph, object, 1, table::USER_OBJECT_MOVE))
                 .inspect_err(|_| _ = (api.cuUserObjectRelease)(object, 1))
         }
     }

@@ -1,20 +1,24 @@
-//! The GPU driver, opened at run time and wrapped under names that belong to no vendor.
+//! CUDA's driver or HIP's runtime, opened at run time and wrapped under names that belong to no vendor.
 //!
 //! Every wrapper makes its GPU's context current for the length of the call, so the caller's current device
 //! never matters. Calls that a stream capture elsewhere would forbid run in relaxed capture mode.
 
+mod architecture;
 mod cuda;
 mod device;
 mod event;
 mod graph;
+mod hip;
 mod memory;
 mod module;
 mod pinned;
 mod reservation;
 mod sharing;
 mod stream;
+pub(crate) mod table;
+mod vendor;
 
-pub(crate) use cuda::identity;
+pub use architecture::Architecture;
 pub use device::{Gpu, Guard, Info};
 pub use event::{Event, RecordNode};
 pub use graph::{Capture, Graph};
@@ -24,6 +28,7 @@ pub use pinned::{PinnedMemory, Pinning};
 pub use reservation::Reservation;
 pub use sharing::{Export, Imported};
 pub use stream::{MemoryOperation, OwnedStream, Stream};
+pub use vendor::Vendor;
 
 use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -33,6 +38,11 @@ use unisono_transport::{Error, ErrorKind};
 
 pub(crate) fn device_error(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Device, message.into())
+}
+
+/// The C string that a driver has written to a buffer.
+fn text_of(buffer: &[u8]) -> String {
+    CStr::from_bytes_until_nul(buffer).unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// The file from which the code at `address` was loaded.

@@ -5,7 +5,8 @@ use std::ffi::{CStr, CString, c_void};
 use bytemuck::Pod;
 use unisono_transport::Result;
 
-use super::cuda::{self, Handle, call};
+use super::table::{self, Handle, call};
+use super::vendor::by_vendor;
 use super::{Gpu, Stream, device_error};
 
 /// Compiled code on one GPU. It is never unloaded, since that would wait for running kernels.
@@ -57,10 +58,8 @@ impl Module {
         unsafe {
             let found = (api.cuModuleGetFunction)(&mut handle, self.handle, symbol.as_ptr());
             api.check(&format!("cuModuleGetFunction for {name}"), found)?;
-            if let Some(load) = api.cuFuncLoad {
-                api.check("cuFuncLoad", load(handle))?;
-            }
-            call!(api, cuFuncGetAttribute(&mut registers, cuda::FUNCTION_NUM_REGS, handle))?;
+            by_vendor!(self.gpu.driver(), finish_loading(handle))?;
+            call!(api, cuFuncGetAttribute(&mut registers, table::FUNCTION_NUM_REGS, handle))?;
         }
         Ok(Kernel { handle, registers: registers as u32 })
     }
@@ -77,14 +76,14 @@ impl Gpu {
     /// The address and the size of a variable in a module that the program has loaded.
     ///
     /// # Safety
-    /// `module` is a live `CUmodule` of this GPU.
+    /// `module` is a live `CUmodule` or `hipModule_t` of this GPU.
     pub unsafe fn variable(&self, module: *mut c_void, name: &CStr) -> Result<(u64, usize)> {
         let (api, _entered, mut address, mut bytes) = (self.api(), self.enter_relaxed()?, 0, 0);
         // SAFETY: the outputs are live, the name is a C string, and the caller vouches for the module.
         let found = unsafe {
             (api.cuModuleGetGlobal_v2)(&mut address, &mut bytes, Handle(module as usize), name.as_ptr())
         };
-        api.check(&format!("cuModuleGetGlobal for {name:?}"), found).map(|()| (address, bytes))
+        api.check(&format!("cuModuleGetGlobal_v2 for {name:?}"), found).map(|()| (address, bytes))
     }
 
     /// Queues a kernel.
@@ -100,24 +99,8 @@ impl Gpu {
         launch: Launch,
         args: &A,
     ) -> Result<()> {
-        static OVERLAP: cuda::LaunchAttribute = cuda::LaunchAttribute {
-            id: cuda::LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION,
-            padding: 0,
-            value: [1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0],
-        };
-        let _entered = self.enter()?;
-        let config = cuda::LaunchConfig {
-            grid: [launch.blocks, 1, 1],
-            block: [launch.threads, 1, 1],
-            shared_bytes: 0,
-            stream: stream.0,
-            attributes: &OVERLAP,
-            attribute_count: (launch.overlap && self.info().architecture >= 90).into(),
-        };
-        let parameters = [std::ptr::from_ref(args).cast()];
-        // SAFETY: the caller vouches for the parameter, which the driver copies before it returns.
-        unsafe {
-            call!(self.api(), cuLaunchKernelEx(&config, kernel.handle, parameters.as_ptr(), std::ptr::null()))
-        }
+        let (_entered, parameter) = (self.enter()?, std::ptr::from_ref(args).cast());
+        // SAFETY: the caller vouches for the parameter.
+        unsafe { by_vendor!(self.driver(), launch(self, kernel.handle, stream, launch, parameter)) }
     }
 }

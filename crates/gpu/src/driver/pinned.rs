@@ -4,8 +4,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use unisono_transport::Result;
 
-use super::cuda::{self, call};
-use super::{Gpu, device_error};
+use super::table::{self, call};
+use super::vendor::by_vendor;
+use super::{Gpu, Vendor, device_error, hip};
 
 const SMALLEST_BLOCK: usize = 4096;
 
@@ -54,8 +55,10 @@ impl PinnedMemory {
     fn new_block(gpu: &Gpu, capacity: usize) -> Result<Block> {
         let _entered = gpu.enter_relaxed()?;
         let mut host = std::ptr::null_mut();
+        let coherent = if gpu.vendor() == Vendor::Hip { hip::HOST_COHERENT } else { 0 };
+        let flags = table::ALLOCATE_PORTABLE_AND_MAPPED | coherent;
         // SAFETY: the output is a live pointer.
-        unsafe { call!(gpu.api(), cuMemHostAlloc(&mut host, capacity, cuda::HOST_PORTABLE_AND_MAPPED)) }?;
+        unsafe { call!(gpu.api(), cuMemHostAlloc(&mut host, capacity, flags)) }?;
         Ok(Block { host: host as usize, address: device_address(gpu, host)?, capacity })
     }
 
@@ -92,18 +95,22 @@ pub struct Pinning {
     gpu: Gpu,
     host: usize,
     address: u64,
+    /// HIP lets go later, and so pins a mapping of its own.
+    alias: Option<hip::Alias>,
 }
 
 impl Pinning {
-    /// Pins `bytes` at `host`.
+    /// Pins `bytes` at `host`, which for HIP must be pages of a shared mapping.
     ///
     /// # Safety
     /// The range must stay mapped and writable until this is dropped.
     pub unsafe fn new(gpu: &Gpu, host: *mut u8, bytes: usize) -> Result<Self> {
         let _entered = gpu.enter_relaxed()?;
+        let alias = (gpu.vendor() == Vendor::Hip).then(|| hip::Alias::new(host, bytes)).transpose()?;
+        let host = alias.as_ref().map_or(host, hip::Alias::address);
         // SAFETY: the caller vouches for the range.
-        unsafe { call!(gpu.api(), cuMemHostRegister_v2(host, bytes, cuda::HOST_PORTABLE_AND_MAPPED)) }?;
-        let mut pinning = Self { gpu: gpu.clone(), host: host as usize, address: 0 };
+        unsafe { call!(gpu.api(), cuMemHostRegister_v2(host, bytes, table::REGISTER_PORTABLE_AND_MAPPED)) }?;
+        let mut pinning = Self { gpu: gpu.clone(), host: host as usize, address: 0, alias };
         pinning.address = device_address(gpu, host)?;
         Ok(pinning)
     }
@@ -116,8 +123,12 @@ impl Pinning {
 
 impl Drop for Pinning {
     fn drop(&mut self) {
-        let Ok(_entered) = self.gpu.enter_relaxed() else { return };
-        // SAFETY: `new` registered this range, and it is still mapped.
-        unsafe { (self.gpu.api().cuMemHostUnregister)(self.host as *mut u8) };
+        let (host, alias) = (self.host, self.alias.take());
+        let unpin = move |gpu: &Gpu| {
+            // SAFETY: `new` registered this range, and it is still mapped.
+            unsafe { (gpu.api().cuMemHostUnregister)(host as *mut u8) };
+            drop(alias);
+        };
+        by_vendor!(self.gpu.driver(), release(&self.gpu, unpin));
     }
 }

@@ -4,14 +4,16 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use unisono_transport::Result;
 
-use super::cuda::{self, call};
-use super::memory::Physical;
-use super::{Gpu, device_error};
+use super::cuda::memory::{Physical, descriptor_of, grant};
+use super::table::call;
+use super::{Gpu, cuda, device_error};
 
 /// Reserved addresses. Dropping it unmaps every piece, without waiting for kernels.
-#[derive(Debug)]
+///
+/// Only CUDA has them, since HIP's virtual memory is coarse-grained.
 pub struct Reservation {
     gpu: Gpu,
+    api: &'static cuda::Api,
     address: u64,
     bytes: usize,
     /// Each piece's address and length, oldest first.
@@ -21,10 +23,10 @@ pub struct Reservation {
 impl Reservation {
     /// Reserves `bytes`, a multiple of [`Gpu::page_bytes`].
     pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
-        let (_entered, mut address) = (gpu.enter_relaxed()?, 0);
+        let (api, _entered, mut address) = (gpu.cuda()?, gpu.enter_relaxed()?, 0);
         // SAFETY: the output is a live integer.
-        unsafe { call!(gpu.api(), cuMemAddressReserve(&mut address, bytes, 0, 0, 0)) }?;
-        Ok(Self { gpu: gpu.clone(), address, bytes, pieces: Vec::new() })
+        unsafe { call!(api, cuMemAddressReserve(&mut address, bytes, 0, 0, 0)) }?;
+        Ok(Self { gpu: gpu.clone(), api, address, bytes, pieces: Vec::new() })
     }
 
     /// Where it starts.
@@ -37,7 +39,7 @@ impl Reservation {
         let gpu = self.gpu.clone();
         let _entered = gpu.enter_relaxed()?;
         self.map(&Physical::create(&gpu, bytes)?, offset, bytes)?;
-        let descriptor = gpu.descriptor_of(self.address + offset as u64)?;
+        let descriptor = descriptor_of(&gpu, self.address + offset as u64)?;
         descriptor.ok_or_else(|| device_error(format!("{gpu:?} cannot share its memory")))
     }
 
@@ -50,13 +52,11 @@ impl Reservation {
 
     fn map(&mut self, physical: &Physical, offset: usize, bytes: usize) -> Result<()> {
         assert!(offset + bytes <= self.bytes, "a piece lies inside its reservation");
-        let (api, address) = (self.gpu.api(), self.address + offset as u64);
+        let (api, address) = (self.api, self.address + offset as u64);
         // SAFETY: the range is reserved, and the driver refuses one that is mapped already.
         unsafe { call!(api, cuMemMap(address, bytes, 0, physical.handle, 0)) }?;
         self.pieces.push((address, bytes));
-        let access = cuda::Access { location: self.gpu.location(), flags: cuda::ACCESS_READ_WRITE };
-        // SAFETY: the range is mapped, and one descriptor is passed.
-        unsafe { call!(api, cuMemSetAccess(address, bytes, &access, 1)) }
+        grant(&self.gpu, address, bytes)
     }
 
     /// How many pieces are mapped.
@@ -69,7 +69,7 @@ impl Reservation {
         let Ok(_entered) = self.gpu.enter_relaxed() else { return };
         for (address, bytes) in self.pieces.drain(kept..) {
             // SAFETY: this is a range that `map` mapped.
-            unsafe { (self.gpu.api().cuMemUnmap)(address, bytes) };
+            unsafe { (self.api.cuMemUnmap)(address, bytes) };
         }
     }
 }
@@ -79,6 +79,6 @@ impl Drop for Reservation {
         self.truncate(0);
         let Ok(_entered) = self.gpu.enter_relaxed() else { return };
         // SAFETY: the range is ours, and nothing is mapped in it.
-        unsafe { (self.gpu.api().cuMemAddressFree)(self.address, self.bytes) };
+        unsafe { (self.api.cuMemAddressFree)(self.address, self.bytes) };
     }
 }

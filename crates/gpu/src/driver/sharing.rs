@@ -1,14 +1,14 @@
 //! Shares a range of device memory with another process.
 
-use std::ffi::c_void;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
-use unisono_transport::Result;
+use unisono_transport::{Result, warn};
 
-use super::cuda::{self, call};
-use super::memory::{Mapping, Physical};
-use super::{Gpu, device_error};
+use super::cuda::memory::{Mapping, Physical, descriptor_of};
+use super::table::{self, IpcHandle, call};
+use super::vendor::by_vendor;
+use super::{Gpu, Vendor, device_error};
 
 /// What another process needs in order to map a range, beside its file descriptor if it has one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,11 +45,10 @@ impl Imported {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        if let Held::Plain { gpu, start } = self
-            && let Ok(_entered) = gpu.enter_relaxed()
-        {
+        if let Held::Plain { ref gpu, start } = *self {
             // SAFETY: the driver counts how often an allocation was opened, and this undoes our turn.
-            unsafe { (gpu.api().cuIpcCloseMemHandle)(*start) };
+            let close = move |gpu: &Gpu| _ = unsafe { (gpu.api().cuIpcCloseMemHandle)(start) };
+            by_vendor!(gpu.driver(), release(gpu, close));
         }
     }
 }
@@ -64,43 +63,26 @@ impl Gpu {
         // Unlike `located`, this is the mapped piece of a reservation.
         let (mut start, mut length) = (0, 0);
         // SAFETY: the outputs are live integers.
-        let status = unsafe { (self.api().cuMemGetAddressRange_v2)(&mut start, &mut length, address) };
-        if status != cuda::SUCCESS || bytes as u64 > start + length as u64 - address {
+        let found = unsafe { call!(self.api(), cuMemGetAddressRange_v2(&mut start, &mut length, address)) };
+        if found.is_err() || bytes as u64 > start + length as u64 - address {
             return Ok(None);
         }
         let export = |allocation| Export { allocation, offset: address - start };
         if located.plain {
-            let mut handle = cuda::IpcHandle(Default::default());
+            let mut handle = IpcHandle(Default::default());
             // SAFETY: the output is a live handle.
-            unsafe { call!(self.api(), cuIpcGetMemHandle(&mut handle, start)) }?;
+            match unsafe { call!(self.api(), cuIpcGetMemHandle(&mut handle, start)) } {
+                // ROCm has two ways to share, and many kernels allow only one.
+                Err(cause) if self.vendor() == Vendor::Hip => {
+                    warn!("{cause}; try HSA_ENABLE_IPC_MODE_LEGACY=0, or =1");
+                    return Ok(None);
+                }
+                outcome => outcome?,
+            }
             return Ok(Some((export(Allocation::Plain { handle: handle.0 }), None)));
         }
-        let descriptor = self.descriptor_of(start)?;
+        let descriptor = if self.vendor() == Vendor::Cuda { descriptor_of(self, start)? } else { None };
         Ok(descriptor.map(|descriptor| (export(Allocation::Virtual { bytes: length }), Some(descriptor))))
-    }
-
-    pub(super) fn descriptor_of(&self, address: u64) -> Result<Option<OwnedFd>> {
-        let (api, mut handle) = (self.api(), 0);
-        // SAFETY: the output is a live integer, and the address is only looked up.
-        if unsafe { (api.cuMemRetainAllocationHandle)(&mut handle, address as *mut c_void) } != cuda::SUCCESS
-        {
-            return Ok(None);
-        }
-        let _retained = Physical { gpu: self, handle };
-        let mut properties = cuda::AllocationProperties::default();
-        // SAFETY: the output is live, and the handle is retained.
-        unsafe { call!(api, cuMemGetAllocationPropertiesFromHandle(&mut properties, handle)) }?;
-        let (kind, mut descriptor) = (cuda::HANDLE_POSIX_FILE_DESCRIPTOR, -1);
-        if properties.handle_types & kind == 0 {
-            return Ok(None);
-        }
-        // SAFETY: for this kind of handle the driver writes one new descriptor, which the caller owns.
-        unsafe {
-            call!(api, cuMemExportToShareableHandle(&mut descriptor, handle, kind, 0))?;
-            // A program that this process starts must not keep the memory alive.
-            libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
-            Ok(Some(OwnedFd::from_raw_fd(descriptor)))
-        }
     }
 
     /// Maps an exported range for this GPU. A process cannot import its own plain allocations.
@@ -114,11 +96,9 @@ impl Gpu {
                 (mapping.address, Held::Virtual { _mapping: mapping })
             }
             Allocation::Plain { handle } => {
-                let (mut start, flags) = (0, cuda::IPC_LAZY_ENABLE_PEER_ACCESS);
+                let (mut start, flags) = (0, table::IPC_LAZY_ENABLE_PEER_ACCESS);
                 // SAFETY: the output is a live integer, and the driver checks the handle.
-                unsafe {
-                    call!(self.api(), cuIpcOpenMemHandle_v2(&mut start, cuda::IpcHandle(handle), flags))
-                }?;
+                unsafe { call!(self.api(), cuIpcOpenMemHandle_v2(&mut start, IpcHandle(handle), flags)) }?;
                 (start, Held::Plain { gpu: self.clone(), start })
             }
         };

@@ -5,14 +5,15 @@ use std::ffi::c_void;
 use unisono_transport::Result;
 
 use super::Gpu;
-use super::cuda::{self, Handle, call};
+use super::table::{self, Handle, call};
+use super::vendor::by_vendor;
 
 /// A stream that someone else owns. The default value is the legacy default stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Stream(pub(super) Handle);
 
 impl Stream {
-    /// Wraps a `CUstream` or `cudaStream_t`. Null is the legacy default stream.
+    /// Wraps a `CUstream`, `cudaStream_t` or `hipStream_t`. Null is the legacy default stream.
     ///
     /// # Safety
     /// The stream must be alive whenever the result is passed to the driver.
@@ -20,7 +21,7 @@ impl Stream {
         Self(Handle(raw as usize))
     }
 
-    /// Whether this is `CU_STREAM_PER_THREAD`, which names another stream in each thread.
+    /// Whether this is `CU_STREAM_PER_THREAD` or `hipStreamPerThread`, which names another stream in each thread.
     pub fn is_per_thread(self) -> bool {
         self.0.0 == 2
     }
@@ -44,7 +45,7 @@ impl OwnedStream {
         let _entered = gpu.enter_relaxed()?;
         let mut handle = Handle::default();
         // SAFETY: the output is a live handle.
-        unsafe { call!(gpu.api(), cuStreamCreate(&mut handle, cuda::STREAM_NON_BLOCKING)) }?;
+        unsafe { call!(gpu.api(), cuStreamCreate(&mut handle, table::STREAM_NON_BLOCKING)) }?;
         Ok(Self { gpu: gpu.clone(), stream: Stream(handle) })
     }
 
@@ -88,19 +89,6 @@ pub enum MemoryOperation {
     },
 }
 
-impl MemoryOperation {
-    fn encode(&self) -> cuda::BatchedOperation {
-        let (operation, address, value, flags) = match *self {
-            Self::Write { address, value } => (cuda::OPERATION_WRITE_32, address, value.into(), 0),
-            Self::WriteWide { address, value } => (cuda::OPERATION_WRITE_64, address, value, 0),
-            Self::AwaitBits { address, mask } => {
-                (cuda::OPERATION_WAIT_32, address, mask.into(), cuda::WAIT_VALUE_AND)
-            }
-        };
-        cuda::BatchedOperation { operation, address, value, flags, reserved: [0; 2] }
-    }
-}
-
 impl Gpu {
     /// Waits until the stream has drained.
     pub fn synchronize(&self, stream: Stream) -> Result<()> {
@@ -120,7 +108,8 @@ impl Gpu {
     pub fn is_idle(&self, stream: Stream) -> Result<bool> {
         let _entered = self.enter_relaxed()?;
         // SAFETY: a `Stream` is alive when it is used.
-        self.api().check_done("cuStreamQuery", unsafe { (self.api().cuStreamQuery)(stream.0) })
+        let status = unsafe { (self.api().cuStreamQuery)(stream.0) };
+        self.api().check_unless("cuStreamQuery", status, table::NOT_READY)
     }
 
     /// Queues the setting of every byte in a range.
@@ -140,18 +129,12 @@ impl Gpu {
         }
         let _entered = self.enter_relaxed()?;
         // SAFETY: the stream is alive, and the executor keeps both ranges valid, as it does for kernels.
-        unsafe { call!(self.api(), cuMemcpyAsync(to, from, bytes, stream.0)) }
+        unsafe { by_vendor!(self.driver(), copy(stream, to, from, bytes)) }
     }
 
-    /// Queues operations, which run in order.
+    /// Queues operations, which run in order. HIP cannot capture them.
     pub fn memory_operations(&self, stream: Stream, operations: &[MemoryOperation]) -> Result<()> {
         let _entered = self.enter()?;
-        for batch in operations.chunks(cuda::MOST_BATCHED_OPERATIONS) {
-            let mut encoded: Vec<_> = batch.iter().map(MemoryOperation::encode).collect();
-            let count = encoded.len() as u32;
-            // SAFETY: the stream is alive, and the array has `count` entries.
-            unsafe { call!(self.api(), cuStreamBatchMemOp_v2(stream.0, count, encoded.as_mut_ptr(), 0)) }?;
-        }
-        Ok(())
+        by_vendor!(self.driver(), memory_operations(self, stream, operations))
     }
 }

@@ -195,7 +195,9 @@ fn agree_on_backend(
     let mut unreached = None;
     for (pe, (uuid, _)) in cards.iter().enumerate() {
         let is_reached = match Gpu::find(*uuid)? {
-            Some(ordinal) => ordinal == gpu.ordinal() || (gpu.can_access(ordinal)? && gpu.nvlink_to(ordinal)),
+            Some(ordinal) => {
+                ordinal == gpu.ordinal() || (gpu.can_access(ordinal)? && gpu.has_fast_link_to(ordinal))
+            }
             None => false,
         };
         unreached = unreached.or((!is_reached).then_some((own, pe)));

@@ -13,9 +13,10 @@ mod sources;
 mod space;
 mod status;
 mod values;
+mod whole;
 
 pub use heap::{GpuHeap, HeapOptions};
-pub use sources::HEADERS;
+pub use sources::{HEADERS, with_errand_source};
 pub use values::Number;
 
 use std::sync::atomic::AtomicU64;

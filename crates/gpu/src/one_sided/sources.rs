@@ -20,6 +20,9 @@ pub const HEADERS: &[(&str, &str)] = embedded![
     "unisono/arch.h",
     "unisono/arch/cuda.h",
     "unisono/arch/cuda_shmem.h",
+    "unisono/arch/hip.h",
+    "unisono/arch/hip_shmem.h",
+    "unisono/arch/lanes.h",
     "unisono/arch/shmem.h",
     "unisono/arch/simulator_shmem.h",
     "unisono/realign.h",
@@ -39,6 +42,13 @@ pub const HEADERS: &[(&str, &str)] = embedded![
 
 pub const ERRAND_THREADS: u32 = 512;
 
+/// Hands `work` all that a compiler needs for the kernel.
+pub fn with_errand_source<T>(work: impl FnOnce(&Source) -> T) -> T {
+    let (text, defines) =
+        (include_str!("../../kernels/errand.cu"), [format!("UNISONO_BLOCK={ERRAND_THREADS}")]);
+    work(&Source { name: "errand.cu", text, headers: HEADERS, defines: &defines })
+}
+
 /// Loads the kernel once for each GPU. That waits for running kernels, so it is done at start-up.
 pub fn errand_kernel(gpu: &Gpu, cache: Option<&Path>) -> Result<Kernel> {
     static LOADED: LazyLock<Mutex<HashMap<usize, Kernel>>> = LazyLock::new(Mutex::default);
@@ -46,10 +56,7 @@ pub fn errand_kernel(gpu: &Gpu, cache: Option<&Path>) -> Result<Kernel> {
     if let Some(&kernel) = loaded.get(&gpu.ordinal()) {
         return Ok(kernel);
     }
-    let (text, defines) =
-        (include_str!("../../kernels/errand.cu"), [format!("UNISONO_BLOCK={ERRAND_THREADS}")]);
-    let source = Source { name: "errand.cu", text, headers: HEADERS, defines: &defines };
-    let image = compiler::build(gpu.info().architecture, &source, cache)?;
+    let image = with_errand_source(|source| compiler::build(gpu.info().architecture, source, cache))?;
     let kernel = Module::load(gpu, &image)?.kernel("unisono_errand")?;
     loaded.insert(gpu.ordinal(), kernel);
     Ok(kernel)

@@ -33,7 +33,7 @@ impl Arguments {
     #[inline]
     unsafe fn submit(self, collective: Collective) -> Result<()> {
         let build = |comm: &Comm| {
-            let dtype = abi::dtype(self.dtype)?;
+            let dtype = comm.dtype(self.dtype)?;
             let mut call = Call::collective(collective, self.input, self.output, self.count, dtype);
             if collective.has_root() {
                 call = call.root(abi::natural(self.root, "root")?);

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 
+use unisono::internal::gpu_numbered;
 use unisono::{Device, Result, UniqueId, raw};
 
 use crate::abi::{self, Id, Out};
@@ -102,7 +103,8 @@ fn numbered_device(ordinal: c_int) -> Result<Device> {
     if raw::current_device()? == Device::Host {
         return Ok(Device::Host);
     }
-    let count = Device::cuda_count()?;
-    (usize::try_from(ordinal).ok().filter(|&ordinal| ordinal < count).map(Device::Cuda))
+    let count =
+        if matches!(gpu_numbered(0), Device::Hip(_)) { Device::hip_count() } else { Device::cuda_count() }?;
+    (usize::try_from(ordinal).ok().filter(|&ordinal| ordinal < count).map(gpu_numbered))
         .ok_or_else(|| invalid_argument(format!("there is no GPU {ordinal}: {count} are visible")))
 }

@@ -91,7 +91,7 @@ unsafe extern "C" fn ncclCommCuDevice(comm: Handle, device: *mut c_int) -> Statu
 /// CUDA's own number for the CPU is -1.
 fn device_number(communicator: &Communicator) -> c_int {
     match communicator.device() {
-        Device::Cuda(ordinal) => ordinal as c_int,
+        Device::Cuda(ordinal) | Device::Hip(ordinal) => ordinal as c_int,
         _ => -1,
     }
 }

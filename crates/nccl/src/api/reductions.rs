@@ -20,7 +20,8 @@ unsafe extern "C" fn ncclRedOpCreatePreMulSum(
 ) -> Status {
     enter("ncclRedOpCreatePreMulSum", || {
         // SAFETY: the module's contract.
-        let (comm, op, dtype) = (comm.get()?, unsafe { Out::new(op, "op") }?, abi::dtype(dtype)?);
+        let (comm, op) = (comm.get()?, unsafe { Out::new(op, "op") }?);
+        let dtype = comm.dtype(dtype)?;
         let scalar = match residence {
             _ if scalar.is_null() => return Err(abi::null("scalar")),
             SCALAR_ON_DEVICE => Scalar::At(scalar as usize),

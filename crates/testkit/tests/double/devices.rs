@@ -14,13 +14,16 @@ fn four_cards_form_two_linked_pairs() {
     assert_eq!(Gpu::count().unwrap(), 4);
     let gpus = [0, 1, 2, 3].map(|ordinal| Gpu::open(ordinal).unwrap());
     let info = gpus[0].info();
-    assert_eq!((info.architecture, info.multiprocessors, info.wave, info.max_block), (90, 8, 32, 128));
+    assert_eq!((info.architecture, info.multiprocessors, info.wave, info.max_block), (90.into(), 8, 32, 128));
     assert_eq!((info.under_mps, info.l2_bytes, info.driver_version), (false, 4 << 20, 13000));
     assert_eq!(
         gpus.each_ref().map(|peer| gpus[2].can_access(peer.ordinal()).unwrap()),
         [false, false, true, true]
     );
-    assert_eq!(gpus.each_ref().map(|peer| gpus[2].nvlink_to(peer.ordinal())), [false, false, false, true]);
+    assert_eq!(
+        gpus.each_ref().map(|peer| gpus[2].has_fast_link_to(peer.ordinal())),
+        [false, false, false, true]
+    );
     assert_eq!(Gpu::find(gpus[3].info().uuid).unwrap(), Some(3));
     assert_eq!(Gpu::find([0; 16]).unwrap(), None);
     assert_fails(gpus[0].enable_access(&gpus[2]), "cuCtxEnablePeerAccess failed with CUDA_ERROR_PEER_ACCESS");

@@ -3,6 +3,7 @@
 mod bench;
 mod capture;
 mod devices;
+mod hip;
 mod kernels;
 mod memory;
 mod races;

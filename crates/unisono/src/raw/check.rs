@@ -64,6 +64,15 @@ impl Checker<'_> {
                 self.error(format_args!("the operator {op} needs an integer type, not {}", call.dtype))
             );
         }
+        if let Some(gpu) = self.core.gpu.as_ref().filter(|_| call.dtype.size() == 1 && collective.reduces()) {
+            let architecture = gpu.reach.gpu().info().architecture;
+            let (given, own) = (call.dtype, architecture.counterpart(call.dtype));
+            if own != given {
+                return Err(
+                    self.error(format_args!("{architecture} cannot reduce {given}; its encoding is {own}"))
+                );
+            }
+        }
         let (count, dtype) = match collective {
             Collective::Barrier => (0, DType::U8),
             _ if call.count == 0 => return Ok(Checked::Nothing),

@@ -8,7 +8,7 @@ use unisono_host::HostMemory;
 
 use crate::{Communicator, Device, Result, Window, refuse};
 
-/// A `cudaStream_t` or `CUstream` that someone else owns. The default is null, the default stream.
+/// A `cudaStream_t`, `CUstream` or `hipStream_t` that someone else owns. The default is null, the default stream.
 ///
 /// The host ignores it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -96,7 +96,7 @@ pub unsafe fn register(
 /// This thread's current GPU, or the host if there is no driver or no GPU is visible.
 pub fn current_device() -> Result<Device> {
     match Gpu::count() {
-        Ok(1..) => Gpu::current_ordinal().map(Device::Cuda),
+        Ok(1..) => Gpu::current_ordinal().map(crate::device::gpu_numbered),
         _ => Ok(Device::Host),
     }
 }

@@ -19,6 +19,11 @@ impl Reach {
         Self { gpu, passed: Box::new([const { AtomicU64::new(0) }; REMEMBERED]) }
     }
 
+    #[inline]
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
     /// An error completes the sentence "the input ...".
     #[inline]
     pub fn check(&self, address: u64, bytes: u64) -> Result<(), String> {
@@ -33,15 +38,15 @@ impl Reach {
 
     #[cold]
     fn ask(&self, address: u64, bytes: u64) -> Result<(), String> {
-        let here = self.gpu.ordinal();
+        let (kind, here) = (self.gpu.vendor(), self.gpu.ordinal());
         let Some(found) = self.gpu.locate(address) else {
             return Err(format!(
-                "is not memory that cuda:{here} can reach; pass GPU memory or pinned host memory"
+                "is not memory that {kind}:{here} can reach; pass GPU memory or pinned host memory"
             ));
         };
         match found.ordinal {
             Some(there) if there != here && !self.gpu.can_reach(address) => {
-                Err(format!("is on cuda:{there} but the communicator is on cuda:{here}"))
+                Err(format!("is on {kind}:{there} but the communicator is on {kind}:{here}"))
             }
             // Other kinds of memory may go on into a neighbouring reservation.
             _ if found.plain && address + bytes > found.start + found.bytes => {

@@ -25,7 +25,7 @@ impl Options {
     }
 
     /// The most that each PE can allocate. By default that is its share of the machine's memory, or what its GPU
-    /// has free. Memory is taken only as it is used.
+    /// has free. Memory is taken only as it is used. On an AMD GPU it is taken at once, and the default is 1 GiB.
     pub fn bytes(self, bytes: usize) -> Self {
         Self { bytes: Some(bytes), ..self }
     }

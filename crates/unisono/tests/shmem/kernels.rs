@@ -42,6 +42,30 @@ fn with_waves_of_64() {
 }
 
 #[test]
+fn on_amd_gpus() {
+    if Double::hip("gfx942").rerun() {
+        for setup in BACKENDS {
+            setup.run(3, |heap| {
+                crate::calls::all(heap);
+                all(heap)
+            });
+        }
+    }
+}
+
+/// Lanes past the 32nd never get their turn at the ring.
+#[test]
+fn a_planted_32_bit_lane_mask_is_wrong_data() {
+    let double = Double::hip("gfx942").plant_in("unisono/arch/lanes.h", "LaneMask = u64", "LaneMask = u32");
+    match double.rerun_output() {
+        None => Setup::Gpus(Backend::Ro).run(1, |heap| atomics(&Launcher::new(heap, KERNELS))),
+        Some(output) => {
+            assert!(String::from_utf8_lossy(&output.stderr).contains("left == right"), "{output:?}")
+        }
+    }
+}
+
+#[test]
 fn under_the_thread_sanitizer() {
     simulate(Double::new().sanitized(true), 3);
 }

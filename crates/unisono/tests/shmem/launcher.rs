@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 
 use bytemuck::{Pod, Zeroable};
+use unisono::Result;
+use unisono::internal::open_gpu;
 use unisono::shmem::{DeviceHandle, HEADERS, Heap};
-use unisono::{Device, Result};
 use unisono_gpu::compiler::{self, Source};
-use unisono_gpu::driver::{Gpu, Kernel, Launch, Module, OwnedStream};
+use unisono_gpu::driver::{Architecture, Gpu, Kernel, Launch, Module, OwnedStream};
 
 /// What every test kernel takes. Each says what its words are.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -21,7 +22,7 @@ const PRELUDE: &str = "#include \"unisono/shmem.h\"
     using namespace unisono::shmem;
     struct Arguments { Pe pe; u64 words[8]; };";
 
-pub fn compile(architecture: u32, text: &str) -> Vec<u8> {
+pub fn compile(architecture: impl Into<Architecture>, text: &str) -> Vec<u8> {
     // PEs that are threads would otherwise all compile it at once.
     static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
     let _turn = TURN.lock();
@@ -42,8 +43,7 @@ pub struct Launcher<'a> {
 impl<'a> Launcher<'a> {
     /// Every PE calls it, since no kernel may wait while another is being loaded.
     pub fn new(heap: &'a Heap, text: &'static str) -> Self {
-        let Device::Cuda(ordinal) = heap.device() else { panic!("kernels need a GPU") };
-        let gpu = Gpu::open(ordinal).unwrap();
+        let gpu = open_gpu(heap.device()).unwrap().expect("kernels need a GPU");
         let module = Module::load(&gpu, &compile(gpu.info().architecture, text)).unwrap();
         let names = text.split("UNISONO_KERNEL(").skip(1).filter_map(|rest| rest.split(',').next());
         let kernels = names.map(|name| (name, module.kernel(name).unwrap())).collect();

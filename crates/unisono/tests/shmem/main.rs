@@ -8,6 +8,7 @@ mod launcher;
 
 use std::time::Duration;
 
+use unisono::internal::gpu_numbered;
 use unisono::shmem::{Backend, Heap, Options};
 use unisono::{Config, Device, ErrorKind, Result, UniqueId};
 
@@ -29,12 +30,15 @@ impl Setup {
     /// Runs `body` on a thread for each PE, and gives what each returned.
     fn run_with<T: Send>(self, pes: usize, options: &Options, body: impl Fn(Heap) -> T + Sync) -> Vec<T> {
         let id = UniqueId::new().unwrap();
+        // The simulator would fill all of the gibibyte that an AMD GPU's heap takes at once.
+        let is_whole = || gpu_numbered(0) == Device::Hip(0);
+        let on_gpus = || if is_whole() { options.clone().bytes(16 << 20) } else { options.clone() };
         each_pe(pes, |pe| {
             // The simulated cards 0 and 1 reach each other, and neither reaches card 2.
             let (device, options) = match self {
                 Self::Host => (Device::Host, options.clone()),
-                Self::Gpus(Backend::Ipc) => (Device::Cuda(pe % 2), options.clone().backend(Backend::Ipc)),
-                Self::Gpus(backend) => (Device::Cuda(pe % 4), options.clone().backend(backend)),
+                Self::Gpus(Backend::Ipc) => (gpu_numbered(pe % 2), on_gpus().backend(Backend::Ipc)),
+                Self::Gpus(backend) => (gpu_numbered(pe % 4), on_gpus().backend(backend)),
             };
             body(Heap::join(&id, pe, pes, device, &options).unwrap())
         })
@@ -66,7 +70,7 @@ fn assert_fails<T: std::fmt::Debug>(outcome: Result<T>, kind: ErrorKind, words: 
 #[test]
 #[ignore = "it needs a GPU, and MPS where PEs share one"]
 fn on_real_gpus() {
-    let device = Device::Cuda(unisono::local_rank().unwrap() % Device::cuda_count().unwrap());
+    let device = Device::auto(unisono::local_rank().unwrap());
     let options = Options::new().config(Config::new().timeout(Duration::from_secs(10)));
     let heap = Heap::from_env_with(device, &options).unwrap();
     calls::all(&heap);

@@ -1,0 +1,176 @@
+//! CUDA's virtual memory, and its answers about pointers.
+
+use std::ffi::c_void;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use unisono_transport::Result;
+
+use super::{Access, AllocationProperties, Api, Location};
+use crate::driver::memory::exhausted;
+use crate::driver::table::{self, call};
+use crate::driver::{Gpu, Located};
+
+impl Api {
+    pub fn locate(&self, _current: &Gpu, address: u64) -> Option<Located> {
+        let attributes = [
+            super::POINTER_MEMORY_TYPE,
+            super::POINTER_RANGE_START,
+            super::POINTER_RANGE_SIZE,
+            super::POINTER_DEVICE_ORDINAL,
+            super::POINTER_IS_LEGACY_IPC_CAPABLE,
+        ];
+        let [kind, start, bytes, ordinal, plain] = self.pointer_attributes(address, attributes)?;
+        let ordinal = (kind != super::MEMORY_TYPE_HOST).then_some(ordinal as usize);
+        (kind != 0).then_some(Located { start, bytes, ordinal, plain: ordinal.is_some() && plain != 0 })
+    }
+
+    pub fn can_reach(&self, _current: &Gpu, address: u64) -> bool {
+        self.pointer_attributes(address, [super::POINTER_ACCESS_FLAGS])
+            == Some([super::ACCESS_READ_WRITE.into()])
+    }
+
+    pub fn page_bytes(&self, gpu: &Gpu) -> Result<usize> {
+        let (properties, mut page) = (shareable_memory(gpu), 0);
+        // SAFETY: both pointers are to live values.
+        unsafe {
+            call!(self, cuMemGetAllocationGranularity(&mut page, &properties, super::GRANULARITY_MINIMUM))
+        }?;
+        Ok(page)
+    }
+
+    /// Runs a call that gives memory back.
+    pub fn release(&self, gpu: &Gpu, call: impl FnOnce(&Gpu)) {
+        if let Ok(_entered) = gpu.enter_relaxed() {
+            call(gpu);
+        }
+    }
+
+    /// Attributes narrower than 64 bits land in the low bytes of their zeroed word.
+    fn pointer_attributes<const N: usize>(&self, address: u64, which: [u32; N]) -> Option<[u64; N]> {
+        let mut values = [0u64; N];
+        let outputs = values.each_mut().map(std::ptr::from_mut);
+        // SAFETY: there are N attributes and N outputs, and no attribute asked for is wider than its output.
+        let status =
+            unsafe { (self.cuPointerGetAttributes)(N as u32, which.as_ptr(), outputs.as_ptr(), address) };
+        (status == table::SUCCESS).then_some(values)
+    }
+}
+
+fn location(gpu: &Gpu) -> Location {
+    Location { kind: super::LOCATION_DEVICE, id: gpu.device() }
+}
+
+fn shareable_memory(gpu: &Gpu) -> AllocationProperties {
+    AllocationProperties {
+        kind: super::ALLOCATION_PINNED,
+        handle_types: super::HANDLE_POSIX_FILE_DESCRIPTOR,
+        location: location(gpu),
+        ..Default::default()
+    }
+}
+
+/// Lets a GPU read and write whole mappings.
+pub fn grant(to: &Gpu, address: u64, bytes: usize) -> Result<()> {
+    let access = Access { location: location(to), flags: super::ACCESS_READ_WRITE };
+    // SAFETY: one descriptor is passed, and the driver refuses a range that is not mapped.
+    unsafe { call!(to.cuda()?, cuMemSetAccess(address, bytes, &access, 1)) }
+}
+
+/// A new descriptor of the physical memory at `address`, if that can be shared.
+pub fn descriptor_of(gpu: &Gpu, address: u64) -> Result<Option<OwnedFd>> {
+    let (api, mut handle) = (gpu.cuda()?, 0);
+    // SAFETY: the output is a live integer, and the address is only looked up.
+    if unsafe { (api.cuMemRetainAllocationHandle)(&mut handle, address as *mut c_void) } != table::SUCCESS {
+        return Ok(None);
+    }
+    let _retained = Physical { gpu, api, handle };
+    let mut properties = AllocationProperties::default();
+    // SAFETY: the output is live, and the handle is retained.
+    unsafe { call!(api, cuMemGetAllocationPropertiesFromHandle(&mut properties, handle)) }?;
+    let (kind, mut descriptor) = (super::HANDLE_POSIX_FILE_DESCRIPTOR, -1);
+    if properties.handle_types & kind == 0 {
+        return Ok(None);
+    }
+    // SAFETY: for this kind of handle the driver writes one new descriptor, which the caller owns.
+    unsafe {
+        call!(api, cuMemExportToShareableHandle(&mut descriptor, handle, kind, 0))?;
+        // A program that this process starts must not keep the memory alive.
+        libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
+        Ok(Some(OwnedFd::from_raw_fd(descriptor)))
+    }
+}
+
+/// One reference to physical memory. It lives and dies inside its GPU's context.
+pub struct Physical<'a> {
+    gpu: &'a Gpu,
+    api: &'static Api,
+    pub handle: u64,
+}
+
+impl<'a> Physical<'a> {
+    /// Allocates `bytes`, which are whole pages.
+    pub fn create(gpu: &'a Gpu, bytes: usize) -> Result<Self> {
+        let (api, mut handle) = (gpu.cuda()?, 0);
+        // SAFETY: both pointers are to live values.
+        match unsafe { (api.cuMemCreate)(&mut handle, bytes, &shareable_memory(gpu), 0) } {
+            table::OUT_OF_MEMORY => Err(exhausted(gpu, bytes)),
+            status => api.check("cuMemCreate", status).map(|()| Self { gpu, api, handle }),
+        }
+    }
+
+    pub fn import(gpu: &'a Gpu, descriptor: BorrowedFd) -> Result<Self> {
+        let (api, mut handle, kind) = (gpu.cuda()?, 0, super::HANDLE_POSIX_FILE_DESCRIPTOR);
+        let number = descriptor.as_raw_fd() as usize as *mut c_void;
+        // SAFETY: the output is a live integer, and the descriptor is open.
+        unsafe { call!(api, cuMemImportFromShareableHandle(&mut handle, number, kind)) }?;
+        Ok(Self { gpu, api, handle })
+    }
+}
+
+impl Drop for Physical<'_> {
+    fn drop(&mut self) {
+        // SAFETY: this reference is ours, and mappings hold their own.
+        unsafe { (self.api.cuMemRelease)(self.handle) };
+    }
+}
+
+/// Physical memory at an address range of its own.
+#[derive(Debug)]
+pub struct Mapping {
+    gpu: Gpu,
+    pub address: u64,
+    bytes: usize,
+    mapped: bool,
+}
+
+impl Mapping {
+    pub fn new(physical: &Physical, bytes: usize) -> Result<Self> {
+        let (gpu, api, mut address) = (physical.gpu, physical.api, 0);
+        // SAFETY: the output is a live integer.
+        unsafe { call!(api, cuMemAddressReserve(&mut address, bytes, 0, 0, 0)) }?;
+        let mut mapping = Mapping { gpu: gpu.clone(), address, bytes, mapped: false };
+        // SAFETY: the range has just been reserved.
+        unsafe { call!(api, cuMemMap(address, bytes, 0, physical.handle, 0)) }?;
+        mapping.mapped = true;
+        mapping.grant(gpu)?;
+        Ok(mapping)
+    }
+
+    pub fn grant(&self, to: &Gpu) -> Result<()> {
+        let _entered = self.gpu.enter_relaxed()?;
+        grant(to, self.address, self.bytes)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let (Ok(api), Ok(_entered)) = (self.gpu.cuda(), self.gpu.enter_relaxed()) else { return };
+        // SAFETY: the range is ours.
+        unsafe {
+            if self.mapped {
+                (api.cuMemUnmap)(self.address, self.bytes);
+            }
+            (api.cuMemAddressFree)(self.address, self.bytes);
+        }
+    }
+}
