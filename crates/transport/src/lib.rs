@@ -14,6 +14,7 @@ mod door;
 mod error;
 mod history;
 mod id;
+pub mod interruption;
 mod join;
 mod lifeline;
 pub mod link;

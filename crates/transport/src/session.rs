@@ -188,6 +188,7 @@ impl Session {
     /// It warns once, after 60 s or half the timeout. At the timeout it raises the alarm, blaming `peer` or
     /// the rank that holds that one up. It fails whenever the alarm is raised.
     pub fn late(&self, peer: usize, what: &dyn Display, waited: Duration, warned: &mut bool) -> Result<()> {
+        crate::interruption::allow();
         self.alarm().check()?;
         self.judge_wait(peer, || self.describe(peer), what, waited, || !std::mem::replace(warned, true))
             .map_err(|error| self.fail(error))

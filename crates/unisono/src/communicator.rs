@@ -165,6 +165,11 @@ pub fn id(communicator: &Communicator) -> UniqueId {
     communicator.core.session.id()
 }
 
+/// The membership that the communicator rests on.
+pub fn session(communicator: &Communicator) -> &Session {
+    &communicator.core.session
+}
+
 /// What a tuning file for this communicator must say.
 pub fn identity(communicator: &Communicator) -> Identity {
     communicator.core.identity.clone()

@@ -77,11 +77,12 @@ pub use window::Window;
 pub mod internal {
     pub use unisono_host::Bias;
     pub use unisono_plan::{ALGORITHMS, Algorithm, Hint, Protocol, Route, Rule, Shape, Variant};
-    pub use unisono_transport::log;
+    pub use unisono_transport::{interruption, log};
 
-    pub use crate::communicator::{device_bytes, id, identity};
+    pub use crate::communicator::{device_bytes, id, identity, session};
     pub use crate::device::{device_name, gpu_numbered, native_dtype, open_gpu};
     pub use crate::launcher::Launch;
+    pub use crate::raw::fit::{Fit, check_counts, check_len, fit};
     pub use crate::settings::{SETTINGS, Setting, Settings, start_log};
     pub use crate::trace::format as trace;
     pub use crate::tuning::{Identity, Placement, Tuning};
@@ -106,6 +107,10 @@ use refuse;
 fn error(kind: ErrorKind, message: std::fmt::Arguments) -> Error {
     Error::new(kind, message.to_string())
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]

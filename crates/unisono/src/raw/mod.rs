@@ -18,6 +18,7 @@
 mod call;
 mod check;
 mod estimate;
+pub(crate) mod fit;
 mod memory;
 mod plan;
 mod reach;

@@ -72,7 +72,9 @@ impl Heap {
         Self::join(&id, pe, pes, device, options)
     }
 
-    fn raw(&self) -> &raw::Pe {
+    /// The calls on plain addresses.
+    #[doc(hidden)]
+    pub fn raw(&self) -> &raw::Pe {
         self.world.0.pe()
     }
 

@@ -3,9 +3,10 @@
 use std::ptr::{null, null_mut};
 
 use super::operands::{Input, Operator, Slice, SliceMut};
-use super::parts::{check_counts, check_device, collective};
+use super::parts::{check_device, collective};
 use super::targets::{Group, Target};
 use crate::raw::Call;
+use crate::raw::fit::check_counts;
 use crate::{Collective, DType, Element, Op, Result};
 
 /// The operator of a collective that does not reduce.

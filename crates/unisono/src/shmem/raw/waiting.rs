@@ -88,6 +88,7 @@ impl Pe {
         warned: &mut bool,
         describe: &dyn Fn() -> String,
     ) -> Result<()> {
+        unisono_transport::interruption::allow();
         self.status()?;
         let (own, timeout) = (self.number, self.session().timeout());
         let give_up = |kind, why: &str| {
