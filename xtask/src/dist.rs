@@ -15,13 +15,21 @@ const PROGRAMS: [(&str, &str); 3] =
     [("unisono", "bin/unisono"), ("libnccl.so", "lib/libnccl.so.2"), ("libshmem.so", "lib/libshmem.so")];
 
 pub fn dist() -> Result {
-    let target = repository().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
-    let mut build = cargo(
-        "build --locked --release --package unisono-cli --package unisono-nccl --package unisono-shmem",
-    );
-    run(build.arg("--target-dir").arg(&target))?;
+    fill("dist", "release", &[])
+}
 
-    let built = target.join("release");
+/// With the module among the packages, their dependencies get the features with which maturin then builds it.
+pub fn wheel_prefix(profile: &str) -> Result {
+    fill("crates/python/unisono/prefix", profile, &["--package", "unisono-python"])
+}
+
+fn fill(prefix: &str, profile: &str, more_packages: &[&str]) -> Result {
+    let target = repository().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
+    let mut build =
+        cargo("build --locked --package unisono-cli --package unisono-nccl --package unisono-shmem");
+    run(build.args(more_packages).args(["--profile", profile, "--target-dir"]).arg(&target))?;
+
+    let built = target.join(if profile == "dev" { "debug" } else { profile });
     let mut copies: Vec<(PathBuf, PathBuf)> = PROGRAMS.map(|(from, to)| (built.join(from), to.into())).into();
     for (package, directory) in PACKAGES {
         for file in files(package)? {
@@ -34,7 +42,7 @@ pub fn dist() -> Result {
     }
 
     // A program may have the old library mapped, so its files are replaced and never overwritten.
-    let prefix = repository().join("dist");
+    let prefix = repository().join(prefix);
     let assemble = || -> io::Result<()> {
         if prefix.exists() {
             fs::remove_dir_all(&prefix)?;

@@ -21,6 +21,9 @@ enum Task {
     Lint,
     /// Build the install prefix in dist/
     Dist,
+    /// Build the same prefix inside the Python package, as `pip wheel .` does
+    #[command(hide = true)]
+    WheelPrefix { profile: String },
     /// Inject faults into seeded random programs, and judge how they end
     #[command(disable_help_flag = true)]
     Chaos {
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
         Task::Test => lint::lint().and_then(|()| test()),
         Task::Lint => lint::lint(),
         Task::Dist => dist::dist(),
+        Task::WheelPrefix { profile } => dist::wheel_prefix(&profile),
         Task::Chaos { simulated, arguments } => chaos(simulated, &arguments),
     };
     outcome.map_or_else(

@@ -37,7 +37,9 @@ pub fn files(directory: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
     for entry in fs::read_dir(repository().join(directory)).map_err(unreadable)? {
         let entry = entry.map_err(unreadable)?;
         let path = directory.join(entry.file_name());
-        let is_built = ["target", "dist", "shared"].iter().any(|name| path == Path::new(name));
+        let is_built = ["target", "dist", "shared", "crates/python/unisono/prefix"]
+            .iter()
+            .any(|name| path == Path::new(name));
         match entry.file_type().map_err(unreadable)? {
             _ if is_built || entry.file_name().as_encoded_bytes().starts_with(b".") => {}
             // A Python environment.

@@ -1,0 +1,37 @@
+"""Builds the wheel with maturin, after putting the command, the C libraries and the headers into the package.
+
+`pip wheel . -C profile=dev` chooses another Cargo profile.
+"""
+
+import os
+import subprocess
+from collections.abc import Callable
+
+import maturin
+from maturin import (  # noqa: F401
+    build_sdist,
+    get_requires_for_build_editable,
+    get_requires_for_build_sdist,
+    get_requires_for_build_wheel,
+)
+
+os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
+
+Settings = dict[str, str] | None
+
+
+def with_prefix(build: Callable[..., str]) -> Callable[..., str]:
+    def hook(
+        wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+    ) -> str:
+        settings = dict(config_settings or {})
+        profile = settings.pop("profile", "release")
+        subprocess.run(["cargo", "xtask", "wheel-prefix", profile], check=True)
+        settings["build-args"] = f"--profile {profile} {settings.get('build-args', '')}"
+        return build(wheel_directory, settings, metadata_directory)
+
+    return hook
+
+
+build_wheel = with_prefix(maturin.build_wheel)
+build_editable = with_prefix(maturin.build_editable)

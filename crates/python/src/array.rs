@@ -1,0 +1,149 @@
+//! Borrows the memory of any library's array, and refuses one that a call cannot use.
+
+use std::fmt::Display;
+
+use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::{PyTypeInfo, intern};
+use unisono::Device;
+use unisono::raw::StreamHandle;
+
+use crate::elements::Elements;
+use crate::{buffer, devices, dlpack};
+
+/// Contiguous elements, which stay allocated for as long as this lives.
+pub struct Array {
+    pub address: usize,
+    pub len: usize,
+    pub elements: Elements,
+    pub device: Device,
+    /// The stream that its library would use for it now.
+    pub stream: StreamHandle,
+    pub is_writable: bool,
+    pub _owner: Owner,
+}
+
+pub enum Owner {
+    Buffer(buffer::View),
+    Tensor(dlpack::Managed),
+    Capsule(Py<PyAny>),
+}
+
+/// Why an object cannot be borrowed.
+pub enum Refusal {
+    NotContiguous,
+    /// The name of what its elements are.
+    Elements(String),
+    /// DLPack's number for its kind of device.
+    Device(i32),
+    /// Its library would not lend it.
+    Raised(PyErr),
+}
+
+impl From<PyErr> for Refusal {
+    fn from(error: PyErr) -> Self {
+        Self::Raised(error)
+    }
+}
+
+/// An argument of a call, as messages name it.
+#[derive(Clone, Copy)]
+pub struct Argument<'a> {
+    pub call: &'a dyn Display,
+    pub name: &'a str,
+}
+
+impl Argument<'_> {
+    #[cold]
+    pub fn error<E: PyTypeInfo>(self, problem: impl Display) -> PyErr {
+        PyErr::new::<E, _>(format!("{}: the {} {problem}", self.call, self.name))
+    }
+
+    pub fn read(self, object: &Bound<PyAny>) -> PyResult<Array> {
+        // The cheapest way first. A GPU's array may have the buffer protocol only to refuse it.
+        let borrowed = match buffer::borrow(object) {
+            refused @ (Some(Err(Refusal::Raised(_))) | None) => dlpack::exchange(object).or(refused),
+            borrowed => borrowed,
+        };
+        let borrowed = match borrowed {
+            Some(Err(Refusal::Raised(_))) | None if object.hasattr(intern!(object.py(), "__dlpack__"))? => {
+                dlpack::borrow(object)
+            }
+            Some(borrowed) => borrowed,
+            None => {
+                let found = object.get_type().name()?;
+                return Err(self.error::<PyTypeError>(format_args!(
+                    "must be an array with the buffer protocol or DLPack, not {found}"
+                )));
+            }
+        };
+        borrowed.map_err(|refusal| self.explain(object.py(), refusal))
+    }
+
+    pub fn write(self, object: &Bound<PyAny>) -> PyResult<Array> {
+        let array = self.read(object)?;
+        if array.is_writable { Ok(array) } else { Err(self.error::<PyValueError>("is read-only")) }
+    }
+
+    /// An empty array is on every device.
+    pub fn check_device(self, array: &Array, device: Device) -> PyResult<()> {
+        if array.device == device || array.len == 0 {
+            return Ok(());
+        }
+        let (found, needed) = (devices::name(array.device), devices::name(device));
+        Err(self.error::<PyValueError>(format_args!("is on {found} but must be on {needed}")))
+    }
+
+    pub fn check_elements(self, array: &Array, needed: Elements) -> PyResult<()> {
+        if array.elements == needed {
+            return Ok(());
+        }
+        Err(self.error::<PyTypeError>(format_args!("holds {} but must hold {needed}", array.elements)))
+    }
+
+    #[cold]
+    fn explain(self, py: Python, refusal: Refusal) -> PyErr {
+        match refusal {
+            Refusal::NotContiguous => {
+                self.error::<PyValueError>("is not contiguous in C order; pass a copy that is")
+            }
+            Refusal::Elements(name) => {
+                self.error::<PyTypeError>(format_args!("has an unsupported dtype: {name}"))
+            }
+            Refusal::Device(kind) => {
+                self.error::<PyValueError>(format_args!("is on an unsupported device, DLPack's type {kind}"))
+            }
+            Refusal::Raised(cause) if !cause.is_instance_of::<PyException>(py) => cause,
+            Refusal::Raised(cause) => {
+                let error =
+                    self.error::<PyTypeError>(format_args!("cannot be borrowed: {}", cause.value(py)));
+                error.set_cause(py, Some(cause));
+                error
+            }
+        }
+    }
+}
+
+impl Array {
+    /// The address of an element.
+    pub fn at(&self, index: usize) -> *mut u8 {
+        (self.address + index * self.elements.size()) as *mut u8
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.len * self.elements.size()
+    }
+}
+
+/// How many elements an array has, given each dimension's length and stride. `unit` is the stride of neighbours.
+pub fn contiguous_len(
+    dimensions: impl DoubleEndedIterator<Item = (i64, Option<i64>)>,
+    unit: i64,
+) -> Result<usize, Refusal> {
+    let (mut len, mut is_contiguous) = (1i64, true);
+    for (length, stride) in dimensions.rev() {
+        is_contiguous &= length == 1 || stride.is_none_or(|stride| stride == len.saturating_mul(unit));
+        len = len.saturating_mul(length);
+    }
+    if is_contiguous || len == 0 { Ok(len as usize) } else { Err(Refusal::NotContiguous) }
+}

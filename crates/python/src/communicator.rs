@@ -1,0 +1,197 @@
+//! The class `Communicator`: joining, regrouping, waiting and leaving.
+
+use std::ptr::{null, null_mut};
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use unisono::internal::session;
+use unisono::raw::Call;
+use unisono::{Collective, DType, UniqueId};
+
+use crate::collectives::{Collectives, Group};
+use crate::errors::{exception, natural};
+use crate::member::{self, Close, GRACE};
+use crate::rank::{Batch, Rank};
+use crate::{devices, waiting};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// A fresh id of 128 bytes. One rank makes it and sends it to the others; whoever holds it can join.
+#[pyfunction]
+pub fn unique_id() -> PyResult<Vec<u8>> {
+    UniqueId::new().map(|id| id.to_bytes().into()).map_err(exception)
+}
+
+/// One rank's membership of a set of ranks that exchange data.
+///
+/// All ranks make the same collective calls in the same order. A bad argument raises `TypeError` or `ValueError`
+/// and changes nothing. Any other failure is final and reaches every rank; the survivors can then `shrink` it.
+#[pyclass(module = "unisono", extends = Collectives, frozen, weakref)]
+pub struct Communicator;
+
+#[pymethods]
+impl Communicator {
+    /// Joins the job that `unisono run`, torchrun, mpirun or srun started. With no launcher it has one rank.
+    ///
+    /// `device` is cpu (the default), cuda:N, cuda for this rank's GPU, or auto for that GPU if there is one.
+    /// `timeout` is how many seconds a late rank is waited for; 0 is for ever.
+    #[staticmethod]
+    #[pyo3(signature = (device=None, *, timeout=None))]
+    fn from_env(py: Python, device: Option<&Object>, timeout: Option<f64>) -> PyResult<Py<Self>> {
+        let device = devices::read(device)?;
+        let join = move |config| unisono::Communicator::from_env_with(device, &config);
+        Self::wrap(py, member::join(py, timeout, join)?, true)
+    }
+
+    /// Joins the communicator `id` as one of `ranks` ranks, threads or processes, and waits until all have.
+    #[staticmethod]
+    #[pyo3(signature = (id, rank, ranks, device=None, *, timeout=None))]
+    fn join(
+        py: Python,
+        id: &[u8],
+        rank: i64,
+        ranks: i64,
+        device: Option<&Object>,
+        timeout: Option<f64>,
+    ) -> PyResult<Py<Self>> {
+        let (id, device) = (member::read_id(id)?, devices::read(device)?);
+        let (rank, ranks) = (natural("the rank", rank)?, natural("the rank count", ranks)?);
+        let join = move |config| unisono::Communicator::join_with(&id, rank, ranks, device, &config);
+        Self::wrap(py, member::join(py, timeout, join)?, true)
+    }
+
+    /// This rank's number, from 0.
+    #[getter]
+    fn rank(this: &Bound<Self>) -> usize {
+        state(this).number
+    }
+
+    /// How many ranks there are.
+    #[getter]
+    fn ranks(this: &Bound<Self>) -> usize {
+        state(this).count
+    }
+
+    /// Where its arrays must be, such as cpu or cuda:0.
+    #[getter]
+    fn device(this: &Bound<Self>) -> String {
+        devices::name(state(this).device)
+    }
+
+    /// Starts a group of calls, for a `with` block.
+    fn group(this: &Bound<Self>) -> PyResult<Py<Group>> {
+        Py::new(this.py(), this.as_super().get().group())
+    }
+
+    /// Returns when every rank has come this far, and this one's queued calls have run.
+    fn barrier(this: &Bound<Self>) -> PyResult<()> {
+        let calls = vec![Call::collective(Collective::Barrier, null(), null_mut(), 0, DType::U8)];
+        state(this).submit(this.py(), Batch { calls, arrays: Vec::new() })?;
+        if state(this).device == unisono::Device::Host { Ok(()) } else { Self::synchronize(this) }
+    }
+
+    /// Waits for this rank's queued calls, and raises if the communicator has failed.
+    fn synchronize(this: &Bound<Self>) -> PyResult<()> {
+        state(this).finish(this.py())
+    }
+
+    /// Raises if the communicator has failed. It never waits.
+    fn check(this: &Bound<Self>) -> PyResult<()> {
+        state(this).check()
+    }
+
+    /// Divides the ranks by `color` into new communicators, numbered by `key` and then by their rank here.
+    ///
+    /// Every rank calls it. One whose colour is None gets None.
+    #[pyo3(signature = (color, key=0))]
+    fn split(this: &Bound<Self>, color: Option<i64>, key: i64) -> PyResult<Option<Py<Self>>> {
+        let wrong = |_| PyValueError::new_err(format!("the color must be None or from 0 to {}", u32::MAX));
+        let (color, member) = (color.map(u32::try_from).transpose().map_err(wrong)?, &state(this).member);
+        let parent = member.get()?;
+        let child = waiting::elsewhere(this.py(), member.handle(), None, move || parent.split(color, key))?;
+        child.map(|child| Self::wrap(this.py(), child, true)).transpose()
+    }
+
+    /// A new communicator without the `excluded` ranks. Only the others call it, whether or not this one has failed.
+    fn shrink(this: &Bound<Self>, excluded: Vec<i64>) -> PyResult<Py<Self>> {
+        let excluded = excluded.into_iter().map(|rank| natural("an excluded rank", rank));
+        let (excluded, parent) = (excluded.collect::<PyResult<Vec<_>>>()?, state(this).member.get()?);
+        let timeout = Some(Self::_timeout(this)?.unwrap_or(0.0));
+        let child = member::join(this.py(), timeout, move |config| parent.shrink_with(&excluded, &config))?;
+        Self::wrap(this.py(), child, true)
+    }
+
+    /// Fails the communicator, from any thread: its calls end, and its peers get an error that names this rank.
+    fn abort(this: &Bound<Self>) {
+        state(this).abort();
+    }
+
+    /// Waits for this rank's queued calls, and leaves. A call that another thread is in is aborted.
+    fn close(this: &Bound<Self>) -> PyResult<()> {
+        state(this).close(this.py(), None)
+    }
+
+    fn __enter__(this: Bound<Self>) -> Bound<Self> {
+        this
+    }
+
+    #[pyo3(signature = (kind, _error, _traceback, /))]
+    fn __exit__(
+        this: &Bound<Self>,
+        kind: Option<Object>,
+        _error: Object,
+        _traceback: Object,
+    ) -> PyResult<()> {
+        state(this).close(this.py(), kind.map(|_| GRACE))
+    }
+
+    fn __repr__(this: &Bound<Self>) -> String {
+        let description = state(this).member.get().map_or("closed".to_owned(), |joined| joined.description());
+        format!("<unisono.Communicator: {description}>")
+    }
+
+    /// For the PyTorch back end: a communicator of some ranks, which only they call for, and which fails when this
+    /// one does. It does not keep arrays alive, since PyTorch's allocator knows streams.
+    fn _branch(
+        this: &Bound<Self>,
+        label: &str,
+        members: Vec<usize>,
+        device: &Object,
+        timeout: Option<f64>,
+    ) -> PyResult<Py<Self>> {
+        let (parent, device) = (state(this), devices::read(Some(device))?);
+        let outsider = || PyValueError::new_err("this rank is not among the members");
+        let rank = members.iter().position(|&member| member == parent.number).ok_or_else(outsider)?;
+        let id = session(&*parent.member.get()?).id().derive(format!("{label} {members:?}").as_bytes());
+        let handle = parent.member.handle().clone();
+        let config = member::config(timeout)?.name(label).abort_handle(handle.clone());
+        let join = move || unisono::Communicator::join_with(&id, rank, members.len(), device, &config);
+        Self::wrap(this.py(), waiting::elsewhere(this.py(), &handle, None, join)?, false)
+    }
+
+    /// Closes it, and aborts calls that are still queued after `patience` seconds.
+    fn _close_within(this: &Bound<Self>, patience: Option<f64>) -> PyResult<()> {
+        state(this).close(this.py(), patience.map(std::time::Duration::from_secs_f64))
+    }
+
+    /// Whether `rank` has closed its communicator.
+    fn _has_left(this: &Bound<Self>, rank: usize) -> PyResult<bool> {
+        Ok(session(&*state(this).member.get()?).has_left(rank))
+    }
+
+    /// How many seconds a late rank is waited for, unless that is for ever.
+    fn _timeout(this: &Bound<Self>) -> PyResult<Option<f64>> {
+        Ok(session(&*state(this).member.get()?).timeout().map(|timeout| timeout.as_secs_f64()))
+    }
+}
+
+impl Communicator {
+    fn wrap(py: Python, communicator: unisono::Communicator, holds_arrays: bool) -> PyResult<Py<Self>> {
+        let base = Collectives::immediate(Rank::new(communicator, holds_arrays)?);
+        Py::new(py, PyClassInitializer::from(base).add_subclass(Self))
+    }
+}
+
+fn state<'a>(this: &'a Bound<Communicator>) -> &'a Rank {
+    &this.as_super().get().rank
+}

@@ -1,0 +1,48 @@
+//! `unisono._native`: translates Python's arrays, streams, signals and exceptions for the `unisono` crate.
+//!
+//! The package in `crates/python/unisono` gives the public names, their types and the PyTorch back end.
+
+mod array;
+mod buffer;
+mod collectives;
+mod communicator;
+mod devices;
+mod dlpack;
+mod elements;
+mod errors;
+mod heap;
+mod member;
+mod pattern;
+mod pending;
+mod rank;
+mod symmetric;
+mod waiting;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::collectives::{Collectives, Group};
+    #[pymodule_export]
+    use crate::communicator::{Communicator, unique_id};
+    #[pymodule_export]
+    use crate::heap::Heap;
+    #[pymodule_export]
+    use crate::member::close_all;
+    #[pymodule_export]
+    use crate::pattern::Pattern;
+    #[pymodule_export]
+    use crate::symmetric::Symmetric;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init() {
+        unisono::internal::interruption::set_hook(crate::waiting::run_signal_handlers);
+    }
+}
+
+/// Ignores poisoning: a communicator must still be closed after a panic.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,123 @@
+//! Holds a communicator or a heap from its join until it is closed: by the program, by the collector or at exit.
+
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use unisono::{AbortHandle, Config, UniqueId};
+
+use crate::errors::{exception, misuse};
+use crate::{lock, waiting};
+
+/// How long queued calls are waited for when the program is on its way out, so that their peers may never come.
+pub const GRACE: Duration = Duration::from_secs(5);
+
+static OPEN: Mutex<Vec<Weak<dyn Close>>> = Mutex::new(Vec::new());
+
+pub trait Close: Send + Sync {
+    fn close(&self, py: Python, patience: Option<Duration>) -> PyResult<()>;
+}
+
+/// Has it closed before the interpreter is taken apart.
+pub fn close_at_exit<T: Close + 'static>(new: T) -> Arc<T> {
+    let (new, mut open) = (Arc::new(new), lock(&OPEN));
+    open.retain(|earlier| earlier.strong_count() > 0);
+    open.push(Arc::downgrade(&new) as Weak<dyn Close>);
+    new
+}
+
+/// Closes whatever is open. It runs at exit.
+#[pyfunction]
+pub fn close_all(py: Python) {
+    let (open, began) = (std::mem::take(&mut *lock(&OPEN)), std::time::Instant::now());
+    for open in open.iter().rev().filter_map(Weak::upgrade) {
+        let patience = GRACE.saturating_sub(began.elapsed()).max(GRACE / 10);
+        open.close(py, Some(patience)).unwrap_or_else(|error| error.write_unraisable(py, None));
+    }
+}
+
+pub struct Member<T> {
+    /// Each call takes a reference, so that closing never waits for another thread.
+    joined: Mutex<Option<Arc<T>>>,
+    handle: AbortHandle,
+    process: u32,
+}
+
+impl<T: Send + Sync + 'static> Member<T> {
+    pub fn new(joined: T, handle: impl FnOnce(&T) -> AbortHandle) -> Self {
+        Self {
+            handle: handle(&joined),
+            joined: Mutex::new(Some(Arc::new(joined))),
+            process: std::process::id(),
+        }
+    }
+
+    pub fn get(&self) -> PyResult<Arc<T>> {
+        let joined = lock(&self.joined).clone();
+        joined.ok_or_else(|| misuse("it has been closed; make another communicator or heap"))
+    }
+
+    /// Makes a call that may wait for peers.
+    pub fn call<R: Send>(
+        &self,
+        py: Python,
+        call: impl FnOnce(&T) -> unisono::Result<R> + Send,
+    ) -> PyResult<R> {
+        let joined = self.get()?;
+        waiting::here(py, &self.handle, move || call(&joined))
+    }
+
+    pub fn handle(&self) -> &AbortHandle {
+        &self.handle
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    pub fn is_open(&self) -> bool {
+        lock(&self.joined).is_some()
+    }
+
+    /// In a forked child it would reach the parent's peers, so there it does nothing.
+    pub fn abort(&self) {
+        if !self.is_inherited() {
+            self.handle.abort();
+        }
+    }
+
+    /// Refuses further calls, and gives it to one caller alone.
+    pub fn take(&self) -> Option<Arc<T>> {
+        lock(&self.joined).take()
+    }
+}
+
+/// Waits for the other ranks in a way that Ctrl-C can end.
+pub fn join<T: Send + 'static>(
+    py: Python,
+    timeout: Option<f64>,
+    join: impl FnOnce(Config) -> unisono::Result<T> + Send + 'static,
+) -> PyResult<T> {
+    let handle = AbortHandle::new();
+    let config = config(timeout)?.abort_handle(handle.clone());
+    waiting::elsewhere(py, &handle, None, move || join(config))
+}
+
+pub fn config(timeout: Option<f64>) -> PyResult<Config> {
+    match timeout {
+        None => Ok(Config::new()),
+        Some(f64::INFINITY) => Ok(Config::new().timeout(Duration::ZERO)),
+        Some(seconds) => {
+            Duration::try_from_secs_f64(seconds).map(|timeout| Config::new().timeout(timeout)).map_err(|_| {
+                PyValueError::new_err(format!("the timeout is {seconds}; give seconds, or 0 for no limit"))
+            })
+        }
+    }
+}
+
+pub fn read_id(id: &[u8]) -> PyResult<UniqueId> {
+    let wrong =
+        |_| PyValueError::new_err(format!("the id has {} bytes; pass all 128 of unique_id()", id.len()));
+    UniqueId::from_bytes(id.try_into().map_err(wrong)?).map_err(exception)
+}

@@ -1,0 +1,134 @@
+//! One rank of a communicator: submits its calls, waits for them, and leaves.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use unisono::raw::{self, Call, StreamHandle};
+use unisono::{Communicator, Device};
+
+use crate::array::Array;
+use crate::errors::exception;
+use crate::member::{Close, Member, close_at_exit};
+use crate::pending::Pending;
+use crate::{lock, waiting};
+
+/// Calls that run together, with the memory that they use.
+#[derive(Default)]
+pub struct Batch {
+    pub calls: Vec<Call>,
+    pub arrays: Vec<Array>,
+}
+
+pub struct Rank {
+    pub member: Member<Communicator>,
+    pub number: usize,
+    pub count: usize,
+    pub device: Device,
+    /// `None` on the host, and where the caller keeps its arrays alive.
+    pending: Mutex<Option<Pending>>,
+    /// Whether the program has heard of a failure.
+    has_reported: AtomicBool,
+}
+
+impl Rank {
+    pub fn new(communicator: Communicator, holds_arrays: bool) -> PyResult<Arc<Self>> {
+        let (number, count, device) = (communicator.rank(), communicator.ranks(), communicator.device());
+        let pending = device.open().map_err(exception)?.filter(|_| holds_arrays).map(Pending::new);
+        let member = Member::new(communicator, Communicator::abort_handle);
+        Ok(close_at_exit(Self {
+            member,
+            number,
+            count,
+            device,
+            pending: pending.into(),
+            has_reported: false.into(),
+        }))
+    }
+
+    /// Runs the calls on the host, or queues them on their arrays' current streams.
+    pub fn submit(&self, py: Python, Batch { calls, mut arrays }: Batch) -> PyResult<()> {
+        let mut streams = Vec::<StreamHandle>::new();
+        for array in arrays.iter().filter(|array| array.device != Device::Host && array.device == self.device)
+        {
+            if !streams.contains(&array.stream) {
+                streams.push(array.stream);
+            }
+        }
+        let outcome = self.member.call(py, |communicator| {
+            // SAFETY: the calls lie within the arrays, which are held until they have run. Their library has just
+            // named the streams.
+            unsafe { raw::submit(communicator, &calls, &streams) }
+        });
+        outcome.inspect_err(|_| _ = self.check())?;
+        match (streams.first(), &mut *lock(&self.pending)) {
+            // SAFETY: as above. The arrays that come back are dropped after the lock, since that runs Python code.
+            (Some(&stream), Some(pending)) => unsafe { pending.exchange(stream, &mut arrays) },
+            _ => Ok(()),
+        }
+        .map_err(exception)
+    }
+
+    pub fn check(&self) -> PyResult<()> {
+        self.member.get()?.status().map_err(exception).inspect_err(|_| self.has_reported.store(true, Relaxed))
+    }
+
+    /// Waits for the queued calls.
+    pub fn finish(&self, py: Python) -> PyResult<()> {
+        match self.device {
+            Device::Host => self.check(),
+            _ => self.drain(py, self.member.get()?, None),
+        }
+    }
+
+    fn drain(&self, py: Python, communicator: Arc<Communicator>, patience: Option<Duration>) -> PyResult<()> {
+        let outcome = waiting::elsewhere(py, self.member.handle(), patience, move || communicator.finish());
+        let mut ended = Vec::new();
+        let released = lock(&self.pending).as_mut().map_or(Ok(()), |pending| pending.release(&mut ended, 0));
+        outcome.inspect_err(|_| self.has_reported.store(true, Relaxed)).and(released.map_err(exception))
+    }
+
+    pub fn abort(&self) {
+        self.has_reported.store(true, Relaxed);
+        self.member.abort();
+    }
+}
+
+impl Close for Rank {
+    /// Raises a failure of queued calls that nothing else has.
+    fn close(&self, py: Python, patience: Option<Duration>) -> PyResult<()> {
+        let Some(communicator) = self.member.take() else { return Ok(()) };
+        if self.member.is_inherited() {
+            // The driver cannot be called here.
+            std::mem::forget(lock(&self.pending).take());
+            return Ok(());
+        }
+        if Arc::strong_count(&communicator) > 1 {
+            // A call is still in it, on another thread or under a signal handler. That call will drop it.
+            self.abort();
+            return Ok(());
+        }
+        let had_reported = self.has_reported.load(Relaxed);
+        let outcome =
+            if self.device == Device::Host { Ok(()) } else { self.drain(py, communicator.clone(), patience) };
+        py.detach(move || drop(communicator));
+        let is_news =
+            |error: &PyErr| !had_reported || !error.is_instance_of::<pyo3::exceptions::PyException>(py);
+        outcome.or_else(|error| if is_news(&error) { Err(error) } else { Ok(()) })
+    }
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        if self.member.is_open() {
+            Python::try_attach(|py| {
+                // The collector may have come here while an exception is on its way.
+                let passing = PyErr::take(py);
+                let patience = passing.is_some().then_some(crate::member::GRACE);
+                self.close(py, patience).unwrap_or_else(|error| error.write_unraisable(py, None));
+                passing.into_iter().for_each(|passing| passing.restore(py));
+            });
+        }
+    }
+}

@@ -1,0 +1,70 @@
+"""What the wheel holds, and the manual's Python examples."""
+
+import importlib.metadata
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import unisono
+from ranks import DEADLINE
+
+ROOT = Path(__file__).parents[3]
+EXAMPLES = [
+    pytest.param(code, id=f"{page.name} {number}")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, code in enumerate(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    )
+]
+
+
+def run(*command, **options):
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, check=False, **options)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended.stdout
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_an_example_of_the_manual(code, tmp_path):
+    (tmp_path / "example.py").write_text(code)
+    if "torch.distributed" in code:
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        run(*launcher, "--nproc-per-node=2", "example.py", cwd=tmp_path)
+    else:
+        run("unisono", "run", "-n", "3", "--", sys.executable, "example.py", cwd=tmp_path)
+
+
+def test_the_manual_names_all_that_is_public():
+    page = (ROOT / "docs/python.md").read_text()
+    classes = unisono.Communicator, unisono.Heap, unisono.Pattern
+    names = [*unisono.__all__, *(name for kind in classes for name in dir(kind) if name[0] != "_")]
+    assert len(EXAMPLES) >= 4 and [name for name in names if not re.search(rf"[`.]{name}\b", page)] == []
+
+
+def test_the_wheel_serves_python_from_3_10_on():
+    package = importlib.metadata.distribution("unisono")
+    assert "Tag: cp310-abi3-" in package.read_text("WHEEL") and package.version == unisono.__version__
+    assert (unisono.PREFIX.parent / "py.typed").exists()
+
+
+def test_the_command_runs_a_benchmark(tmp_path):
+    assert "all-reduce" in run("unisono", "bench", "-n", "2", "-b", "8", "-e", "64", cwd=tmp_path)
+
+
+def test_preload_finds_the_library_and_restores_signals():
+    program = (
+        "import ctypes; v = ctypes.c_int(); ctypes.CDLL(None).ncclGetVersion(ctypes.byref(v)); print(v.value)"
+    )
+    assert int(run("unisono", "preload", "--", sys.executable, "-c", program)) > 22000
+    ignored = ["grep", "SigIgn", "/proc/self/status"]
+    assert run("unisono", "preload", "--", *ignored) == run(*ignored)
+
+
+def test_c_programs_build_against_the_prefix(tmp_path):
+    source = "#include <nccl.h>\n#include <shmem.h>\n#include <stdio.h>\n"
+    source += 'int main(void) { int v; shmem_init(); ncclGetVersion(&v); printf("%d\\n", shmem_n_pes()); shmem_finalize(); }'
+    (tmp_path / "main.c").write_text(source)
+    run(unisono.PREFIX / "bin/oshcc", "main.c", "-lnccl", cwd=tmp_path)
+    assert run(unisono.PREFIX / "bin/oshrun", "-np", "2", "./a.out", cwd=tmp_path).split() == ["2", "2"]

@@ -1,0 +1,146 @@
+"""GPU arrays and streams, on the simulator's driver. One thread drives both ranks."""
+
+import ctypes
+import gc
+import os
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import unisono
+from ranks import DEADLINE, heaps, launch
+from test_failures import await_failure, blames, interrupted
+
+pytestmark = pytest.mark.skipif("TEST_SIMULATED" not in os.environ, reason="it needs the simulator's driver")
+Handle = ctypes.c_void_p
+
+
+def cuda(name, *arguments):
+    assert getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments) == 0, name
+
+
+def made_by(name, *arguments):
+    handle = Handle()
+    cuda(name, ctypes.byref(handle), *arguments)
+    return handle
+
+
+def use(card):
+    cuda("cuInit", 0)
+    cuda("cuCtxSetCurrent", made_by("cuDevicePrimaryCtxRetain", card))
+
+
+class Array:
+    """float32 on a card, as a library with a current stream would lend it."""
+
+    def __init__(self, card, values):
+        use(card)
+        self.card, self.values = card, np.array(values, "float32")
+        self.size = ctypes.c_size_t(self.values.nbytes)
+        self.address, self.stream = made_by("cuMemAlloc_v2", self.size), made_by("cuStreamCreate", 1)
+        self.__cuda_array_interface__ = {"stream": self.stream.value}
+        self.copy(self.address, Handle(self.values.ctypes.data))
+
+    def copy(self, to, source):
+        use(self.card)
+        cuda("cuMemcpyAsync", to, source, self.size, self.stream)
+        cuda("cuStreamSynchronize", self.stream)
+
+    def read(self):
+        """It waits for its own stream alone."""
+        self.copy(Handle(self.values.ctypes.data), self.address)
+        return self.values.tolist()
+
+    def __dlpack_device__(self):
+        return 2, self.card
+
+    def __dlpack__(self, *, stream):
+        """NumPy's capsule, which holds `values`, is pointed at the card."""
+        assert stream == self.stream.value
+        capsule, pointer = self.values.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
+        pointer.restype, pointer.argtypes = Handle, [ctypes.py_object, ctypes.c_char_p]
+        tensor = pointer(capsule, b"dltensor")
+        Handle.from_address(tensor).value = self.address.value
+        (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = self.__dlpack_device__()
+        return capsule
+
+
+def join_both():
+    identity = unisono.unique_id()
+    with ThreadPoolExecutor(2) as pool:
+        return list(
+            pool.map(lambda rank: unisono.Communicator.join(identity, rank, 2, f"cuda:{rank}"), [0, 1])
+        )
+
+
+def with_both(test):
+    return lambda: launch(1, lambda *_: test(*join_both()))
+
+
+@with_both
+def test_a_call_is_queued_on_its_arrays_stream_and_keeps_them(first, second):
+    dropped, outputs = Array(0, [1, 2]), [Array(0, [0, 0]), Array(1, [10, 20])]
+    alive = weakref.ref(dropped.values)
+    first.all_reduce(dropped, outputs[0])
+    del dropped
+    first.all_reduce(outputs[0], scale=2)
+    gc.collect()
+    assert alive() is not None
+    second.all_reduce(outputs[1])
+    second.all_reduce(outputs[1], scale=1)
+    assert [output.read() for output in outputs] == [[33, 66]] * 2
+    first.synchronize()
+    assert alive() is None
+
+
+@with_both
+def test_an_array_on_the_wrong_device(first, second):
+    with pytest.raises(ValueError, match="the output is on cuda:1 but must be on cuda:0"):
+        first.all_reduce(Array(0, [1]), Array(1, [1]))
+    with pytest.raises(ValueError, match="the input is on cpu but must be on cuda:1"):
+        second.all_reduce(np.ones(1))
+    with pytest.raises(ValueError, match="the input is on cuda:0 but must be on cpu"):
+        unisono.Communicator.from_env().all_reduce(Array(0, [1]))
+
+
+@with_both
+def test_closing_reports_a_failure_that_nothing_else_has(first, second):
+    first.all_reduce(Array(0, [1]))
+    second.abort()
+    with blames(unisono.RemoteError, 1):
+        first.close()
+    second.close()
+
+
+@with_both
+def test_ctrl_c_ends_a_wait_for_queued_calls(first, second):
+    array = Array(0, [1])
+    first.all_reduce(array)
+    with interrupted():
+        first.synchronize()
+    array.read()
+    with blames(unisono.RemoteError, 0):
+        await_failure(second)
+
+
+def test_leaving_the_interpreter_with_a_call_queued():
+    program = "from test_simulated import *; both = join_both(); both[1].all_reduce(Array(1, [1]))"
+    options = {"cwd": os.path.dirname(__file__), "capture_output": True, "text": True, "timeout": DEADLINE}
+    assert "still queued" in subprocess.run([sys.executable, "-c", program], check=True, **options).stderr
+
+
+@heaps(2, device="cuda")
+def test_the_heap_and_the_verifier(heap):
+    assert heap.device == f"cuda:{heap.rank}"
+    inbox, arrived, pattern = heap.zeros(100, "float32"), heap.zeros(1, "int64"), unisono.Pattern(2)
+    sent, seen = Array(heap.rank, np.zeros(100)), np.zeros(100, "float32")
+    pattern.fill(sent, heap.rank)
+    heap.put(inbox, sent, 1 - heap.rank, signal=arrived)
+    heap.wait_until(arrived, "==", 1)
+    heap.get(seen, inbox, heap.rank)
+    assert pattern.count_wrong(inbox, 1 - heap.rank) == pattern.count_wrong(seen, 1 - heap.rank) == 0
+    assert pattern.count_wrong(inbox, heap.rank) > 0
+    heap.barrier()

@@ -1,0 +1,136 @@
+"""Queues calls on CUDA tensors, with the stream semantics of PyTorch's NCCL back end.
+
+A blocking call runs on the current stream. Any other runs on a stream of its own, which first waits for the current one,
+and `wait` makes the then current stream wait for it. Neither holds the host.
+"""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import Error, UsageError
+from .._native import Communicator
+from . import _calls
+from ._work import DONE, Work, expired, seconds
+
+GLANCE = 1e-4
+
+
+class Line:
+    """A communicator on a GPU, with the stream for its asynchronous calls."""
+
+    def __init__(self, communicator: Communicator, device: torch.device, members: Sequence[int]) -> None:
+        self.communicator, self.device, self.members = communicator, device, members
+        self.stream = torch.cuda.Stream(device)
+        self._shelf: deque[tuple[torch.cuda.Event, list[Any]]] = deque()
+        """The tensors of calls that may not have run. The allocator would reuse them for their own stream."""
+
+    def run(
+        self, body: _calls.Body, arguments: tuple[Any, ...], results: Sequence[Tensor], is_async: bool
+    ) -> Work:
+        if not is_async:
+            self._perform(body, arguments)
+            return DONE
+        self.stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self.stream):
+            self._perform(body, arguments)
+            ended, held = self.stream.record_event(), [arguments]
+            # A capture allows no questions about events.
+            if not torch.cuda.is_current_stream_capturing():
+                while self._shelf and (not self._shelf[0][1] or self._shelf[0][0].query()):
+                    self._shelf.popleft()
+                self._shelf.append((ended, held))
+        return StreamWork(results, self, ended, held)
+
+    def failure(self) -> Error | None:
+        try:
+            self.communicator.check()
+        except Error as error:
+            return self._renumbered(error)
+        return None
+
+    def _perform(self, body: _calls.Body, arguments: tuple[Any, ...]) -> None:
+        try:
+            _calls.perform(self.communicator, body, arguments)
+        except Error as error:
+            raise self._renumbered(error) from None
+
+    def _renumbered(self, error: Error) -> Error:
+        if error.rank is None or self.members[-1] == len(self.members) - 1:
+            return error
+        message = f"with the group's ranks {self.members} numbered from 0: {error}"
+        return type(error)(message, self.members[error.rank])
+
+
+class StreamWork(Work):
+    def __init__(
+        self, tensors: Sequence[Tensor], line: Line, ended: torch.cuda.Event, held: list[Any]
+    ) -> None:
+        super().__init__(tensors)
+        self._line, self._ended, self._held = line, ended, held
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """With a timeout it holds the host too."""
+        if patience := seconds(timeout):
+            deadline = time.monotonic() + patience
+            while not self._ended.query():
+                if time.monotonic() > deadline:
+                    raise expired(patience)
+                time.sleep(GLANCE)
+        torch.cuda.current_stream(self._line.device).wait_event(self._ended)
+        self._held.clear()
+        if failure := self.exception():
+            raise failure
+        return True
+
+    def is_completed(self) -> bool:
+        return bool(self._ended.query())
+
+    def exception(self) -> BaseException | None:
+        return self._line.failure()
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        """It is complete at once, and makes the streams of those who use it wait."""
+        future: torch.futures.Future[list[Tensor]] = torch.futures.Future(devices=[self._line.device])
+        with torch.cuda.stream(self._line.stream):
+            future.set_result(self.result())
+        return future
+
+
+class Batch(Work):
+    """Transfers that are collected, and then launched as one so that none waits behind another."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.transfers: list[tuple[bool, Tensor, int]] = []
+        self._launched: Work | None = None
+
+    def launch(self, line: Line) -> None:
+        transfers, self.transfers = self.transfers, []
+        tensors = [tensor for _, tensor, _ in transfers]
+        self._launched = line.run(_calls.each, (_calls.transfer, transfers), tensors, is_async=True)
+
+    def _work(self) -> Work:
+        if self._launched is None:
+            raise UsageError("a transfer cannot be waited for before its batch has ended")
+        return self._launched
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return self._work().wait(timeout)
+
+    def is_completed(self) -> bool:
+        return self._work().is_completed()
+
+    def exception(self) -> BaseException | None:
+        return self._work().exception()
+
+    def result(self) -> list[Tensor]:
+        return self._work().result()
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        return self._work().get_future()

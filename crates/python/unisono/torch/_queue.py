@@ -1,0 +1,89 @@
+"""Runs jobs one at a time and in order, on a thread of its own or on one that would only wait."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from threading import get_ident
+from typing import Any
+
+from .._errors import Aborted
+
+
+class Queue:
+    """A job that a future's callback starts is run at once.
+
+    That is its place in the order on a rank where the future was complete before it got the callback.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: deque[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]] = deque()
+        self._turn = threading.Lock()
+        self._runner: int | None = None
+        """The thread that holds the turn."""
+        self._bell: SimpleQueue[bool] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def run(self, job: Callable[..., Any], *arguments: Any) -> None:
+        if self._jobs or not self._turn.acquire(False):
+            self.submit(job, *arguments).result()
+            return
+        try:
+            self._runner = get_ident()
+            job(*arguments)
+        finally:
+            self._runner = None
+            self._turn.release()
+
+    def submit(self, job: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        if self._runner == get_ident():
+            _complete(future, job, arguments)
+            return future
+        self._jobs.append((future, job, arguments))
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="unisono", daemon=True)
+            self._thread.start()
+        self._bell.put(True)
+        return future
+
+    def help(self, future: Future[Any]) -> None:
+        """Runs the jobs up to this future's, unless another thread is at it. That spares two thread switches."""
+        if self._runner == get_ident():
+            while self._jobs and not future.done():
+                _complete(*self._jobs.popleft())
+        elif self._turn.acquire(False):
+            self._use_turn(future)
+
+    def stop(self, patience: float | None) -> None:
+        """Lets the jobs end, and waits for that. It may be called again."""
+        self._bell.put(False)
+        if self._thread and self._runner != get_ident():
+            self._thread.join(patience)
+
+    def _serve(self) -> None:
+        while self._bell.get():
+            self._turn.acquire()
+            self._use_turn(Future())
+        self._thread = None
+
+    def _use_turn(self, until: Future[Any]) -> None:
+        try:
+            self._runner = get_ident()
+            self.help(until)
+        finally:
+            self._runner = None
+            self._turn.release()
+
+
+def _complete(future: Future[Any], job: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    try:
+        result = job(*arguments)
+    except Exception as error:  # noqa: BLE001
+        future.set_exception(error)
+    except BaseException:
+        future.set_exception(Aborted("the call was interrupted"))
+        raise
+    else:
+        future.set_result(result)

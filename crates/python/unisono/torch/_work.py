@@ -1,0 +1,129 @@
+"""The handles that `torch.distributed` gives for calls on the CPU, and what all handles share."""
+
+import concurrent.futures
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._errors import Timeout
+
+Outcome: TypeAlias = concurrent.futures.Future[Any]
+
+GRACE = 5.0
+"""How many seconds pending calls get when their peers may never come, as at exit."""
+
+
+def seconds(timeout: timedelta | None) -> float | None:
+    """PyTorch writes "none" as zero or less."""
+    return timeout.total_seconds() if timeout and timeout > timedelta(0) else None
+
+
+def expired(patience: float) -> Timeout:
+    return Timeout(f"the call had not ended after {patience:g} s, and is still pending")
+
+
+class Work(dist.Work):
+    """A call that has succeeded. PyTorch's C++ code sees only `wait` and `get_future`."""
+
+    def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
+        super().__init__()
+        self._tensors = tensors
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def exception(self) -> BaseException | None:
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def result(self) -> list[Tensor]:
+        return list(self._tensors)
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+        future.set_result(self.result())
+        return future
+
+
+DONE = Work()
+
+
+class HostWork(Work):
+    """`attend` is what a thread with no deadline of its own does before it waits for the outcome."""
+
+    def __init__(
+        self, tensors: Sequence[Tensor], outcome: Outcome, attend: Callable[[Outcome], None]
+    ) -> None:
+        super().__init__(tensors)
+        self._outcome, self._attend = outcome, attend
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        patience = seconds(timeout)
+        if patience is None:
+            self._attend(self._outcome)
+        elif not concurrent.futures.wait([self._outcome], patience).done:
+            raise expired(patience)
+        self._outcome.result()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._outcome.done()
+
+    def exception(self) -> BaseException | None:
+        return self._outcome.exception() if self._outcome.done() else None
+
+    def _source_rank(self) -> int:
+        return int(self._outcome.result())
+
+    source_rank = _source_rank
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        def unwrap(_: object) -> list[Tensor]:
+            self._outcome.result()
+            return self.result()
+
+        # An exception that is set on a future is a mere value to C++, but one that a callback raises is an error.
+        ended: torch.futures.Future[None] = torch.futures.Future()
+        future = ended.then(unwrap)
+        self._outcome.add_done_callback(lambda _: ended.set_result(None))
+        return future
+
+
+class Several(Work):
+    """Calls that are waited for as one."""
+
+    def __init__(self, works: Sequence[Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def exception(self) -> BaseException | None:
+        return next(filter(None, (work.exception() for work in self._works)), None)
+
+    def result(self) -> list[Tensor]:
+        return [tensor for work in self._works for tensor in work.result()]
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        futures: list[Any] = [work.get_future() for work in self._works]
+        if len(futures) == 1:
+            return futures[0]
+        return torch.futures.collect_all(futures).then(
+            lambda ended: [tensor for future in ended.value() for tensor in future.wait()]
+        )
