@@ -1,8 +1,9 @@
-//! Names devices as Python's frameworks do.
+//! Names devices as Python's frameworks do, whose ROCm builds call an AMD GPU `cuda` too.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use unisono::Device;
+use unisono::internal::gpu_numbered;
 
 use crate::errors::exception;
 
@@ -16,12 +17,15 @@ pub fn read(device: Option<&Bound<PyAny>>) -> PyResult<Device> {
         ("cpu" | "host", None | Some(Ok(_))) => Ok(Device::Host),
         ("auto", None) => own(),
         // With no GPU, opening the first says why.
-        ("cuda", None) => Ok(Some(own()?).filter(|&own| own != Device::Host).unwrap_or(Device::Cuda(0))),
-        ("cuda", Some(Ok(number))) => Ok(Device::Cuda(number)),
+        ("cuda", None) => Ok(Some(own()?).filter(|&own| own != Device::Host).unwrap_or(gpu_numbered(0))),
+        ("cuda", Some(Ok(number))) => Ok(gpu_numbered(number)),
         _ => Err(PyValueError::new_err(format!("unknown device {text:?}; use cpu, cuda, cuda:N or auto"))),
     }
 }
 
 pub fn name(device: Device) -> String {
-    if device == Device::Host { "cpu".to_owned() } else { device.to_string() }
+    match device {
+        Device::Cuda(number) | Device::Hip(number) => format!("cuda:{number}"),
+        _ => "cpu".to_owned(),
+    }
 }

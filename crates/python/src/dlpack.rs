@@ -22,6 +22,7 @@ const READ_ONLY_OR_COPIED: u64 = 1 | 2;
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
+const ROCM: i32 = 10;
 const ROCM_HOST: i32 = 11;
 const CUDA_MANAGED: i32 = 13;
 
@@ -29,13 +30,15 @@ const SIGNED: u8 = 0;
 const UNSIGNED: u8 = 1;
 const COMPLEX: u8 = 5;
 const BOOL: u8 = 6;
-const FLOATS: [(DType, u8); 6] = [
+const FLOATS: [(DType, u8); 8] = [
     (DType::F16, 2),
     (DType::F32, 2),
     (DType::F64, 2),
     (DType::BF16, 4),
     (DType::F8E4M3, 10),
+    (DType::F8E4M3Fnuz, 11),
     (DType::F8E5M2, 12),
+    (DType::F8E5M2Fnuz, 13),
 ];
 
 /// `DLTensor`.
@@ -202,6 +205,7 @@ fn device([kind, number]: [i32; 2]) -> Result<Device, Refusal> {
     match kind {
         CPU | CUDA_HOST | ROCM_HOST => Ok(Device::Host),
         CUDA | CUDA_MANAGED => Ok(Device::Cuda(number as usize)),
+        ROCM => Ok(Device::Hip(number as usize)),
         _ => Err(Refusal::Device(kind)),
     }
 }
@@ -209,6 +213,7 @@ fn device([kind, number]: [i32; 2]) -> Result<Device, Refusal> {
 pub fn place(device: Device) -> [i32; 2] {
     match device {
         Device::Cuda(number) => [CUDA, number as i32],
+        Device::Hip(number) => [ROCM, number as i32],
         _ => [CPU, 0],
     }
 }

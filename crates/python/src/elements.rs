@@ -1,7 +1,7 @@
 //! Maps the element types of Python's arrays onto the library's.
 
 use unisono::shmem::raw::bits;
-use unisono::{DType, F8E4M3, F8E5M2, Op, bf16, f16};
+use unisono::{DType, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, Op, bf16, f16};
 
 /// What an array holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +59,8 @@ pub fn encode(dtype: DType, value: f64) -> Option<u64> {
         DType::BF16 => bits::of(bf16::from_f64(value)),
         DType::F8E4M3 => bits::of(F8E4M3::from_f32(value as f32)),
         DType::F8E5M2 => bits::of(F8E5M2::from_f32(value as f32)),
+        DType::F8E4M3Fnuz => bits::of(F8E4M3Fnuz::from_f32(value as f32)),
+        DType::F8E5M2Fnuz => bits::of(F8E5M2Fnuz::from_f32(value as f32)),
         _ => return None,
     })
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use unisono::internal::open_gpu;
 use unisono::raw::{self, Call, StreamHandle};
 use unisono::{Communicator, Device};
 
@@ -35,7 +36,7 @@ pub struct Rank {
 impl Rank {
     pub fn new(communicator: Communicator, holds_arrays: bool) -> PyResult<Arc<Self>> {
         let (number, count, device) = (communicator.rank(), communicator.ranks(), communicator.device());
-        let pending = device.open().map_err(exception)?.filter(|_| holds_arrays).map(Pending::new);
+        let pending = open_gpu(device).map_err(exception)?.filter(|_| holds_arrays).map(Pending::new);
         let member = Member::new(communicator, Communicator::abort_handle);
         Ok(close_at_exit(Self {
             member,

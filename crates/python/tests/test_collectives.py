@@ -67,7 +67,8 @@ def test_types_and_operators(on):
             on.all_reduce(result, op=op)
             assert_array_equal(result, function.reduce(everyones, dtype=dtype), f"{dtype} {op}")
 
-    for dtype in (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2, torch.float64):
+    narrow = [getattr(torch, f"float8_{name}") for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")]
+    for dtype in (*narrow, torch.bfloat16, torch.float16, torch.float64):
         for scale in (on.rank, torch.tensor([on.rank]).to(dtype)):
             result = torch.full([9], 0.5).to(dtype)
             on.all_reduce(result, scale=scale)

@@ -144,3 +144,14 @@ def test_the_heap_and_the_verifier(heap):
     assert pattern.count_wrong(inbox, 1 - heap.rank) == pattern.count_wrong(seen, 1 - heap.rank) == 0
     assert pattern.count_wrong(inbox, heap.rank) > 0
     heap.barrier()
+
+
+@heaps(2, device="cuda")
+def test_either_vendors_arrays(heap):
+    values, pattern = heap.zeros(100, "bfloat16"), unisono.Pattern(2)
+    assert values.__dlpack_device__() == ({"cuda": 2, "hip": 10}[os.environ["TEST_SIMULATED"]], heap.rank)
+    pattern.fill(values, heap.rank)
+    with unisono.Communicator.from_env(heap.device) as on:
+        on.all_reduce(values)
+        assert pattern.count_wrong(values) == 0
+    heap.barrier()

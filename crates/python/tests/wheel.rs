@@ -79,7 +79,7 @@ fn the_pytorch_back_end() {
 fn simulated_gpus() {
     let Some(installed) = installed() else { return };
     let mut pytest = installed.pytest(&["simulated"]);
-    Double::new().apply(pytest.env("TEST_SIMULATED", "1"));
+    Double::new().apply(pytest.env("TEST_SIMULATED", "cuda"));
     succeeds(&mut pytest);
 }
 
