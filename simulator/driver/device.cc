@@ -95,7 +95,7 @@ int attribute_of(CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
       return 1;
     case CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED:
-      return 0;
+      return switch_kind() != 0;
     default:
       throw Refusal{CUDA_ERROR_INVALID_VALUE, "this attribute is not simulated"};
   }
@@ -117,6 +117,7 @@ void Device::fail(CUresult status, const char* format, ...) {
 }
 
 const std::vector<Device*>& visible_devices() { return devices; }
+int switch_kind() { return setting("SIMULATED_SWITCH", 0); }
 bool has_lossy_links() { return setting("SIMULATED_LOSSY_LINKS", 0); }
 
 size_t memory_bytes() { return size_t(setting("SIMULATED_MEBIBYTES", 8 << 10)) << 20; }

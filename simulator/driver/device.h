@@ -18,6 +18,10 @@ struct Model {
 };
 inline Model model = {"CUDA_VISIBLE_DEVICES", 90};
 
+// Whether a switch links all cards and multicasts between them, as SIMULATED_SWITCH=1 asks. With 2, its
+// stores miss the last card.
+int switch_kind();
+
 struct Device {
   int ordinal;  // Its number in this process.
   int card;     // Its number in every process.
@@ -29,7 +33,7 @@ struct Device {
   uint32_t bit() const { return 1u << ordinal; }
 
   // Cards 0 and 1 are linked, 2 and 3, and so on.
-  bool can_reach(const Device& other) const { return card / 2 == other.card / 2; }
+  bool can_reach(const Device& other) const { return card / 2 == other.card / 2 || switch_kind(); }
 
   // Ends its work, and makes every later call in its context fail. Needs no lock.
   __attribute__((format(printf, 3, 4))) void fail(CUresult status, const char* format, ...);

@@ -32,6 +32,8 @@ std::shared_ptr<Physical> allocate_physical(Device& device, size_t bytes);
 // The device memory behind a descriptor, which stays the caller's.
 std::shared_ptr<Physical> adopt_physical(int descriptor);
 
+std::shared_ptr<Physical> physical_of(CUmemGenericAllocationHandle handle);
+
 struct Region {
   enum Kind { kPlain, kOpened, kVirtual, kPinned, kRegistered } kind;
   uint64_t start, bytes;

@@ -37,6 +37,11 @@ std::vector<Region*> whole_mappings(uint64_t start, uint64_t bytes) {
 }
 
 }  // namespace
+
+std::shared_ptr<Physical> physical_of(CUmemGenericAllocationHandle handle) {
+  return allocations.at(handle)->physical;
+}
+
 }  // namespace unisono::simulator
 
 using namespace unisono::simulator;

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "any_step.h"
+#ifdef UNISONO_MULTICAST
+#include "multicast.h"
+#endif
 
 namespace unisono {
 
@@ -176,6 +179,11 @@ class Interpreter {
   }
 
   UNISONO_DEVICE bool run_step(const Program& program, Step step, const Move& move, Team team) {
+#ifdef UNISONO_MULTICAST
+    if (step.multicasts &&
+        run_in_switch(context_, item_, move.addresses[0] - bench_.arena(0), move.bytes, team))
+      return true;
+#endif
     const bool reduces = step.reduces && item_.reduces;
     const bool suits_loop = !reduces || (item_.is_plain_sum && step.is_plain);
     const Summation sum{item_.identity, item_.dtype, item_.element_bytes, item_.scale};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use unisono_numeric::{DType, Op};
-use unisono_plan::{Call, Choice, Chosen, Direction, Plan, Signature, Transfer};
+use unisono_plan::{Call, Choice, Chosen, Direction, Place, Plan, Signature, Transfer};
 
 use crate::{
     arena::Arena,
@@ -134,13 +134,13 @@ impl Encoder {
                     part: step.part as u8,
                     reduces: step.reduces.into(),
                     is_plain: (!has_partials && (2..=LOOP_SOURCES).contains(&step.sources.len())).into(),
-                    padding: 0,
+                    multicasts: step.multicasts().into(),
                 }
             });
             let steps = Self::append(&mut self.words, steps) as u16;
             let operands = phase.steps.iter().flat_map(|step| step.sources.iter().chain(&step.destinations));
             let operands = operands.map(|operand| Operand {
-                place: operand.place as u8,
+                place: if operand.place == Place::Multicast { Place::Slot } else { operand.place } as u8,
                 rank: operand.rank as u8,
                 index: operand.index as u8,
                 partial: operand.partial.into(),

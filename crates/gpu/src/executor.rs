@@ -21,6 +21,7 @@ use crate::{
     queue::Queue,
     residency::Residency,
     slicing::{BURST_GAP, Flags},
+    switch::Switch,
     trace::KernelTrace,
     windows::Windows,
 };
@@ -48,6 +49,7 @@ struct Memory {
     links: Arc<Links>,
     signals: Arc<Signals>,
     trace: Option<Arc<KernelTrace>>,
+    switch: Option<Arc<Switch>>,
 }
 
 /// Queues one rank's collectives and transfers on a GPU.
@@ -94,6 +96,8 @@ impl Executor {
             arena: &arena,
         };
         let links = Arc::new(connector.connect()?);
+        let connect_switch = || Switch::connect(&connector, &links, options).map(Arc::new);
+        let switch = (policy.wants_multicast() && ranks > 1).then(connect_switch).transpose()?;
         let start_trace = |kernel| KernelTrace::start(&gpu, kernel, links.state).map(Arc::new);
         let trace = kernels.start_trace.map(start_trace).transpose()?;
 
@@ -102,7 +106,9 @@ impl Executor {
         let threads_on =
             (all_threads && links.direct).then(|| Self::open_peers(&gpu, &placement)).transpose()?;
         let windows = Windows::new(&gpu, threads_on);
-        let mut selector = Selector::new(costs::machine(&placement, &arena, &links), policy, rank);
+        let mut machine = costs::machine(&placement, &arena, &links);
+        machine.switches.multicast = switch.is_some();
+        let mut selector = Selector::new(machine, policy, rank);
         selector.set_peers_reachable(windows.any_in_reach());
         let context = Context {
             state: links.state,
@@ -124,7 +130,7 @@ impl Executor {
         };
         let (monitor, _watch) = Monitor::start(&session, &signals, advice);
         let (memory, encoder, queue) =
-            (Memory { links, signals, trace }, Encoder::default(), Queue::default());
+            (Memory { links, signals, trace, switch }, Encoder::default(), Queue::default());
         let ordering = Ordering::new(&gpu, memory.clone(), !options.unordered_graphs)?;
         Ok(Self {
             session,
@@ -302,10 +308,11 @@ impl Executor {
             }
         }
         let shape = Launch { blocks, threads: self.placement.block_threads, overlap: !self.placement.sliced };
+        let kernel = self.memory.switch.as_ref().map_or(self.kernels.work, |switch| switch.work);
         let launch = |work: &mut Work, is_last: bool| {
             work.acknowledgements = if is_last { acknowledgements } else { 0 };
             // SAFETY: these are the kernel's arguments. The caller vouches for the buffers, and `drop` waits.
-            unsafe { self.gpu.launch(self.kernels.work, stream, shape, work) }
+            unsafe { self.gpu.launch(kernel, stream, shape, work) }
         };
         match &self.memory.signals.flags {
             None => launch(&mut work, true)?,

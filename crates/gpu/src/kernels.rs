@@ -15,7 +15,7 @@ use crate::{
     layout,
 };
 
-const MOST_THREADS: u32 = 512;
+pub const MOST_THREADS: u32 = 512;
 
 macro_rules! embedded {
     ($directory:literal: $($name:literal),*) => { [$(($name, include_str!(concat!($directory, $name)))),*] };
@@ -31,9 +31,9 @@ pub const VERIFIER: Unit = UNITS[2];
 fn with_source<T>((name, text): Unit, threads: u32, traces: bool, work: impl FnOnce(&Source) -> T) -> T {
     let layout = layout::header();
     let public = embedded!("../../../include/": "unisono/arch.h", "unisono/arch/cuda.h", "unisono/arch/hip.h",
-        "unisono/arch/lanes.h", "unisono/realign.h");
+        "unisono/arch/lanes.h", "unisono/arch/multicast.h", "unisono/realign.h");
     let private = embedded!("../kernels/": "any_step.h", "arithmetic.h", "direct.h", "elements.h", "interpreter.h", "move.h",
-        "rounds.h", "sum.h", "trace.h", "transfers.h", "verifier_rules.h", "waiting.h");
+        "multicast.h", "rounds.h", "sum.h", "trace.h", "transfers.h", "verifier_rules.h", "waiting.h");
     let headers = [&public[..], &private, &[("layout.h", layout.as_str())]].concat();
     let defines = [format!("UNISONO_BLOCK={threads}"), format!("UNISONO_TRACES={}", u8::from(traces))];
     work(&Source { name, text, headers: &headers, defines: &defines })

@@ -73,7 +73,9 @@ shared! {
         /// The address of the ring of marks, and how many have been left in it.
         trace: u64,
         traced: u64,
-        padding: [u64; 12],
+        /// The multicast address of the arenas, if they have one.
+        multicast: u64,
+        padding: [u64; 11],
         rounds: [u64; (MOST_CHANNELS * ROUND_SPACING) as usize],
         /// For each step of a direct short cut, the tiles that have been drawn.
         tickets: [u64; (PACKET_RANKS * ROUND_SPACING) as usize],
@@ -147,7 +149,8 @@ shared! {
         reduces: u8,
         /// Whether the data loop can hold its sources, none of its operands being partial.
         is_plain: u8,
-        padding: u8,
+        /// Whether a switch can take the step, which reduces one slot of every rank.
+        multicasts: u8,
     }
 
     /// `steps` and `operands`, like every `u16` position below, count words from the start of the work.

@@ -15,3 +15,14 @@ fn every_kernel_compiles_for_ampere_hopper_and_blackwell() {
         }
     }
 }
+
+#[test]
+fn the_interpreter_that_multicasts_compiles_for_hopper() {
+    if rerun(real_nvrtc) {
+        assert!(
+            unisono_gpu::compile_multicast(90)
+                .unwrap_or_else(|cause| panic!("{cause}"))
+                .starts_with(b"\x7fELF")
+        );
+    }
+}

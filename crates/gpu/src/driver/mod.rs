@@ -19,6 +19,7 @@ pub(crate) mod table;
 mod vendor;
 
 pub use architecture::Architecture;
+pub(crate) use cuda::multicast::Multicast;
 pub use device::{Gpu, Guard, Info};
 pub use event::{Event, RecordNode};
 pub use graph::{Capture, Graph};

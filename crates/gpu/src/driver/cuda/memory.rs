@@ -83,27 +83,19 @@ pub fn descriptor_of(gpu: &Gpu, address: u64) -> Result<Option<OwnedFd>> {
     if unsafe { (api.cuMemRetainAllocationHandle)(&mut handle, address as *mut c_void) } != table::SUCCESS {
         return Ok(None);
     }
-    let _retained = Physical { gpu, api, handle };
+    let retained = Physical { gpu, api, handle };
     let mut properties = AllocationProperties::default();
     // SAFETY: the output is live, and the handle is retained.
     unsafe { call!(api, cuMemGetAllocationPropertiesFromHandle(&mut properties, handle)) }?;
-    let (kind, mut descriptor) = (super::HANDLE_POSIX_FILE_DESCRIPTOR, -1);
-    if properties.handle_types & kind == 0 {
-        return Ok(None);
-    }
-    // SAFETY: for this kind of handle the driver writes one new descriptor, which the caller owns.
-    unsafe {
-        call!(api, cuMemExportToShareableHandle(&mut descriptor, handle, kind, 0))?;
-        // A program that this process starts must not keep the memory alive.
-        libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
-        Ok(Some(OwnedFd::from_raw_fd(descriptor)))
-    }
+    (properties.handle_types & super::HANDLE_POSIX_FILE_DESCRIPTOR != 0)
+        .then(|| retained.export())
+        .transpose()
 }
 
 /// One reference to physical memory. It lives and dies inside its GPU's context.
 pub struct Physical<'a> {
-    gpu: &'a Gpu,
-    api: &'static Api,
+    pub(super) gpu: &'a Gpu,
+    pub(super) api: &'static Api,
     pub handle: u64,
 }
 
@@ -115,6 +107,17 @@ impl<'a> Physical<'a> {
         match unsafe { (api.cuMemCreate)(&mut handle, bytes, &shareable_memory(gpu), 0) } {
             table::OUT_OF_MEMORY => Err(exhausted(gpu, bytes)),
             status => api.check("cuMemCreate", status).map(|()| Self { gpu, api, handle }),
+        }
+    }
+
+    pub fn export(&self) -> Result<OwnedFd> {
+        let (kind, mut descriptor) = (super::HANDLE_POSIX_FILE_DESCRIPTOR, -1);
+        // SAFETY: for this kind of handle the driver writes one new descriptor, which the caller owns.
+        unsafe {
+            call!(self.api, cuMemExportToShareableHandle(&mut descriptor, self.handle, kind, 0))?;
+            // A program that this process starts must not keep the memory alive.
+            libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
+            Ok(OwnedFd::from_raw_fd(descriptor))
         }
     }
 

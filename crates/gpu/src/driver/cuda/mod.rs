@@ -2,6 +2,7 @@
 
 mod device;
 pub mod memory;
+pub mod multicast;
 mod work;
 
 use std::ffi::c_void;
