@@ -209,3 +209,6 @@ impl Encoder {
         (links as u32, self.order.iter().map(message).map(slots).sum())
     }
 }
+
+#[cfg(test)]
+mod tests;
