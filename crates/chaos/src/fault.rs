@@ -6,6 +6,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
+use crate::trial::{Conditions, Machines};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]
 pub enum Fault {
@@ -49,15 +50,24 @@ pub enum Fault {
     Descriptors,
     /// The disk fills up under a rank's trace
     Disk,
+    /// A rank's machine loses every packet (with --machines namespaces only)
+    Cut,
 }
 
 impl Fault {
     /// The faults that were asked for, or else all that apply.
-    pub fn choose(asked: &[Self], gpu: bool) -> Result<Vec<Self>> {
-        // A GPU's driver shares the process's limits, and does not survive them.
-        let applies = |fault: &Self| !(gpu && fault.is_limit());
-        match asked.iter().find(|fault| !applies(fault)) {
-            Some(fault) => Err(format!("the fault {fault} is for host ranks only")),
+    pub fn choose(asked: &[Self], conditions: Conditions) -> Result<Vec<Self>> {
+        let lacks = |fault: &Self| match fault {
+            Self::Cut if conditions.machines != Some(Machines::Namespaces) => {
+                Some("needs --machines namespaces")
+            }
+            // A GPU's driver shares the process's limits, and does not survive them.
+            _ if conditions.gpu && fault.is_limit() => Some("is for host ranks only"),
+            _ => None,
+        };
+        let applies = |fault: &Self| lacks(fault).is_none();
+        match asked.iter().find_map(|fault| Some((fault, lacks(fault)?))) {
+            Some((fault, lack)) => Err(format!("the fault {fault} {lack}")),
             None if asked.is_empty() => Ok(Self::value_variants().iter().copied().filter(applies).collect()),
             None => Ok(asked.to_vec()),
         }
@@ -82,7 +92,7 @@ impl Fault {
 
     /// Whether it would strike any other rank of the victim's process too.
     pub fn strikes_process(self) -> bool {
-        self.silences() || self.is_limit() || matches!(self, Self::Setting | Self::Disk)
+        self.silences() || self.is_limit() || matches!(self, Self::Setting | Self::Disk | Self::Cut)
     }
 }
 

@@ -100,6 +100,9 @@ fn expect(trial: &Trial, evidence: &Evidence, rank: usize, failure: &Failure) ->
         {
             expected(Timeout, None, &[&format!("rank {}", trial.victim)], (timeout, 2))
         }
+        // From its side, it is the others who are lost.
+        Fault::Cut if is_victim => expected(Remote, None, &["rank "], (struck, 0)),
+        Fault::Cut => expected(Remote, number, &[&name, &pid], (struck, 0)),
         Fault::Abort if is_victim => expected(Aborted, None, &["aborted"], (struck, 1)),
         Fault::Abort | Fault::Kill | Fault::Exit | Fault::Absent => {
             expected(Remote, number, &[&name, &pid], (struck, 2))
@@ -137,7 +140,7 @@ impl Expectation {
             Err(format!("it blames {:?} and not {:?}", failure.blamed, self.blamed))
         } else if let Some(words) = self.words.iter().find(|words| !failure.message.contains(*words)) {
             Err(format!("it does not say {words:?}"))
-        } else if delay > trial.conditions.seconds(self.due.1) {
+        } else if delay > trial.conditions.seconds(self.due.1) + trial.patience() {
             Err(format!("it took {delay:?}"))
         } else {
             Ok(delay)

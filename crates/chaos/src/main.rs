@@ -4,6 +4,7 @@ mod call;
 mod equipment;
 mod fault;
 mod judge;
+mod machines;
 mod program;
 mod rank;
 mod report;
@@ -19,8 +20,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use clap::Parser;
+use unisono_testkit::Switch;
 
 use fault::Fault;
+use machines::Cluster;
 use trial::{Conditions, Trial};
 
 /// A trial that is not clean gives the reason.
@@ -70,7 +73,8 @@ fn main() -> ExitCode {
 
 fn run(arguments: &Arguments) -> Result {
     let Arguments { trials, jobs, conditions, .. } = *arguments;
-    let faults = Fault::choose(&arguments.faults, conditions.gpu)?;
+    let faults = Fault::choose(&arguments.faults, conditions)?;
+    let switch = machines::enter(conditions)?;
     let first = u64::from(arguments.seed.unwrap_or_else(|| fastrand::u32(..)));
     conditions.prepare()?;
 
@@ -80,7 +84,8 @@ fn run(arguments: &Arguments) -> Result {
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed))
         {
             let fault = faults[(seed % faults.len() as u64) as usize];
-            let outcome = attempt(&Trial::new(seed as u32, fault, conditions), arguments.verbose);
+            let outcome =
+                attempt(&Trial::new(seed as u32, fault, conditions), switch.as_ref(), arguments.verbose);
             let mut tallies = tallies.lock().expect("counting does not panic");
             let tally = tallies.entry(fault).or_default();
             tally.trials += 1;
@@ -102,9 +107,10 @@ fn run(arguments: &Arguments) -> Result {
 }
 
 /// Runs a trial and, if it is clean, gives how long its slowest error took.
-fn attempt(trial: &Trial, verbose: bool) -> Option<Option<Duration>> {
+fn attempt(trial: &Trial, switch: Option<&Switch>, verbose: bool) -> Option<Option<Duration>> {
     let mut evidence = report::Evidence::default();
-    let verdict = supervise::run(trial, &mut evidence).and_then(|()| judge::judge(trial, &evidence));
+    let verdict = supervise::run(trial, &Cluster::new(trial, switch), &mut evidence)
+        .and_then(|()| judge::judge(trial, &evidence));
     match &verdict {
         Err(problem) => {
             println!(

@@ -53,7 +53,7 @@ impl<'a> Rank<'a> {
 
         let world = self.communicators.remove(&WORLD);
         (self.windows, self.communicators) = Default::default();
-        if let Some(world) = world.filter(|_| trial.at > 0) {
+        if let Some(world) = world.filter(|_| trial.at > 0 && !(is_victim && trial.fault == Fault::Cut)) {
             // Like a real program, a rank that gives up must release those that wait for it elsewhere.
             if has_failed {
                 world.abort_handle().abort();
@@ -166,7 +166,7 @@ impl<'a> Rank<'a> {
         if trial.fault.is_limit() && failures.is_empty() {
             return;
         }
-        let deadline = Instant::now() + trial.conditions.seconds(5);
+        let deadline = Instant::now() + trial.conditions.seconds(5) + trial.patience();
         for (&index, communicator) in self.communicators.iter().filter(|(index, _)| trial.strikes(**index)) {
             while communicator.status().is_ok() && Instant::now() < deadline {
                 thread::sleep(Duration::from_millis(2));
@@ -182,7 +182,8 @@ impl<'a> Rank<'a> {
 
     /// Shows that the ranks that are left, and their device, are still of use.
     fn recover(&mut self, world: Communicator) -> Result<()> {
-        let lost = self.trial.fault.silences().then_some(self.trial.victim);
+        let lost =
+            (self.trial.fault.silences() || self.trial.fault == Fault::Cut).then_some(self.trial.victim);
         let fresh = world.shrink_with(lost.as_slice(), &Config::new())?;
         drop(world);
         self.equipment.run(&fresh, &[Call::of(Collective::AllReduce, Equipment::RECOVERY_COUNT)])

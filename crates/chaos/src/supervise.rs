@@ -13,6 +13,7 @@ use unisono::UniqueId;
 
 use crate::Result;
 use crate::fault::Fault;
+use crate::machines::Cluster;
 use crate::report::{Evidence, Orders, Report};
 use crate::trial::Trial;
 
@@ -28,12 +29,13 @@ impl Drop for Processes {
     }
 }
 
-pub fn run(trial: &Trial, evidence: &mut Evidence) -> Result {
+pub fn run(trial: &Trial, cluster: &Cluster, evidence: &mut Evidence) -> Result {
     let mut attempt = || -> io::Result<Result> {
         let scratch = tempfile::tempdir()?;
         let (home, log) = (scratch.path().join("home"), scratch.path().join("log"));
         fs::create_dir(&home)?;
-        let outcome = follow(trial, &home, &File::options().append(true).create(true).open(&log)?, evidence)?;
+        let outcome =
+            follow(trial, cluster, &home, &File::options().append(true).create(true).open(&log)?, evidence)?;
         evidence.log = String::from_utf8_lossy(&fs::read(log)?).into_owned();
         let left = fs::read_dir(home)?.next().transpose()?;
         Ok(outcome.and(left.map_or(Ok(()), |file| Err(format!("the file {:?} was left", file.file_name())))))
@@ -41,15 +43,21 @@ pub fn run(trial: &Trial, evidence: &mut Evidence) -> Result {
     attempt().unwrap_or_else(|cause| Err(format!("cannot run the trial: {cause}")))
 }
 
-fn follow(trial: &Trial, home: &Path, log: &File, evidence: &mut Evidence) -> io::Result<Result> {
+fn follow(
+    trial: &Trial,
+    cluster: &Cluster,
+    home: &Path,
+    log: &File,
+    evidence: &mut Evidence,
+) -> io::Result<Result> {
     let (id, (sender, lines)) = (UniqueId::new().map_err(io::Error::other)?, mpsc::channel());
     let mut processes = Processes(Vec::new());
     for (process, ranks) in trial.processes.iter().enumerate() {
-        processes.0.push(start(trial, process, id, home, log, sender.clone())?);
+        processes.0.push(start(trial, cluster.command(process)?, process, id, home, log, sender.clone())?);
         evidence.pids.extend(ranks.iter().map(|&rank| (rank, processes.0[process].id())));
     }
     let is_silenced = |process: usize| trial.fault.silences() && trial.processes[process] == [trial.victim];
-    let deadline = Instant::now() + trial.conditions.seconds(30);
+    let deadline = Instant::now() + trial.conditions.seconds(30) + trial.patience();
     let (mut unready, mut running) =
         (processes.0.len(), processes.0.len() - usize::from(trial.fault == Fault::Stop));
     while running > 0 {
@@ -63,7 +71,12 @@ fn follow(trial: &Trial, home: &Path, log: &File, evidence: &mut Evidence) -> io
                 let inputs = processes.0.iter().filter_map(|child| child.stdin.as_ref());
                 inputs.filter(|_| unready == 0).try_for_each(|mut input| writeln!(input))?;
             }
-            Some(Report::Struck(time)) => evidence.struck = Some(time),
+            Some(Report::Struck(time)) => {
+                evidence.struck = Some(time);
+                if trial.fault == Fault::Cut {
+                    cluster.cut(process);
+                }
+            }
             Some(Report::Ended(rank, ending)) => _ = evidence.endings.insert(rank, ending),
             Some(Report::Problem(problem)) => return Ok(Err(problem)),
             None => {
@@ -84,6 +97,7 @@ fn follow(trial: &Trial, home: &Path, log: &File, evidence: &mut Evidence) -> io
 
 fn start(
     trial: &Trial,
+    mut command: Command,
     process: usize,
     id: UniqueId,
     home: &Path,
@@ -91,7 +105,6 @@ fn start(
     lines: Sender<Line>,
 ) -> io::Result<Child> {
     let Trial { seed, fault, conditions, .. } = *trial;
-    let mut command = Command::new(std::env::current_exe()?);
     command.arg("--worker").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone()?);
     command.current_dir(home).env("TMPDIR", home).env("UNISONO_LOG", "warn").process_group(0);
     if trial.processes[process].len() > 1 {

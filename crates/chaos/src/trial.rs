@@ -25,6 +25,9 @@ pub struct Conditions {
     /// What a rank is. A victim whose process must suffer always has its own [default: by the seed]
     #[arg(long, value_enum, ignore_case = true)]
     placement: Option<Placement>,
+    /// Spread the ranks over several machines, each rank a process
+    #[arg(long, value_enum, ignore_case = true, conflicts_with = "placement")]
+    pub machines: Option<Machines>,
     /// The most ranks in a trial
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(2..=8))]
     ranks: u8,
@@ -40,6 +43,14 @@ pub struct Conditions {
 enum Placement {
     Threads,
     Processes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+pub enum Machines {
+    /// By UNISONO_HOST_ID
+    Pretended,
+    /// Network namespaces, which take root to make
+    Namespaces,
 }
 
 impl Conditions {
@@ -65,6 +76,8 @@ pub struct Trial {
     pub conditions: Conditions,
     /// The ranks of each process.
     pub processes: Vec<Vec<usize>>,
+    /// The machine of each process, if there are several.
+    pub machines: Vec<usize>,
     pub program: Program,
     pub victim: usize,
     /// The step at which the fault strikes.
@@ -97,6 +110,7 @@ impl Trial {
         program.add_barrier();
 
         let usual = if random.bool() { Placement::Threads } else { Placement::Processes };
+        let usual = if conditions.machines.is_some() { Placement::Processes } else { usual };
         let processes = match conditions.placement.unwrap_or(usual) {
             Placement::Processes => (0..ranks).map(|rank| vec![rank]).collect(),
             _ if fault.strikes_process() => {
@@ -106,18 +120,15 @@ impl Trial {
         };
         let is_sudden = matches!(fault, Fault::Kill | Fault::Abort | Fault::Stop) && random.u8(..4) > 0;
         let delay = is_sudden.then(|| Duration::from_micros(10_000f64.powf(random.f64()) as u64));
-        Self {
-            seed,
-            fault,
-            conditions,
-            processes,
-            program,
-            victim,
-            at,
-            delay,
-            altered,
-            allowance: random.u64(1..8),
-        }
+        let allowance = random.u64(1..8);
+        // The victim of a cut has its machine to itself, and in any case some rank is elsewhere.
+        let machine = |rank: usize| match rank == victim {
+            true => 0,
+            false if fault == Fault::Cut || rank == (victim + 1) % ranks => random.usize(1..ranks),
+            false => random.usize(..ranks - 1),
+        };
+        let machines = (0..ranks).filter(|_| conditions.machines.is_some()).map(machine).collect();
+        Self { seed, machines, fault, conditions, processes, program, victim, at, delay, altered, allowance }
     }
 
     /// Adds random steps, among them one that suits the fault. Gives the victim, that step and the altered call.
@@ -157,11 +168,20 @@ impl Trial {
         self.conditions.seconds(if is_awaited || self.fault.is_death() && self.at == 0 { 2 } else { 1000 })
     }
 
+    /// How much longer than others this trial's errors may take.
+    pub fn patience(&self) -> Duration {
+        Duration::from_secs(if self.fault == Fault::Cut { 30 } else { 0 })
+    }
+
     /// Whether the fault itself fails this communicator, rather than the ranks that give up because of it.
     pub fn strikes(&self, communicator: usize) -> bool {
         match self.fault {
             Fault::Kill | Fault::Exit | Fault::Abort => {
                 self.program.members[communicator].contains(&self.victim)
+            }
+            Fault::Cut => {
+                let members = &self.program.members[communicator];
+                members.contains(&self.victim) && members.len() > 1
             }
             Fault::None | Fault::Stop | Fault::Skip | Fault::Late | Fault::Cycle => false,
             _ => communicator == self.program.steps[self.at].communicator,
@@ -170,8 +190,9 @@ impl Trial {
 
     /// The command line that runs this trial alone.
     pub fn flags(&self) -> String {
-        let Conditions { gpu, graph, placement, ranks, largest, slack } = self.conditions;
+        let Conditions { gpu, graph, placement, machines, ranks, largest, slack } = self.conditions;
         let placement = placement.map_or_else(String::new, |placement| format!(" --placement {placement:?}"));
+        let placement = machines.map_or(placement, |machines| format!(" --machines {machines:?}"));
         let switches =
             [(gpu, " --gpu"), (graph, " --graph")].map(|(is_on, flag)| if is_on { flag } else { "" });
         format!(
@@ -191,6 +212,9 @@ impl fmt::Display for Trial {
             formatter,
             "seed {seed}: processes {processes:?}, fault {fault} in rank {victim} at step {at}"
         )?;
+        if !self.machines.is_empty() {
+            write!(formatter, ", on machines {:?}", self.machines)?;
+        }
         self.delay.iter().try_for_each(|delay| write!(formatter, ", after {delay:?}"))?;
         self.altered.iter().try_for_each(|call| write!(formatter, ", where it calls {call}"))?;
         write!(formatter, "\n{}", self.program)

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::sync::Mutex;
 
-use unisono_testkit::Double;
+use unisono_testkit::{Double, Switch};
 
 /// Gives whether all trials were clean, and the report.
 fn chaos(double: Option<&Double>, visible: &str, flags: &str) -> (bool, String) {
@@ -31,6 +31,15 @@ fn is_clean(double: Option<&Double>, visible: &str, flags: &str) {
 #[test]
 fn every_fault_on_the_host() {
     is_clean(None, "", "--trials 100 --jobs 16");
+}
+
+#[test]
+fn every_fault_across_machines() {
+    match Switch::new() {
+        // A cut takes long to notice, so its trial starts first.
+        Some(_) => is_clean(None, "", "--seed 20 --trials 21 --jobs 8 --machines namespaces"),
+        None => is_clean(None, "", "--trials 20 --jobs 8 --machines pretended"),
+    }
 }
 
 #[test]

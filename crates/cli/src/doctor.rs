@@ -55,6 +55,8 @@ pub fn main(arguments: Arguments) -> Result<()> {
     say(format_args!("unisono {}\n\nMachine", env!("CARGO_PKG_VERSION")))?;
     let vendor = arguments.job.vendor();
     machine(&mut findings, vendor)?;
+    say("\nNetwork")?;
+    network(&findings)?;
     say("\nLimits")?;
     limits(&findings, vendor)?;
     say("\nSettings")?;
@@ -125,10 +127,21 @@ fn machine(findings: &mut Findings, vendor: Vendor) -> Result<()> {
     }
 }
 
+fn network(findings: &Findings) -> Result<()> {
+    let interfaces = unisono::internal::interfaces();
+    if interfaces.is_empty() {
+        return findings.fact(
+            "interfaces",
+            "none that NCCL_SOCKET_IFNAME admits, so no other machine can call this one",
+        );
+    }
+    interfaces.iter().try_for_each(|(name, address)| findings.fact(name, address))
+}
+
 fn limits(findings: &Findings, vendor: Vendor) -> Result<()> {
     let limit =
         |resource, show: fn(u64) -> String| getrlimit(resource).current.map_or("unlimited".into(), show);
-    findings.fact("ranks on one machine", MAX_RANKS)?;
+    findings.fact("ranks in a communicator", MAX_RANKS)?;
     findings.fact("open files (ulimit -n)", limit(Resource::Nofile, |files| files.to_string()))?;
     findings.fact("threads (ulimit -u)", limit(Resource::Nproc, |threads| threads.to_string()))?;
     findings.fact("address space (ulimit -v)", limit(Resource::As, |bytes| text::size(bytes as f64)))?;
@@ -186,7 +199,7 @@ fn directories(findings: &mut Findings) -> Result<()> {
 }
 
 fn all_reduce(findings: &mut Findings, arguments: &JobArguments) -> Result<()> {
-    let job = arguments.resolve()?;
+    let job = arguments.resolve_or_join()?;
     findings.fact("job", job)?;
     follow(&job, &Sweep::plain(vec![1 << 10, 1 << 20]), Some(PATIENCE), |progress| match progress {
         Progress::Started(about) => {

@@ -5,6 +5,7 @@ mod children;
 mod doctor;
 mod exercise;
 mod failure;
+mod hosts;
 mod job;
 mod output;
 mod plan;

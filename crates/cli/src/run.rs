@@ -15,6 +15,7 @@ use unisono::UniqueId;
 
 use crate::children::tie;
 use crate::failure::{Context, Failure, Result};
+use crate::hosts::Hosts;
 use crate::job::rank_count;
 
 const POLL: Duration = Duration::from_millis(10);
@@ -24,8 +25,11 @@ const GRACE: Duration = Duration::from_secs(2);
 #[derive(clap::Args, Debug)]
 pub struct Arguments {
     /// How many ranks to start
-    #[arg(short = 'n', long, value_parser = rank_count)]
-    ranks: usize,
+    #[arg(short = 'n', long, value_parser = rank_count, required_unless_present = "hosts")]
+    ranks: Option<usize>,
+    /// Pretend that the ranks are on machines of these sizes, such as 2,1,3 or 4x2
+    #[arg(long, value_name = "SIZES")]
+    hosts: Option<Hosts>,
     /// Exit with the status of the first rank that fails, rather than with 1
     #[arg(long)]
     same_status: bool,
@@ -55,17 +59,19 @@ fn is_ignored(signal: i32) -> bool {
     }
 }
 
-fn start(Arguments { ranks, command, .. }: &Arguments) -> Result<Vec<Pid>> {
+fn start(Arguments { ranks, hosts, command, .. }: &Arguments) -> Result<Vec<Pid>> {
+    let ranks = hosts.map_or(Ok(ranks.unwrap_or(1)), |hosts| hosts.ranks(*ranks))?;
     let id = UniqueId::new()?.to_string();
     let start_rank = |rank: usize| {
         let mut process = Command::new(&command[0]);
         process.args(&command[1..]).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         process.env("UNISONO_ID", &id).env("UNISONO_RANK", rank.to_string());
         process.env("UNISONO_RANKS", ranks.to_string());
+        hosts.iter().for_each(|hosts| hosts.place(&mut process, rank));
         let child = tie(&mut process).spawn().context(format!("cannot start {:?}", command[0]))?;
         Ok(Pid::from_child(&child))
     };
-    (0..*ranks).map(start_rank).collect()
+    (0..ranks).map(start_rank).collect()
 }
 
 fn supervise(ranks: &[Pid], interrupted: &AtomicBool, same_status: bool) -> Result<()> {

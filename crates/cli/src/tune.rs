@@ -34,6 +34,9 @@ pub struct Arguments {
 pub fn main(arguments: Arguments) -> Result<()> {
     // Staged plans take the same time on any buffers, so registered ones serve for both kinds of rule.
     let job = Job { registered: true, ..arguments.job.resolve()? };
+    if job.hosts.is_some() {
+        return Err(Failure::Usage("tuning is for the ranks of one machine: leave out --hosts".into()));
+    }
     let collectives = Collective::ALL.iter().map(|&collective| Named(Operation::Collective(collective)));
     let sweep = Sweep {
         operations: collectives.collect(),

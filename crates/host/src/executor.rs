@@ -69,12 +69,7 @@ impl Executor {
     /// return.
     #[inline]
     pub unsafe fn run(&mut self, calls: &[Call], transfers: &[Transfer]) -> Result<()> {
-        let session = &self.rounds.waiter.session;
-        session.alarm().check()?;
-        if session.is_inherited() {
-            let message = "a forked child used its parent's communicator; a child must make one of its own";
-            return Err(Error::new(ErrorKind::InvalidUsage, message));
-        }
+        check_usable(&self.rounds.waiter.session)?;
         // SAFETY: the caller vouches for the buffers.
         unsafe {
             for call in calls {
@@ -84,7 +79,7 @@ impl Executor {
                 }
             }
             if !transfers.is_empty() {
-                self.transfers.run(&self.rounds.waiter, transfers, self.streaming_bytes)?;
+                self.transfers.run(&mut self.rounds.waiter, transfers, self.streaming_bytes)?;
             }
         }
         Ok(())
@@ -145,16 +140,12 @@ impl Executor {
             return unsafe { exchanges.run(call, rounds) };
         }
         let direct = choice.direct_for(call.in_place).filter(|_| is_within_reach || choice.fetches);
-        let combines = signature.collective.reduces() && (segment.ranks > 1 || signature.op == Op::PreMulSum);
-        let _mode = (combines && signature.dtype.is_float()).then(DefaultFloatMode::enter);
+        let reduction = reduction(signature, segment.ranks);
+        let _mode = (reduction.is_some() && signature.dtype.is_float()).then(DefaultFloatMode::enter);
         let job = Job {
             segment,
             chosen: &choice.staged,
-            reduction: combines.then_some(Reduction {
-                dtype: signature.dtype,
-                op: signature.op,
-                ranks: segment.ranks as u32,
-            }),
+            reduction,
             streams: call.output_bytes >= *streaming_bytes,
             claims: call.input_bytes.max(call.output_bytes) >= *streaming_bytes && streams_poorly(),
             fetcher: fetcher.as_ref().filter(|_| choice.fetches),
@@ -192,6 +183,24 @@ impl Executor {
     }
 }
 
+/// Fails if the session has, or is not this process's own.
+#[inline]
+pub(crate) fn check_usable(session: &Session) -> Result<()> {
+    session.alarm().check()?;
+    if session.is_inherited() {
+        let message = "a forked child used its parent's communicator; a child must make one of its own";
+        return Err(Error::new(ErrorKind::InvalidUsage, message));
+    }
+    Ok(())
+}
+
+/// `None` where there is nothing to combine.
+#[inline]
+pub(crate) fn reduction(signature: &Signature, ranks: usize) -> Option<Reduction> {
+    let combines = signature.collective.reduces() && (ranks > 1 || signature.op == Op::PreMulSum);
+    combines.then_some(Reduction { dtype: signature.dtype, op: signature.op, ranks: ranks as u32 })
+}
+
 /// Learns where the peers' buffers are, and says whether all are on offer.
 fn gather_buffers(
     rounds: &mut Rounds,
@@ -211,7 +220,7 @@ fn gather_buffers(
 /// # Safety
 /// A scalar that is given by its address must be readable.
 #[inline]
-unsafe fn scalar(call: &Call) -> u64 {
+pub(crate) unsafe fn scalar(call: &Call) -> u64 {
     if !call.scalar_is_address || call.signature.op != Op::PreMulSum {
         return call.scalar;
     }
@@ -222,7 +231,7 @@ unsafe fn scalar(call: &Call) -> u64 {
 }
 
 #[cold]
-fn unserved(signature: &Signature) -> Error {
+pub(crate) fn unserved(signature: &Signature) -> Error {
     Error::new(
         ErrorKind::InvalidArgument,
         format!("the host cannot run {signature}; name another plan, or none"),

@@ -4,8 +4,11 @@
 //! is in; peers compare it with their own before they use that rank's data. Data passes through staging areas
 //! that are used in turn, or straight between the callers' buffers where all are within reach. Sends and
 //! receives have a queue for each ordered pair of ranks.
+//!
+//! Ranks on several machines share no such segment, and use the [`ClusterExecutor`].
 
 mod bias;
+mod cluster;
 mod exchange;
 mod executor;
 mod fetch;
@@ -27,6 +30,7 @@ mod wait;
 mod windows;
 
 pub use bias::{Bias, BiasedGuard, BiasedMutex};
+pub use cluster::ClusterExecutor;
 pub use executor::Executor;
 pub use machine::is_crowded;
 pub use memory::HostMemory;

@@ -1,7 +1,7 @@
 //! What the host offers to selection: its cores, its staging sizes and its costs.
 
 use rustix::thread::{CpuSet, sched_getaffinity};
-use unisono_plan::{Area, Costs, Machine, Route, Topology};
+use unisono_plan::{Area, Costs, Machine, Network, Route, Topology};
 use unisono_transport::{Result, Session};
 
 use crate::frames::{Frames, Lines, Words};
@@ -42,17 +42,22 @@ pub(crate) fn streaming_bytes(ranks: usize) -> u64 {
     ((32 << 20) / ranks as u64).max(4 << 20)
 }
 
-/// Whether the ranks outnumber the cores that they may run on, taken together. A control call.
+/// Whether this computer's ranks outnumber the cores that they may run on, taken together. A control call.
 pub fn is_crowded(session: &Session) -> Result<bool> {
     let own: Vec<usize> = match sched_getaffinity(None) {
         Ok(set) => (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect(),
         // The machine has more cores than a set holds.
         Err(_) => (0..session.ranks()).collect(),
     };
-    let mut cores = session.all_gather("host cores", &own)?.concat();
+    let all = session.all_gather("host cores", &own)?;
+    // Ranks that only pretend to be on other machines still take this one's cores.
+    let (members, rank) = (session.members(), session.rank());
+    let rivals =
+        (0..all.len()).filter(|&other| session.is_near(other) || members[other].host == members[rank].host);
+    let mut cores: Vec<_> = rivals.clone().flat_map(|rival| &all[rival]).collect();
     cores.sort_unstable();
     cores.dedup();
-    Ok(cores.len() < session.ranks())
+    Ok(cores.len() < rivals.count())
 }
 
 /// A byte of a rank's own buffers, in its cache, weighs 1. The rest are weighed by the cost of moving their lines
@@ -91,5 +96,23 @@ pub(crate) fn machine(ranks: usize, crowded: bool, fetches: bool) -> Machine {
         least_channels: 1,
         most_channels: 1,
         costs,
+    }
+}
+
+/// The most that a round moves through a rank's slots, across machines. Each pipe in use may hold thrice as much.
+pub(crate) fn cluster_area_bytes(ranks: usize) -> usize {
+    if ranks <= 64 { 2 << 20 } else { 1 << 20 }
+}
+
+/// Across machines there are only parcels, which carry `simple/push` and need no greeting.
+pub(crate) fn cluster(topology: Topology, area_bytes: usize, link: &str) -> Machine {
+    let one = machine(topology.ranks(), false, false);
+    let network = if link.to_lowercase().contains("tcp") { Network::TCP } else { Network::RDMA };
+    Machine {
+        topology,
+        routes: vec![Route::Push],
+        areas: [None, None, Some(Area { bytes: area_bytes as u64, depth: 2, payload: 1, frame: 1 })],
+        costs: Costs { push_start: 0.0, network, ..one.costs },
+        ..one
     }
 }

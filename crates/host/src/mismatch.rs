@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::fence;
 
 use unisono_plan::Signature;
-use unisono_transport::{Error, ErrorKind};
+use unisono_transport::Error;
 
 use crate::header::Notice;
 use crate::segment::{MOST_LEAD, Segment};
@@ -40,9 +40,5 @@ pub(crate) fn find(segment: &Segment, describe: impl Fn(usize) -> String) -> Opt
     }
     let [wrong, right] = sides
         .map(|(rank, notice)| format!("{} called {}", describe(rank), Signature::describe(notice.signature)));
-    let message = format!(
-        "ranks disagree on collective call {}: {wrong} but {right}; make the same calls in the same order on all",
-        sides[0].1.call
-    );
-    Some(Error::new(ErrorKind::InvalidUsage, message).blaming(sides[0].0))
+    Some(Error::disagreement(sides[0].1.call, &wrong, &right).blaming(sides[0].0))
 }

@@ -75,8 +75,7 @@ impl Rounds {
         if protocol == Protocol::LL {
             self.scrub();
         }
-        let [count, kinds] = self.notice.signature;
-        self.notice.digest = mix(mix(self.notice.digest.wrapping_add(round) ^ count) ^ kinds);
+        self.notice.digest = digest_after(self.notice.digest, round, self.notice.signature);
         let segment = self.segment();
         self.header(segment.rank).post(round, &self.notice);
         segment.desk(segment.rank).round.0.store(round, Release);
@@ -184,6 +183,12 @@ impl fmt::Display for Rounds {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "collective call {}, {}", self.notice.call, Signature::describe(self.notice.signature))
     }
+}
+
+/// Adds the signature of the round or call `number` to a digest.
+#[inline]
+pub(crate) fn digest_after(digest: u64, number: u64, [count, kinds]: [u64; 2]) -> u64 {
+    mix(mix(digest.wrapping_add(number) ^ count) ^ kinds)
 }
 
 /// One to one, so that digests that differ in one input never agree.

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use rustix::thread::futex::{self, Flags, Timespec};
-use unisono_transport::{Error, ErrorKind, Result, Session};
+use unisono_transport::{Error, Result, Session};
 
 use crate::mismatch;
 use crate::segment::Segment;
@@ -128,21 +128,12 @@ impl Waiter {
                 return Err(self.fail(error));
             }
             if let Some(&peer) = departed {
-                return Err(self.fail(self.departure(peer, what)));
+                return Err(self.fail(self.session.departure(peer, what)));
             }
             self.session.late(peers[0], what, began.elapsed(), &mut warned)?;
             // However it ends, the loop looks again.
             let _ = futex::wait(bell, Flags::empty(), awaited, Some(&nap));
         }
-    }
-
-    fn departure(&self, peer: usize, what: &dyn Display) -> Error {
-        let message = format!(
-            "{} destroyed its communicator while rank {} needed it for {what}; make the same calls on every rank",
-            self.session.describe(peer),
-            self.segment.rank
-        );
-        Error::new(ErrorKind::Remote, message).blaming(peer)
     }
 }
 

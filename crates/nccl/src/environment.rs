@@ -54,7 +54,7 @@ pub fn unique_id() -> Result<UniqueId> {
     let parts = address.rsplit_once(':').filter(|(host, _)| !host.is_empty());
     let (host, port) = (parts.and_then(|(host, port)| Some((host, port.trim().parse::<u16>().ok()?))))
         .ok_or_else(|| invalid_argument(format!("NCCL_COMM_ID is {address:?}, but must be HOST:PORT")))?;
-    Ok(UniqueId::from_name(&format!("NCCL_COMM_ID {}:{port}", host.trim().to_lowercase())))
+    UniqueId::at(&format!("NCCL_COMM_ID {}:{port}", host.trim().to_lowercase()), host, port)
 }
 
 /// Starts the log and says which library this is, the first time.

@@ -8,6 +8,7 @@
 mod conda;
 mod double;
 mod libraries;
+mod namespaces;
 mod pytorch;
 mod rerun;
 mod rocm;
@@ -18,6 +19,7 @@ mod tools;
 
 pub use double::Double;
 pub use libraries::{LIBRARIES_ARE_BUILT, c_library, command};
+pub use namespaces::{Cable, Namespace, Switch};
 pub use pytorch::pytorch;
 pub use rerun::{rerun, rerun_output};
 pub use rocm::{hip_clang, hip_include, real_hip, rocm};

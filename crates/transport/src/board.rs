@@ -1,4 +1,4 @@
-//! The board: the shared segment through which the ranks of a session see each other.
+//! The board: the shared segment through which a session's ranks on one machine see each other.
 
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -7,8 +7,10 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType, socketpair};
 use rustix::thread::futex;
+use serde::{Deserialize, Serialize};
 
 use crate::descriptors::SOCKET_FLAGS;
 use crate::history::History;
@@ -45,6 +47,12 @@ pub(crate) struct Layout {
     pub terms: Text<TERMS_BYTES>,
     /// The highest rank count that any rank has given.
     pub expected: AtomicU32,
+    /// Tells communicators apart, and is the same on all their machines.
+    pub communicator: AtomicU64,
+    /// Set once another machine has been heard of, after `communicator`. Each rank then opens a port.
+    pub spanning: AtomicU32,
+    /// A line for the message of a slow join: why other machines may be missing.
+    pub trouble: Text<1024>,
     /// Set once all ranks are seated and the door is closed.
     pub started: AtomicU32,
     /// How often ranks have arrived at a barrier, all counted together.
@@ -84,6 +92,7 @@ impl Board {
             .map_err(|cause| Error::system("creating a socket pair", cause))?;
         let board = Arc::new(Self { memory: SharedMemory::create(BOARD_BYTES)?, relay: [near, far] });
         board.key.store(u64::from_ne_bytes(process::random()?), Relaxed);
+        board.communicator.store(board.key(), Relaxed);
         // Every join then takes the bell through its wrap-around.
         board.bell.store(u32::MAX, Relaxed);
         let mut boards = lock(&process::current().boards);
@@ -127,9 +136,21 @@ impl Deref for Board {
 }
 
 impl Layout {
-    /// The same on all ranks, new at each join, and no secret.
     pub fn key(&self) -> u64 {
         self.key.load(Relaxed)
+    }
+
+    /// The same on all ranks, new at each join, and no secret.
+    pub fn communicator(&self) -> u64 {
+        self.communicator.load(Relaxed)
+    }
+
+    pub fn spans_machines(&self) -> bool {
+        self.spanning.load(Acquire) != 0
+    }
+
+    pub fn expected_ranks(&self) -> usize {
+        (self.expected.load(Relaxed) as usize).min(MAX_RANKS)
     }
 
     /// Wakes every sleeping rank.
@@ -182,14 +203,7 @@ impl Layout {
     pub fn failure(&self, ranks: usize) -> Option<Error> {
         // Deaths are read first: a rank that reports a failure and then exits is known by its report.
         let dead = self.seats.iter().take(ranks).position(Seat::has_died);
-        self.reported().or_else(|| {
-            let rank = dead?;
-            let message = format!(
-                "{} was killed, or exited without destroying its communicator; its own output may say why",
-                self.describe(rank)
-            );
-            Some(Error::new(ErrorKind::Remote, message).blaming(rank))
-        })
+        self.reported().or_else(|| dead.map(|rank| loss(rank, &self.describe(rank), Errno::CONNRESET)))
     }
 
     pub fn describe(&self, rank: usize) -> String {
@@ -198,4 +212,47 @@ impl Layout {
             None => format!("rank {rank}"),
         }
     }
+}
+
+/// A report on its way to another machine's board.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Failure {
+    kind: ErrorKind,
+    blamed: Option<usize>,
+    message: String,
+}
+
+impl From<&Error> for Failure {
+    fn from(error: &Error) -> Self {
+        Self { kind: error.kind(), blamed: error.rank(), message: error.message().to_owned() }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(Failure { kind, blamed, message }: Failure) -> Self {
+        blamed.into_iter().fold(Self::new(kind, message), Self::blaming)
+    }
+}
+
+/// The error for a rank, described as `who`, that is gone without a goodbye. A death looks like a reset.
+pub(crate) fn loss(rank: usize, who: &str, cause: Errno) -> Error {
+    let message = match cause {
+        Errno::CONNRESET | Errno::PIPE => {
+            format!(
+                "{who} was killed, or exited without destroying its communicator; its own output may say why"
+            )
+        }
+        Errno::BADMSG | Errno::MSGSIZE => {
+            format!("{who} sent a damaged message; use one build of unisono on all")
+        }
+        _ => format!("the link to {who} is cut, or its machine is down: {cause}"),
+    };
+    Error::new(ErrorKind::Remote, message).blaming(rank)
+}
+
+/// The error for two who claim one rank.
+pub(crate) fn duplicate(rank: usize, first: &str, second: &str) -> Error {
+    let message =
+        format!("rank {rank} was given twice, to {first} and to {second}; give each its own number");
+    Error::new(ErrorKind::InvalidUsage, message).blaming(rank)
 }

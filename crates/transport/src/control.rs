@@ -35,7 +35,9 @@ impl Session {
         }
         self.check_now()?;
         let outcome = match self.round.try_lock() {
-            Ok(mut round) => body(&mut Call { session: self, name: &name, round: &mut round }),
+            Ok(mut round) => {
+                body(&mut Call { session: self, name: &name, near: self.near_ranks(), round: &mut round })
+            }
             Err(TryLockError::WouldBlock) => Err(misuse("during another control call; make one at a time")),
             Err(TryLockError::Poisoned(_)) => Err(misuse("after a control call panicked")),
         };
@@ -47,6 +49,8 @@ impl Session {
 pub(crate) struct Call<'a> {
     pub session: &'a Session,
     pub name: &'a str,
+    /// The ranks on this machine.
+    pub near: Vec<usize>,
     round: &'a mut u64,
 }
 
@@ -58,8 +62,11 @@ impl Call<'_> {
         serde_json::to_writer(&mut message, value).map_err(|cause| {
             Error::new(ErrorKind::Internal, format!("cannot encode the value of {}: {cause}", self.name))
         })?;
-        let messages = self.exchange_bytes(&message)?;
-        let messages: Vec<_> = messages.iter().map(|message| String::from_utf8_lossy(message)).collect();
+        let near = self.exchange_nearby(&message)?;
+        let messages = match &self.session.watched.mesh {
+            Some(mesh) => self.exchange_between_machines(mesh, near)?,
+            None => near,
+        };
         let parts: Vec<_> =
             messages.iter().map(|message| message.split_once('\n').unwrap_or_default()).collect();
         self.compare_names(&parts.iter().map(|&(name, _)| name).collect::<Vec<_>>())?;
@@ -74,11 +81,11 @@ impl Call<'_> {
         parts.into_iter().enumerate().map(decode).collect()
     }
 
-    /// Waits until all ranks have come as far. What they wrote before is then visible.
+    /// Waits until all ranks of this machine have come as far. What they wrote before is then visible.
     pub fn barrier(&mut self) -> Result<()> {
         let (session, board) = (self.session, self.session.board());
         *self.round += 1;
-        let everyone = *self.round * session.ranks() as u64;
+        let everyone = *self.round * self.near.len() as u64;
         board.seats[session.rank()].round.store(*self.round, Release);
         if board.arrivals.fetch_add(1, AcqRel) + 1 == everyone {
             board.ring();
@@ -99,39 +106,38 @@ impl Call<'_> {
     fn judge_the_missing(&self, began: Instant) -> Result<()> {
         let (session, board, round) = (self.session, self.session.board(), *self.round);
         let is_behind = |rank: usize| board.seats[rank].round.load(Acquire) < round;
-        let missing: Vec<_> = (0..session.ranks()).filter(|&rank| is_behind(rank)).collect();
+        let missing: Vec<_> = self.near.iter().copied().filter(|&rank| is_behind(rank)).collect();
         // A rank may have arrived, passed and left since the list was made, hence the second look.
         if let Some(&gone) = missing.iter().find(|&&rank| session.has_left(rank) && is_behind(rank)) {
-            let message = format!(
-                "{} destroyed its communicator while rank {} needed it for {}; make the same calls on every rank",
-                session.describe(gone),
-                session.rank(),
-                self.name
-            );
-            return Err(Error::new(ErrorKind::Remote, message).blaming(gone));
+            return Err(session.departure(gone, &self.name));
         }
-        let stopped = missing.iter().find(|&&rank| board.bulletins[rank].silence().is_some());
+        self.judge_wait(&missing, began)
+    }
+
+    pub fn judge_wait(&self, missing: &[usize], began: Instant) -> Result<()> {
+        let (session, board, round) = (self.session, self.session.board(), *self.round);
+        let stopped = missing.iter().find(|&&rank| session.silence(rank).is_some());
         let Some(&first) = stopped.or(missing.first()) else { return Ok(()) };
-        let whom = || patience::list(&missing, |rank| session.describe(rank));
+        let whom = || patience::list(missing, |rank| session.describe(rank));
         let first_to_warn = || board.warned.fetch_max(round + 1, Relaxed) <= round;
         session.judge_wait(first, whom, &self.name, began.elapsed(), first_to_warn)
     }
 
-    /// Moves one chunk from each rank per round, until a round in which no chunk is full.
-    fn exchange_bytes(&mut self, mut unsent: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let mut messages = vec![Vec::new(); self.session.ranks()];
+    /// Moves one chunk from each rank of this machine per round, until a round in which no chunk is full.
+    pub fn exchange_nearby(&mut self, mut unsent: &[u8]) -> Result<Vec<String>> {
+        let mut messages = vec![Vec::new(); self.near.len()];
         loop {
             let chunks = &self.session.board().chunks[(*self.round % 2) as usize];
             chunks[self.session.rank()].write(unsent);
             unsent = unsent.get(CHUNK_BYTES..).unwrap_or_default();
             self.barrier()?;
             let mut more = false;
-            for (message, chunk) in messages.iter_mut().zip(chunks) {
-                more |= chunk.bytes().len() == CHUNK_BYTES;
-                message.extend(chunk.bytes());
+            for (message, &rank) in messages.iter_mut().zip(&self.near) {
+                more |= chunks[rank].bytes().len() == CHUNK_BYTES;
+                message.extend(chunks[rank].bytes());
             }
             if !more {
-                return Ok(messages);
+                return Ok(messages.iter().map(|message| String::from_utf8_lossy(message).into()).collect());
             }
         }
     }

@@ -4,7 +4,7 @@
 //! board. The visitor hangs up once it is seated, which wakes the hub to count the seats. If it
 //! cannot take the board, it says why instead, and the hub reports that for it.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::board::Board;
 use crate::descriptors::{self, SOCKET_FLAGS};
 use crate::patience::GLANCE;
 use crate::terms::Terms;
-use crate::{Error, ErrorKind, MAX_RANKS, Result, UniqueId, process};
+use crate::{Error, ErrorKind, Join, MAX_RANKS, Result, UniqueId, process};
 
 /// Beyond this the oldest connection is dropped. If that was a rank's, it knocks again.
 const MOST_VISITORS: usize = MAX_RANKS + 32;
@@ -36,10 +36,10 @@ pub(crate) struct Door {
 }
 
 impl Door {
-    /// Opens the door of `id`, unless another rank already has.
-    pub fn open(id: UniqueId) -> Result<Option<Self>> {
-        let listener = socket()?;
-        match net::bind(&listener, &address(&id)?).and_then(|()| net::listen(&listener, 1024)) {
+    /// Opens the door of the rank's machine, unless another rank already has.
+    pub fn open(join: &Join) -> Result<Option<Self>> {
+        let (id, listener) = (join.id, socket()?);
+        match net::bind(&listener, &address(join)?).and_then(|()| net::listen(&listener, 1024)) {
             Ok(()) => Ok(Some(Self { id, listener, visitors: Vec::new(), reserve: None })),
             Err(Errno::ADDRINUSE) => Ok(None),
             Err(cause) => Err(Error::system("listening for the other ranks", cause)),
@@ -50,10 +50,10 @@ impl Door {
         socket().map(|socket| self.reserve = Some(socket))
     }
 
-    /// Waits up to `patience` for something to happen, and deals with all that has.
-    pub fn serve(&mut self, board: &Board, patience: Duration) -> Result<()> {
+    /// Waits up to `patience` for something to happen here or on `also`, and deals with all that has here.
+    pub fn serve(&mut self, board: &Board, also: Option<BorrowedFd<'_>>, patience: Duration) -> Result<()> {
         let sockets = self.visitors.iter().map(|(socket, _)| socket).chain([&self.listener]);
-        let mut ready = readable(sockets, patience)?.into_iter();
+        let mut ready = readable(sockets.map(AsFd::as_fd).chain(also), patience)?.into_iter();
         self.visitors.retain_mut(|(socket, challenge)| {
             if ready.next() == Some(false) {
                 return true;
@@ -76,7 +76,9 @@ impl Door {
                 Err(Errno::MFILE | Errno::NFILE) if self.reserve.take().is_some() => continue,
                 Err(Errno::MFILE | Errno::NFILE) if !self.visitors.is_empty() => {
                     // A rank soon speaks and leaves of its own accord.
-                    if !readable(self.visitors.iter().map(|(socket, _)| socket), GLANCE)?.contains(&true) {
+                    if !readable(self.visitors.iter().map(|(socket, _)| socket.as_fd()), GLANCE)?
+                        .contains(&true)
+                    {
                         self.visitors.remove(0);
                     }
                     break;
@@ -119,19 +121,19 @@ pub(crate) struct Visit(OwnedFd);
 impl Visit {
     /// Fetches the board, if a hub is there and stays to the end. Waits for as long as `go_on` succeeds.
     pub fn knock(
-        id: &UniqueId,
+        join: &Join,
         visitor: &Terms,
         mut go_on: impl FnMut() -> Result<()>,
     ) -> Result<Option<(Self, Arc<Board>)>> {
         let visit = Self(socket()?);
-        let socket = &visit.0;
-        match net::connect(socket, &address(id)?) {
+        let (id, socket) = (&join.id, &visit.0);
+        match net::connect(socket, &address(join)?) {
             Ok(()) if may_hold(id, socket) => {}
             Ok(()) | Err(Errno::CONNREFUSED | Errno::NOENT | Errno::AGAIN | Errno::INTR) => return Ok(None),
             Err(cause) => return Err(Error::system("connecting to the other ranks", cause)),
         }
         let mut await_message = || -> Result<()> {
-            while readable([socket], GLANCE)? == [false] {
+            while readable([socket.as_fd()], GLANCE)? == [false] {
                 go_on()?;
             }
             Ok(())
@@ -190,8 +192,9 @@ fn peer_user(socket: &OwnedFd) -> Option<u32> {
     (status == 0).then_some(peer.uid)
 }
 
-fn readable<'a>(sockets: impl IntoIterator<Item = &'a OwnedFd>, patience: Duration) -> Result<Vec<bool>> {
-    let mut polled: Vec<_> = sockets.into_iter().map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+fn readable<'a>(sockets: impl IntoIterator<Item = BorrowedFd<'a>>, patience: Duration) -> Result<Vec<bool>> {
+    let mut polled: Vec<_> =
+        sockets.into_iter().map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)).collect();
     match poll(&mut polled, patience.try_into().ok().as_ref()) {
         Ok(_) | Err(Errno::INTR) => Ok(polled.iter().map(|socket| !socket.revents().is_empty()).collect()),
         Err(cause) => Err(Error::system("waiting for the other ranks", cause)),
@@ -203,8 +206,8 @@ fn socket() -> Result<OwnedFd> {
         .map_err(|cause| Error::system("creating a socket", cause))
 }
 
-fn address(id: &UniqueId) -> Result<SocketAddrUnix> {
-    let digest = blake3::Hash::from(id.digest("unisono door name", &[])).to_hex();
+fn address(join: &Join) -> Result<SocketAddrUnix> {
+    let digest = blake3::Hash::from(join.door_name()).to_hex();
     SocketAddrUnix::new_abstract_name(format!("unisono-{}", &digest[..32]).as_bytes())
         .map_err(|cause| Error::system("naming a socket", cause))
 }
@@ -212,7 +215,7 @@ fn address(id: &UniqueId) -> Result<SocketAddrUnix> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Join, Session};
+    use crate::Session;
 
     #[test]
     fn junk_and_silence_get_nothing_and_hold_up_nobody() {
@@ -222,7 +225,7 @@ mod tests {
         let hub = std::thread::spawn(move || join(0));
         let connect = || loop {
             let socket = socket().unwrap();
-            if net::connect(&socket, &address(&id).unwrap()).is_ok() {
+            if net::connect(&socket, &address(&Join::new(id, 0, 2)).unwrap()).is_ok() {
                 break socket;
             }
             std::thread::sleep(Duration::from_millis(1));
@@ -231,7 +234,7 @@ mod tests {
         for junk in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[7; 64], &[7; 5000]] {
             let stranger = connect();
             let next_message = || {
-                assert_eq!(readable([&stranger], Duration::from_secs(20)).unwrap(), [true]);
+                assert_eq!(readable([stranger.as_fd()], Duration::from_secs(20)).unwrap(), [true]);
                 let (bytes, descriptors) =
                     descriptors::receive(&stranger, &mut [0; 64], 0, RecvFlags::empty()).unwrap();
                 (bytes, descriptors.len())

@@ -74,6 +74,16 @@ impl Error {
         Self::new(ErrorKind::System, format!("{doing} failed: {cause}{advice}"))
     }
 
+    /// The error for two different collective calls of one `number`, each given as "who called what".
+    #[doc(hidden)]
+    #[cold]
+    pub fn disagreement(number: u64, wrong: &str, right: &str) -> Self {
+        let message = format!(
+            "ranks disagree on collective call {number}: {wrong} but {right}; make the same calls in the same order on all"
+        );
+        Self::new(ErrorKind::InvalidUsage, message)
+    }
+
     /// The same error with `rank` as the rank at fault.
     #[must_use]
     pub fn blaming(mut self, rank: usize) -> Self {

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
+use serde::{Deserialize, Serialize};
+
 const ENTRIES: u64 = 32;
 
 /// How many runs of equal calls a message shows.
@@ -32,10 +34,32 @@ impl History {
         self.recorded.store(recorded + 1, Release);
     }
 
-    /// The last calls, oldest first, or `None` if there have been none.
+    /// How many calls there have been.
+    pub fn count(&self) -> u64 {
+        self.recorded.load(Acquire)
+    }
+
+    pub fn calls(&self) -> Calls {
+        let end = self.count();
+        let start = end.saturating_sub(ENTRIES);
+        let entry =
+            |index| self.entries[(index % ENTRIES) as usize].each_ref().map(|cell| cell.load(Relaxed));
+        let calls: Vec<_> = (start..end).map(entry).collect();
+        // The rank may have gone on, and be writing one more entry than it has counted.
+        fence(Acquire);
+        let first_intact = (self.recorded.load(Relaxed) + 1).saturating_sub(ENTRIES);
+        Calls(calls.into_iter().skip(first_intact.saturating_sub(start) as usize).collect())
+    }
+}
+
+/// A copy of what a ring holds, oldest first.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Calls(Vec<[u64; 3]>);
+
+impl Calls {
+    /// The last few, or `None` if there have been none.
     pub fn describe(&self, name: CallNamer) -> Option<String> {
-        let calls = self.read();
-        let runs: Vec<_> = calls.chunk_by(|earlier, later| earlier[1..] == later[1..]).collect();
+        let runs: Vec<_> = self.0.chunk_by(|earlier, later| earlier[1..] == later[1..]).collect();
         let describe = |run: &&[[u64; 3]]| {
             let ([first, words @ ..], last) = (run[0], run[run.len() - 1][0]);
             match (first, run.len()) {
@@ -49,33 +73,17 @@ impl History {
         (!shown.is_empty()).then(|| shown.join("; "))
     }
 
-    /// The collectives that the ring still holds, by number.
-    fn collectives(&self) -> BTreeMap<u64, [u64; 2]> {
-        self.read()
-            .into_iter()
-            .filter(|call| call[0] != 0)
-            .map(|[number, words @ ..]| (number, words))
-            .collect()
-    }
-
-    fn read(&self) -> Vec<[u64; 3]> {
-        let end = self.recorded.load(Acquire);
-        let start = end.saturating_sub(ENTRIES);
-        let entry =
-            |index| self.entries[(index % ENTRIES) as usize].each_ref().map(|cell| cell.load(Relaxed));
-        let calls: Vec<_> = (start..end).map(entry).collect();
-        // The rank may have gone on, and be writing one more entry than it has counted.
-        fence(Acquire);
-        let first_intact = (self.recorded.load(Relaxed) + 1).saturating_sub(ENTRIES);
-        calls.into_iter().skip(first_intact.saturating_sub(start) as usize).collect()
+    /// The collectives, by number.
+    pub fn collectives(&self) -> BTreeMap<u64, [u64; 2]> {
+        self.0.iter().filter(|call| call[0] != 0).map(|&[number, words @ ..]| (number, words)).collect()
     }
 }
 
 /// For two ranks that made different calls: the calls' number if the rings still show it, and the odd one out.
 ///
 /// The more common call is taken to be right, and among equals the lower rank's.
-pub(crate) fn arbitrate(histories: &[History], sides: [(usize, [u64; 2]); 2]) -> (Option<u64>, usize) {
-    let calls: Vec<_> = histories.iter().map(History::collectives).collect();
+pub(crate) fn arbitrate(histories: &[Calls], sides: [(usize, [u64; 2]); 2]) -> (Option<u64>, usize) {
+    let calls: Vec<_> = histories.iter().map(Calls::collectives).collect();
     let made = |rank: usize, number: u64, words| calls[rank].get(&number) == Some(&words);
     let mut numbers = calls[sides[0].0].keys().copied();
     let number = numbers.find(|&number| sides.iter().all(|&(rank, words)| made(rank, number, words)));
@@ -92,10 +100,13 @@ mod tests {
     #[test]
     fn the_last_runs_are_shown_after_the_ring_has_turned() {
         let (history, name): (_, CallNamer) = (History::default(), |words| format!("call{}", words[0]));
-        assert_eq!(history.describe(name), None);
+        assert_eq!(history.calls().describe(name), None);
         (1..=100).for_each(|number| history.record(number, [number.min(98), 0]));
         [7, 7, 8].into_iter().for_each(|word| history.record(0, [word, 0]));
-        assert_eq!(history.describe(name).unwrap(), "#97 call97; #98 to #100 call98; 2 times call7; call8");
+        assert_eq!(
+            history.calls().describe(name).unwrap(),
+            "#97 call97; #98 to #100 call98; 2 times call7; call8"
+        );
     }
 
     #[test]
@@ -105,6 +116,7 @@ mod tests {
             history.record(1, [5, 0]);
             history.record(2, [count, 0]);
         }
+        let histories = histories.each_ref().map(History::calls);
         assert_eq!(arbitrate(&histories, [(1, [5, 0]), (0, [6, 0])]), (Some(2), 0));
         assert_eq!(arbitrate(&histories[..2], [(0, [6, 0]), (1, [5, 0])]), (Some(2), 1));
         assert_eq!(arbitrate(&histories, [(2, [8, 0]), (0, [9, 0])]), (None, 2));

@@ -4,34 +4,67 @@
 //! | --- | --- |
 //! | 0..7 | magic |
 //! | 7 | layout version |
-//! | 8..40 | secret |
-//! | 40..56 | the machine that made it |
-//! | 56 | 1 if the secret comes from a name, else 0 |
-//! | 57..120 | zero; room for network addresses |
-//! | 120..128 | checksum |
+//! | 8..24 | secret |
+//! | 24..32 | family: a public name for the secret |
+//! | 32..44 | branch: what tells derived ids apart |
+//! | 44 | flags |
+//! | 45..53 | the root's site and port |
+//! | 53..124 | the root's addresses, each its length and then its bytes |
+//! | 124..128 | checksum |
 
 use std::fmt;
+use std::net::{IpAddr, ToSocketAddrs};
 use std::ops::Range;
 use std::str::FromStr;
 
-use crate::{Error, ErrorKind, Result, process};
+use crate::net::{Address, Pass, Root, Secret, Site, Switchboard};
+use crate::{Error, ErrorKind, Result, first_bytes, info, process};
 
 const MAGIC: &[u8; 7] = b"unisono";
-const LAYOUT: u8 = 1;
+const LAYOUT: u8 = 2;
 const LAYOUT_AT: usize = 7;
-const SECRET: Range<usize> = 8..40;
-const MACHINE: Range<usize> = 40..56;
-const NAMED_AT: usize = 56;
-const CHECKSUM: Range<usize> = 120..128;
+const SECRET: Range<usize> = 8..24;
+const FAMILY: Range<usize> = 24..32;
+const BRANCH: Range<usize> = 32..44;
+const FLAGS_AT: usize = 44;
+const SITE: Range<usize> = 45..51;
+const PORT: Range<usize> = 51..53;
+const ADDRESSES: Range<usize> = 53..124;
+const CHECKSUM: Range<usize> = 124..128;
+
+/// The secret comes from a name.
+const NAMED: u8 = 1;
+/// The root is rank 0, at an address that the user has stated.
+const STATED: u8 = 2;
+/// The ranks are known to be on one machine.
+const ENCLOSED: u8 = 4;
 
 /// Names one communicator. One rank makes it and hands it to the others; whoever holds it can join.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct UniqueId([u8; 128]);
 
 impl UniqueId {
-    /// A fresh id with a random secret. It holds no resource, so an unused one costs nothing.
+    /// A fresh id with a random secret.
+    ///
+    /// Ranks on other machines meet at this process, which must live until they have joined. For that its first id
+    /// opens a TCP port, if it can. An unused id holds no other resource.
     pub fn new() -> Result<Self> {
-        Ok(Self::assemble(&process::random()?, &process::machine(), false))
+        match Switchboard::get_for_good() {
+            Ok(switchboard) => {
+                let family = process::random()?;
+                Ok(Self::assemble(switchboard.secret_of(family), family, 0).with_root(&switchboard.address))
+            }
+            Err(error) => {
+                info!("{error}; only ranks on this machine can use the id");
+                Self::for_this_machine()
+            }
+        }
+    }
+
+    /// Like [`new`](Self::new), but opens no port.
+    #[doc(hidden)]
+    pub fn for_this_machine() -> Result<Self> {
+        Ok(Self::assemble(process::random()?, process::random()?, 0))
     }
 
     /// The id that every process of this user on this machine gets for `name`.
@@ -39,15 +72,47 @@ impl UniqueId {
     /// Since a name can be guessed, only this user's processes are admitted under it.
     pub fn from_name(name: &str) -> Self {
         let user = rustix::process::geteuid().as_raw().to_le_bytes();
-        let machine = process::machine();
-        let secret = blake3::derive_key("unisono named id", &[&machine[..], &user, name.as_bytes()].concat());
-        Self::assemble(&secret, &machine, true)
+        let secret = blake3::derive_key(
+            "unisono named id",
+            &[&process::machine()[..], &user, name.as_bytes()].concat(),
+        );
+        Self::assemble(first_bytes(&secret), [0; 8], NAMED)
+    }
+
+    /// The id that processes on all machines get for `name`, under which rank 0 listens at `host` and `port`.
+    ///
+    /// Whoever can guess the name and reach the port can join.
+    #[doc(hidden)]
+    pub fn at(name: &str, host: &str, port: u16) -> Result<Self> {
+        let host = host.trim().trim_start_matches('[').trim_end_matches(']');
+        let refusal = |problem: &dyn fmt::Display| {
+            Error::new(
+                ErrorKind::InvalidArgument,
+                format!("rank 0 cannot be found at {host:?}, port {port}: {problem}"),
+            )
+        };
+        if port == 0 {
+            return Err(refusal(&"the port must be from 1 to 65535"));
+        }
+        let ips = (host, port)
+            .to_socket_addrs()
+            .map_err(|cause| refusal(&cause))?
+            .map(|found| found.ip())
+            .collect();
+        let secret = blake3::derive_key("unisono stated id", name.as_bytes());
+        let id = Self::assemble(first_bytes(&secret), [0; 8], NAMED | STATED);
+        Ok(id.with_root(&Address { site: Site::UNKNOWN, port, ips }))
     }
 
     /// Another id that all holders of this one can compute without talking, one for each `label`.
+    ///
+    /// It shares this one's secret, and its ranks meet at the same process.
     #[must_use]
     pub fn derive(&self, label: &[u8]) -> Self {
-        Self::assemble(&self.digest("unisono derived id", label), &self.0[MACHINE], self.is_named())
+        self.changed(|bytes| {
+            bytes[BRANCH].copy_from_slice(&self.digest("unisono derived id", label)[..BRANCH.len()]);
+            bytes[FLAGS_AT] &= !ENCLOSED;
+        })
     }
 
     /// The form in which the id travels to other ranks.
@@ -72,41 +137,111 @@ impl UniqueId {
         Err(Error::new(ErrorKind::InvalidArgument, format!("the unique id {problem}")))
     }
 
-    pub(crate) fn is_from_this_machine(&self) -> bool {
-        self.0[MACHINE] == process::machine()
+    pub(crate) fn is_named(&self) -> bool {
+        self.0[FLAGS_AT] & NAMED != 0
     }
 
-    pub(crate) fn is_named(&self) -> bool {
-        self.0[NAMED_AT] != 0
+    pub(crate) fn is_stated(&self) -> bool {
+        self.0[FLAGS_AT] & (STATED | ENCLOSED) == STATED
+    }
+
+    /// Whether a hub should look for other machines.
+    pub(crate) fn may_span(&self) -> bool {
+        self.0[FLAGS_AT] & ENCLOSED == 0 && self.0[PORT] != [0; 2]
+    }
+
+    /// The same id, for ranks that are known to be on one machine.
+    pub(crate) fn enclosed(self) -> Self {
+        self.changed(|bytes| bytes[FLAGS_AT] |= ENCLOSED)
+    }
+
+    /// Where the machines meet.
+    pub(crate) fn root(&self) -> Address {
+        let mut rest = &self.0[ADDRESSES];
+        let next = || {
+            let (octets, after) = rest.get(1..)?.split_at_checked(rest[0].into())?;
+            rest = after;
+            <[u8; 4]>::try_from(octets)
+                .map(IpAddr::from)
+                .or(<[u8; 16]>::try_from(octets).map(IpAddr::from))
+                .ok()
+        };
+        let (site, port) = (Site(first_bytes(&self.0[SITE])), u16::from_le_bytes(first_bytes(&self.0[PORT])));
+        Address { site, port, ips: std::iter::from_fn(next).collect() }
+    }
+
+    /// The same id with another root, of whose addresses it keeps those that fit.
+    pub(crate) fn with_root(self, root: &Address) -> Self {
+        let mut listed = Vec::new();
+        for ip in &root.ips {
+            let octets = match ip {
+                IpAddr::V4(ip) => ip.octets().to_vec(),
+                IpAddr::V6(ip) => ip.octets().to_vec(),
+            };
+            if listed.len() + octets.len() < ADDRESSES.len() {
+                listed.push(octets.len() as u8);
+                listed.extend(octets);
+            }
+        }
+        listed.resize(ADDRESSES.len(), 0);
+        self.changed(|bytes| {
+            bytes[SITE].copy_from_slice(&root.site.0);
+            bytes[PORT].copy_from_slice(&root.port.to_le_bytes());
+            bytes[ADDRESSES].copy_from_slice(&listed);
+            if root.site != Site::UNKNOWN {
+                bytes[FLAGS_AT] &= !STATED;
+            }
+        })
+    }
+
+    /// What opens the root, to this id and all of its family.
+    pub(crate) fn root_pass(&self) -> Pass {
+        let secret = first_bytes(&self.0[SECRET]);
+        Pass { secret, family: first_bytes(&self.0[FAMILY]), service: Root::service(&secret) }
+    }
+
+    /// What opens the service that `rank` of a communicator offers under `name`.
+    pub(crate) fn pass(&self, name: &str, communicator: u64, rank: usize) -> Pass {
+        let service = self.digest("unisono service", format!("{communicator} {rank} {name}").as_bytes());
+        Pass { service: first_bytes(&service), ..self.root_pass() }
     }
 
     /// A value that only holders of the secret can compute, and that does not reveal it.
     pub(crate) fn digest(&self, purpose: &str, input: &[u8]) -> [u8; 32] {
-        blake3::Hasher::new_derive_key(purpose).update(&self.0[SECRET]).update(input).finalize().into()
+        blake3::Hasher::new_derive_key(purpose)
+            .update(&self.0[SECRET.start..BRANCH.end])
+            .update(input)
+            .finalize()
+            .into()
     }
 
-    fn assemble(secret: &[u8; 32], machine: &[u8], named: bool) -> Self {
-        let mut bytes = [0; 128];
-        bytes[..MAGIC.len()].copy_from_slice(MAGIC);
-        bytes[LAYOUT_AT] = LAYOUT;
-        bytes[SECRET].copy_from_slice(secret);
-        bytes[MACHINE].copy_from_slice(machine);
-        bytes[NAMED_AT] = named.into();
-        let checksum = checksum(&bytes);
-        bytes[CHECKSUM].copy_from_slice(&checksum);
-        Self(bytes)
+    fn assemble(secret: Secret, family: [u8; 8], flags: u8) -> Self {
+        Self([0; 128]).changed(|bytes| {
+            bytes[..MAGIC.len()].copy_from_slice(MAGIC);
+            bytes[LAYOUT_AT] = LAYOUT;
+            bytes[SECRET].copy_from_slice(&secret);
+            bytes[FAMILY].copy_from_slice(&family);
+            bytes[FLAGS_AT] = flags;
+            bytes[SITE].copy_from_slice(&Site::here().0);
+        })
+    }
+
+    fn changed(mut self, change: impl FnOnce(&mut [u8; 128])) -> Self {
+        change(&mut self.0);
+        let checksum = checksum(&self.0);
+        self.0[CHECKSUM].copy_from_slice(&checksum);
+        self
     }
 }
 
-fn checksum(bytes: &[u8; 128]) -> [u8; 8] {
-    let hash = blake3::hash(&bytes[..CHECKSUM.start]);
-    std::array::from_fn(|index| hash.as_bytes()[index])
+fn checksum(bytes: &[u8; 128]) -> [u8; 4] {
+    first_bytes(blake3::hash(&bytes[..CHECKSUM.start]).as_bytes())
 }
 
 /// Shows only the checksum, which tells ids apart and keeps the secret out of logs.
 impl fmt::Debug for UniqueId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "UniqueId({:016x})", u64::from_be_bytes(checksum(&self.0)))
+        write!(formatter, "UniqueId({:08x})", u32::from_be_bytes(checksum(&self.0)))
     }
 }
 
@@ -174,8 +309,12 @@ mod tests {
     }
 
     #[test]
-    fn an_id_knows_its_machine() {
-        assert!(UniqueId::new().unwrap().derive(b"x").is_from_this_machine());
-        assert!(!UniqueId::assemble(&[1; 32], &[2; 16], false).is_from_this_machine());
+    fn an_id_keeps_as_many_addresses_as_fit() {
+        let ips = ["10.0.0.1", "fd00::1", "fd00::2", "fd00::3", "fd00::4", "10.0.0.2"];
+        let mut root =
+            Address { site: Site([7; 6]), port: 65_000, ips: ips.map(|ip| ip.parse().unwrap()).into() };
+        let id = UniqueId::from_name("a").with_root(&root).derive(b"x");
+        root.ips.remove(4);
+        assert_eq!(UniqueId::from_bytes(&id.to_bytes()).unwrap().root(), root);
     }
 }

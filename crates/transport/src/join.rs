@@ -1,20 +1,22 @@
 //! The rendezvous: from an id to a session, or to the same error on every rank.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use crate::board::Board;
+use crate::board::{self, Board};
 use crate::door::{Door, Visit};
 use crate::link::LinkKind;
+use crate::net::{Envoy, Mesh, Site, Switchboard};
 use crate::patience::{self, GLANCE, SlowWait};
 use crate::seat::{Member, Occupant};
 use crate::terms::Terms;
 use crate::watcher::Watcher;
-use crate::{Alarm, Error, ErrorKind, MAX_RANKS, Result, Session, UniqueId};
+use crate::{Alarm, Error, ErrorKind, MAX_RANKS, Result, Session, UniqueId, info};
 
 /// How long after a failed join the door stays open for ranks that have not heard of it.
-const GRACE: Duration = Duration::from_secs(1);
+pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
 /// How long an aborted rank goes on looking for the board, so that the others need not wait for it.
 const PARTING: Duration = Duration::from_millis(400);
@@ -70,6 +72,11 @@ impl Join {
         }
     }
 
+    /// The same for ranks that may share a board, if they can reach each other's door.
+    pub(crate) fn door_name(&self) -> [u8; 32] {
+        self.id.digest("unisono door name", self.network.host.as_deref().unwrap_or_default().as_bytes())
+    }
+
     fn check_numbers(&self) -> Result<()> {
         let Self { rank, ranks, .. } = *self;
         let message = if !(1..=MAX_RANKS).contains(&ranks) {
@@ -92,23 +99,44 @@ struct Arrival<'a> {
     watcher: Arc<Watcher>,
     /// Held by the hub.
     door: Option<Door>,
+    /// Held by the hub, if the id can span machines.
+    envoy: Option<Envoy>,
     occupant: Option<Occupant>,
+    /// Made once another machine has been heard of.
+    mesh: Option<Arc<Mesh>>,
 }
 
 impl<'a> Arrival<'a> {
     fn new(join: &'a Join) -> Result<Self> {
         let member = Member::this_process();
         let who = member.describe(join.rank);
-        if !join.id.is_from_this_machine() {
+        let root = join.id.root();
+        if root.port == 0 && root.site != Site::here() {
             let message = format!(
-                "{who} was given a unique id from another machine, or from before a restart; all ranks must run \
-                 on the machine that made the id"
+                "{who} was given a unique id from another machine that holds no network address; make the id on a \
+                 machine that can open a TCP port, or run all ranks there"
             );
             return Err(Error::new(ErrorKind::InvalidUsage, message).blaming(join.rank));
         }
+        if join.id.is_stated() && join.rank == 0 && join.ranks > 1 {
+            // The ranks of one machine do without, and those of others say where they have called.
+            let opened =
+                Switchboard::get_for_good().and_then(|switchboard| switchboard.open_stated_port(&join.id));
+            opened.unwrap_or_else(|error| info!("{error}; only ranks on this machine can join"));
+        }
         let terms = Terms::new(join, who);
         let watcher = Watcher::get().inspect_err(|error| tell_next_hub(join, &terms, error))?;
-        Ok(Self { join, member, terms, began: Instant::now(), watcher, door: None, occupant: None })
+        Ok(Self {
+            join,
+            member,
+            terms,
+            began: Instant::now(),
+            watcher,
+            door: None,
+            envoy: None,
+            occupant: None,
+            mesh: None,
+        })
     }
 
     fn run(mut self) -> Result<Session> {
@@ -118,12 +146,17 @@ impl<'a> Arrival<'a> {
         if let Some(hub) = &hub {
             self.terms.compare_version(hub).inspect_err(|error| self.report(&board, error))?;
         }
-        let seated = self.sit(&board, hub);
+        let seated = self.sit(&board, hub).and_then(|()| self.open_port(&board));
         drop(visit);
         let weak = Arc::downgrade(&board);
         self.join.alarm.on_raise(Box::new(move || _ = weak.upgrade().inspect(|board| board.ring())));
         match seated.and_then(|()| self.await_the_others(&board)) {
-            Ok(()) => Ok(Session::new(self.join, board, self.occupant.expect("`sit` has succeeded"))),
+            Ok(()) => {
+                let occupant = self.occupant.expect("`sit` has succeeded");
+                let session = Session::new(self.join, board, occupant, self.mesh);
+                // Until the mesh stands, failures still travel by way of the envoy.
+                session.call_neighbours().map(|()| session)
+            }
             Err(error) => {
                 self.report(&board, &error);
                 self.linger(board);
@@ -134,7 +167,7 @@ impl<'a> Arrival<'a> {
 
     /// Fetches the board from the hub, or becomes the hub.
     fn find_board(&mut self) -> Result<(Option<Visit>, Arc<Board>)> {
-        let Join { id, rank, timeout, .. } = *self.join;
+        let Join { rank, timeout, .. } = *self.join;
         let (began, mut warned, mut parting) = (self.began, false, None);
         let mut go_on = || {
             if self.join.alarm.is_raised() && parting.get_or_insert_with(Instant::now).elapsed() > PARTING {
@@ -148,11 +181,11 @@ impl<'a> Arrival<'a> {
         };
         let mut pause = Duration::from_micros(50);
         loop {
-            match Visit::knock(&id, &self.terms, &mut go_on)? {
+            match Visit::knock(self.join, &self.terms, &mut go_on)? {
                 Some((visit, board)) if !self.is_retrying(&board) => return Ok((Some(visit), board)),
                 Some(_) => {}
                 None => {
-                    if let Some(door) = Door::open(id)? {
+                    if let Some(door) = Door::open(self.join)? {
                         return self.host(door).map(|board| (None, board));
                     }
                 }
@@ -167,6 +200,12 @@ impl<'a> Arrival<'a> {
         let board = Board::create().and_then(|board| door.reserve_a_descriptor().map(|()| board));
         // Without a board the door closes here, so that another rank can open it.
         self.door = board.is_ok().then_some(door);
+        self.envoy = board.as_ref().ok().and_then(|board| Envoy::new(self.join, &self.terms, board));
+        if let (Ok(board), 0, Some(_)) = (&board, self.join.id.root().port, &self.join.network.host) {
+            board
+                .trouble
+                .write(b"\n  the id holds no network address, so all ranks need the same UNISONO_HOST_ID");
+        }
         board.inspect_err(|error| tell_next_hub(self.join, &self.terms, error))
     }
 
@@ -206,16 +245,26 @@ impl<'a> Arrival<'a> {
         if self.occupant.is_some() {
             return Ok(());
         }
-        let (first, second) = (board.describe(rank), &self.terms.who);
-        let message =
-            format!("rank {rank} was given twice, to {first} and to {second}; give each its own number");
-        Err(board.reported().unwrap_or_else(|| Error::new(ErrorKind::InvalidUsage, message).blaming(rank)))
+        Err(board
+            .reported()
+            .unwrap_or_else(|| board::duplicate(rank, &board.describe(rank), &self.terms.who)))
     }
 
-    fn await_the_others(&mut self, board: &Board) -> Result<()> {
+    /// Lets other machines call this rank, if there are any.
+    fn open_port(&mut self, board: &Arc<Board>) -> Result<()> {
+        if self.mesh.is_none() && board.spans_machines() {
+            let mesh = self.mesh.insert(Mesh::new(self.join.id, board, self.join.rank)?);
+            board.seats[self.join.rank].post_address(&mesh.switchboard.address);
+        }
+        Ok(())
+    }
+
+    fn await_the_others(&mut self, board: &Arc<Board>) -> Result<()> {
         let Join { rank, ranks, timeout, .. } = *self.join;
         loop {
             let rings = board.rings();
+            self.open_port(board)?;
+            let patience = self.envoy.as_mut().map_or(Ok(GLANCE), Envoy::sync)?;
             let missing = unseated(board, ranks);
             let failure = board.failure(ranks);
             if board.started.load(Acquire) != 0 {
@@ -224,7 +273,8 @@ impl<'a> Arrival<'a> {
             self.join.alarm.check()?;
             failure.map_or(Ok(()), Err)?;
             // The door closes first, so that a rank that joins again under this id finds a new board.
-            if missing.is_empty() && self.door.take().is_some() {
+            let is_complete = missing.is_empty() && self.envoy.as_ref().is_none_or(Envoy::has_sent_seats);
+            if is_complete && self.door.take().is_some() {
                 board.started.store(1, Release);
                 board.ring();
                 return Ok(());
@@ -234,10 +284,10 @@ impl<'a> Arrival<'a> {
                 _ => format!("{} to join", patience::list(&missing, |rank| format!("rank {rank}"))),
             };
             SlowWait { rank, what: &"initialisation", waited: self.began.elapsed(), timeout }
-                .judge(whom, || board.warned.fetch_max(1, Relaxed) == 0)
+                .judge_and_explain(whom, |_| board.trouble.read(), || board.warned.fetch_max(1, Relaxed) == 0)
                 .map_err(|error| missing.first().map_or(error.clone(), |&late| error.blaming(late)))?;
             match &mut self.door {
-                Some(door) => door.serve(board, GLANCE)?,
+                Some(door) => serve(door, self.envoy.as_ref(), board, patience)?,
                 None => board.sleep(rings, patience::nap(ranks)),
             }
         }
@@ -249,30 +299,45 @@ impl<'a> Arrival<'a> {
 
     /// Keeps the failed board on offer until all ranks have seen it or the grace is over.
     fn linger(self, board: Arc<Board>) {
-        let Self { join, watcher, door, occupant, .. } = self;
-        drop(occupant);
-        let deadline = Instant::now() + GRACE;
+        let Self { join, watcher, door, mut envoy, occupant, mesh, .. } = self;
+        drop((occupant, mesh));
+        let began = Instant::now();
         let is_needed = move |board: &Board| {
-            let expected = board.expected.load(Relaxed) as usize;
-            Instant::now() < deadline && (expected == 0 || !unseated(board, expected).is_empty())
+            let expected = board.expected_ranks();
+            began.elapsed() < GRACE && (expected == 0 || !unseated(board, expected).is_empty())
         };
         // If the hub has died, a survivor takes its place.
         let hub_died = || board.seats.iter().any(|seat| seat.has_died());
-        let take_over = || (is_needed(&board) && hub_died()).then(|| Door::open(join.id).ok()?)?;
+        let take_over = || (is_needed(&board) && hub_died()).then(|| Door::open(join).ok()?)?;
         let Some(mut door) = door.or_else(take_over) else { return };
-        let mut serve = move |patience| is_needed(&board) && door.serve(&board, patience).is_ok();
-        // Waiting here keeps the process, and with it the door, alive. An abort may not wait.
-        while !join.alarm.is_raised() {
-            if !serve(GLANCE) {
-                return;
+        // Says whether the other machines are yet to be told, unless the lingering is over.
+        let mut serve = move |patience: Duration| {
+            let tells_others = is_needed(&board) || board.spans_machines();
+            envoy.take_if(|envoy| !tells_others || envoy.sync().is_err());
+            let is_under_way = envoy.as_ref().is_some_and(Envoy::is_under_way) && began.elapsed() < PARTING;
+            ((is_needed(&board) || is_under_way)
+                && serve(&mut door, envoy.as_ref(), &board, patience).is_ok())
+            .then_some(is_under_way)
+        };
+        // Waiting here keeps the process, and with it the door, alive. An abort may not wait for more ranks.
+        loop {
+            let is_aborted = join.alarm.is_raised();
+            match serve(if is_aborted { Duration::from_millis(1) } else { GLANCE }) {
+                None => return,
+                Some(false) if is_aborted => break,
+                Some(_) => {}
             }
         }
         let keep_running = watcher.clone();
         watcher.add(move || {
             let _ = &keep_running;
-            serve(Duration::ZERO)
+            serve(Duration::ZERO).is_some()
         });
     }
+}
+
+fn serve(door: &mut Door, envoy: Option<&Envoy>, board: &Board, patience: Duration) -> Result<()> {
+    door.serve(board, envoy.and_then(Envoy::bell).map(AsFd::as_fd), patience.min(GLANCE))
 }
 
 /// For a rank that has no board of its own on which to report `error`.
@@ -280,7 +345,7 @@ fn tell_next_hub(join: &Join, terms: &Terms, error: &Error) {
     let deadline = Instant::now() + GRACE;
     let go_on = || if Instant::now() < deadline { join.alarm.check() } else { Err(error.clone()) };
     while join.ranks > 1 && go_on().is_ok() {
-        match Visit::knock(&join.id, terms, go_on) {
+        match Visit::knock(join, terms, go_on) {
             Ok(Some((_, board))) => return board.report(join.rank, &terms.who, error),
             Ok(None) => std::thread::sleep(GLANCE),
             Err(_) => return,

@@ -1,33 +1,37 @@
 //! What identifies this machine and this process, and the state that a forked child must not inherit.
 
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
-use std::sync::{Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustix::io::retry_on_intr;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::board::Board;
+use crate::net::{self, Reactor, Switchboard};
 use crate::stalls::Stall;
 use crate::watcher::Watcher;
-use crate::{Error, Result, log};
+use crate::{Error, Result, first_bytes, log};
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
 /// What the ranks of one process share. A forked child gets a fresh one, since its parent's has no thread
 /// behind it and may have been locked at the time.
+#[derive(Default)]
 pub(crate) struct Process {
     pub identity: u128,
     pub watcher: Mutex<Weak<Watcher>>,
     pub boards: Mutex<Vec<Weak<Board>>>,
     pub stalls: Mutex<Vec<Stall>>,
+    pub reactor: Mutex<Weak<Reactor>>,
+    pub switchboard: Mutex<Weak<Switchboard>>,
+    pub kept_switchboard: OnceLock<Arc<Switchboard>>,
 }
 
 pub(crate) fn current() -> &'static Process {
     if CURRENT.load(Ordering::Acquire).is_null() {
         notice_forks();
-        let (watcher, boards, stalls) = Default::default();
-        let process = Process { identity: identity(), watcher, boards, stalls };
+        let process = Process { identity: identity(), ..Process::default() };
         let fresh = Box::into_raw(Box::new(process));
         if CURRENT.compare_exchange(std::ptr::null_mut(), fresh, Ordering::AcqRel, Ordering::Acquire).is_err()
         {
@@ -49,11 +53,12 @@ fn notice_forks() {
     extern "C" fn in_child() {
         CURRENT.store(std::ptr::null_mut(), Ordering::Relaxed);
         FORKS.fetch_add(1, Ordering::Relaxed);
+        net::close_inherited();
     }
     // Racing threads may register twice, which is harmless; a `Once` could be inherited half run.
     static REGISTERED: AtomicBool = AtomicBool::new(false);
     if !REGISTERED.load(Ordering::Acquire) {
-        // SAFETY: the handler only stores to atomics, which is allowed after a fork.
+        // SAFETY: the handler only stores to atomics and closes descriptors, which is allowed after a fork.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
         REGISTERED.store(true, Ordering::Release);
     }
@@ -68,7 +73,7 @@ fn identity() -> u128 {
     }
     let namespace = rustix::fs::stat("/proc/self/ns/pid").map_or(0, |status| status.st_ino);
     let hash = hasher.update(&namespace.to_le_bytes()).update(&std::process::id().to_le_bytes()).finalize();
-    u128::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index]))
+    u128::from_le_bytes(first_bytes(hash.as_bytes()))
 }
 
 /// Equal for processes under one running kernel, also in different containers.
@@ -77,7 +82,7 @@ pub(crate) fn machine() -> [u8; 16] {
     *MACHINE.get_or_init(|| {
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
         let hash = blake3::hash(&boot.unwrap_or_else(|_| log::host_name().into_bytes()));
-        std::array::from_fn(|index| hash.as_bytes()[index])
+        first_bytes(hash.as_bytes())
     })
 }
 

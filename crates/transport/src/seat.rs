@@ -4,14 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use serde::{Deserialize, Serialize};
+
 use crate::board::Board;
 use crate::lifeline::Lifeline;
+use crate::net::Address;
 use crate::text::Text;
 use crate::watcher::{Watcher, this_thread};
 use crate::{log, process};
 
 /// Where a rank runs.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
     /// Its process id, in its own namespace.
     pub pid: u32,
@@ -38,6 +41,16 @@ impl Member {
     }
 }
 
+/// A seat on its way to another machine's board.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Card {
+    pub rank: usize,
+    pub member: Member,
+    /// The key of the board on the rank's machine.
+    pub board: u64,
+    pub address: Option<Address>,
+}
+
 // A seat's states, which only rise.
 const FREE: u32 = 0;
 const CLAIMED: u32 = 1;
@@ -55,6 +68,11 @@ pub(crate) struct Seat {
     thread: AtomicU32,
     process: [AtomicU64; 2],
     host: Text<128>,
+    /// The key of the board on the rank's machine.
+    board: AtomicU64,
+    /// Publishes `address`.
+    listens: AtomicU32,
+    address: Text<1024>,
 }
 
 impl Seat {
@@ -90,6 +108,58 @@ impl Seat {
             }
         })
     }
+
+    /// The key of the board on the rank's machine, once the seat is taken.
+    pub fn home(&self) -> u64 {
+        self.board.load(Relaxed)
+    }
+
+    pub fn is_on(&self, board: u64) -> bool {
+        self.was_taken() && self.home() == board
+    }
+
+    pub fn address(&self) -> Option<Address> {
+        (self.listens.load(Acquire) != 0).then(|| serde_json::from_str(&self.address.read()).ok())?
+    }
+
+    pub fn post_address(&self, address: &Address) {
+        self.address.write(&serde_json::to_vec(address).expect("an address is plain data"));
+        self.listens.store(1, Release);
+    }
+
+    pub fn card(&self, rank: usize) -> Option<Card> {
+        self.member().map(|member| Card { rank, member, board: self.home(), address: self.address() })
+    }
+
+    /// Takes the seat for a rank on another machine, unless someone has taken it before.
+    pub fn mirror(&self, card: &Card) -> bool {
+        let is_free = self.claim();
+        if is_free {
+            card.address.iter().for_each(|address| self.post_address(address));
+            self.fill(&card.member, card.board);
+        }
+        is_free
+    }
+
+    /// Notes that the rank has left, if it is not on the machine of `board` and so able to say that itself.
+    pub fn mirror_departure(&self, board: u64) {
+        if self.was_taken() && self.home() != board {
+            self.state.store(LEFT, Release);
+        }
+    }
+
+    fn claim(&self) -> bool {
+        self.state.compare_exchange(FREE, CLAIMED, Relaxed, Relaxed).is_ok()
+    }
+
+    fn fill(&self, member: &Member, board: u64) {
+        self.pid.store(member.pid, Relaxed);
+        self.process[0].store(member.process as u64, Relaxed);
+        self.process[1].store((member.process >> 64) as u64, Relaxed);
+        self.host.write(member.host.as_bytes());
+        self.board.store(board, Relaxed);
+        self.state.store(SEATED, Release);
+    }
 }
 
 /// This rank's hold on its seat. Dropping it is a clean leave.
@@ -102,17 +172,12 @@ pub(crate) struct Occupant {
 impl Occupant {
     /// Takes the seat of `rank`, unless someone has taken it before.
     pub fn sit(board: &Arc<Board>, rank: usize, member: &Member, watcher: &Arc<Watcher>) -> Option<Self> {
-        let seat = board.seats.get(rank)?;
-        seat.state.compare_exchange(FREE, CLAIMED, Relaxed, Relaxed).ok()?;
+        let seat = board.seats.get(rank).filter(|seat| seat.claim())?;
         let occupant = Self { board: board.clone(), rank, watcher: watcher.clone() };
         // SAFETY: `occupant` keeps the board mapped, and unties the lifeline when dropped.
         unsafe { watcher.tie(&seat.lifeline) };
-        seat.pid.store(member.pid, Relaxed);
         seat.thread.store(this_thread(), Relaxed);
-        seat.process[0].store(member.process as u64, Relaxed);
-        seat.process[1].store((member.process >> 64) as u64, Relaxed);
-        seat.host.write(member.host.as_bytes());
-        seat.state.store(SEATED, Release);
+        seat.fill(member, board.key());
         Some(occupant)
     }
 }

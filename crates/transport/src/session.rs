@@ -3,17 +3,23 @@
 use std::fmt::{self, Display};
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use crate::board::Board;
+use crate::history::Calls;
+use crate::link::LinkKind;
+use crate::net::Mesh;
 use crate::patience::SlowWait;
 use crate::seat::{Member, Occupant, Seat};
-use crate::stalls::{Chain, Link};
+use crate::stalls::{Chain, Wait};
 use crate::{Alarm, CallNamer, Error, ErrorKind, Join, Result, UniqueId, history, lock, process};
 
-/// One rank's link to the others, made by [`Session::join`].
+/// A wait for a rank on another machine that lasts this long opens a line to it.
+const WATCH_AFTER: Duration = Duration::from_millis(200);
+
+/// One rank's tie to the others, made by [`Session::join`].
 ///
 /// Raising any rank's alarm raises them all, and so does the death of a rank. Dropping the session is a clean
 /// leave that waits for no peer; dropping it in a panic is a failure.
@@ -21,22 +27,27 @@ pub struct Session {
     id: UniqueId,
     timeout: Option<Duration>,
     members: Vec<Member>,
+    pub(crate) link: LinkKind,
     /// Never dropped in a forked child, where it stands for the parent's seat and thread.
     occupant: ManuallyDrop<Occupant>,
-    watched: ManuallyDrop<Arc<Watched>>,
+    pub(crate) watched: ManuallyDrop<Arc<Watched>>,
     /// The last barrier passed; locked for the length of a control call.
     pub(crate) round: Mutex<u64>,
 }
 
 /// The part of a session that the watcher and the alarm's hook see.
-struct Watched {
-    board: Arc<Board>,
-    rank: usize,
-    ranks: usize,
-    alarm: Alarm,
+pub(crate) struct Watched {
+    pub board: Arc<Board>,
+    /// `None` if all ranks are on one machine.
+    pub mesh: Option<Arc<Mesh>>,
+    pub rank: usize,
+    pub ranks: usize,
+    pub alarm: Alarm,
     generation: u64,
     /// What messages call the communicator, and how they name its calls.
     names: OnceLock<(String, CallNamer)>,
+    /// Set if the watcher compares the ranks' calls: how to name them, and how many it has asked the peers about.
+    pub comparison: OnceLock<(CallNamer, AtomicU64)>,
     checks: Mutex<Vec<Arc<dyn Fn() + Send + Sync>>>,
     /// Held during a tick.
     ticking: Mutex<()>,
@@ -44,10 +55,18 @@ struct Watched {
 }
 
 impl Session {
-    pub(crate) fn new(join: &Join, board: Arc<Board>, occupant: Occupant) -> Self {
-        let members = board.seats[..join.ranks].iter().filter_map(Seat::member).collect();
+    pub(crate) fn new(join: &Join, board: Arc<Board>, occupant: Occupant, mesh: Option<Arc<Mesh>>) -> Self {
+        let mut homes = Vec::new();
+        let mut place = |seat: &Seat| {
+            let machine = homes.iter().position(|&home| home == seat.home()).unwrap_or(homes.len());
+            homes.extend((machine == homes.len()).then(|| seat.home()));
+            seat.member().map(|member| Member { machine, ..member })
+        };
+        let members = board.seats[..join.ranks].iter().filter_map(&mut place).collect();
         let watched = Arc::new(Watched {
             board,
+            mesh: mesh.filter(|_| homes.len() > 1),
+            comparison: OnceLock::new(),
             rank: join.rank,
             ranks: join.ranks,
             alarm: join.alarm.clone(),
@@ -67,13 +86,14 @@ impl Session {
             }
             None => cause,
         });
-        watched.board.bulletins[join.rank].publish(watched.board.key(), join.rank);
+        watched.board.bulletins[join.rank].publish(watched.board.communicator(), join.rank);
         let weak = Arc::downgrade(&watched);
         occupant.watcher.add(move || weak.upgrade().inspect(|watched| watched.tick()).is_some());
         Self {
             id: join.id,
             timeout: join.timeout,
             members,
+            link: join.network.link,
             occupant: ManuallyDrop::new(occupant),
             watched: ManuallyDrop::new(watched),
             round: Mutex::new(0),
@@ -136,7 +156,7 @@ impl Session {
 
     /// Tells this communicator from all others. It is the same on every rank and, unlike the id, no secret.
     pub fn tag(&self) -> String {
-        format!("{:012x}", self.board().key() >> 16)
+        format!("{:012x}", self.board().communicator() >> 16)
     }
 
     /// Says what messages call the communicator, by default its [tag](Self::tag), and its recorded calls.
@@ -155,7 +175,7 @@ impl Session {
 
     /// For two ranks with their different calls: the calls' number if it is still known, and the rank at fault.
     pub fn arbitrate(&self, sides: [(usize, [u64; 2]); 2]) -> (Option<u64>, usize) {
-        history::arbitrate(&self.board().histories[..self.ranks()], sides)
+        history::arbitrate(&self.watched.all_calls(), sides)
     }
 
     /// Whether `rank` has dropped its session. All that it wrote before is then visible, so look once more
@@ -166,6 +186,17 @@ impl Session {
             self.watched.notice_failure();
         }
         left
+    }
+
+    /// The error for a wait at `what` for a `peer` that [has left](Self::has_left).
+    #[cold]
+    pub fn departure(&self, peer: usize, what: &dyn Display) -> Error {
+        let message = format!(
+            "{} destroyed its communicator while rank {} needed it for {what}; make the same calls on every rank",
+            self.describe(peer),
+            self.rank()
+        );
+        Error::new(ErrorKind::Remote, message).blaming(peer)
     }
 
     /// Whether this is a forked child's copy of its parent's session, which it may only drop.
@@ -205,17 +236,27 @@ impl Session {
     ) -> Result<()> {
         let (board, rank) = (self.board(), self.rank());
         let wait = SlowWait { rank, what, waited, timeout: self.timeout };
+        self.watched.mesh.iter().try_for_each(|mesh| mesh.switchboard.check())?;
+        if let Some(mesh) = self.watched.mesh_to(peer).filter(|_| waited >= WATCH_AFTER) {
+            mesh.ask(Some(peer));
+            mesh.has_reached(peer)?;
+        }
         if !wait.is_worth_following() {
             return Ok(());
         }
         let name = self.watched.names.get().map_or_else(|| self.tag(), |(name, _)| name.clone());
         let [waiter, awaited] = [rank, peer].map(|rank| self.describe(rank));
         let text = format!("in communicator {name}, {waiter} waits for {awaited} at {what}");
-        let own = Link { communicator: board.key(), waiter: rank, awaited: peer, text };
-        let chain = Chain::note(own, &board.bulletins[peer]);
-        let culprit = chain.culprit();
+        let own = Wait { communicator: board.communicator(), waiter: rank, awaited: peer, text };
+        let waits = self
+            .watched
+            .mesh_to(peer)
+            .map_or_else(|| board.bulletins[peer].waits(), |mesh| mesh.status(peer).waits);
+        let chain = Chain::note(own, waits);
+        let culprit = Some(chain.culprit()).filter(|&culprit| culprit < self.ranks()).unwrap_or(peer);
+        self.watched.mesh_to(culprit).map(|mesh| mesh.ask(Some(culprit)));
         let explain = |is_warning: bool| {
-            let stopped = board.bulletins[culprit].silence().map_or_else(String::new, |silence| {
+            let stopped = self.silence(culprit).map_or_else(String::new, |silence| {
                 format!("\n  {} has not run for {silence:.1?}: it may be stopped", self.describe(culprit))
             });
             // An error gets the calls when it is raised.
@@ -223,6 +264,13 @@ impl Session {
             chain.explain() + &stopped + &calls
         };
         wait.judge_and_explain(whom, explain, first_to_warn).map_err(|error| error.blaming(culprit))
+    }
+
+    /// How long the process of `rank` has not run, if that is long.
+    pub(crate) fn silence(&self, rank: usize) -> Option<Duration> {
+        self.watched
+            .mesh_to(rank)
+            .map_or_else(|| self.board().bulletins[rank].silence(), |mesh| mesh.silence(rank))
     }
 
     #[inline]
@@ -237,7 +285,8 @@ impl Session {
     }
 
     /// Raises the alarm and returns the first cause, which may be an earlier one than `error`.
-    pub(crate) fn fail(&self, error: Error) -> Error {
+    #[cold]
+    pub fn fail(&self, error: Error) -> Error {
         self.watched.notice_failure();
         self.alarm().raise(error.clone());
         self.alarm().check().err().unwrap_or(error)
@@ -250,11 +299,26 @@ impl Watched {
         self.generation != process::generation()
     }
 
+    /// The mesh, if `rank` is on another machine.
+    pub fn mesh_to(&self, rank: usize) -> Option<&Arc<Mesh>> {
+        self.mesh.as_ref().filter(|_| !self.board.seats[rank].is_on(self.board.key()))
+    }
+
+    /// For a rank on another machine, they are those that it last told this rank of.
+    fn calls(&self, rank: usize) -> Calls {
+        self.mesh_to(rank).map_or_else(|| self.board.histories[rank].calls(), |mesh| mesh.status(rank).calls)
+    }
+
+    pub fn all_calls(&self) -> Vec<Calls> {
+        (0..self.ranks).map(|rank| self.calls(rank)).collect()
+    }
+
     /// A line for the rank at fault and one for this rank, where they have made calls.
     fn last_calls(&self, culprit: Option<usize>) -> String {
         let line = |rank: usize| {
-            let calls = self.board.histories.get(rank)?.describe(self.names.get()?.1)?;
-            Some(format!("\n  last calls of rank {rank}: {calls}"))
+            let calls = (rank < self.ranks).then(|| self.calls(rank))?.describe(self.names.get()?.1)?;
+            let known = if self.mesh_to(rank).is_some() { " known" } else { "" };
+            Some(format!("\n  last{known} calls of rank {rank}: {calls}"))
         };
         culprit.filter(|&rank| rank != self.rank).into_iter().chain([self.rank]).filter_map(line).collect()
     }
@@ -273,6 +337,7 @@ impl Watched {
             && let Err(cause) = self.alarm.check()
         {
             self.board.report(self.rank, &self.board.describe(self.rank), &cause);
+            self.mesh.iter().for_each(|mesh| mesh.spread());
         }
     }
 
@@ -283,7 +348,9 @@ impl Watched {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             if is_live() {
                 self.notice_failure();
-                self.board.bulletins[self.rank].publish(self.board.key(), self.rank);
+                self.board.bulletins[self.rank].publish(self.board.communicator(), self.rank);
+                self.mesh.iter().for_each(|mesh| mesh.spread());
+                self.compare_calls();
             }
             let checks = lock(&self.checks).clone();
             checks.iter().take_while(|_| is_live()).for_each(|check| check());
@@ -312,10 +379,14 @@ impl Drop for Session {
             drop(lock(&self.watched.ticking));
         }
         // SAFETY: neither field is used again.
-        unsafe {
-            ManuallyDrop::drop(&mut self.watched);
-            ManuallyDrop::drop(&mut self.occupant);
-        }
+        let (watched, occupant) =
+            unsafe { (ManuallyDrop::take(&mut self.watched), ManuallyDrop::take(&mut self.occupant)) };
+        let watcher = occupant.watcher.clone();
+        drop(occupant);
+        // An abort must return in time even if a link is cut.
+        let patience = Duration::from_millis(if watched.alarm.is_raised() { 200 } else { 30_000 });
+        watched.mesh.iter().for_each(|mesh| mesh.leave(patience));
+        drop((watched, watcher));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Control calls that pass descriptors between ranks.
 //!
-//! Descriptors move in batches through the board's relay. Their owners send them one way; rank 0 bundles them into
+//! Descriptors move in batches through the board's relay. Their owners send them one way; the lowest rank bundles them into
 //! one message going the other way; and every rank peeks at that message, which gives it copies. So one batch is
 //! in flight however many ranks there are, well under the kernel's limit, and no rank needs a socket per peer.
 
@@ -22,7 +22,7 @@ const CONGESTION_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Session {
     /// Offers `value`, and `fd` if there is one, and calls `each` with every rank's offer in rank order, this
-    /// rank's included. Only a few descriptors are open at a time, unless `each` keeps them.
+    /// rank's included. Descriptors reach only the ranks of their own machine. Only a few descriptors are open at a time, unless `each` keeps them.
     ///
     /// This is a control call, like [`all_gather`](Self::all_gather); an error from `each` raises the alarm too.
     pub fn share<T: Serialize + DeserializeOwned>(
@@ -35,12 +35,13 @@ impl Session {
         self.control_call(format!("share {label:?}"), |call| call.share(value, fd, each))
     }
 
-    /// One zeroed segment of `bytes` that all ranks map. It holds no descriptor.
+    /// One zeroed segment of `bytes` that all ranks of this machine map. It holds no descriptor.
     ///
-    /// This is a control call, like [`all_gather`](Self::all_gather), and `bytes` is compared too.
+    /// This is a control call, like [`all_gather`](Self::all_gather). The ranks of a machine must agree on `bytes`.
     pub fn common_memory(&self, label: &str, bytes: usize) -> Result<SharedMemory> {
-        self.control_call(format!("common_memory {label:?} of {bytes} bytes"), |call| {
-            let created = (self.rank() == 0).then(|| SharedMemory::create(bytes)).transpose()?;
+        let size = if self.machines() == 1 { format!(" of {bytes} bytes") } else { String::new() };
+        self.control_call(format!("common_memory {label:?}{size}"), |call| {
+            let created = (self.rank() == call.near[0]).then(|| SharedMemory::create(bytes)).transpose()?;
             let mut received = None;
             call.share(&(), created.as_ref().and_then(SharedMemory::fd), |_, (), fd| {
                 received = received.take().or(fd);
@@ -64,10 +65,11 @@ impl Call<'_> {
         mut each: impl FnMut(usize, T, Option<OwnedFd>) -> Result<()>,
     ) -> Result<()> {
         let offers: Vec<(T, bool)> = self.exchange(&(value, fd.is_some()))?;
-        let owners: Vec<_> = (0..offers.len()).filter(|&rank| offers[rank].1).collect();
+        let owners: Vec<_> = self.near.iter().copied().filter(|&rank| offers[rank].1).collect();
         let mut batches = owners.chunks(self.batch_size());
         let mut copies = Vec::new().into_iter();
         for (rank, (value, has_fd)) in offers.into_iter().enumerate() {
+            let has_fd = has_fd && self.session.is_near(rank);
             if has_fd && copies.len() == 0 {
                 copies = self.relay(batches.next().unwrap_or_default(), fd)?.into_iter();
             }
@@ -84,7 +86,7 @@ impl Call<'_> {
         (MAX_RANKS / crowd).min(descriptors::MOST)
     }
 
-    /// Gives every rank copies of the descriptors of `owners`, in that order.
+    /// Gives this machine's ranks copies of the descriptors of `owners`, in that order.
     fn relay(&mut self, owners: &[usize], own: Option<BorrowedFd<'_>>) -> Result<Vec<OwnedFd>> {
         let (session, board) = (self.session, self.session.board());
         let [ranks_end, bundlers_end] = &board.relay;
@@ -92,7 +94,7 @@ impl Call<'_> {
             self.send(ranks_end, position as u8, own.as_slice())?;
         }
         self.barrier()?;
-        if session.rank() == 0 {
+        if session.rank() == self.near[0] {
             let offers = owners.iter().map(|_| self.receive(bundlers_end, 1, RecvFlags::empty()));
             let mut offers = offers.collect::<Result<Vec<_>>>()?;
             offers.sort_by_key(|&(position, _)| position);
@@ -103,7 +105,7 @@ impl Call<'_> {
         self.barrier()?;
         let (_, copies) = self.receive(ranks_end, owners.len(), RecvFlags::PEEK)?;
         // The last rank removes the bundle, which would otherwise keep the files alive.
-        if board.copies.fetch_add(1, AcqRel) as usize + 1 == session.ranks() {
+        if board.copies.fetch_add(1, AcqRel) as usize + 1 == self.near.len() {
             rustix::io::read(ranks_end, &mut [0]).map_err(|cause| self.system_error(cause))?;
         }
         if copies.len() == owners.len() { Ok(copies) } else { Err(self.lost()) }

@@ -19,12 +19,12 @@ const MOST_LINKS: usize = 8;
 const CHAIN_BYTES: usize = 4072;
 
 /// A waiting rank and a watcher both speak several times in this long.
-const SILENCE: Duration = Duration::from_millis(700);
+pub(crate) const SILENCE: Duration = Duration::from_millis(700);
 
 /// One rank's wait for another.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Link {
-    /// The board's key.
+pub(crate) struct Wait {
+    /// The communicator's key.
     pub communicator: u64,
     pub waiter: usize,
     pub awaited: usize,
@@ -33,7 +33,7 @@ pub(crate) struct Link {
 
 /// Waits, each for a rank whose process is held up in the next. In a cycle, the last repeats an earlier one.
 #[derive(Clone)]
-pub(crate) struct Chain(Vec<Link>);
+pub(crate) struct Chain(Vec<Wait>);
 
 /// A chain that starts in this process, and when it was last seen to hold.
 pub(crate) struct Stall(Chain, Instant);
@@ -54,7 +54,7 @@ pub fn now() -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
-impl Link {
+impl Wait {
     fn start(&self) -> (u64, usize) {
         (self.communicator, self.waiter)
     }
@@ -62,10 +62,10 @@ impl Link {
 
 impl Chain {
     /// Continues `own` with what the awaited rank has published, and leaves the result for the watcher.
-    pub fn note(own: Link, awaited: &Bulletin) -> Self {
+    pub fn note(own: Wait, awaited: Vec<Wait>) -> Self {
         let start = own.start();
         let mut chain = Self(vec![own]);
-        for link in awaited.links() {
+        for link in awaited {
             if !chain.is_cycle() && chain.0.len() < MOST_LINKS {
                 chain.0.push(link);
             }
@@ -85,7 +85,7 @@ impl Chain {
     /// The rank at which the chain leaves its first communicator.
     pub fn culprit(&self) -> usize {
         let own = &self.0[0];
-        let inside = |link: &&Link| link.communicator == own.communicator && link.awaited != own.waiter;
+        let inside = |link: &&Wait| link.communicator == own.communicator && link.awaited != own.waiter;
         self.0.iter().take_while(inside).last().unwrap_or(own).awaited
     }
 
@@ -127,7 +127,8 @@ impl Bulletin {
         Some(Duration::from_nanos(now().saturating_sub(beat))).filter(|&silence| silence > SILENCE)
     }
 
-    fn links(&self) -> Vec<Link> {
+    /// The chain that holds the rank up.
+    pub fn waits(&self) -> Vec<Wait> {
         let read = |_| {
             std::thread::yield_now();
             let (edition, text) = (self.edition.load(Acquire), self.chain.read());

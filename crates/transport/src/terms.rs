@@ -6,10 +6,10 @@ use crate::board::{Layout, TERMS_BYTES};
 use crate::{Error, ErrorKind, Join, Result};
 
 /// Raise the protocol number with any change to the board's layout or to how it is used.
-const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 3)");
 
 /// One rank's side of the agreement. Every version must be able to read every other's.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Terms {
     pub rank: usize,
     pub who: String,
@@ -89,11 +89,11 @@ mod tests {
         let join = |rank| Join { timeout, ..Join::new(id, rank, 2) };
         let board = Board::create().unwrap();
         Terms { version: "0.0.1".into(), ..Terms::new(&join(0), "rank 0".into()) }.post(&board).unwrap();
-        let mut door = Door::open(id).unwrap().unwrap();
+        let mut door = Door::open(&join(0)).unwrap().unwrap();
         let visitor = join(1);
         let visitor = std::thread::spawn(|| Session::join(visitor));
         while !visitor.is_finished() {
-            door.serve(&board, Duration::from_millis(5)).unwrap();
+            door.serve(&board, None, Duration::from_millis(5)).unwrap();
         }
         for error in [visitor.join().unwrap().unwrap_err(), board.reported().unwrap()] {
             assert_eq!((error.kind(), error.rank()), (ErrorKind::InvalidUsage, Some(1)));

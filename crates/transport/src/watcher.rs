@@ -1,4 +1,4 @@
-//! The watcher: the one background thread of a process, which owns its lifelines and runs periodic checks.
+//! The watcher: the background thread of a process, which owns its lifelines and runs periodic checks.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
@@ -108,7 +108,7 @@ pub(crate) fn this_thread() -> u32 {
     rustix::thread::gettid().as_raw_nonzero().get() as u32
 }
 
-fn leave_signals_to_the_program() {
+pub(crate) fn leave_signals_to_the_program() {
     let mut all = std::mem::MaybeUninit::uninit();
     // SAFETY: `sigfillset` initialises the set before it is read, and the mask affects only this thread.
     unsafe {

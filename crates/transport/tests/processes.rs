@@ -262,6 +262,8 @@ fn nothing_is_left_behind() {
         let mapped = std::fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:").count();
         (open, mapped, std::fs::read_dir("/proc/self/task").unwrap().count())
     };
+    // The first id opens the port at which all of them meet.
+    UniqueId::new().unwrap();
     let before = usage();
     for _ in 0..50 {
         exercise_on_threads(&request(UniqueId::new().unwrap(), 0, 3), 3);

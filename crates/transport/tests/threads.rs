@@ -136,11 +136,11 @@ fn an_abort_ends_a_join_and_reaches_a_latecomer() {
 }
 
 #[test]
-fn an_id_from_another_machine_is_refused() {
-    let mut bytes = UniqueId::new().unwrap().to_bytes();
-    bytes[40] ^= 1;
-    let checksum = blake3::hash(&bytes[..120]);
-    bytes[120..].copy_from_slice(&checksum.as_bytes()[..8]);
+fn an_id_from_another_machine_without_an_address_is_refused() {
+    let mut bytes = UniqueId::for_this_machine().unwrap().to_bytes();
+    bytes[45] ^= 1;
+    let checksum = blake3::hash(&bytes[..124]);
+    bytes[124..].copy_from_slice(&checksum.as_bytes()[..4]);
     let error = Session::join(request(UniqueId::from_bytes(&bytes).unwrap(), 1, 2)).unwrap_err();
     assert_error(&error, InvalidUsage, Some(1), &["another machine"]);
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use unisono_plan::Hint;
 use unisono_transport::Alarm;
+use unisono_transport::link::LinkKind;
 
 use crate::{Error, ErrorKind, Result, refuse};
 
@@ -28,6 +29,8 @@ pub struct Config {
     pub(crate) abort_handle: Option<AbortHandle>,
     pub(crate) hints: Vec<Hint>,
     pub(crate) untuned: bool,
+    pub(crate) host: Option<String>,
+    pub(crate) link: Option<LinkKind>,
 }
 
 impl Config {
@@ -77,6 +80,18 @@ impl Config {
     #[doc(hidden)]
     pub fn untuned(self) -> Self {
         Self { untuned: true, ..self }
+    }
+
+    /// `UNISONO_HOST_ID` for one rank, so that threads can pretend to be on several machines.
+    #[doc(hidden)]
+    pub fn host(self, name: impl Into<String>) -> Self {
+        Self { host: Some(name.into()), ..self }
+    }
+
+    /// `UNISONO_LINK` for one communicator.
+    #[doc(hidden)]
+    pub fn link(self, link: LinkKind) -> Self {
+        Self { link: Some(link), ..self }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

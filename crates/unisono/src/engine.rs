@@ -39,6 +39,7 @@ impl Engine {
 
 pub(crate) enum Executor {
     Host(Box<unisono_host::Executor>),
+    Cluster(Box<unisono_host::ClusterExecutor>),
     Gpu(Box<unisono_gpu::Executor>),
 }
 
@@ -60,6 +61,7 @@ impl Executor {
         unsafe {
             match self {
                 Self::Host(executor) => executor.run(calls, transfers),
+                Self::Cluster(executor) => executor.run(calls, transfers),
                 Self::Gpu(executor) if streams.is_empty() => {
                     executor.enqueue(&[Stream::default()], calls, transfers)
                 }
@@ -72,6 +74,7 @@ impl Executor {
     pub fn selector(&mut self) -> &mut Selector {
         match self {
             Self::Host(executor) => executor.selector(),
+            Self::Cluster(executor) => executor.selector(),
             Self::Gpu(executor) => executor.selector(),
         }
     }
@@ -79,6 +82,7 @@ impl Executor {
     pub fn register(&mut self, address: u64, bytes: u64) -> Result<Option<u64>> {
         match self {
             Self::Host(executor) => executor.register(address, bytes),
+            Self::Cluster(_) => Ok(None),
             Self::Gpu(executor) => executor.register(address, bytes),
         }
     }
@@ -87,6 +91,7 @@ impl Executor {
     pub fn locate(&self, window: u64, rank: usize, address: u64) -> u64 {
         match self {
             Self::Host(executor) => executor.locate(rank, address),
+            Self::Cluster(_) => unreachable!("ranks on several machines get no window"),
             Self::Gpu(executor) => executor.locate(window, rank),
         }
     }
@@ -94,20 +99,21 @@ impl Executor {
     pub fn deregister(&mut self, window: u64) {
         match self {
             Self::Host(executor) => executor.deregister(window),
+            Self::Cluster(_) => {}
             Self::Gpu(executor) => executor.deregister(window),
         }
     }
 
     pub fn drain(&mut self) -> Result<()> {
         match self {
-            Self::Host(_) => Ok(()),
+            Self::Host(_) | Self::Cluster(_) => Ok(()),
             Self::Gpu(executor) => executor.drain(),
         }
     }
 
     pub fn device_bytes(&self) -> u64 {
         match self {
-            Self::Host(_) => 0,
+            Self::Host(_) | Self::Cluster(_) => 0,
             Self::Gpu(executor) => executor.device_bytes(),
         }
     }

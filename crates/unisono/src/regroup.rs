@@ -25,12 +25,12 @@ impl Communicator {
                 (0..self.ranks()).filter(|&rank| choices[rank].0 == Some(color)).collect();
             members.sort_by_key(|&rank| choices[rank].1);
             let rank = members.iter().take_while(|&&member| member != self.rank()).count();
-            let id = session.id().derive(format!("split {} {color}", engine.splits).as_bytes());
+            let id = session.child_id(format!("split {} {color}", engine.splits).as_bytes(), &members);
             // While the bridge lives, an abort or a death in the parent ends the wait for the child's ranks.
             let (bridge, alarm) = (Alarm::new(), Alarm::new());
             bridge.follow(session.alarm());
             alarm.follow(&bridge);
-            start(id, rank, members.len(), self.device(), config, alarm).map_err(|error| {
+            start(id, rank, members.len(), self.device(), &self.placed(config), alarm).map_err(|error| {
                 let error = renumber(error, session, &members);
                 // The culprit may have been unable to tell the child's ranks, or be holding up the parent's too.
                 if matches!(error.kind(), ErrorKind::System | ErrorKind::Timeout) {
@@ -67,8 +67,13 @@ impl Communicator {
         let Ok(new_rank) = survivors.binary_search(&rank) else {
             refuse!(InvalidArgument, "shrink: rank {rank} excludes itself; only the ranks that stay call it")
         };
-        let id = self.core.session.id().derive(format!("shrink to {survivors:?}").as_bytes());
-        start(id, new_rank, survivors.len(), self.device(), config, Alarm::new())
+        let id = self.core.session.child_id(format!("shrink to {survivors:?}").as_bytes(), &survivors);
+        start(id, new_rank, survivors.len(), self.device(), &self.placed(config), Alarm::new())
+    }
+
+    /// A child's rank is where its parent's is, whatever its other options.
+    fn placed(&self, config: &Config) -> Config {
+        Config { host: self.core.config.host.clone(), link: self.core.config.link, ..config.clone() }
     }
 }
 

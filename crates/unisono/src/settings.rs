@@ -9,6 +9,7 @@ use std::sync::Once;
 use std::time::Duration;
 
 use unisono_plan::{Algorithm, Protocol};
+use unisono_transport::link::LinkKind;
 use unisono_transport::log::{self, Level};
 
 use crate::shmem::Backend;
@@ -64,6 +65,10 @@ settings! {
         "Orders a graph's replays against the communicator's calls on other streams. Off saves each graph two nodes.";
     UNISONO_SHMEM_BACKEND => shmem_backend: Backend = parsed, "`ipc` or `ro`", "`ipc` where it works",
         "How kernels reach other PEs' symmetric heaps.";
+    UNISONO_LINK => link: LinkKind = parsed, "`auto`, `tcp` or `fabric`", "`auto`",
+        "What carries data between machines.";
+    UNISONO_HOST_ID => host_id: String = folded, "any name", "found by trying",
+        "The machine that this rank takes itself to be on. Ranks with different values share no memory.";
     UNISONO_TIMEOUT => timeout: Duration = duration, "a duration", "`30m`",
         "How long a late rank is waited for. 0 is for ever.";
     UNISONO_LOG => log: Level = level, "`off`, `warn` or `info`", "`warn`",
@@ -97,6 +102,11 @@ impl Settings {
         Ok(settings)
     }
 
+    /// `UNISONO_HOST_ID` alone, for a rank that must tell its peers of another variable's bad value.
+    pub(crate) fn host_from_env() -> Option<String> {
+        Self::read(std::env::vars_os().filter(|(name, _)| name == "UNISONO_HOST_ID")).ok()?.0.host_id
+    }
+
     /// Also gives the names that look like settings but are none.
     fn read(variables: impl Iterator<Item = (OsString, OsString)>) -> Result<(Self, Vec<String>)> {
         let (mut settings, mut unknown) = (Self::default(), Vec::new());
@@ -128,6 +138,10 @@ pub fn start_log(fallback: Level, file: Option<File>) {
 
 fn parsed<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
     text.parse().map_err(|cause: T::Err| cause.to_string())
+}
+
+fn folded(text: &str) -> Result<String, String> {
+    Ok(text.to_lowercase())
 }
 
 fn number(text: &str) -> Result<usize, String> {

@@ -9,7 +9,7 @@ use unisono_gpu::driver::Gpu;
 use unisono_gpu::{Options, compiler};
 use unisono_host::BiasedMutex;
 use unisono_plan::{Hint, Policy, Rule};
-use unisono_transport::{Alarm, Join, Session, log};
+use unisono_transport::{Alarm, Join, Network, Session, log};
 
 use crate::communicator::{Core, GpuSide};
 use crate::device::device_name;
@@ -63,7 +63,7 @@ impl Communicator {
 
     /// Like [`all`](Self::all), with options.
     pub fn all_with(devices: &[Device], config: &Config) -> Result<Vec<Self>> {
-        let (id, ranks, first_failure) = (UniqueId::new()?, devices.len(), Alarm::new());
+        let (id, ranks, first_failure) = (UniqueId::for_this_machine()?, devices.len(), Alarm::new());
         if !(1..=MAX_RANKS).contains(&ranks) {
             refuse!(
                 InvalidArgument,
@@ -113,11 +113,14 @@ pub(crate) fn start(
     let local = Local::prepare(device, config).inspect_err(|error| {
         // Arriving with a raised alarm waits for nobody, and leaves the cause for the other ranks.
         alarm.raise(error.clone());
-        let _ = Session::join(Join { alarm: alarm.clone(), ..Join::new(id, rank, ranks) });
+        let network =
+            Network { host: config.host.clone().or_else(Settings::host_from_env), ..Network::default() };
+        let _ = Session::join(Join { alarm: alarm.clone(), network, ..Join::new(id, rank, ranks) });
     })?;
     let timeout = config.deadline(&local.settings);
+    let network = local.network();
     let session =
-        Arc::new(Session::join(Join { terms: local.terms(), timeout, alarm, ..Join::new(id, rank, ranks) })?);
+        Arc::new(Session::join(Join { id, rank, ranks, terms: local.terms(), timeout, alarm, network })?);
     let core = local.build(&session).inspect_err(|error| session.alarm().raise(error.clone()))?;
     log::info!("{}", core.description);
     Ok(Communicator { core: Arc::new(core) })
@@ -158,6 +161,11 @@ impl<'a> Local<'a> {
         Ok(Self { device, gpu: device.open()?, config, settings, options })
     }
 
+    fn network(&self) -> Network {
+        let host = self.config.host.clone().or_else(|| self.settings.host_id.clone());
+        Network { host, link: self.config.link.or(self.settings.link).unwrap_or_default() }
+    }
+
     /// Everything that selection depends on and that is known before the join.
     fn terms(&self) -> Vec<(&'static str, String)> {
         fn text(value: Option<impl ToString>) -> String {
@@ -167,6 +175,7 @@ impl<'a> Local<'a> {
             ("the kind of device", self.device.kind().to_owned()),
             ("UNISONO_ALGO", text(self.settings.algorithm)),
             ("UNISONO_PROTO", text(self.settings.protocol)),
+            ("UNISONO_LINK", self.network().link.to_string()),
             ("UNISONO_REPRODUCIBLE", self.settings.reproducible.unwrap_or(true).to_string()),
         ];
         if let Some(gpu) = &self.gpu {
@@ -203,6 +212,18 @@ impl<'a> Local<'a> {
         let mut recorder =
             Recorder::new(session, self.config.name.as_deref(), device, self.settings.trace.as_deref())?;
         let (executor, gpu) = match self.gpu {
+            None if session.machines() > 1 => {
+                let executor = unisono_host::ClusterExecutor::new(session.clone(), policy)?;
+                let (machines, link) = (session.machines(), executor.link_name());
+                description +=
+                    &format!("; {link} between its {machines} machines, and shared memory within each");
+                (Executor::Cluster(executor.into()), None)
+            }
+            Some(_) if session.machines() > 1 => refuse!(
+                InvalidUsage,
+                "the ranks are on {} machines, and a GPU communicator must be on one; use host memory across machines",
+                session.machines()
+            ),
             None => {
                 description += match one_process {
                     true => "; each other's buffers, since the ranks are in one process",
@@ -256,7 +277,8 @@ impl<'a> Local<'a> {
 
     /// Which file applies depends on the placement, so this comparison cannot be among the terms.
     fn agree_on_rules(&self, session: &Session, identity: &Identity) -> Result<Vec<Rule>> {
-        let found = match self.config.untuned {
+        // A tuning file holds what was measured on one machine.
+        let found = match self.config.untuned || session.machines() > 1 {
             true => None,
             false => tuning::find(self.settings.tuning.as_deref(), identity)?,
         };

@@ -33,7 +33,9 @@ pub fn launch<E: DeserializeOwned>(
 ) -> Result<()> {
     let shares: Vec<Range<usize>> = match (job.launched, job.placement) {
         (Some(Launched { rank, .. }), _) => std::iter::once(rank..rank + 1).collect(),
-        (None, Placement::Threads) => std::iter::once(0..job.ranks).collect(),
+        (None, Placement::Threads) => job
+            .hosts
+            .map_or_else(|| std::iter::once(0..job.ranks).collect(), |hosts| hosts.0.shares().collect()),
         (None, Placement::Processes) => (0..job.ranks).map(|rank| rank..rank + 1).collect(),
     };
     let id = Named(fresh_id(job)?);
@@ -97,6 +99,7 @@ fn start(children: &mut Children, orders: &Orders) -> io::Result<UnixStream> {
         // Ranks of one context need a hardware queue each. Processes under MPS would run out with so many.
         command.env(queues, "32");
     }
+    job.hosts.iter().for_each(|hosts| hosts.0.place(&mut command, orders.ranks.start));
     if job.host_staging {
         command.env("UNISONO_HOST_STAGING", "1");
     }

@@ -18,7 +18,8 @@ use unisono::{Device, MAX_RANKS};
 use unisono_gpu::driver::Vendor;
 
 use crate::failure::{Failure, Result};
-use crate::text::counted;
+use crate::hosts::Hosts;
+use crate::text::{Named, counted};
 pub use launch::launch;
 pub use meeting::now;
 pub use rank::Rank;
@@ -31,6 +32,9 @@ pub struct JobArguments {
     /// How many ranks to start [default: the launcher's, or else one for each GPU and at least 2]
     #[arg(short = 'n', long, value_parser = rank_count)]
     ranks: Option<usize>,
+    /// Pretend that the ranks are on machines of these sizes, such as 2,1,3 or 4x2
+    #[arg(long, value_name = "SIZES")]
+    hosts: Option<Hosts>,
     /// Where the buffers are
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     device: WantedDevice,
@@ -92,6 +96,8 @@ pub struct Job {
     pub graph: bool,
     pub registered: bool,
     pub host_staging: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hosts: Option<Named<Hosts>>,
     /// This process's place, if a launcher started the ranks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub launched: Option<Launched>,
@@ -154,7 +160,8 @@ impl JobArguments {
                 return Err(Failure::Usage(format!("{flag} needs a GPU, and these ranks run on the host")));
             }
         }
-        let ranks = self.ranks.unwrap_or(visible.max(2));
+        let ranks =
+            self.hosts.map_or(Ok(self.ranks.unwrap_or(visible.max(2))), |hosts| hosts.ranks(self.ranks))?;
         let usual = if (1..ranks).contains(&visible) { Placement::Threads } else { Placement::Processes };
         Ok(Job {
             ranks,
@@ -164,6 +171,7 @@ impl JobArguments {
             graph: self.graph,
             registered: self.registered,
             host_staging: self.host_staging,
+            hosts: self.hosts.map(Named),
             launched: None,
         })
     }
@@ -191,6 +199,7 @@ impl fmt::Display for Job {
         let place = if self.launched.is_some() && self.gpus > 0 { "GPUs".to_owned() } else { place };
         let placement = if self.placement == Placement::Threads { "threads" } else { "processes" };
         write!(f, "{} on {place}, as {placement}", counted(self.ranks as u64, "rank"))?;
+        self.hosts.iter().try_for_each(|hosts| write!(f, " on pretended machines of {hosts}"))?;
         let notes = [
             (self.launched.is_some(), " of a launcher"),
             (self.registered, ", registered buffers"),

@@ -1,6 +1,7 @@
 //! The `unisono` command on the host, as its users type it.
 
 mod bench;
+mod clusters;
 mod launchers;
 mod plan;
 mod preload;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use unisono_numeric::{DType, Op};
 use unisono_plan::{Collective, Variant};
 
-use crate::rank::{Case, Rank, on_ranks};
+use crate::rank::{Case, Rank, Runner, on_machines, on_ranks};
 
 /// Varies what the caller did not name with `turn`, alike on all ranks.
 fn varied(collective: Collective, variant: Option<Variant>, bytes: usize, ranks: usize, turn: usize) -> Case {
@@ -19,7 +19,7 @@ fn varied(collective: Collective, variant: Option<Variant>, bytes: usize, ranks:
     Case { in_place: turn % 3 == 1, offset: turn, arbitrary, ..case }
 }
 
-pub fn every_plan(rank: &mut Rank, sizes: &[usize], mut run: impl FnMut(&mut Rank, Case)) {
+pub fn every_plan<E: Runner>(rank: &mut Rank<E>, sizes: &[usize], mut run: impl FnMut(&mut Rank<E>, Case)) {
     let mut turn = 0;
     for &collective in Collective::ALL {
         let variants = rank.executor.selector().variants(collective);
@@ -42,18 +42,30 @@ fn every_plan_is_right_at_awkward_sizes() {
 }
 
 #[test]
-fn every_type_and_operator_is_right_by_every_plan() {
-    on_ranks(3, |mut rank| {
-        for variant in rank.executor.selector().variants(Collective::AllReduce) {
-            for (dtype, op) in DType::ALL.into_iter().flat_map(|dtype| Op::ALL.map(|op| (dtype, op))) {
-                let case = Case::new(Collective::AllReduce, 601)
-                    .with(|call| (call.dtype, call.op, call.variant) = (dtype, op, Some(variant)));
-                if op.supports(dtype) {
-                    rank.run(Case { arbitrary: variant.algorithm().is_canonical(), ..case }).unwrap();
-                }
+fn every_plan_is_right_across_machines() {
+    for layout in ["ab", "abc", "aabb", "babcb", "aaabcdd"] {
+        let sizes = [1, 131, 9001, 600_007 / layout.len()];
+        on_machines(layout, |mut rank| every_plan(&mut rank, &sizes, |rank, case| rank.run(case).unwrap()));
+    }
+    on_machines("aba", |mut rank| every_plan(&mut rank, &[2_500_009], |rank, case| rank.run(case).unwrap()));
+}
+
+fn every_type_and_operator(mut rank: Rank<impl Runner>) {
+    for variant in rank.executor.selector().variants(Collective::AllReduce) {
+        for (dtype, op) in DType::ALL.into_iter().flat_map(|dtype| Op::ALL.map(|op| (dtype, op))) {
+            let case = Case::new(Collective::AllReduce, 601)
+                .with(|call| (call.dtype, call.op, call.variant) = (dtype, op, Some(variant)));
+            if op.supports(dtype) {
+                rank.run(Case { arbitrary: variant.algorithm().is_canonical(), ..case }).unwrap();
             }
         }
-    });
+    }
+}
+
+#[test]
+fn every_type_and_operator_is_right_by_every_plan() {
+    on_ranks(3, every_type_and_operator);
+    on_machines("aab", every_type_and_operator);
 }
 
 #[test]
@@ -76,7 +88,7 @@ fn the_most_ranks_work() {
 
 #[test]
 fn ranks_out_of_step_stay_right() {
-    on_ranks(4, |mut rank| {
+    fn drift(mut rank: Rank<impl Runner>) {
         // Long runs of rooted calls let some ranks get as far ahead as they may.
         for turn in 0..2000 {
             let collective = Collective::ALL[turn / 70 % Collective::ALL.len()];
@@ -89,7 +101,9 @@ fn ranks_out_of_step_stay_right() {
             let root = if collective.has_root() { turn / 140 % rank.ranks } else { 0 };
             rank.run(case.with(|signature| signature.root = root as u32)).unwrap();
         }
-    });
+    }
+    on_ranks(4, drift);
+    on_machines("abca", drift);
 }
 
 #[test]

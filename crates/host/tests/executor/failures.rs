@@ -9,18 +9,35 @@ use unisono_plan::Collective::{self, *};
 use unisono_transport::ErrorKind::*;
 use unisono_transport::{Error, UniqueId};
 
-use crate::rank::{Case, Rank, assert_error, on_ranks};
+use crate::rank::{Case, Rank, Runner, assert_error, on_machines, on_ranks};
 
 /// Rank 1 makes the odd call as its third. All go on with calls that agree until they learn of it.
+fn disagree(mut rank: Rank<impl Runner>, usual: Case, odd: Case) {
+    (0..2).for_each(|_| rank.run(Case::new(AllReduce, 1)).unwrap());
+    let outcome = rank.run(if rank.rank == 1 { odd } else { usual });
+    let error = outcome.and_then(|()| rank.run(Case::new(Barrier, 0))).unwrap_err();
+    let [usual, odd] = [usual, odd].map(|case| format!("called {}", case.signature));
+    assert_error(&error, InvalidUsage, &["call 3", "rank 1 (", &usual, &odd]);
+    assert_eq!(rank.run(Case::new(Barrier, 0)).unwrap_err().to_string(), error.to_string());
+}
+
 fn assert_disagreement(usual: Case, odd: Case) {
-    on_ranks(3, |mut rank| {
-        (0..2).for_each(|_| rank.run(Case::new(AllReduce, 1)).unwrap());
-        let outcome = rank.run(if rank.rank == 1 { odd } else { usual });
-        let error = outcome.and_then(|()| rank.run(Case::new(Barrier, 0))).unwrap_err();
-        let [usual, odd] = [usual, odd].map(|case| format!("called {}", case.signature));
-        assert_error(&error, InvalidUsage, &["call 3", "rank 1 (", &usual, &odd]);
-        assert_eq!(rank.run(Case::new(Barrier, 0)).unwrap_err().to_string(), error.to_string());
-    });
+    on_ranks(3, |rank| disagree(rank, usual, odd));
+}
+
+#[test]
+fn a_disagreement_is_found_across_machines_whatever_the_plans() {
+    let [small, large] = [3, 300_000].map(|count| Case::new(AllReduce, count));
+    let rooted = [Broadcast, Reduce].map(|collective| Case::new(collective, 3));
+    let others =
+        [(small, large), (large, Case::new(Barrier, 0)), (small, small.with(|call| call.dtype = DType::I32))];
+    for (usual, odd) in
+        rooted.map(|usual| (usual, usual.with(|call| call.root = 1))).into_iter().chain(others)
+    {
+        ["aab", "abcde"]
+            .into_iter()
+            .for_each(|layout| on_machines(layout, |rank| disagree(rank, usual, odd)));
+    }
 }
 
 #[test]
@@ -61,15 +78,18 @@ fn every_plan_notices_a_disagreement() {
 
 #[test]
 fn ranks_that_only_send_are_told_by_the_watcher_or_when_the_ring_is_full() {
-    for calls in [1, 1000] {
-        on_ranks(2, |mut rank| {
-            let root = rank.rank as u32;
-            let outcome =
-                (0..calls).try_for_each(|_| rank.run(Case::new(Broadcast, 4).with(|call| call.root = root)));
-            assert!(outcome.is_err() || calls == 1);
-            assert_error(&rank.await_alarm(), InvalidUsage, &["call 1:", "root 0", "root 1"]);
-        });
+    fn only_send(mut rank: Rank<impl Runner>, calls: usize) {
+        // Across machines, the first call between two ranks needs both.
+        rank.run(Case::new(Barrier, 0)).unwrap();
+        let root = rank.rank as u32;
+        let outcome =
+            (0..calls).try_for_each(|_| rank.run(Case::new(Broadcast, 4).with(|call| call.root = root)));
+        assert!(outcome.is_err() || calls == 1);
+        assert_error(&rank.await_alarm(), InvalidUsage, &["call 2:", "root 0", "root 1"]);
     }
+    on_ranks(2, |rank| only_send(rank, 1));
+    on_ranks(2, |rank| only_send(rank, 1000));
+    on_machines("ab", |rank| only_send(rank, 1));
 }
 
 #[test]

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use unisono_host::Executor;
+use unisono_host::{ClusterExecutor, Executor};
 use unisono_numeric::exact::{Pattern, Values};
 use unisono_numeric::{DType, Op};
-use unisono_plan::{Call, Collective, Policy, Shape, Signature, Transfer};
-use unisono_transport::{Error, ErrorKind, Join, Result, Session, UniqueId};
+use unisono_plan::{Call, Collective, Policy, Selector, Shape, Signature, Transfer};
+use unisono_transport::{Error, ErrorKind, Join, Network, Result, Session, UniqueId};
 
 /// Long enough for a loaded machine; no test should come near it.
 pub const DEADLINE: Duration = Duration::from_secs(60);
@@ -15,11 +15,46 @@ pub const DEADLINE: Duration = Duration::from_secs(60);
 const GUARD: usize = 64;
 const UNTOUCHED: u8 = 0xa5;
 
-pub struct Rank {
+pub struct Rank<E = Executor> {
     pub rank: usize,
     pub ranks: usize,
     pub session: Arc<Session>,
-    pub executor: Executor,
+    pub executor: E,
+}
+
+/// What the two executors have in common.
+pub trait Runner {
+    unsafe fn run(&mut self, calls: &[Call], transfers: &[Transfer]) -> Result<()>;
+    fn selector(&mut self) -> &mut Selector;
+}
+
+impl Runner for Executor {
+    unsafe fn run(&mut self, calls: &[Call], transfers: &[Transfer]) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.run(calls, transfers) }
+    }
+
+    fn selector(&mut self) -> &mut Selector {
+        self.selector()
+    }
+}
+
+/// Records its collectives, as that executor asks.
+pub struct Recording(ClusterExecutor, Arc<Session>, u64);
+
+impl Runner for Recording {
+    unsafe fn run(&mut self, calls: &[Call], transfers: &[Transfer]) -> Result<()> {
+        for call in calls {
+            self.2 += 1;
+            self.1.record(self.2, call.signature.to_words());
+        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.0.run(calls, transfers) }
+    }
+
+    fn selector(&mut self) -> &mut Selector {
+        self.0.selector()
+    }
 }
 
 impl Rank {
@@ -28,7 +63,9 @@ impl Rank {
         let session = Arc::new(Session::join(join).unwrap());
         Self { rank, ranks, executor: Executor::new(session.clone(), Policy::default()).unwrap(), session }
     }
+}
 
+impl<E: Runner> Rank<E> {
     /// Makes the call on buffers of its own, and panics if it succeeds with wrong data or writes out of bounds.
     pub fn run(&mut self, case: Case) -> Result<()> {
         self.run_in(case, &mut vec![0; case.room(self.ranks)])
@@ -119,6 +156,21 @@ pub fn on_ranks(ranks: usize, body: impl Fn(Rank) + Sync) {
             scope.spawn(move || body(Rank::join(id, rank, ranks, DEADLINE)));
         }
     });
+}
+
+/// Like [`on_ranks`], with each rank on the pretended machine that its letter in `layout` names.
+pub fn on_machines(layout: &str, body: impl Fn(Rank<Recording>) + Sync) {
+    let (id, ranks) = (UniqueId::new().unwrap(), layout.len());
+    let work = |rank: usize| {
+        let network = Network { host: Some(layout[rank..=rank].to_owned()), ..Network::default() };
+        let session = Arc::new(
+            Session::join(Join { timeout: Some(DEADLINE), network, ..Join::new(id, rank, ranks) }).unwrap(),
+        );
+        let executor =
+            Recording(ClusterExecutor::new(session.clone(), Policy::default()).unwrap(), session.clone(), 0);
+        body(Rank { rank, ranks, session, executor });
+    };
+    std::thread::scope(|scope| (0..ranks).for_each(|rank| _ = scope.spawn(move || work(rank))));
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -85,7 +85,7 @@ unsafe extern "C" fn ncclCommInitAll(comms: *mut Handle, ranks: c_int, ordinals:
         };
         let device = |rank: usize| numbered_device(ordinals.map_or(rank as c_int, |ordinals| ordinals[rank]));
         let devices: Vec<_> = (0..ranks).map(device).collect::<Result<_>>()?;
-        let id = UniqueId::new()?;
+        let id = UniqueId::for_this_machine()?;
         group::start();
         let added = comms.iter_mut().zip(devices).enumerate().try_for_each(|(rank, (place, device))| {
             // SAFETY: the place is borrowed for longer than `join` uses it.

@@ -44,11 +44,12 @@ pub fn exercise(session: &Session) {
     assert_eq!(session.all_gather("ranks", &rank).unwrap(), Vec::from_iter(0..ranks));
     // SAFETY: the segment is `ranks` bytes long, and all writes came before the gather.
     let written = unsafe { std::slice::from_raw_parts(common.address(), ranks) };
-    assert!(written.iter().map(|&byte| usize::from(byte)).eq(0..ranks));
+    let expected = (0..ranks).map(|peer| if session.is_near(peer) { peer } else { 0 });
+    assert!(written.iter().map(|&byte| usize::from(byte)).eq(expected));
 
     let mut seen = 0;
     let each = |peer, value, fd: Option<_>| {
-        assert_eq!((peer, value, fd.is_some()), (seen, seen, peer != 1));
+        assert_eq!((peer, value, fd.is_some()), (seen, seen, peer != 1 && session.is_near(peer)));
         if let Some(fd) = fd {
             let mut byte = [0];
             std::os::unix::fs::FileExt::read_exact_at(&std::fs::File::from(fd), &mut byte, 0).unwrap();

@@ -94,7 +94,7 @@ impl Launch {
     pub fn id(&self, config: &Config) -> Result<UniqueId> {
         match &self.source {
             Source::Known(id) => Ok(*id),
-            Source::Fresh => UniqueId::new(),
+            Source::Fresh => UniqueId::for_this_machine(),
             Source::Carried(carrier) => carrier.id(self.rank, self.ranks, config),
             Source::Missing => refuse!(
                 InvalidUsage,

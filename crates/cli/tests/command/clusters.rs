@@ -1,0 +1,90 @@
+//! Jobs on several machines: pretended ones, and network namespaces around a switch.
+
+use std::process::Command;
+
+use unisono_testkit::{Namespace, Switch};
+
+use crate::{EXECUTABLE, fails, succeeds, unisono};
+
+/// Runs the command once for each of `ranks`, on the machine that it names, after the shell's `assignments`.
+fn on_machines(switch: &Switch, ranks: &[&Namespace], assignments: &str, arguments: &str) -> Command {
+    let script = format!("shift $UNISONO_RANK; {assignments} exec nsenter --net=$1 \"$0\" {arguments}");
+    let mut command = switch.namespace.command(EXECUTABLE);
+    command.args(["run", "-n", &ranks.len().to_string(), "sh", "-c", &script, EXECUTABLE]);
+    command.args(ranks.iter().map(|machine| machine.path()));
+    command.envs(unisono("").get_envs().filter_map(|(name, value)| Some((name, value?))));
+    command
+}
+
+/// The verifier compares every bit with that of the canonical order, as it does on one machine.
+fn verify_in_namespaces(link: &str, environment: &[(&str, &str)], name: &str) {
+    let Some(switch) = Switch::new() else { return };
+    for (layout, is_ipv6) in [(&[0, 1, 0][..], false), (&[1, 0, 2, 2], true), (&[0, 1, 1, 2, 3], false)] {
+        let count = layout.iter().max().unwrap() + 1;
+        let machines: Vec<_> = (0..count).map(|_| switch.machine(is_ipv6).0).collect();
+        let ranks: Vec<_> = layout.iter().map(|&machine| &machines[machine]).collect();
+        let run = |arguments| {
+            let mut command = on_machines(&switch, &ranks, "", arguments);
+            succeeds(command.env("UNISONO_LINK", link).envs(environment.iter().copied()))
+        };
+        let printed = run("verify --quick");
+        assert!(
+            ["Passed", name, &format!("its {count} machines")].iter().all(|words| printed.contains(words)),
+            "{printed}"
+        );
+        // These are checked too, and long enough to take several streams.
+        run("bench -b 6M -e 6M -i 2");
+    }
+}
+
+#[test]
+fn verify_passes_in_namespaces_over_tcp() {
+    verify_in_namespaces("tcp", &[], "TCP");
+}
+
+#[test]
+fn the_reachable_interface_is_found_unless_it_is_ruled_out() {
+    let Some(switch) = Switch::new() else { return };
+    let machines = [1, 2].map(|number| {
+        let machine = Namespace::new().unwrap();
+        switch.cut(switch.plug(&machine, "dead0"));
+        switch.plug(&machine, "eth0");
+        machine.ip(&format!("addr add dev dead0 172.16.0.{number}/24"));
+        machine.ip(&format!("addr add dev eth0 10.1.0.{number}/8"));
+        machine
+    });
+    let bench =
+        |assignments| on_machines(&switch, &machines.each_ref(), assignments, "bench -b 1K -e 1K -i 1");
+    succeeds(&mut bench(""));
+    fails(1, &mut bench("NCCL_SOCKET_IFNAME=^eth"), &["cannot reach rank ", "tried 172.16.0."]);
+}
+
+#[test]
+fn one_machine_needs_no_network() {
+    let Some(machine) = Namespace::new() else {
+        return eprintln!("skipped: this test needs a network namespace");
+    };
+    machine.ip("link set lo down");
+    let script = "[ $UNISONO_RANK = 1 ] && sleep 0.3; exec \"$0\" bench --device host -b 1K -e 1K -i 1";
+    succeeds(machine.command(EXECUTABLE).args(["run", "-n", "2", "sh", "-c", script, EXECUTABLE]));
+}
+
+#[test]
+fn a_layout_can_be_pretended() {
+    let printed =
+        succeeds(unisono("verify --quick --placement threads --only all-gather --hosts").arg("2, 2X1"));
+    assert!(printed.contains("4 ranks") && printed.contains("its 3 machines"), "{printed}");
+    assert!(succeeds(&mut unisono("doctor --hosts 1,1")).contains("its 2 machines"));
+    let printed = succeeds(unisono("run --hosts 2,1 sh -c").arg("echo $UNISONO_RANK$UNISONO_HOST_ID"));
+    let mut lines: Vec<_> = printed.lines().collect();
+    lines.sort_unstable();
+    assert_eq!(lines, ["0host-0", "1host-0", "2host-1"]);
+    for (arguments, cause) in [
+        ("bench --hosts 2,0", "such as 2,1,3"),
+        ("verify --hosts 129x2", "at most 256"),
+        ("run -n 2 --hosts 2,1 true", "3 ranks"),
+        ("tune --hosts 1,1", "one machine"),
+    ] {
+        fails(2, &mut unisono(arguments), &[cause]);
+    }
+}

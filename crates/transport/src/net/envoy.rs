@@ -1,0 +1,238 @@
+//! The envoy: a hub's line to the root, which keeps its machine's board in step with the others during a join.
+
+use std::collections::HashSet;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use super::line::Line;
+use super::root::{News, Word};
+use super::{Bell, Caller, Dial, Dialled, Reactor};
+use crate::board::{self, Board};
+use crate::patience::GLANCE;
+use crate::terms::Terms;
+use crate::{Error, ErrorKind, Join, MAX_RANKS, Result, UniqueId, lock};
+
+/// Where all ranks may well be on this machine, the hub waits this long for them before it tries the network.
+const HEAD_START: Duration = Duration::from_millis(25);
+
+pub(crate) struct Envoy {
+    id: UniqueId,
+    door: [u8; 32],
+    terms: Terms,
+    ranks: usize,
+    board: Arc<Board>,
+    /// Whether the join cannot succeed without the root.
+    is_needed: bool,
+    sets_out: Instant,
+    journey: Option<Journey>,
+}
+
+struct Journey {
+    line: Arc<Line>,
+    ear: Arc<Ear>,
+    /// The ranks whose seats the root has been sent.
+    sent: HashSet<usize>,
+    has_sent_failure: bool,
+    _dial: Dial,
+    _reactor: Arc<Reactor>,
+}
+
+/// The part that the reactor uses.
+struct Ear {
+    board: Arc<Board>,
+    terms: Terms,
+    ranks: usize,
+    bell: Bell,
+    /// The root's process, once there is company.
+    root: Mutex<Option<(String, u32, u128)>>,
+    unreachable: Mutex<Option<Error>>,
+}
+
+impl Envoy {
+    /// `None` if the id leads to no root.
+    pub fn new(join: &Join, terms: &Terms, board: &Arc<Board>) -> Option<Self> {
+        let is_needed = join.id.root().is_elsewhere();
+        let is_expected = is_needed || join.network.host.is_some();
+        (join.id.may_span() && join.ranks > 1).then(|| Self {
+            id: join.id,
+            door: join
+                .id
+                .digest("unisono machine", &[&super::Site::here().0[..], &join.door_name()].concat()),
+            terms: terms.clone(),
+            ranks: join.ranks,
+            board: board.clone(),
+            is_needed,
+            sets_out: Instant::now() + if is_expected { Duration::ZERO } else { HEAD_START },
+            journey: None,
+        })
+    }
+
+    /// Tells the root what is new on the board. Gives how soon to call again, unless the [bell](Self::bell) rings.
+    pub fn sync(&mut self) -> Result<Duration> {
+        let failure = self.board.failure(self.ranks);
+        let rest = self.sets_out.saturating_duration_since(Instant::now());
+        if self.journey.is_none() && !rest.is_zero() && failure.is_none() {
+            return Ok(rest);
+        }
+        let outcome = match self.journey {
+            Some(_) => self.report(),
+            None => self.set_out().and_then(|()| self.report()),
+        };
+        outcome.or_else(|error| {
+            (self.journey, self.sets_out) = (None, Instant::now() + GLANCE);
+            if self.is_needed { Err(error) } else { Ok(GLANCE) }
+        })
+    }
+
+    pub fn bell(&self) -> Option<&Bell> {
+        self.journey.as_ref().map(|journey| &journey.ear.bell)
+    }
+
+    /// Whether the other machines have been sent all that they need of this one's seats.
+    pub fn has_sent_seats(&self) -> bool {
+        let is_sent = |rank| self.journey.as_ref().is_some_and(|journey| journey.sent.contains(&rank));
+        !self.board.spans_machines()
+            || (0..self.ranks).all(|rank| is_sent(rank) || !self.board.seats[rank].is_on(self.board.key()))
+    }
+
+    /// Whether the root still lacks something that it could be told.
+    pub fn is_under_way(&self) -> bool {
+        self.journey.as_ref().is_some_and(|journey| !journey.line.is_delivered())
+    }
+
+    fn set_out(&mut self) -> Result<()> {
+        let (reactor, root) = (Reactor::get()?, self.id.root());
+        let (board, terms, ranks) = (self.board.clone(), self.terms.clone(), self.ranks);
+        let (met, unreachable) = Default::default();
+        let ear = Arc::new(Ear { board, terms, ranks, bell: Bell::new()?, root: met, unreachable });
+        let line = Line::new(&reactor.handle);
+        let topic = self.id.digest("unisono topic", &[]);
+        line.send(&Word::Enter { topic, door: self.door, ranks, terms: self.terms.clone() });
+        if root.site != super::Site::here() {
+            self.board
+                .trouble
+                .write(format!("\n  there is no answer from the meeting point, {root}").as_bytes());
+        }
+        let (weak_ear, weak_line) = (Arc::downgrade(&ear), Arc::downgrade(&line));
+        let done = move |dialled| _ = weak_ear.upgrade().inspect(|ear| ear.arrive(dialled, &weak_line));
+        let dial = Dial::start(&reactor.handle, &root, self.id.root_pass(), Caller::default(), done);
+        let sent = HashSet::new();
+        self.journey =
+            Some(Journey { line, ear, sent, has_sent_failure: false, _dial: dial, _reactor: reactor });
+        Ok(())
+    }
+
+    fn report(&mut self) -> Result<Duration> {
+        let (journey, board) = (self.journey.as_mut().expect("it has set out"), &self.board);
+        journey.ear.bell.silence();
+        lock(&journey.ear.unreachable).take().map_or(Ok(()), Err)?;
+        let is_news = |rank: &usize| !journey.sent.contains(rank);
+        let cards = (0..board.expected_ranks().max(self.ranks).min(MAX_RANKS)).filter(is_news);
+        let cards = cards.filter_map(|rank| board.seats[rank].card(rank));
+        let cards: Vec<_> = cards.filter(|card| card.board == board.key()).collect();
+        // A rank reports before it sits, so no seat gets ahead of the failure that goes with it.
+        let failure = board.failure(self.ranks);
+        if let Some(failure) = failure.as_ref().filter(|_| !journey.has_sent_failure) {
+            journey.line.send(&Word::Failure(failure.into()));
+            journey.has_sent_failure = true;
+        }
+        let mut patience = GLANCE;
+        for card in cards {
+            if card.address.is_some() || failure.is_some() {
+                journey.sent.insert(card.rank);
+                journey.line.send(&Word::Seat(card));
+            } else if board.spans_machines() {
+                // The rank has been woken to open its port, and cannot wake the hub in turn.
+                patience = Duration::from_millis(1);
+            }
+        }
+        Ok(patience)
+    }
+}
+
+impl Drop for Envoy {
+    fn drop(&mut self) {
+        let Some(journey) = &self.journey else { return };
+        if let Some(failure) = self.board.reported().filter(|_| !journey.has_sent_failure) {
+            journey.line.send(&Word::Failure((&failure).into()));
+        }
+        journey.line.send(&Word::Done);
+    }
+}
+
+impl Ear {
+    fn arrive(self: &Arc<Self>, dialled: Dialled, line: &Weak<Line>) {
+        match (dialled, line.upgrade()) {
+            (Dialled::Accepted(socket), Some(line)) => {
+                self.board.trouble.write(&[]);
+                let weak = Arc::downgrade(self);
+                line.attach(socket, move |_, news| _ = weak.upgrade().inspect(|ear| ear.hear(news)));
+            }
+            (Dialled::Failed(unreachable), _) => {
+                let error = unreachable.error(self.terms.rank, "the process that made the unique id");
+                *lock(&self.unreachable) = Some(error);
+            }
+            _ => {}
+        }
+        self.bell.ring();
+    }
+
+    fn hear(&self, news: Result<News, Errno>) {
+        let (board, Terms { rank, who, .. }) = (&self.board, &self.terms);
+        let outcome = match news {
+            Ok(News::Company { key, terms, root }) => {
+                *lock(&self.root) = Some(root);
+                board.communicator.store(key, Relaxed);
+                let agreed =
+                    self.terms.compare_version(&terms).and_then(|()| self.terms.compare_entries(&terms));
+                agreed.map(|()| {
+                    board.spanning.store(1, Release);
+                    board.ring();
+                })
+            }
+            Ok(News::Seat(card)) if card.board == board.key() => Ok(()),
+            Ok(News::Seat(card)) => match board.seats.get(card.rank) {
+                Some(seat) if !seat.mirror(&card) => Err(board::duplicate(
+                    card.rank,
+                    &board.describe(card.rank),
+                    &card.member.describe(card.rank),
+                )),
+                _ => Ok(()),
+            },
+            Ok(News::Failure(failure)) => Err(failure.into()),
+            Err(cause) => self.lose_root(cause),
+        };
+        if let Err(error) = outcome {
+            board.report(*rank, who, &error);
+        }
+        self.bell.ring();
+    }
+
+    fn lose_root(&self, cause: Errno) -> Result<()> {
+        let seats = &self.board.seats[..self.ranks.min(MAX_RANKS)];
+        if seats.iter().all(|seat| seat.was_taken()) {
+            return Ok(());
+        }
+        let Some((host, pid, process)) = lock(&self.root).clone() else {
+            let message =
+                format!("rank {} lost the process that made the unique id: {cause}", self.terms.rank);
+            *lock(&self.unreachable) = Some(Error::new(ErrorKind::Remote, message));
+            return Ok(());
+        };
+        Err(
+            match seats.iter().position(|seat| seat.member().is_some_and(|member| member.process == process))
+            {
+                Some(rank) => board::loss(rank, &self.board.describe(rank), cause),
+                None => Error::new(
+                    ErrorKind::Remote,
+                    format!(
+                        "the process that made the unique id ({host}, pid {pid}) was lost before all ranks had joined: {cause}"
+                    ),
+                ),
+            },
+        )
+    }
+}
