@@ -78,6 +78,10 @@ int attribute_of(CUdevice_attribute attribute) {
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
       return kMostThreads;
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
+      return 1;
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING:
+      return CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
     case CU_DEVICE_ATTRIBUTE_WARP_SIZE:
       return wave_size();
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:

@@ -52,6 +52,11 @@ fn time_sliced_processes_from_graphs() {
 }
 
 #[test]
+fn three_machines_from_graphs() {
+    passes(&Double::new().mps(true), "0,1", "--hosts 2,1,2 --graph");
+}
+
+#[test]
 fn no_access_races() {
     passes(&Double::new().sanitized(true), "0", "-n 2 --placement threads");
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "any_step.h"
+#include "border.h"
 #ifdef UNISONO_MULTICAST
 #include "multicast.h"
 #endif
@@ -41,7 +42,7 @@ class Interpreter {
     const bool sliced = work_.sliced;
     for (u32 number = sliced ? work_.only_round : 0; number < program->rounds; number++) {
       u32 phase = sliced ? work_.only_phase : 0;
-      if (phase == 0) greet_peers();
+      if (phase == 0) greet_peers(number);
       bool heard = false;
       if (number == 0 && item_.direct.rounds != 0) {
         if (arch::block_any(!hear_peers())) return false;
@@ -66,10 +67,16 @@ class Interpreter {
  private:
   static constexpr u32 kGreetingWords = 5;
 
+  UNISONO_DEVICE bool is_near_peer(u32 rank) const {
+    return rank < context_.ranks && rank != context_.rank && !is_far(work_.border, rank);
+  }
+
   // Thread `r` speaks and listens to rank `r`.
-  UNISONO_DEVICE void greet_peers() {
+  UNISONO_DEVICE void greet_peers(u32 number) {
     const u32 peer = arch::thread_index();
-    if (peer >= context_.ranks || peer == context_.rank) return;
+    if (peer == context_.rank && work_.border.far != 0)
+      post_round(work_.border, channel_, round_, number, item_.signature, own_scalar());
+    if (!is_near_peer(peer)) return;
     u64 input = item_.input, output = item_.output;
     if (item_.reach == kByViews) {
       input = bench_.words[item_.views + 2 * peer];
@@ -96,7 +103,7 @@ class Interpreter {
 
   UNISONO_DEVICE bool hear_peers() {
     const u32 peer = arch::thread_index();
-    if (peer >= context_.ranks || peer == context_.rank) return true;
+    if (!is_near_peer(peer)) return true;
     // A peer that runs this call with a packet kernel sends its signature alone.
     const u32 expected = item_.direct.rounds != 0 || item_.op == kPreMulSum ? kGreetingWords : 2;
     u64 words[kGreetingWords];
@@ -125,8 +132,13 @@ class Interpreter {
     // Other threads than those that greet mind the counters, so that both waits overlap.
     const u32 peer = arch::thread_index() - kMostRanks;
     const bool counts = program.protocol == kSimple && peer < context_.ranks;
-    if (counts && phase.waits >> peer & 1) {
+    const Border& border = work_.border;
+    if (counts && (phase.waits & ~border.far) >> peer & 1) {
       fine = await_signal(context_, peer, channel_, round_, index - 1, item_.signature);
+    } else if (counts && phase.is_gated && (peer == context_.rank || phase.waits >> peer & 1)) {
+      fine = await_proxy(context_, border, channel_, counter_after(round_, index));
+      if (peer != context_.rank && item_.op == kPreMulSum)
+        bench_.scalars[peer] = arch::load_relaxed(gate_address(border, channel_, kGate_scalars) + 8 * peer);
     }
     if (peer == context_.rank && item_.op == kPreMulSum) bench_.scalars[peer] = own_scalar();
     if (arch::block_any(!fine)) return false;
@@ -140,13 +152,18 @@ class Interpreter {
       if (arch::block_any(!run_steps(program, phase, offset, within < program.span ? most : 0))) return false;
       trace_block(context_, kMarkWait, channel_);
     }
-    if (counts && phase.signals >> peer & 1) {
+    if (counts && (phase.signals & ~border.far) >> peer & 1) {
       signal(context_, bench_.arena(peer), channel_, round_, index, phase.publishes);
+    } else if (peer == context_.rank && (phase.signals & border.far) != 0) {
+      arch::store_release(gate_address(border, channel_, kGate_done), counter_after(round_, index));
     }
     return true;
   }
 
   UNISONO_DEVICE u64 resolve(const Program& program, Operand operand, u64 offset) const {
+    if (operand.crosses != 0)
+      return crossing_area(context_, work_.border, channel_, operand.crosses) +
+             operand.index * program.slot_bytes;
     if (operand.place == kSlot) {
       return bench_.arena(operand.rank) + area_offset(context_, program.protocol, channel_, round_) +
              operand.index * program.slot_bytes;

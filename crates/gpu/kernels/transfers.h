@@ -38,9 +38,10 @@ class PipeEnd {
   // Gives false if the sender's message has another size.
   UNISONO_DEVICE bool prepare(Job& job) const {
     const u32 receiver = link_.sends ? link_.peer : work_.context.rank;
-    const u32 sender = link_.sends ? work_.context.rank : link_.peer;
-    const u64 slot = bench_.arena(receiver) + work_.pipe_slots +
-                     ((sender * work_.pipes + pipe_) * 2 + count_ % 2) * u64(work_.pipe_slot_bytes);
+    const u32 row = link_.sends && !crosses() ? work_.context.rank : link_.peer;
+    const u64 slots =
+        crosses() ? work_.border.pipe_slots[link_.sends] : bench_.arena(receiver) + work_.pipe_slots;
+    const u64 slot = slots + ((row * work_.pipes + pipe_) * 2 + count_ % 2) * u64(work_.pipe_slot_bytes);
     const u64 buffer = address_ + done_, left = share_ - done_;
     job = {{link_.sends ? buffer : slot, link_.sends ? slot : buffer},
            left < work_.pipe_slot_bytes ? left : work_.pipe_slot_bytes};
@@ -54,6 +55,7 @@ class PipeEnd {
     trace(work_.context.state, kMarkPiece, pipe_, link_.peer, job.bytes, link_.sends);
     if (link_.sends) {
       arch::store_relaxed(outgoing(kPipe_sizes) + count_ % 2 * 8, bytes_);
+      if (crosses()) arch::store_relaxed(outgoing(kPipe_lengths) + count_ % 2 * 8, job.bytes);
       arch::store_release(outgoing(kPipe_counter), ++count_);
     } else {
       arch::store_after_reads(outgoing(kPipe_counter), ++count_);
@@ -105,12 +107,16 @@ class PipeEnd {
     return UNISONO_FIELD(work_.context.state, State, pipes) +
            end_index(link_.sends, link_.peer) * sizeof(PipeState);
   }
-  // Each end polls its own arena, and writes to the other end's.
+  UNISONO_DEVICE bool crosses() const { return is_far(work_.border, link_.peer); }
+  // Each end polls its own arena, and writes to the other end's. The proxy has both for a far peer.
   UNISONO_DEVICE u64 incoming(u32 field) const {
-    return work_.context.arena + work_.pipe_controls + end_index(link_.sends, link_.peer) * sizeof(Pipe) +
-           field;
+    const u64 controls =
+        crosses() ? work_.border.pipe_controls[0] : work_.context.arena + work_.pipe_controls;
+    return controls + end_index(link_.sends, link_.peer) * sizeof(Pipe) + field;
   }
   UNISONO_DEVICE u64 outgoing(u32 field) const {
+    if (crosses())
+      return work_.border.pipe_controls[1] + end_index(link_.sends, link_.peer) * sizeof(Pipe) + field;
     return bench_.arena(link_.peer) + work_.pipe_controls +
            end_index(!link_.sends, work_.context.rank) * sizeof(Pipe) + field;
   }

@@ -50,7 +50,11 @@ impl Arena {
             (false, ..=4) => 256 * KIB,
             (false, _) => 128 * KIB,
         };
-        let area_bytes = [share(8 * MIB, 128 * KIB), share(2 * MIB, 64 * KIB), share(32 * MIB, simple)];
+        let area_bytes = match placement.far {
+            0 => [share(8 * MIB, 128 * KIB), share(2 * MIB, 64 * KIB), share(32 * MIB, simple)],
+            // Only Simple crosses a network, where each round pays the latency of every hop.
+            _ => [0, 0, share(32 * MIB, 2 * MIB)],
+        };
         let area_start = area_bytes.map(|bytes| take(2 * channels * bytes));
         let pipe_slot_bytes = (8 * MIB / 2 / ranks / pipes).min(128 * KIB) / KIB * KIB;
         let pipe_slots = take(2 * ranks * pipes * pipe_slot_bytes);
@@ -71,12 +75,10 @@ impl Arena {
 
     /// Each protocol's staging, as planners see it. LL128 needs links on which a line arrives whole.
     pub fn areas(&self, whole_lines: bool) -> [Option<Area>; 3] {
-        let area = |protocol: usize, payload, frame| Area {
-            bytes: self.area_bytes[protocol].into(),
-            depth: 2,
-            payload,
-            frame,
+        let area = |protocol: usize, payload, frame| {
+            let bytes = self.area_bytes[protocol].into();
+            (bytes > 0).then_some(Area { bytes, depth: 2, payload, frame })
         };
-        [Some(area(0, 8, 16)), whole_lines.then(|| area(1, 112, 128)), Some(area(2, 16, 16))]
+        [area(0, 8, 16), area(1, 112, 128).filter(|_| whole_lines), area(2, 16, 16)]
     }
 }

@@ -1,10 +1,21 @@
 //! What selection is told about GPUs and their links.
 
-use unisono_plan::{Costs, Machine, Route, Topology};
+use unisono_plan::{Costs, Machine, Network, Route, Topology};
 
 use crate::{arena::Arena, links::Links, placement::Placement};
 
-pub fn machine(placement: &Placement, arena: &Arena, links: &Links) -> Machine {
+/// A kernel's word to its proxy and the answer, in microseconds.
+const PROXY_ROUND_TRIP: f64 = 3.0;
+
+/// `link` names what joins the machines, if there are several.
+pub fn machine(
+    topology: Topology,
+    link: Option<&str>,
+    placement: &Placement,
+    arena: &Arena,
+    links: &Links,
+) -> Machine {
+    let network = link.map_or_else(Network::default, Network::of_link);
     let ranks = placement.uuids.len();
     // How much longer a byte takes over a link than in a GPU's own memory. Only the first is measured:
     // the others are the ratios of nominal bandwidths.
@@ -36,11 +47,11 @@ pub fn machine(placement: &Placement, arena: &Arena, links: &Links) -> Machine {
         channel_rate: 50e3,
         rank_rate: 4.4e6 / f64::from(placement.crowd),
         channel_traffic: [8.0, 16.0, 16.0].map(|kib| kib * 1024.0),
-        network: Default::default(),
+        network: Network { latency: network.latency + PROXY_ROUND_TRIP, ..network },
     };
     let direct = (links.direct && !placement.sliced) || ranks == 1;
     Machine {
-        topology: Topology::one_machine(ranks),
+        topology,
         most_slots: 1 << u8::BITS,
         switches: Default::default(),
         routes: if direct { Route::ALL.to_vec() } else { vec![Route::Push, Route::Pull] },

@@ -8,7 +8,10 @@ use unisono_plan::{Call, Choice, Chosen, Direction, Place, Plan, Signature, Tran
 
 use crate::{
     arena::Arena,
-    layout::{BY_VIEWS, Direct, Item, Link, Message, Operand, Phase, Program, Step, WORK_WORDS},
+    layout::{
+        BY_VIEWS, Direct, INBOUND, Item, Link, Message, OUTBOUND, Operand, Phase, Program, Step, WORK_WORDS,
+    },
+    proxy::Crossings,
 };
 
 /// The most sources that the data loop holds.
@@ -45,9 +48,15 @@ pub struct Encoder {
     order: Vec<usize>,
     ranks: usize,
     waves: u32,
+    /// The ranks on other machines.
+    far: u64,
 }
 
 impl Encoder {
+    pub fn new(far: u64) -> Self {
+        Self { far, ..Self::default() }
+    }
+
     /// Starts work for blocks of `waves`.
     pub fn begin(&mut self, arenas: &[u64], waves: u32) {
         self.words.clear();
@@ -120,7 +129,7 @@ impl Encoder {
 
     fn add_plan(&mut self, plan: &Arc<Plan>) -> u16 {
         self.phases.clear();
-        for phase in &plan.phases {
+        for (phase, crossings) in plan.phases.iter().zip(Crossings::of(plan, self.far)) {
             let mut operand_count = 0;
             let steps = phase.steps.iter().map(|step| {
                 let first_operand = operand_count;
@@ -138,14 +147,28 @@ impl Encoder {
                 }
             });
             let steps = Self::append(&mut self.words, steps) as u16;
-            let operands = phase.steps.iter().flat_map(|step| step.sources.iter().chain(&step.destinations));
-            let operands = operands.map(|operand| Operand {
-                place: if operand.place == Place::Multicast { Place::Slot } else { operand.place } as u8,
-                rank: operand.rank as u8,
-                index: operand.index as u8,
-                partial: operand.partial.into(),
-                sender: operand.sender as u8,
-                padding: [0; 3],
+            let operands = phase.steps.iter().flat_map(|step| {
+                step.sources
+                    .iter()
+                    .map(|from| (from, from.sender))
+                    .chain(step.destinations.iter().map(|to| (to, to.rank)))
+            });
+            let mut parcels = crossings.parcels.iter();
+            let operands = operands.map(|(operand, other_end)| {
+                let (crosses, index) = match self.far >> other_end & 1 {
+                    0 => (0, operand.index),
+                    _ if other_end != operand.rank => (INBOUND, operand.index),
+                    _ => (OUTBOUND, parcels.next().expect("each far destination has a parcel").outbox),
+                };
+                Operand {
+                    place: if operand.place == Place::Multicast { Place::Slot } else { operand.place } as u8,
+                    rank: operand.rank as u8,
+                    index: index as u8,
+                    partial: operand.partial.into(),
+                    sender: operand.sender as u8,
+                    crosses: crosses as u8,
+                    padding: [0; 2],
+                }
             });
             let set = |ranks: &[usize]| ranks.iter().fold(0, |set, rank| set | 1 << rank);
             let teams = (phase.steps.len() as u32).clamp(1, self.waves);
@@ -160,7 +183,7 @@ impl Encoder {
                 teams: teams as u8,
                 team_waves: (self.waves / teams) as u8,
                 publishes: plan.publishes(phase).into(),
-                padding: 0,
+                is_gated: crossings.is_gated.into(),
             });
         }
         let at = Self::append(&mut self.words, self.phases.iter().copied()) as u16;

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Instant};
 
 use bytemuck::Zeroable;
-use unisono_plan::{Call, Policy, Selector, Transfer};
+use unisono_plan::{Call, Policy, Selector, Topology, Transfer};
 use unisono_transport::{Error, ErrorKind, Result, Session};
 
 use crate::{
@@ -18,6 +18,7 @@ use crate::{
     ordering::Ordering,
     packets,
     placement::Placement,
+    proxy::{Border, Proxy},
     queue::Queue,
     residency::Residency,
     slicing::{BURST_GAP, Flags},
@@ -50,11 +51,15 @@ struct Memory {
     signals: Arc<Signals>,
     trace: Option<Arc<KernelTrace>>,
     switch: Option<Arc<Switch>>,
+    /// Present across machines.
+    border: Option<Arc<Border>>,
 }
 
 /// Queues one rank's collectives and transfers on a GPU.
 pub struct Executor {
     session: Arc<Session>,
+    /// Present across machines, with the name of its link.
+    proxy: Option<(Proxy, String)>,
     gpu: Gpu,
     kernels: Arc<Kernels>,
     placement: Placement,
@@ -101,14 +106,23 @@ impl Executor {
         let start_trace = |kernel| KernelTrace::start(&gpu, kernel, links.state).map(Arc::new);
         let trace = kernels.start_trace.map(start_trace).transpose()?;
 
-        let all_threads =
-            session.members().iter().all(|member| member.process == session.members()[rank].process);
+        let all_threads = placement.far == 0
+            && session.members().iter().all(|member| member.process == session.members()[rank].process);
         let threads_on =
             (all_threads && links.direct).then(|| Self::open_peers(&gpu, &placement)).transpose()?;
         let windows = Windows::new(&gpu, threads_on);
-        let mut machine = costs::machine(&placement, &arena, &links);
+        let link = (placement.far != 0).then(|| session.open_link("GPU proxy")).transpose()?;
+        let link_name = link.as_ref().map(|link| link.name());
+        let topology = Topology::new(session.members().iter().map(|member| member.machine));
+        let mut machine = costs::machine(topology, link_name.as_deref(), &placement, &arena, &links);
         machine.switches.multicast = switch.is_some();
-        let mut selector = Selector::new(machine, policy, rank);
+        let new_selector = || Selector::new(machine.clone(), policy.clone(), rank);
+        let proxy = link.map(|mut link| -> Result<_> {
+            let border = Arc::new(Border::new(&gpu, &mut *link, &placement, &arena)?);
+            Ok((Proxy::start(&session, link, &border, &signals, new_selector())?, border))
+        });
+        let (proxy, border) = proxy.transpose()?.unzip();
+        let mut selector = new_selector();
         selector.set_peers_reachable(windows.any_in_reach());
         let context = Context {
             state: links.state,
@@ -130,10 +144,11 @@ impl Executor {
         };
         let (monitor, _watch) = Monitor::start(&session, &signals, advice);
         let (memory, encoder, queue) =
-            (Memory { links, signals, trace, switch }, Encoder::default(), Queue::default());
+            (Memory { links, signals, trace, switch, border }, Encoder::new(placement.far), Queue::default());
         let ordering = Ordering::new(&gpu, memory.clone(), !options.unordered_graphs)?;
         Ok(Self {
             session,
+            proxy: proxy.zip(link_name),
             gpu,
             kernels,
             placement,
@@ -183,6 +198,7 @@ impl Executor {
         if calls.is_empty() && transfers.is_empty() {
             return Ok(());
         }
+        self.proxy.iter().for_each(|(proxy, _)| proxy.wake());
         let default = [Stream::default()];
         let streams = if streams.is_empty() { &default } else { streams };
         let _entered = self.gpu.enter()?;
@@ -209,7 +225,7 @@ impl Executor {
         transfers: &[Transfer],
     ) -> Result<()> {
         // The short cuts serve a single call.
-        let is_alone = calls.len() == 1 && transfers.is_empty() && !self.placement.sliced;
+        let is_alone = calls.len() == 1 && transfers.is_empty() && self.all_spin_together();
         let threads = self.placement.block_threads;
         if is_alone && self.launch_packets(stream, &calls[0])? {
             return Ok(());
@@ -238,6 +254,11 @@ impl Executor {
             }
         }
         self.launch_work(stream, capture, transfers)
+    }
+
+    /// Whether kernels hear from every peer's kernel directly.
+    fn all_spin_together(&self) -> bool {
+        !self.placement.sliced && self.placement.far == 0
     }
 
     /// Gives false if the call needs the interpreter.
@@ -284,6 +305,7 @@ impl Executor {
             pipe_controls: arena.pipe_controls,
             pipe_slots: arena.pipe_slots,
             pipe_slot_bytes: arena.pipe_slot_bytes,
+            border: self.memory.border.as_ref().map_or(Zeroable::zeroed(), |border| border.addresses()),
             ..Work::zeroed()
         };
         let wanted = encoder.items.iter().map(|item| item.channels.into()).fold(work.pipes_in_use, u32::max);
@@ -307,7 +329,8 @@ impl Executor {
                 }
             }
         }
-        let shape = Launch { blocks, threads: self.placement.block_threads, overlap: !self.placement.sliced };
+        let shape =
+            Launch { blocks, threads: self.placement.block_threads, overlap: self.all_spin_together() };
         let kernel = self.memory.switch.as_ref().map_or(self.kernels.work, |switch| switch.work);
         let launch = |work: &mut Work, is_last: bool| {
             work.acknowledgements = if is_last { acknowledgements } else { 0 };
@@ -361,6 +384,9 @@ impl Executor {
     /// Collective. Lets peers use a buffer in place, and gives its window's id, or `None` on every rank if
     /// some rank's memory cannot be shared.
     pub fn register(&mut self, address: u64, bytes: u64) -> Result<Option<u64>> {
+        if self.placement.far != 0 {
+            return Ok(None);
+        }
         if self.placement.sliced || !self.memory.links.direct {
             // No plan here touches a peer's buffers, so any will do as they are.
             return self.session.all_gather("window", &()).map(|_| Some(0));
@@ -402,12 +428,16 @@ impl Executor {
     /// The GPU, the links and the way of waiting.
     pub fn description(&self) -> String {
         let links = self.memory.links.describe(&self.placement);
-        format!("{}, {links}; up to {} blocks", self.gpu.info().name, self.placement.channels)
+        let machines = self.session.machines();
+        let between = (self.proxy.as_ref()).map_or_else(String::new, |(_, link)| {
+            format!("{link} between its {machines} machines, and within each ")
+        });
+        format!("{}, {between}{links}; up to {} blocks", self.gpu.info().name, self.placement.channels)
     }
 
     /// The device memory that this rank has allocated.
     pub fn device_bytes(&self) -> u64 {
-        self.memory.links.device_bytes
+        self.memory.links.device_bytes + self.memory.border.as_ref().map_or(0, |border| border.device_bytes())
     }
 }
 

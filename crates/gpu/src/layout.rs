@@ -20,6 +20,8 @@ shared! {
     const INLINE_WORDS = 144;
     /// A block keeps this much of the work in shared memory.
     const WORK_WORDS = 3072;
+    /// A channel's outbox is as large as this many staging areas. It holds what one phase sends.
+    const OUTBOX_AREAS = 2;
     const GREETING_BYTES = 128;
     const COUNTER_BYTES = 32;
     /// In words, so that channels do not share a sector.
@@ -33,6 +35,11 @@ shared! {
     const BY_ADDRESS = 1;
     /// They can, at the addresses listed in `Item::views`.
     const BY_VIEWS = 2;
+
+    /// `Operand::crosses`: it comes from another machine, and lies in the inbox.
+    const INBOUND = 1;
+    /// It goes to another machine, and its index is a slot of the outbox.
+    const OUTBOUND = 2;
 
     /// `Status::failure`: `ours` and `theirs` are signatures.
     const CALLS_DIFFER = 1;
@@ -117,6 +124,36 @@ shared! {
         wish: u64,
         /// The size of the message that each slot holds a piece of.
         sizes: [u64; 2],
+        /// The length of each piece, which only the proxy needs.
+        lengths: [u64; 2],
+        padding: [u64; 2],
+    }
+
+    /// Pinned host memory through which a channel's block and the proxy take turns.
+    struct Gate {
+        /// The round that the block has begun. It publishes the three fields after it.
+        begun: u64,
+        signature: [u64; 2],
+        /// How many of the call's rounds came before.
+        earlier_rounds: u64,
+        scalar: u64,
+        /// Counts the phases that the block has left in the outbox.
+        done: u64,
+        padding: [u64; 9],
+        /// Counts the phases that the block may run, and publishes the inbox and each peer's scalar.
+        ready: u64,
+        scalars: [u64; MOST_RANKS as usize],
+    }
+
+    /// Where kernels meet the proxy. Arrays have what comes in, and then what goes out.
+    struct Border {
+        /// A bit for each rank on another machine.
+        far: u64,
+        gates: u64,
+        inbox: u64,
+        outbox: u64,
+        pipe_controls: [u64; 2],
+        pipe_slots: [u64; 2],
     }
 
     /// What every kernel knows of its communicator. Arrays are by protocol.
@@ -138,7 +175,8 @@ shared! {
         index: u8,
         partial: u8,
         sender: u8,
-        padding: [u8; 3],
+        crosses: u8,
+        padding: [u8; 2],
     }
 
     struct Step {
@@ -166,7 +204,8 @@ shared! {
         teams: u8,
         team_waves: u8,
         publishes: u8,
-        padding: u8,
+        /// Whether it waits for the proxy.
+        is_gated: u8,
     }
 
     /// A plan with its geometry.
@@ -289,6 +328,7 @@ shared! {
         /// Whether the kernel ends, rather than waits, when no transfer is ready.
         may_leave: u8,
         padding: u8,
+        border: Border,
         words: [u64; INLINE_WORDS as usize],
     }
 

@@ -17,6 +17,7 @@ pub mod one_sided;
 mod ordering;
 mod packets;
 mod placement;
+mod proxy;
 mod queue;
 mod residency;
 mod shared;

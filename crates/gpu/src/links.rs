@@ -1,4 +1,4 @@
-//! Gives every rank a way to write to every other rank's arena, and proves it.
+//! Gives every rank a way to write to the arena of every other on its machine, and proves it.
 
 use std::{
     collections::HashMap,
@@ -32,7 +32,7 @@ impl PinnedShared {
 
 /// This rank's ways to its peers.
 pub struct Links {
-    /// Each rank's arena, as this GPU finds it.
+    /// Each rank's arena, as this GPU finds it, or 0 if that is on another machine.
     pub arenas: Vec<u64>,
     /// The rank's [`State`].
     pub state: u64,
@@ -92,9 +92,8 @@ impl Connector<'_> {
         if !self.gpu.info().has_coherent_memory {
             obstacle.get_or_insert(format!("the GPU of rank {rank} has no fine-grained memory"));
         }
-        for (peer, &uuid) in
-            self.placement.uuids.iter().enumerate().filter(|(_, uuid)| **uuid != self.gpu.info().uuid)
-        {
+        let near = self.session.near_ranks().into_iter().map(|peer| (peer, self.placement.uuids[peer]));
+        for (peer, uuid) in near.filter(|&(_, uuid)| uuid != self.gpu.info().uuid) {
             let found = Gpu::find(uuid)?;
             if !found.map_or(Ok(false), |found| self.gpu.can_access(found))? {
                 let lack = if found.is_some() { "has no peer access to" } else { "cannot see" };
@@ -134,8 +133,11 @@ impl Connector<'_> {
 
         let is_local =
             |rank: usize| session.members()[rank].process == session.members()[session.rank()].process;
-        let exported =
-            if (0..session.ranks()).all(is_local) { None } else { gpu.export(own.address(), arena_bytes)? };
+        let exported = if session.near_ranks().into_iter().all(is_local) {
+            None
+        } else {
+            gpu.export(own.address(), arena_bytes)?
+        };
         let (export, descriptor) = exported.map_or((None, None), |(export, fd)| (Some(export), fd));
         let (mut arenas, mut held, mut trouble) = (Vec::new(), Vec::<Box<dyn Send + Sync>>::new(), None);
         let offer: (u64, Option<Export>) = (own.address(), export);
@@ -145,7 +147,9 @@ impl Connector<'_> {
             descriptor.as_ref().map(AsFd::as_fd),
             |rank, (address, export), fd| {
                 let missing = || Error::new(ErrorKind::Device, "it cannot be shared");
-                let mapped = if is_local(rank) {
+                let mapped = if !session.is_near(rank) {
+                    Ok(0)
+                } else if is_local(rank) {
                     let memory = local_arenas().get(&address).and_then(Weak::upgrade).ok_or_else(missing);
                     let needs_grant = self.placement.uuids[rank] != gpu.info().uuid;
                     memory.and_then(|memory| {
@@ -187,12 +191,14 @@ impl Connector<'_> {
     }
 
     fn in_host_memory(&self, stream: &OwnedStream) -> Result<Links> {
-        let (ranks, bytes) = (self.session.ranks() as u64, u64::from(self.arena.bytes));
-        let shared = PinnedShared::new(self.session, self.gpu, "arenas", (ranks * bytes) as usize)?;
+        let (near, bytes) = (self.session.near_ranks(), self.arena.bytes as usize);
+        let shared = PinnedShared::new(self.session, self.gpu, "arenas", near.len() * bytes)?;
+        let find =
+            |rank| near.binary_search(&rank).map_or(0, |at| shared.pinning.address() + (at * bytes) as u64);
         let state = DeviceMemory::allocate(self.gpu, size_of::<State>())?;
         self.start_state(state.address(), stream)?;
         Ok(Links {
-            arenas: (0..ranks).map(|rank| shared.pinning.address() + rank * bytes).collect(),
+            arenas: (0..self.session.ranks()).map(find).collect(),
             state: state.address(),
             direct: false,
             fast: None,
@@ -216,7 +222,7 @@ impl Connector<'_> {
         let (session, gpu, rank) = (self.session, self.gpu, self.session.rank());
         let word = |sender: usize, receiver: usize| 0x5a5a_0000_0000 | (sender << 16 | receiver) as u64;
         let probes = u64::from(self.arena.probes);
-        for (peer, arena) in links.arenas.iter().enumerate() {
+        for (peer, arena) in links.arenas.iter().enumerate().filter(|&(peer, _)| session.is_near(peer)) {
             let args = Probe { address: arena + probes + 8 * rank as u64, value: word(rank, peer) };
             let launch = Launch { blocks: 1, threads: 1, overlap: false };
             // SAFETY: these are the kernel's arguments, and the stream is waited for while `links` lives.
@@ -230,7 +236,7 @@ impl Connector<'_> {
         gpu.synchronize(stream.handle())?;
         // SAFETY: the copy has ended, and the memory is page-aligned and that long.
         let seen = unsafe { std::slice::from_raw_parts(seen.host().cast::<u64>(), session.ranks()) };
-        let silent = (0..session.ranks()).find(|&sender| seen[sender] != word(sender, rank));
+        let silent = session.near_ranks().into_iter().find(|&sender| seen[sender] != word(sender, rank));
         let trouble = silent
             .map(|sender| format!("what {} writes does not reach rank {rank}", session.describe(sender)));
         Ok(session.all_gather("probes read", &trouble)?.into_iter().flatten().next())

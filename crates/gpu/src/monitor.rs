@@ -65,17 +65,20 @@ impl Signals {
             );
             return Error::new(ErrorKind::InvalidUsage, message).blaming(peer);
         }
-        let mut sides = [(self.rank, ours), (peer, theirs)];
-        let (number, culprit) = session.arbitrate(sides);
-        sides.sort_by_key(|&(rank, _)| rank != culprit);
-        let [wrong, right] = sides
-            .map(|(rank, words)| format!("{} called {}", session.describe(rank), Signature::describe(words)));
-        let call = number
-            .map_or_else(|| "a collective call".to_owned(), |number| format!("collective call {number}"));
-        let message = format!(
-            "ranks disagree on {call}: {wrong} but {right}; make the same calls in the same order on all"
-        );
-        Error::new(ErrorKind::InvalidUsage, message).blaming(culprit)
+        calls_differ(session, ours, peer, theirs)
+    }
+
+    /// Tells the watcher, as a kernel would, that `peer` is awaited in a round.
+    pub fn report_wait(&self, peer: usize, round: u64, call: [u64; 2]) {
+        for (index, word) in call.into_iter().enumerate() {
+            self.word(offset_of!(Status, awaited_call), index).store(word, Ordering::Relaxed);
+        }
+        self.word(offset_of!(Status, waits), peer).store(round, Ordering::Release);
+    }
+
+    pub fn report_progress(&self, peer: usize) {
+        self.word(offset_of!(Status, waits), peer).store(0, Ordering::Relaxed);
+        self.word(offset_of!(Status, progress), peer).store(1, Ordering::Relaxed);
     }
 
     fn has_dropped_work(&self) -> bool {
@@ -115,6 +118,22 @@ impl Signals {
             }
         });
     }
+}
+
+/// The error for a peer whose signature is not this rank's.
+#[cold]
+pub fn calls_differ(session: &Session, ours: [u64; 2], peer: usize, theirs: [u64; 2]) -> Error {
+    let mut sides = [(session.rank(), ours), (peer, theirs)];
+    let (number, culprit) = session.arbitrate(sides);
+    sides.sort_by_key(|&(rank, _)| rank != culprit);
+    let [wrong, right] = sides
+        .map(|(rank, words)| format!("{} called {}", session.describe(rank), Signature::describe(words)));
+    let call =
+        number.map_or_else(|| "a collective call".to_owned(), |number| format!("collective call {number}"));
+    let message = format!(
+        "ranks disagree on {call}: {wrong} but {right}; make the same calls in the same order on all"
+    );
+    Error::new(ErrorKind::InvalidUsage, message).blaming(culprit)
 }
 
 type Lent = Option<(Arc<Session>, Arc<Signals>)>;

@@ -1,7 +1,7 @@
 //! Where the ranks are, and what follows from that for all of them alike.
 
 use serde::{Deserialize, Serialize};
-use unisono_transport::{Error, ErrorKind, Result, Session};
+use unisono_transport::{Error, ErrorKind, Result, Session, warn};
 
 use crate::{
     Options,
@@ -13,6 +13,8 @@ use crate::{
 const MOST_RANKS_ON_A_GPU: usize = 8;
 /// A rank with a GPU of its own leaves the other multiprocessors to the work that it overlaps.
 const BLOCKS_ON_OWN_GPU: u32 = 32;
+/// These outrun any network, and each sends messages of its own.
+const CHANNELS_ACROSS_MACHINES: u32 = 8;
 
 /// What a rank tells the others of itself.
 #[derive(Serialize, Deserialize)]
@@ -30,6 +32,8 @@ struct Card {
 pub struct Placement {
     /// Each rank's GPU.
     pub uuids: Vec<[u8; 16]>,
+    /// A bit for each rank on another machine.
+    pub far: u64,
     /// Whether some processes take turns on a GPU, so that a kernel which spins would hold up its peer.
     pub sliced: bool,
     /// The ranks on the fullest GPU.
@@ -90,23 +94,37 @@ impl Placement {
                 ));
             }
         }
-        let sliced = (0..ranks).any(|rank| {
+        let far = (0..ranks).filter(|&rank| !session.is_near(rank)).map(|rank| 1 << rank).sum();
+        let take_turns = (0..ranks).any(|rank| {
             in_context(rank) < beside(rank).count() && beside(rank).any(|peer| !cards[peer].under_mps)
         });
+        // Streams wait on memory that all ranks share, so across machines kernels wait even then.
+        let sliced = take_turns && far == 0;
+        if take_turns && !sliced && session.rank() == 0 {
+            warn!(
+                "processes take turns on a GPU in a job of several machines, so each wait costs milliseconds; start CUDA MPS"
+            );
+        }
+        let most_channels = if far == 0 { MOST_CHANNELS } else { CHANNELS_ACROSS_MACHINES };
 
         let channels = (0..ranks).map(|rank| {
             let (card, sharers) =
-                (&cards[rank], if sliced { in_context(rank) } else { beside(rank).count() });
+                (&cards[rank], if take_turns { in_context(rank) } else { beside(rank).count() });
             let usual = if beside(rank).count() == 1 { BLOCKS_ON_OWN_GPU } else { MOST_CHANNELS };
             let wanted = card.most_blocks.unwrap_or(usual.max(card.least_blocks.unwrap_or(0)));
-            wanted.min(card.multiprocessors / sharers as u32).clamp(1, MOST_CHANNELS)
+            wanted.min(card.multiprocessors / sharers as u32).clamp(1, most_channels)
         });
         let (channels, rank) = (channels.min().unwrap_or(1), session.rank());
         Ok(Self {
             uuids: cards.iter().map(|card| card.uuid).collect(),
+            far,
             sliced,
             crowd: (0..ranks).map(|rank| beside(rank).count() as u32).max().unwrap_or(1),
-            processes_here: if sliced { 1 } else { beside(rank).count().div_ceil(in_context(rank)) as u32 },
+            processes_here: if take_turns {
+                1
+            } else {
+                beside(rank).count().div_ceil(in_context(rank)) as u32
+            },
             shares_context: in_context(rank) > 1,
             least_channels: cards
                 .iter()

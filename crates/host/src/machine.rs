@@ -107,7 +107,7 @@ pub(crate) fn cluster_area_bytes(ranks: usize) -> usize {
 /// Across machines there are only parcels, which carry `simple/push` and need no greeting.
 pub(crate) fn cluster(topology: Topology, area_bytes: usize, link: &str) -> Machine {
     let one = machine(topology.ranks(), false, false);
-    let network = if link.to_lowercase().contains("tcp") { Network::TCP } else { Network::RDMA };
+    let network = Network::of_link(link);
     Machine {
         topology,
         routes: vec![Route::Push],

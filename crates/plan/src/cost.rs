@@ -79,6 +79,11 @@ impl Network {
     pub const TCP: Self = Self { latency: 20.0, message: 4.0, rate: 3e3 };
     /// Nominal figures for RDMA at 200 Gb/s.
     pub const RDMA: Self = Self { latency: 3.0, message: 0.5, rate: 24e3 };
+
+    /// The nominal figures for a link of this name.
+    pub fn of_link(name: &str) -> Self {
+        if name.to_lowercase().contains("tcp") { Self::TCP } else { Self::RDMA }
+    }
 }
 
 impl Default for Network {

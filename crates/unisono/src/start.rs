@@ -208,7 +208,8 @@ impl<'a> Local<'a> {
         };
         let name = self.config.name.as_ref().map_or_else(String::new, |name| format!(" in {name:?}"));
         let mut description = format!("rank {rank} of {ranks}{name} on {device}, placement {placement}");
-        let shares_plain_buffers = one_process && !(self.gpu.is_some() && self.options.host_staging);
+        let shares_plain_buffers =
+            one_process && session.machines() == 1 && !(self.gpu.is_some() && self.options.host_staging);
         let mut recorder =
             Recorder::new(session, self.config.name.as_deref(), device, self.settings.trace.as_deref())?;
         let (executor, gpu) = match self.gpu {
@@ -219,11 +220,6 @@ impl<'a> Local<'a> {
                     &format!("; {link} between its {machines} machines, and shared memory within each");
                 (Executor::Cluster(executor.into()), None)
             }
-            Some(_) if session.machines() > 1 => refuse!(
-                InvalidUsage,
-                "the ranks are on {} machines, and a GPU communicator must be on one; use host memory across machines",
-                session.machines()
-            ),
             None => {
                 description += match one_process {
                     true => "; each other's buffers, since the ranks are in one process",

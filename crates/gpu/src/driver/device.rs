@@ -32,6 +32,8 @@ pub struct Info {
     pub under_mps: bool,
     /// Whether it has memory in which running kernels see what other GPUs and the host write.
     pub has_coherent_memory: bool,
+    /// Whether a network card can write to its memory, and its kernels then see that with no flush.
+    pub orders_network_writes: bool,
     /// The newest CUDA that the driver supports (13000 is 13.0), or the HIP runtime's version.
     pub driver_version: u32,
 }

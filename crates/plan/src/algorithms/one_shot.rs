@@ -36,6 +36,8 @@ fn staged(mut b: Builder) -> Plan {
     let slot = |sender, part| Slot { at_sender: part, at_receiver: if one_sender { 0 } else { sender } };
     b.plan.slots = match b.route() {
         Route::Pull => shape.input_parts(shape.root),
+        // Across machines a sender holds a copy of each part that it sends, so those must be as small as slots.
+        _ if one_sender && b.topology.machines() > 1 => shape.input_parts(shape.root),
         _ if one_sender => 1,
         _ => shape.ranks,
     };

@@ -6,6 +6,7 @@ mod collectives;
 mod documents;
 mod failures;
 mod gpu;
+mod gpu_clusters;
 mod leaks;
 mod processes;
 mod regroup;

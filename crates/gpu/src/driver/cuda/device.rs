@@ -26,6 +26,9 @@ impl Api {
             // The first CUDA 12 drivers do not know this attribute.
             under_mps: attribute(super::DEVICE_MPS_ENABLED).is_ok_and(|enabled| enabled != 0),
             has_coherent_memory: true,
+            orders_network_writes: attribute(super::DEVICE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)? != 0
+                && attribute(super::DEVICE_GPU_DIRECT_RDMA_WRITES_ORDERING)?
+                    >= super::GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER,
             driver_version: driver.version()?,
         })
     }

@@ -65,6 +65,8 @@ fn shareable_memory(gpu: &Gpu) -> AllocationProperties {
         kind: super::ALLOCATION_PINNED,
         handle_types: super::HANDLE_POSIX_FILE_DESCRIPTOR,
         location: location(gpu),
+        // The second byte is `gpuDirectRDMACapable`.
+        flags: [0, gpu.info().orders_network_writes.into(), 0, 0, 0, 0, 0, 0],
         ..Default::default()
     }
 }

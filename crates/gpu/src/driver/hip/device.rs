@@ -56,6 +56,7 @@ impl Api {
             l2_bytes: attribute(super::DEVICE_L2_CACHE_SIZE)? as usize,
             under_mps: true,
             // Without it, a request for fine-grained memory silently gets coarse-grained.
+            orders_network_writes: false,
             has_coherent_memory: attribute(super::DEVICE_FINE_GRAIN_SUPPORT)? != 0,
             driver_version: driver.version()?,
         })

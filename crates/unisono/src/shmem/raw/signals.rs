@@ -35,6 +35,12 @@ impl Targets {
         let Some(&(address, size)) = self.0.get(rank) else {
             refuse!(InvalidArgument, "peer {rank} is out of range; the ranks are 0 to {}", self.0.len() - 1)
         };
+        if address == 0 {
+            refuse!(
+                InvalidUsage,
+                "rank {rank}'s window is not mapped here, since ranks take turns on a GPU or stage through the host"
+            );
+        }
         if offset.checked_add(bytes).is_none_or(|end| end > size) {
             refuse!(
                 InvalidArgument,

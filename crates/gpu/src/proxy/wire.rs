@@ -1,0 +1,186 @@
+//! What proxies say to each other over a link.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use unisono_transport::link::{Event, Link, Region, Write};
+use unisono_transport::{Error, ErrorKind, Result, Session};
+
+use super::Border;
+
+/// A write's word is a channel, perhaps with this bit, which ends a phase's writes to the peer.
+const SIGNALS: u16 = 1 << 8;
+/// The word of a write to a pipe, which a note follows.
+const PIECE: u16 = u16::MAX;
+
+/// The kinds of note.
+const GREETING: u32 = 0;
+const FILLED: u32 = 1;
+const EMPTIED: u32 = 2;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Note {
+    kind: u32,
+    /// A channel or a pipe.
+    lane: u32,
+    /// What a pipe's note says stands in `round`.
+    greeting: Greeting,
+}
+
+/// Says that the sender has begun a round, so that its inbox is free.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Greeting {
+    pub round: u64,
+    pub signature: [u64; 2],
+    pub scalar: u64,
+}
+
+/// Its channel or pipe is in range.
+pub enum Arrival {
+    Greeting {
+        channel: usize,
+        greeting: Greeting,
+    },
+    /// All that the peer sent in a phase is in the inbox.
+    Signal {
+        channel: usize,
+    },
+    /// One of this rank's writes has left the outbox.
+    Sent {
+        channel: usize,
+    },
+    /// The peer has filled a pipe's next slot, with a piece of a message of `size`.
+    Filled {
+        pipe: usize,
+        size: u64,
+    },
+    /// The peer has emptied `count` slots of a pipe in all.
+    Emptied {
+        pipe: usize,
+        count: u64,
+    },
+}
+
+/// A copy from this rank's cargo to a peer's.
+pub struct Load {
+    pub from: u64,
+    pub to: u64,
+    pub bytes: u64,
+}
+
+pub struct Wire {
+    /// Before the border, whose cargo it uses until it is dropped.
+    link: Box<dyn Link>,
+    border: Arc<Border>,
+    session: Arc<Session>,
+    /// Each rank's cargo.
+    regions: Vec<Region>,
+}
+
+impl Wire {
+    /// A control call.
+    pub fn new(session: &Arc<Session>, link: Box<dyn Link>, border: &Arc<Border>) -> Result<Self> {
+        let regions = session.all_gather("cargo", &border.region)?;
+        Ok(Self { link, border: border.clone(), session: session.clone(), regions })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.session.rank()
+    }
+
+    pub fn greet(&mut self, peer: usize, channel: usize, greeting: Greeting) -> Result<()> {
+        self.link.send(peer, bytemuck::bytes_of(&Note { kind: GREETING, lane: channel as u32, greeting }))
+    }
+
+    /// The source must be left alone until its [`Arrival::Sent`].
+    pub fn deliver(&mut self, peer: usize, channel: usize, load: Load, signals: bool) -> Result<()> {
+        self.write(peer, load, channel as u16 | if signals { SIGNALS } else { 0 })
+    }
+
+    /// The source must be left alone until the peer has emptied the slot.
+    pub fn fill(&mut self, peer: usize, pipe: usize, load: Load, size: u64) -> Result<()> {
+        self.write(peer, load, PIECE)?;
+        self.tell(peer, FILLED, pipe, size)
+    }
+
+    pub fn report_emptied(&mut self, peer: usize, pipe: usize, count: u64) -> Result<()> {
+        self.tell(peer, EMPTIED, pipe, count)
+    }
+
+    fn tell(&mut self, peer: usize, kind: u32, pipe: usize, number: u64) -> Result<()> {
+        let greeting = Greeting { round: number, ..Greeting::default() };
+        self.link.send(peer, bytemuck::bytes_of(&Note { kind, lane: pipe as u32, greeting }))
+    }
+
+    fn write(&mut self, peer: usize, Load { from, to, bytes }: Load, word: u16) -> Result<()> {
+        let (own, target) = (self.regions[self.rank()], self.regions[peer]);
+        assert!(own.holds(from, bytes), "a load lies in the cargo");
+        let (source, bytes) = (self.border.cargo().wrapping_add(from as usize), bytes as usize);
+        let write = Write { head: &[], source, bytes, registered: Some(own), target, offset: to, word };
+        // SAFETY: the source is in the cargo, which outlives the link, and kernels are kept from it meanwhile.
+        unsafe { self.link.write(peer, &write) }
+    }
+
+    /// Hands over what has arrived from each peer, and says whether anything happened.
+    pub fn poll(&mut self, mut each: impl FnMut(usize, Arrival)) -> Result<bool> {
+        let (Border { channels, pipes, .. }, mut garbler) = (&*self.border, None);
+        let any = self.link.poll(None, &mut |event| {
+            let channel_of =
+                |word: u16| Some(usize::from(word & !SIGNALS)).filter(|channel| channel < channels);
+            let (peer, arrival) = match event {
+                Event::Written { word: PIECE, .. } | Event::Sent { word: PIECE, .. } => return,
+                Event::Written { word, .. } if word & SIGNALS == 0 => return,
+                Event::Written { peer, word } => {
+                    (peer, channel_of(word).map(|channel| Arrival::Signal { channel }))
+                }
+                Event::Sent { peer, word } => {
+                    (peer, channel_of(word).map(|channel| Arrival::Sent { channel }))
+                }
+                Event::Message { peer, bytes } => (peer, read(bytes, *channels, *pipes)),
+            };
+            match arrival {
+                Some(arrival) => each(peer, arrival),
+                None => garbler = Some(peer),
+            }
+        })?;
+        garbler.map_or(Ok(any), |peer| {
+            let message = format!("{} sent what no rank would", self.session.describe(peer));
+            Err(Error::new(ErrorKind::Remote, message).blaming(peer))
+        })
+    }
+
+    pub fn sleep(&mut self, bell: BorrowedFd<'_>, at_most: Duration) -> Result<()> {
+        self.link.sleep(Some(bell), at_most)
+    }
+}
+
+fn read(bytes: &[u8], channels: usize, pipes: usize) -> Option<Arrival> {
+    let Note { kind, lane, greeting } = bytemuck::try_pod_read_unaligned(bytes).ok()?;
+    match (kind, lane as usize) {
+        (GREETING, channel) if channel < channels => Some(Arrival::Greeting { channel, greeting }),
+        (FILLED, pipe) if pipe < pipes => Some(Arrival::Filled { pipe, size: greeting.round }),
+        (EMPTIED, pipe) if pipe < pipes => Some(Arrival::Emptied { pipe, count: greeting.round }),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn notes_out_of_range_are_refused() {
+        let note =
+            |kind, lane| bytemuck::bytes_of(&Note { kind, lane, greeting: Greeting::default() }).to_vec();
+        assert!(matches!(read(&note(GREETING, 7), 8, 2), Some(Arrival::Greeting { channel: 7, .. })));
+        for junk in
+            [note(GREETING, 8), note(FILLED, 2), note(EMPTIED, 2), note(3, 0), note(0, 0)[1..].to_vec()]
+        {
+            assert!(read(&junk, 8, 2).is_none());
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Simulated GPUs on several pretended machines, which their proxies join.
+
+use std::sync::Barrier;
+use std::time::Duration;
+
+use unisono::ErrorKind::{InvalidUsage, Remote, Timeout};
+use unisono::{Buffer, Collectives, Communicator, Config, Device, InPlace, Op, Result, Stream, UniqueId};
+use unisono_testkit::Double;
+
+use crate::collectives::{check_every_collective, check_groups};
+use crate::{assert_fails, config};
+
+/// Runs a rank for each letter, which names its machine.
+fn on_machines(layout: &str, config: &Config, work: impl Fn(Communicator) -> Result<()> + Sync) {
+    let (id, work) = (UniqueId::new().unwrap(), &work);
+    std::thread::scope(|scope| {
+        for (rank, machine) in layout.chars().enumerate() {
+            let (config, device) = (config.clone().host(machine), Device::Cuda(rank / 2));
+            scope.spawn(move || {
+                Communicator::join_with(&id, rank, layout.len(), device, &config).and_then(work).unwrap()
+            });
+        }
+    });
+}
+
+fn broadcast(communicator: &Communicator, root: usize) -> Result<()> {
+    let (stream, mut values) =
+        (Stream::new(communicator.device())?, Buffer::<u32>::zeroed(communicator.device(), 100)?);
+    communicator.on(&stream).broadcast(InPlace, &mut values, root)?;
+    stream.synchronize()
+}
+
+#[test]
+fn every_call_with_ranks_in_any_order() {
+    if Double::new().rerun() {
+        on_machines("abac", &config(), |communicator| {
+            check_every_collective(&communicator, 101)?;
+            check_groups(&communicator)
+        });
+    }
+}
+
+#[test]
+fn a_message_of_many_rounds() {
+    const COUNT: u32 = 3_000_001;
+    if !Double::new().rerun() {
+        return;
+    }
+    on_machines("ab", &config().max_blocks(2), |communicator| {
+        let (device, factor) = (communicator.device(), 1 + communicator.rank() as u32);
+        let mut values =
+            Buffer::from_slice(device, &(0..COUNT).map(|index| index * factor).collect::<Vec<_>>())?;
+        let stream = Stream::new(device)?;
+        communicator.on(&stream).all_reduce(InPlace, &mut values, Op::Sum)?;
+        stream.synchronize()?;
+        assert!(values.to_vec()?.into_iter().eq((0..COUNT).map(|index| 3 * index)));
+        Ok(())
+    });
+}
+
+#[test]
+fn ranks_that_disagree_are_found_whatever_their_plans() {
+    if Double::new().rerun() {
+        on_machines("abcd", &config(), |communicator| {
+            let root = if communicator.rank() == 2 { 3 } else { 0 };
+            // A rank that got the right data may learn at its next call.
+            let outcome = broadcast(&communicator, root).and_then(|()| broadcast(&communicator, 2));
+            assert_fails(outcome, InvalidUsage, "root 3");
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_leaves_is_named() {
+    if Double::new().rerun() {
+        on_machines("ab", &config(), |communicator| {
+            if communicator.rank() == 0 {
+                assert_eq!(assert_fails(broadcast(&communicator, 1), Remote, "destroyed").rank(), Some(1));
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_never_calls_is_named_at_the_timeout() {
+    if !Double::new().rerun() {
+        return;
+    }
+    // The kernels are compiled here, where a slow machine has time for it.
+    on_machines("a", &config(), |_| Ok(()));
+    let ended = Barrier::new(2);
+    on_machines("ab", &config().timeout(Duration::from_secs(4)), |communicator| {
+        let outcome = (communicator.rank() == 0).then(|| broadcast(&communicator, 0));
+        ended.wait();
+        outcome
+            .into_iter()
+            .for_each(|outcome| assert_eq!(assert_fails(outcome, Timeout, "broadcast").rank(), Some(1)));
+        Ok(())
+    });
+}
