@@ -45,25 +45,32 @@ impl FromStr for Hosts {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let advice = || {
-            format!(
-                "give each machine's ranks, such as 2,1,3 or 4x2 for four machines of 2, and at most {MAX_RANKS} in all"
-            )
-        };
-        let number = |text: &str| {
-            text.trim().parse().ok().filter(|number| (1..=MAX_RANKS).contains(number)).ok_or_else(advice)
-        };
-        let (mut hosts, mut machine) = (Self { machines: [0; MAX_RANKS], ranks: 0 }, 0);
-        for entry in text.split(',') {
-            let (times, ranks) = entry.split_once(['x', 'X']).unwrap_or(("1", entry));
-            for _ in 0..number(times)? {
-                let end = hosts.ranks + number(ranks)?;
-                hosts.machines.get_mut(hosts.ranks..end).ok_or_else(advice)?.fill(machine as u8);
-                (hosts.ranks, machine) = (end, machine + 1);
-            }
+        let mut hosts = Self { machines: [0; MAX_RANKS], ranks: 0 };
+        for (machine, ranks) in parse_sizes(text, MAX_RANKS)?.into_iter().enumerate() {
+            hosts.machines[hosts.ranks..][..ranks].fill(machine as u8);
+            hosts.ranks += ranks;
         }
         Ok(hosts)
     }
+}
+
+/// Reads each machine's ranks, of which there may be `most` in all.
+pub fn parse_sizes(text: &str, most: usize) -> Result<Vec<usize>, String> {
+    let advice = || {
+        format!(
+            "give each machine's ranks, such as 2,1,3 or 4x2 for four machines of 2, and at most {most} in all"
+        )
+    };
+    let number =
+        |text: &str| text.trim().parse().ok().filter(|number| (1..=most).contains(number)).ok_or_else(advice);
+    let (mut sizes, mut left) = (Vec::new(), most);
+    for entry in text.split(',') {
+        let (times, ranks) = entry.split_once(['x', 'X']).unwrap_or(("1", entry));
+        let (times, ranks) = (number(times)?, number(ranks)?);
+        left = left.checked_sub(times * ranks).ok_or_else(advice)?;
+        sizes.extend(std::iter::repeat_n(ranks, times));
+    }
+    Ok(sizes)
 }
 
 impl fmt::Display for Hosts {

@@ -18,7 +18,6 @@ mod header;
 mod machine;
 mod memory;
 mod mismatch;
-mod model;
 mod queue;
 mod rounds;
 mod segment;
@@ -30,8 +29,7 @@ mod wait;
 mod windows;
 
 pub use bias::{Bias, BiasedGuard, BiasedMutex};
-pub use cluster::ClusterExecutor;
+pub use cluster::{ClusterExecutor, model};
 pub use executor::Executor;
 pub use machine::is_crowded;
 pub use memory::HostMemory;
-pub use model::model;

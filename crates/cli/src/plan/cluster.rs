@@ -3,6 +3,7 @@
 use unisono_plan::{Machine, Network, Topology};
 
 use crate::failure::{Failure, Result};
+use crate::hosts::parse_sizes;
 use crate::text::counted;
 
 const MOST_RANKS: usize = 16_384;
@@ -13,21 +14,28 @@ pub struct Arguments {
     /// How many ranks, up to 16384 [default: 8 for each host, or as --hosts lists them]
     #[arg(short = 'n', long, value_parser = parse_count)]
     ranks: Option<usize>,
-    /// How many hosts share the ranks evenly, or the ranks of each, such as 8,8,4
-    #[arg(long, default_value = "1", value_delimiter = ',', value_parser = parse_count)]
-    hosts: Vec<usize>,
+    /// How many hosts share the ranks evenly, or the ranks of each, such as 8,8,4 or 16x8
+    #[arg(long, default_value = "1", value_parser = parse_hosts)]
+    hosts: Hosts,
     /// Deal the ranks to the hosts in turn, in place of consecutive ones to each
     #[arg(long)]
     round_robin: bool,
     /// The links between hosts, at nominal speeds
-    #[arg(long, value_enum, ignore_case = true, default_value_t = Links::Tcp)]
-    network: Links,
+    #[arg(long, value_parser = ["tcp", "rdma"], ignore_case = true, default_value = "tcp")]
+    network: String,
 }
 
-#[derive(clap::ValueEnum, Clone, Copy, Debug)]
-enum Links {
-    Tcp,
-    Rdma,
+#[derive(Clone, Debug)]
+enum Hosts {
+    Count(usize),
+    Sizes(Vec<usize>),
+}
+
+fn parse_hosts(text: &str) -> Result<Hosts, String> {
+    match text.contains([',', 'x', 'X']) {
+        true => parse_sizes(text, MOST_RANKS).map(Hosts::Sizes),
+        false => parse_count(text).map(Hosts::Count),
+    }
 }
 
 fn parse_count(text: &str) -> Result<usize, String> {
@@ -45,42 +53,35 @@ impl Arguments {
         if self.round_robin {
             places.sort_unstable();
         }
-        Ok(unisono_host::model(Topology::new(places.into_iter().map(|(_, host)| host)), self.links()))
-    }
-
-    fn links(&self) -> Network {
-        match self.network {
-            Links::Tcp => Network::TCP,
-            Links::Rdma => Network::RDMA,
-        }
+        let topology = Topology::new(places.into_iter().map(|(_, host)| host));
+        Ok(unisono_host::model(topology, &self.network))
     }
 
     fn sizes(&self) -> Result<Vec<usize>> {
-        let listed = if let [hosts] = self.hosts[..] { 8 * hosts } else { self.hosts.iter().sum() };
-        let problem = match (self.ranks.unwrap_or(listed), &self.hosts[..]) {
-            (ranks, _) if ranks > MOST_RANKS => {
-                format!("that makes {ranks} ranks, and the most is {MOST_RANKS}")
-            }
-            (ranks, &[hosts]) if ranks >= hosts => {
-                return Ok((0..hosts)
-                    .map(|host| ranks / hosts + usize::from(host < ranks % hosts))
-                    .collect());
-            }
-            (ranks, &[hosts]) => format!("{hosts} hosts need at least as many ranks, not {ranks}"),
-            (ranks, _) if ranks != listed => {
-                format!("--hosts lists {listed} ranks, but --ranks says {ranks}")
-            }
-            _ => return Ok(self.hosts.clone()),
+        let problem = match (&self.hosts, self.ranks) {
+            (&Hosts::Count(hosts), ranks) => match ranks.unwrap_or(8 * hosts) {
+                ranks if ranks > MOST_RANKS => {
+                    format!("that makes {ranks} ranks, and the most is {MOST_RANKS}")
+                }
+                ranks if ranks < hosts => format!("{hosts} hosts need at least as many ranks, not {ranks}"),
+                ranks => return Ok((0..hosts).map(|host| (ranks + hosts - 1 - host) / hosts).collect()),
+            },
+            (Hosts::Sizes(sizes), ranks) => match (sizes.iter().sum::<usize>(), ranks) {
+                (listed, Some(ranks)) if listed != ranks => {
+                    format!("--hosts lists {listed} ranks, but --ranks says {ranks}")
+                }
+                _ => return Ok(sizes.clone()),
+            },
         };
         Err(Failure::Usage(problem))
     }
+}
 
-    pub fn describe(&self, topology: &Topology) -> String {
-        let (ranks, hosts) = (counted(topology.ranks() as u64, "rank"), topology.machines());
-        let Network { latency, rate, .. } = self.links();
-        match hosts {
-            1 => format!("{ranks} of 1 host"),
-            _ => format!("{ranks} of {hosts} hosts, with links of {latency} us and {} GB/s", rate / 1e3),
-        }
+pub fn describe(Machine { topology, costs, .. }: &Machine) -> String {
+    let (ranks, hosts) = (counted(topology.ranks() as u64, "rank"), topology.machines());
+    let Network { latency, rate, .. } = costs.network;
+    match hosts {
+        1 => format!("{ranks} of 1 host"),
+        _ => format!("{ranks} of {hosts} hosts, with links of {latency} us and {} GB/s", rate / 1e3),
     }
 }

@@ -41,7 +41,7 @@ pub struct Arguments {
 pub fn main(arguments: Arguments) -> Result<()> {
     static REMARK: Mutex<Option<String>> = Mutex::new(None);
     let machine = arguments.cluster.machine()?;
-    let topology = machine.topology.clone();
+    let (topology, cluster) = (machine.topology.clone(), cluster::describe(&machine));
     let shape = Shape { collective: arguments.collective, ranks: topology.ranks(), root: 0 };
     let signature = arguments.signature(shape)?;
     let settings = Settings::from_env().map_err(|cause| Failure::Usage(cause.to_string()))?;
@@ -63,7 +63,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
         return Err(Failure::Usage(format!("{shown} cannot run {collective} here; choose from {names}")));
     }
 
-    say(format_args!("{signature} on {}\n", arguments.cluster.describe(&topology)))?;
+    say(format_args!("{signature} on {cluster}\n"))?;
     table(&candidates, chosen)?;
     say(format_args!("\nChosen: {chosen}"))?;
     if let Some(remark) = REMARK.lock().expect("one thread").take() {

@@ -88,3 +88,9 @@ fn a_layout_can_be_pretended() {
         fails(2, &mut unisono(arguments), &[cause]);
     }
 }
+
+#[test]
+fn collnet_reduces_in_software() {
+    let printed = succeeds(&mut unisono("verify --quick --device host --only collnet --hosts 2,3,2"));
+    assert!(printed.contains("all-reduce") && printed.contains("Passed"), "{printed}");
+}

@@ -41,11 +41,18 @@ fn any_candidate_can_be_shown() {
 }
 
 #[test]
+fn clusters_past_the_size_of_a_job_get_logarithmic_plans_too() {
+    let out = succeeds(&mut unisono("plan reduce-scatter --hosts 1024x8 --size 64M"));
+    assert!(line(&out, "Chosen: ").contains("halving"), "{out}");
+}
+
+#[test]
 fn impossible_clusters_are_refused() {
     for (arguments, cause) in [
         ("all-reduce --ranks 99999999999999999999", "from 1 to 16384"),
         ("all-reduce --hosts 0", "from 1 to 16384"),
-        ("all-reduce --hosts 16000,16000", "the most is 16384"),
+        ("all-reduce --hosts 16000,16000", "at most 16384"),
+        ("all-reduce --hosts 16000", "the most is 16384"),
         ("all-reduce --ranks 4 --hosts 5", "at least as many ranks"),
         ("all-reduce --ranks 4 --hosts 2,3", "lists 5 ranks"),
         ("all-reduce --size 2T", "--size must be"),

@@ -5,9 +5,11 @@
 //! as one *parcel*, whose head says which call it belongs to. A pipe costs nothing until it is used, and a rank
 //! hears only from the peers that its plan names.
 
+mod model;
 mod nearby;
 mod pages;
 mod pipes;
+mod reducer;
 mod ring;
 mod round;
 mod schedule;
@@ -25,7 +27,9 @@ use crate::float_mode::DefaultFloatMode;
 use crate::machine;
 use crate::rounds::digest_after;
 use crate::transfers::Transfers;
+pub use model::model;
 use pipes::Pipes;
+use reducer::{Reducer, Software};
 use ring::Label;
 use round::{Job, Workspace};
 use schedule::Schedule;
@@ -37,6 +41,7 @@ use schedule::Schedule;
 pub struct ClusterExecutor {
     pipes: Pipes,
     selector: Selector,
+    reducer: Box<dyn Reducer>,
     /// By the address of the plan, which the selector keeps.
     schedules: HashMap<usize, Schedule>,
     workspace: Workspace,
@@ -54,8 +59,14 @@ impl ClusterExecutor {
         let streaming_bytes = machine::streaming_bytes(session.near_ranks().len());
         session.compare_calls(Signature::describe);
         let (rank, pipes) = (session.rank(), Pipes::new(session, area)?);
+        let reducer = Box::new(Software::new(topology.clone(), rank));
         Ok(Self {
-            selector: Selector::new(machine::cluster(topology, area, &pipes.link.name()), policy, rank),
+            selector: Selector::new(
+                model::with_reducer(topology, &pipes.link.name(), &*reducer),
+                policy,
+                rank,
+            ),
+            reducer,
             pipes,
             schedules: HashMap::new(),
             workspace: Workspace::new(area)?,
@@ -95,7 +106,7 @@ impl ClusterExecutor {
         let (signature, session) = (&call.signature, &self.pipes.session);
         let chosen = &self.selector.choose(signature).ok_or_else(|| unserved(signature))?.staged;
         let schedule = (self.schedules.entry(Arc::as_ptr(&chosen.plan).addr()))
-            .or_insert_with(|| Schedule::new(&chosen.plan, session.rank()));
+            .or_insert_with(|| Schedule::new(&chosen.plan.phases, session.rank()));
         let (words, number) = (signature.to_words(), self.label.call + 1);
         self.label = Label {
             digest: digest_after(self.label.digest, number, words),
@@ -111,7 +122,7 @@ impl ClusterExecutor {
             let job =
                 Job { call, label: self.label, geometry, reduction, streams, offset: round * geometry.chunk };
             // SAFETY: the caller vouches for the buffers, and the geometry is theirs.
-            unsafe { job.run(schedule, &mut self.pipes, &mut self.workspace) }?;
+            unsafe { job.run(schedule, &mut self.pipes, &mut self.workspace, &mut *self.reducer) }?;
             self.pipes.session.alarm().check()?;
         }
         Ok(())

@@ -11,6 +11,7 @@ use unisono_transport::Result;
 
 use super::pages::Pages;
 use super::pipes::{COLLECTIVES, Pipe, Pipes, Reservation};
+use super::reducer::Reducer;
 use super::ring::{HEAD, Head, Label};
 use super::schedule::{Cargo, Move, Parcel, Schedule, Spot, Stage};
 
@@ -73,27 +74,47 @@ impl Job<'_> {
         schedule: &Schedule,
         pipes: &mut Pipes,
         workspace: &mut Workspace,
+        reducer: &mut dyn Reducer,
     ) -> Result<()> {
         for stage in &schedule.0 {
-            workspace.cargo.clear();
-            workspace.cargo.resize(stage.cargo.len(), (std::ptr::null_mut(), 0));
-            self.reserve(stage, pipes, workspace)?;
-            self.take(stage, pipes, workspace)?;
-            for (reservation, _) in &workspace.reservations {
-                pipes.until(&[reservation.pipe.peer], self, |pipes| pipes.has_room(reservation))?;
-            }
-            // SAFETY: the sources have come and the destinations are free. Nothing changes what the link sends
-            // from until it has settled.
+            // SAFETY: the caller vouches for the buffers, and a checked plan fills the slots that it hands in.
             unsafe {
-                stage.moves.iter().for_each(|step| self.make(step, workspace));
-                self.send(stage, pipes, workspace)?;
-            }
-            pipes.settle(self)?;
-            for (parcel, head) in stage.incoming.iter().zip(&workspace.heads) {
-                pipes.release(pipe(parcel), head)?;
+                self.run_stage(stage, pipes, workspace)?;
+                for &what in &stage.network_reductions {
+                    reducer.reduce(what, self, pipes, workspace)?;
+                }
             }
         }
         pipes.settle(self)
+    }
+
+    /// # Safety
+    /// As for [`Self::run`].
+    #[inline]
+    pub unsafe fn run_stage(
+        &self,
+        stage: &Stage,
+        pipes: &mut Pipes,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        workspace.cargo.clear();
+        workspace.cargo.resize(stage.cargo.len(), (std::ptr::null_mut(), 0));
+        self.reserve(stage, pipes, workspace)?;
+        self.take(stage, pipes, workspace)?;
+        for (reservation, _) in &workspace.reservations {
+            pipes.until(&[reservation.pipe.peer], self, |pipes| pipes.has_room(reservation))?;
+        }
+        // SAFETY: the sources have come and the destinations are free. Nothing changes what the link sends
+        // from until it has settled.
+        unsafe {
+            stage.moves.iter().for_each(|step| self.make(step, workspace));
+            self.send(stage, pipes, workspace)?;
+        }
+        pipes.settle(self)?;
+        for (parcel, head) in stage.incoming.iter().zip(&workspace.heads) {
+            pipes.release(pipe(parcel), head)?;
+        }
+        Ok(())
     }
 
     #[inline]

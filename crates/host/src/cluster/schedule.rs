@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use unisono_plan::{Operand, Phase, Place, Plan};
+use unisono_plan::{NetworkReduction, Operand, Phase, Place};
 
 /// The contents of one slot, on its way between two ranks.
 #[derive(Clone, Copy)]
@@ -46,16 +46,16 @@ pub(super) struct Stage {
     pub incoming: Vec<Parcel>,
     pub moves: Vec<Move>,
     pub outgoing: Vec<Parcel>,
+    pub network_reductions: Vec<NetworkReduction>,
 }
 
 pub(super) struct Schedule(pub Vec<Stage>);
 
 impl Schedule {
     /// The plan must be one that pushes, and reads a delivered slot in the phase that waits for it.
-    pub fn new(plan: &Plan, rank: usize) -> Self {
-        let is_idle =
-            |phase: &&Phase| phase.steps.is_empty() && phase.waits.is_empty() && phase.signals.is_empty();
-        let phases = plan.phases.iter().filter(|phase| !is_idle(phase));
+    pub fn new(phases: &[Phase], rank: usize) -> Self {
+        let is_idle = |phase: &&Phase| **phase == Phase::default();
+        let phases = phases.iter().filter(|phase| !is_idle(phase));
         let mut stages: Vec<_> = phases.map(|phase| Stage::new(phase, rank)).collect();
         let mut totals = HashMap::<usize, (usize, usize)>::new();
         for parcel in stages.iter().flat_map(|stage| &stage.outgoing) {
@@ -71,7 +71,7 @@ impl Schedule {
 
 impl Stage {
     fn new(phase: &Phase, rank: usize) -> Self {
-        let mut stage = Self::default();
+        let mut stage = Self { network_reductions: phase.network_reductions.clone(), ..Self::default() };
         let sources = phase
             .steps
             .iter()
