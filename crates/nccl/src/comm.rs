@@ -59,7 +59,7 @@ struct State {
 pub struct Registrations {
     pub buffers: BTreeSet<usize>,
     /// With the address of each, and those of the peers' buffers.
-    pub windows: BTreeMap<usize, (Window, usize, Targets)>,
+    pub windows: BTreeMap<usize, (Option<Window>, usize, Targets)>,
 }
 
 impl Comm {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use unisono::internal::Launch;
 use unisono::shmem::raw::Pe;
 use unisono::{Error, ErrorKind, Result};
-use unisono_transport::SharedMemory;
+use unisono_transport::{Alarm, SharedMemory};
 
 use crate::job::{GPU, HOST, Job};
 
@@ -20,11 +20,15 @@ const GRACE: Duration = Duration::from_millis(150);
 /// How long a PE waits for the others to flush their output.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
 const REQUESTED: u64 = 1 << 32;
+/// Other machines learn of a global exit, and of its status, from the cause of the job's end.
+const ANNOUNCEMENT: &str = "it ended the job with status ";
 
 static IS_ENDING: AtomicBool = AtomicBool::new(false);
 
-/// Two words that all PEs share: the status of a global exit, and how many PEs are ready to go.
+/// Two words that a machine's PEs share: the status of a global exit, and how many of them are ready to go.
 pub struct Ending {
+    alarm: Alarm,
+    has_far_pes: bool,
     memory: SharedMemory,
     pes: u64,
 }
@@ -32,10 +36,14 @@ pub struct Ending {
 impl Ending {
     /// A control call. From now on, a failure of the job ends this process.
     pub fn watch(pe: &Arc<Pe>) -> Result<Arc<Self>> {
-        let ending =
-            Arc::new(Self { memory: pe.session().common_memory("exit", 16)?, pes: pe.count() as u64 });
+        let (session, alarm) = (pe.session(), pe.session().alarm().clone());
+        let ending = Arc::new(Self {
+            alarm: alarm.clone(),
+            has_far_pes: session.machines() > 1,
+            memory: session.common_memory("exit", 16)?,
+            pes: session.near_ranks().len() as u64,
+        });
         let (pe, weak) = (Arc::downgrade(pe), Arc::downgrade(&ending));
-        let alarm = pe.upgrade().expect("the caller holds it").session().alarm().clone();
         alarm.on_raise(Box::new(move || {
             let (Some(pe), Some(ending)) = (pe.upgrade(), weak.upgrade()) else { return };
             std::thread::spawn(move || {
@@ -56,7 +64,12 @@ impl Ending {
     }
 
     fn status(&self) -> Option<c_int> {
-        Some(self.words()[0].load(Acquire)).filter(|word| word & REQUESTED != 0).map(|word| word as c_int)
+        let near = Some(self.words()[0].load(Acquire)).filter(|word| word & REQUESTED != 0);
+        near.map(|word| word as c_int).or_else(|| {
+            let cause = self.alarm.check().err()?;
+            let (_, rest) = cause.message().split_once(ANNOUNCEMENT)?;
+            rest.split(|letter: char| letter != '-' && !letter.is_ascii_digit()).next()?.parse().ok()
+        })
     }
 
     /// A launcher kills the other PEs when one fails, so none leaves before all have flushed.
@@ -66,6 +79,9 @@ impl Ending {
         ready.fetch_add(1, AcqRel);
         while ready.load(Acquire) < self.pes && began.elapsed() < FLUSH_PATIENCE {
             sleep(Duration::from_millis(1));
+        }
+        if self.has_far_pes {
+            sleep(GRACE * 2);
         }
         let_kernels_leave();
     }
@@ -83,10 +99,7 @@ impl Ending {
 pub fn global_exit(job: &Job, status: c_int) -> ! {
     take_charge();
     let _ = job.ending.words()[0].compare_exchange(0, REQUESTED | u64::from(status as u32), AcqRel, Acquire);
-    job.pe
-        .session()
-        .alarm()
-        .raise(Error::new(ErrorKind::Aborted, format!("it ended the job with status {status}")));
+    job.pe.session().alarm().raise(Error::new(ErrorKind::Aborted, format!("{ANNOUNCEMENT}{status}")));
     job.ending.flush_with_the_others();
     std::process::exit(job.ending.status().unwrap_or(status))
 }

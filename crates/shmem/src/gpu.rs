@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use unisono::shmem::Options;
 use unisono::shmem::raw::layout::{self, Call, Members, NODE_SLOT, WORLD_SLOT};
-use unisono::shmem::raw::{self, GpuHeap, Span, Team};
+use unisono::shmem::raw::{self, GpuHeap, Meeting, Span, Team};
 use unisono::{Config, Result, UniqueId};
 use unisono_gpu::driver::{Gpu, Vendor};
 
@@ -26,7 +26,7 @@ struct State {
     depth: usize,
     starts: u64,
     /// Programs choose their GPU by their PE's number, after they have started. The heap waits for that.
-    pending: Option<((UniqueId, usize, usize), Options)>,
+    pending: Option<Meeting>,
     modules: Vec<(u64, Bind)>,
 }
 
@@ -47,8 +47,8 @@ fn job() -> Result<&'static Job> {
         return Ok(job);
     }
     let mut state = lock(&STATE);
-    if let Some((launch, options)) = state.pending.take() {
-        GPU.start(launch, unisono::internal::gpu_numbered(Gpu::current_ordinal()?), &options, None)?;
+    if let Some(meeting) = state.pending.take() {
+        GPU.start(meeting, unisono::internal::gpu_numbered(Gpu::current_ordinal()?), None)?;
         state.modules.iter().try_for_each(|&module| bind(GPU.get()?, module))?;
     }
     GPU.get()
@@ -112,7 +112,7 @@ entry! {
         // Only there can a heap not grow.
         let size = std::env::var_os(HEAP_SIZE).filter(|_| Vendor::current() == Vendor::Hip);
         let options = with_size(options, HEAP_SIZE, size.map(|size| size.to_string_lossy().into_owned()))?;
-        state.pending = Some((launch, options));
+        state.pending = Some(Meeting::join(launch, &options)?);
         drop(state);
         if Gpu::is_chosen()? { job().map(drop) } else { Ok(()) }
     }
@@ -166,16 +166,17 @@ entry! {
     }
 
     "ptr" fn unisono_shmem_pointer(address: usize, pe: c_int) -> usize {
-        Ok(job()?.pe.locate(address, 1, pe as usize).unwrap_or(0))
+        Ok(job()?.pe.pointer(address, pe as usize))
     }
 
     // Gives the team's number of contexts. `members` stays as it is for a team that this PE is not in.
     "a query" fn unisono_shmem_members(handle: c_int, members: &mut Members) -> c_int {
         if GPU.find().is_none()
             && [WORLD_SLOT, NODE_SLOT].contains(&(handle as usize))
-            && let Some(((_, pe, pes), _)) = lock(&STATE).pending
+            && let Some(meeting) = &lock(&STATE).pending
         {
-            *members = Members { start: 0, stride: 1, size: pes as i32, own: pe as i32 };
+            let span = if handle as usize == NODE_SLOT { meeting.node() } else { meeting.world() };
+            *members = span.seen_by(span.index_of(meeting.number()).expect("a PE is in both"));
             return Ok(0);
         }
         let Some(team) = job()?.find_team(handle as usize) else { return Ok(-1) };

@@ -4,10 +4,9 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
-use unisono::shmem::Options;
 use unisono::shmem::raw::layout::{MOST_TEAMS, NODE_SLOT, WORLD_SLOT};
-use unisono::shmem::raw::{Globals, Pe, Span, Team};
-use unisono::{Device, Error, ErrorKind, Result, UniqueId};
+use unisono::shmem::raw::{Globals, Meeting, Pe, Span, Team};
+use unisono::{Device, Error, ErrorKind, Result};
 
 use crate::ending::Ending;
 use crate::{invalid, lock};
@@ -43,14 +42,8 @@ impl Current {
         self.find().ok_or_else(not_started)
     }
 
-    pub fn start(
-        &self,
-        launch: (UniqueId, usize, usize),
-        device: Device,
-        options: &Options,
-        globals: Option<Globals>,
-    ) -> Result<()> {
-        let pe = Pe::join(launch, device, options, globals)?;
+    pub fn start(&self, meeting: Meeting, device: Device, globals: Option<Globals>) -> Result<()> {
+        let pe = Pe::new(meeting, device, globals)?;
         let ending = Ending::watch(&pe)?;
         let mut teams: Vec<_> = Team::predefined(&pe)?.map(|team| Some(Arc::new(team))).into();
         teams.resize(MOST_TEAMS, None);

@@ -38,9 +38,12 @@ pub unsafe fn launch(communicator: *const c_void) -> Result<(UniqueId, usize, us
                 (communicator.cast::<u32>().read() as usize, MPICH_BYTE)
             }
         };
-        let (mut rank, mut ranks, mut id) = (0, 0, UniqueId::new()?.to_bytes());
+        let (mut rank, mut ranks, mut id) = (0, 0, [0; 128]);
         for (name, answer) in [("MPI_Comm_rank", &mut rank), ("MPI_Comm_size", &mut ranks)] {
             succeed(name, program.get::<Query>(name.as_bytes()).map_err(missing)?(communicator, answer))?;
+        }
+        if rank == 0 {
+            id = UniqueId::new()?.to_bytes();
         }
         let broadcast = program.get::<Broadcast>(b"MPI_Bcast").map_err(missing)?;
         succeed("MPI_Bcast", broadcast(id.as_mut_ptr().cast(), id.len() as c_int, byte, 0, communicator))?;

@@ -7,6 +7,7 @@
 
 mod conda;
 mod double;
+mod fabric;
 mod libraries;
 mod namespaces;
 mod pytorch;
@@ -18,6 +19,7 @@ mod system;
 mod tools;
 
 pub use double::Double;
+pub use fabric::FabricDouble;
 pub use libraries::{LIBRARIES_ARE_BUILT, c_library, command};
 pub use namespaces::{Cable, Namespace, Switch};
 pub use pytorch::pytorch;

@@ -26,6 +26,7 @@ mod memory;
 mod net;
 mod patience;
 mod process;
+pub mod remote;
 mod seat;
 mod session;
 mod share;

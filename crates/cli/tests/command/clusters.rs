@@ -43,6 +43,13 @@ fn verify_passes_in_namespaces_over_tcp() {
 }
 
 #[test]
+fn verify_passes_in_namespaces_over_libfabric() {
+    if unisono_testkit::debian(&["libfabric1"]) {
+        verify_in_namespaces("fabric", &[("FI_PROVIDER", "tcp")], "libfabric (tcp");
+    }
+}
+
+#[test]
 fn the_reachable_interface_is_found_unless_it_is_ruled_out() {
     let Some(switch) = Switch::new() else { return };
     let machines = [1, 2].map(|number| {

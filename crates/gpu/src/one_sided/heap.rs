@@ -3,10 +3,10 @@
 use std::ffi::c_void;
 use std::mem::offset_of;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
+use unisono_transport::remote::Ranges;
 use unisono_transport::{Error, ErrorKind, Result, Session};
 
 use super::errands::Lanes;
@@ -27,6 +27,8 @@ pub struct HeapOptions {
     pub backend: Option<Backend>,
     /// The directory for compiled kernels.
     pub cache: Option<PathBuf>,
+    /// What the RO back end's requests may reach. The heap opens itself there, with the number 0.
+    pub ranges: Arc<Ranges>,
 }
 
 /// A PE's part of a symmetric heap in GPU memory. Dropping it waits for no peer.
@@ -40,7 +42,7 @@ pub struct GpuHeap {
     /// Before `space`, so that its thread stops before the heap is unmapped.
     offload: Option<Offload>,
     space: Mutex<Space>,
-    mapped: Arc<AtomicUsize>,
+    ranges: Arc<Ranges>,
     watch: Arc<Watch>,
     session: Arc<Session>,
     rival: Option<usize>,
@@ -60,8 +62,8 @@ impl GpuHeap {
         let kernel = sources::errand_kernel(gpu, options.cache.as_deref())?;
         let space =
             Space::new(session, gpu, options.bytes.saturating_add(Self::RESERVED), backend == Backend::Ipc)?;
-        let (heap, mapped) = (space.address(session.rank()).unwrap_or(0), Arc::new(AtomicUsize::new(0)));
-        let offload = (backend == Backend::Ro).then(|| Offload::start(session, gpu, heap, mapped.clone()));
+        let (heap, ranges) = (space.address(session.rank()).unwrap_or(0), options.ranges.clone());
+        let offload = (backend == Backend::Ro).then(|| Offload::start(session, gpu, ranges.clone()));
         let (offload, watch) = (offload.transpose()?, Watch::start(session, gpu)?);
         let pe = Pe {
             version: VERSION as u64,
@@ -77,7 +79,7 @@ impl GpuHeap {
         };
         let (gpu, session, space) = (gpu.clone(), session.clone(), Mutex::new(space));
         let (lanes, background) = (Lanes::default(), OwnedStream::new(&gpu)?);
-        let this = Self { gpu, pe, kernel, lanes, background, offload, space, mapped, watch, session, rival };
+        let this = Self { gpu, pe, kernel, lanes, background, offload, space, ranges, watch, session, rival };
         if !this.grow(Self::RESERVED)? {
             return Err(Error::new(
                 ErrorKind::Device,
@@ -85,7 +87,7 @@ impl GpuHeap {
             ));
         }
         this.zero(heap, size_of::<Header>())?;
-        this.publish_size()?;
+        this.publish_size(lock(&this.space).mapped)?;
         Ok(this)
     }
 
@@ -117,16 +119,18 @@ impl GpuHeap {
     /// Backs the first `bytes` of every heap, or says on all PEs that one has no room. All PEs call it.
     pub fn grow(&self, bytes: usize) -> Result<bool> {
         let mut space = lock(&self.space);
-        let has_room = space.grow(&self.session, bytes)?;
-        if self.mapped.swap(space.mapped, Ordering::Release) != space.mapped {
-            self.publish_size()?;
+        let (before, has_room) = (space.mapped, space.grow(&self.session, bytes)?);
+        if space.mapped != before {
+            // SAFETY: the thread that serves requests stops before the heap is unmapped.
+            unsafe { self.ranges.open(0, self.pe.heap as usize, space.mapped) };
+            self.publish_size(space.mapped)?;
         }
         Ok(has_room)
     }
 
-    fn publish_size(&self) -> Result<()> {
+    fn publish_size(&self, mapped: usize) -> Result<()> {
         let address = self.pe.heap + offset_of!(Header, mapped_bytes) as u64;
-        self.write(address, &(self.mapped.load(Ordering::Relaxed) as u64))
+        self.write(address, &(mapped as u64))
     }
 
     /// Tells kernels of a new team, or with `None` of a team's end. No member may be using the slot.
@@ -200,12 +204,15 @@ fn agree_on_backend(
             }
             None => false,
         };
-        unreached = unreached.or((!is_reached).then_some((own, pe)));
+        unreached = unreached.or((!is_reached || !session.is_near(pe)).then_some((own, pe)));
     }
     let gap = session.all_gather("heap links", &unreached)?.into_iter().flatten().next();
     let refuse = |message: String| Err(Error::new(ErrorKind::InvalidUsage, message));
     match (wanted, gap) {
         (Some(Backend::Gda), _) => refuse("the GDA back end is not built; choose ipc or ro".into()),
+        (Some(Backend::Ipc), _) if session.machines() > 1 => {
+            refuse("the IPC back end was asked for, but the PEs are on several machines; choose ro".into())
+        }
         (Some(Backend::Ipc), Some((from, to))) => refuse(format!(
             "the IPC back end was asked for, but the GPU of PE {from} has no peer access with atomic operations \
              to that of PE {to}; choose ro"

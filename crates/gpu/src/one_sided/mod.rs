@@ -12,6 +12,7 @@ mod offload;
 mod sources;
 mod space;
 mod status;
+mod target;
 mod values;
 mod whole;
 

@@ -1,24 +1,29 @@
 //! The RO back end's host thread, which carries out every PE's requests on this PE's heap.
 //!
-//! It uses only copies and stream writes, which need no room on the GPU. All atomic operations on a heap pass
-//! through its one thread, the PE's own too, and so exclude each other.
+//! It reads the rings of this machine's PEs itself. It forwards this PE's requests to other machines over a link, and
+//! takes theirs from it. All atomic operations on a heap pass through its one thread, the PE's own too, and so exclude
+//! each other.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use unisono_transport::remote::{self, Action, Change, Ranges, Remote, Target};
 use unisono_transport::{Error, ErrorKind, Result, Session, SharedMemory};
 
-use super::layout::{Atomic, Kind, PAYLOAD_BYTES, Phase, RING_SLOTS, Request, Ring};
+use super::layout::{Kind, PAYLOAD_BYTES, Phase, RING_SLOTS, Request, Ring};
+use super::target::GpuMemory;
 use super::word;
-use crate::driver::{Gpu, MemoryOperation, OwnedStream, PinnedMemory, Pinning};
+use crate::driver::{Gpu, Pinning};
 
 /// A kernel cannot wake the thread, so it polls: busily for this long, and then with ever longer naps.
 const BUSY: Duration = Duration::from_millis(2);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// How long the thread goes on forwarding requests that are left when it is told to stop.
+const LAST_REQUESTS: Duration = Duration::from_secs(5);
 
 /// This PE's rings to all PEs, and the thread that serves theirs to it.
 pub struct Offload {
@@ -29,25 +34,26 @@ pub struct Offload {
 }
 
 impl Offload {
-    /// A control call. `mapped` says how much of the heap at `heap` requests may use.
-    pub fn start(session: &Arc<Session>, gpu: &Gpu, heap: u64, mapped: Arc<AtomicUsize>) -> Result<Self> {
+    /// A control call. Requests may use `ranges`, in which the heap has the number 0.
+    pub fn start(session: &Arc<Session>, gpu: &Gpu, ranges: Arc<Ranges>) -> Result<Self> {
         let bytes = session.ranks() * size_of::<Ring>();
         let mut outgoing = SharedMemory::create(bytes)?;
-        let mut incoming = Vec::new();
-        session.share("rings", &(), outgoing.fd().as_ref().map(AsFd::as_fd), |_, (), descriptor| {
-            let lost = || Error::new(ErrorKind::Internal, "a PE's rings came without their descriptor");
-            let mut rings = SharedMemory::map(descriptor.ok_or_else(lost)?, bytes)?;
-            rings.close_fd();
-            incoming.push(rings);
+        let mut near = Vec::new();
+        session.share("rings", &(), outgoing.fd().as_ref().map(AsFd::as_fd), |pe, (), descriptor| {
+            if session.is_near(pe) {
+                let lost = || Error::new(ErrorKind::Internal, "a PE's rings came without their descriptor");
+                let mut rings = SharedMemory::map(descriptor.ok_or_else(lost)?, bytes)?;
+                rings.close_fd();
+                near.push((pe, rings));
+            }
             Ok(())
         })?;
         outgoing.close_fd();
+        let remote = (session.machines() > 1).then(|| Remote::open(session, "RO requests", ranges.clone()));
+        let (remote, memory) = (remote.transpose()?, GpuMemory::new(gpu)?);
         // SAFETY: the fields are dropped in order, so the pinning ends before the mapping.
         let pinning = unsafe { Pinning::new(gpu, outgoing.address(), bytes) }?;
-        let (stream, staging) =
-            (OwnedStream::new(gpu)?, PinnedMemory::allocate(gpu, RING_SLOTS * PAYLOAD_BYTES)?);
-        let server =
-            Server { session: session.clone(), gpu: gpu.clone(), stream, staging, incoming, heap, mapped };
+        let mut server = Server { session: session.clone(), gpu: gpu.clone(), memory, ranges, remote, near };
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = stop.clone();
         let thread = thread::Builder::new().name("unisono-offload".into()).spawn(move || {
@@ -67,7 +73,7 @@ impl Offload {
 
 impl Drop for Offload {
     fn drop(&mut self) {
-        self.stop.store(true, Relaxed);
+        self.stop.store(true, Release);
         self.thread.take().map(JoinHandle::join);
     }
 }
@@ -75,124 +81,136 @@ impl Drop for Offload {
 struct Server {
     session: Arc<Session>,
     gpu: Gpu,
-    stream: OwnedStream,
-    /// A payload for each slot of the ring that is being served.
-    staging: PinnedMemory,
-    /// Each PE's rings, of which one leads here.
-    incoming: Vec<SharedMemory>,
-    heap: u64,
-    mapped: Arc<AtomicUsize>,
+    memory: GpuMemory,
+    ranges: Arc<Ranges>,
+    /// Before `near`, whose requests it uses.
+    remote: Option<Remote>,
+    /// The rings of each PE of this machine, this one included.
+    near: Vec<(usize, SharedMemory)>,
 }
 
 impl Server {
-    fn run(&self, stop: &AtomicBool) -> Result<()> {
-        let _entered = self.gpu.enter()?;
-        let mut last_work = Instant::now();
-        while !stop.load(Relaxed) && !self.session.alarm().is_raised() {
-            for origin in 0..self.incoming.len() {
-                if self.serve(origin)? {
-                    last_work = Instant::now();
-                }
+    fn run(&mut self, stop: &AtomicBool) -> Result<()> {
+        let gpu = self.gpu.clone();
+        let _entered = gpu.enter()?;
+        let (mut last_work, mut stopped_at) = (Instant::now(), None);
+        while !self.session.alarm().is_raised() {
+            let is_stopped = stop.load(Acquire);
+            let mut has_worked = false;
+            for index in 0..self.near.len() {
+                has_worked |= self.serve(index)?;
             }
-            match last_work.elapsed() {
-                idle if idle < BUSY => thread::yield_now(),
-                idle => thread::sleep(LONGEST_NAP.min(idle / 64)),
+            let (has_moved, has_backlog) = self.forward()?;
+            if is_stopped
+                && (!has_backlog || stopped_at.get_or_insert_with(Instant::now).elapsed() > LAST_REQUESTS)
+            {
+                break;
+            }
+            if has_worked || has_moved {
+                last_work = Instant::now();
+            }
+            match (last_work.elapsed(), &mut self.remote) {
+                (idle, _) if idle < BUSY => thread::yield_now(),
+                (idle, Some(remote)) => remote.sleep(None, LONGEST_NAP.min(idle / 64))?,
+                (idle, None) => thread::sleep(LONGEST_NAP.min(idle / 64)),
             }
         }
         Ok(())
     }
 
-    /// Carries out up to a lap of the requests from `origin`, and says whether there were any.
-    fn serve(&self, origin: usize) -> Result<bool> {
-        let ring = self.incoming[origin].address().cast::<Ring>().wrapping_add(self.session.rank());
+    /// Carries out up to a lap of the requests from a PE of this machine, and says whether there were any.
+    fn serve(&mut self, index: usize) -> Result<bool> {
+        let (origin, rings) = &self.near[index];
+        let ring = ring_to(rings, self.session.rank());
         let first = word!(ring, served).load(Relaxed);
         let mut ticket = first;
-        while ticket < first + RING_SLOTS as u64 {
-            let slot = ticket as usize % RING_SLOTS;
-            // SAFETY: the slot lies in the ring, which lies in the mapping.
-            let request = unsafe { &raw mut (*ring).slots[slot] };
-            if word!(request, state).load(Acquire) != Phase::Posted.state(ticket, RING_SLOTS) {
-                break;
-            }
-            let wants_answer = word!(request, wants_answer).load(Relaxed) != 0;
-            self.carry_out(origin, request, slot, wants_answer)?;
-            let state = match wants_answer {
-                true => Phase::Answered.state(ticket, RING_SLOTS),
-                false => Phase::Free.state(ticket + RING_SLOTS as u64, RING_SLOTS),
+        while ticket < first + RING_SLOTS as u64
+            && let Some((request, local)) = posted(ring, ticket, *origin)?
+        {
+            // SAFETY: the slot is ours while it is posted, and has room for either.
+            let (payload, answer) = unsafe {
+                match request.answer_bytes() {
+                    Some(bytes) => (&[][..], std::slice::from_raw_parts_mut(local, bytes)),
+                    None => (std::slice::from_raw_parts(local, request.bytes), &mut [][..]),
+                }
             };
-            word!(request, state).store(state, Release);
+            request.serve(*origin, (&self.ranges, &mut self.memory), payload, answer)?;
+            give_back(ring, ticket);
             ticket += 1;
         }
         if ticket > first {
-            self.gpu.synchronize(self.stream.handle())?;
+            self.memory.complete()?;
             word!(ring, served).store(ticket, Release);
         }
         Ok(ticket > first)
     }
 
-    fn carry_out(&self, origin: usize, request: *mut Request, slot: usize, wants_answer: bool) -> Result<()> {
-        let (offset, bytes) =
-            (word!(request, offset).load(Relaxed), word!(request, bytes).load(Relaxed) as usize);
-        let refused = || {
-            let own = self.session.rank();
-            let message = format!(
-                "a kernel on PE {origin} asked for {bytes} bytes at offset {offset:#x} of the heap of PE {own}, \
-                 which is not a symmetric address"
-            );
-            Error::new(ErrorKind::InvalidUsage, message).blaming(origin)
-        };
-        if bytes > PAYLOAD_BYTES || offset.saturating_add(bytes as u64) > self.mapped.load(Acquire) as u64 {
-            return Err(refused());
-        }
-        let (address, stream, at) = (self.heap + offset, self.stream.handle(), slot * PAYLOAD_BYTES);
-        let (staged, staged_for_gpu) =
-            (self.staging.host().wrapping_add(at), self.staging.address() + at as u64);
-        let fetch = || {
-            self.gpu.copy(stream, staged_for_gpu, address, bytes)?;
-            self.gpu.synchronize(stream)
-        };
-        // SAFETY: the request lies in the mapping.
-        let payload = unsafe { (&raw mut (*request).payload).cast::<u8>() };
-        let kind = Kind::numbered(word!(request, kind).load(Relaxed) as u32);
-        match (kind, Atomic::numbered(word!(request, atomic).load(Relaxed) as u32)) {
-            (Some(Kind::Put), _) => {
-                // SAFETY: both hold a payload. The slot is ours while it is posted, and its staging until the
-                // copy is queued.
-                unsafe { staged.copy_from_nonoverlapping(payload, bytes) };
-                self.gpu.copy(stream, address, staged_for_gpu, bytes)
+    /// Exchanges requests with other machines. It says whether anything happened, and whether any is still unsent.
+    ///
+    /// Only these requests use the link, so its tickets for a PE count that ring's.
+    fn forward(&mut self) -> Result<(bool, bool)> {
+        let (Some(remote), own) = (&mut self.remote, self.session.rank()) else { return Ok((false, false)) };
+        let (_, rings) = self.near.iter().find(|(pe, _)| *pe == own).expect("a PE is near itself");
+        let (mut has_moved, mut has_backlog) = (remote.turn(&mut self.memory)?, false);
+        for pe in (0..self.session.ranks()).filter(|&pe| !self.session.is_near(pe)) {
+            let (ring, done) = (ring_to(rings, pe), remote.done(pe));
+            let served = word!(ring, served).load(Relaxed);
+            if served < done {
+                (served..done).for_each(|ticket| give_back(ring, ticket));
+                word!(ring, served).store(done, Release);
             }
-            (Some(Kind::Get), _) => {
-                // SAFETY: as above, and the copy into the staging is over.
-                fetch().map(|()| unsafe { payload.copy_from_nonoverlapping(staged, bytes) })
-            }
-            (Some(Kind::Atomic), Some(atomic))
-                if matches!(bytes, 1 | 2 | 4 | 8) && offset % bytes as u64 == 0 =>
-            {
-                let staged = staged.cast::<u64>();
-                // SAFETY: the staging is aligned, and is ours while no copy is queued.
-                let stage = |value: u64| unsafe { staged.write(value) };
-                stage(0);
-                if atomic != Atomic::Set || wants_answer {
-                    fetch()?;
+            while let Some((request, local)) = posted(ring, remote.issued(pe), own)? {
+                // SAFETY: the slot is ours until it is given back, once the request is done.
+                if unsafe { remote.request(pe, &request, local) }?.is_none() {
+                    has_backlog |= !self.session.has_left(pe);
+                    break;
                 }
-                // SAFETY: as for `stage`.
-                let old = unsafe { staged.read() };
-                let value = word!(request, value).swap(old, Relaxed);
-                let Some(value) = atomic.apply(old, value, word!(request, expected).load(Relaxed)) else {
-                    return Ok(());
-                };
-                // Unlike a copy, a stream's write is promised to arrive whole, and after earlier writes.
-                let write = match bytes {
-                    8 => MemoryOperation::WriteWide { address, value },
-                    4 => MemoryOperation::Write { address, value: value as u32 },
-                    _ => {
-                        stage(value);
-                        return self.gpu.copy(stream, address, staged_for_gpu, bytes);
-                    }
-                };
-                self.gpu.memory_operations(stream, &[write])
+                has_moved = true;
             }
-            _ => Err(refused()),
         }
+        remote.flush().map(|()| (has_moved, has_backlog))
     }
+}
+
+fn ring_to(rings: &SharedMemory, pe: usize) -> *mut Ring {
+    rings.address().cast::<Ring>().wrapping_add(pe)
+}
+
+fn slot(ring: *mut Ring, ticket: u64) -> *mut Request {
+    // SAFETY: the slot lies in the ring, which lies in its mapping.
+    unsafe { &raw mut (*ring).slots[ticket as usize % RING_SLOTS] }
+}
+
+/// The request that a kernel of `origin` has posted with this ticket, and where in its slot its local side is.
+fn posted(ring: *mut Ring, ticket: u64, origin: usize) -> Result<Option<(remote::Request, *mut u8)>> {
+    let slot = slot(ring, ticket);
+    if word!(slot, state).load(Acquire) != Phase::Posted.state(ticket, RING_SLOTS) {
+        return Ok(None);
+    }
+    let change = Change {
+        op: word!(slot, atomic).load(Relaxed).try_into().unwrap_or(u8::MAX),
+        value: word!(slot, value).load(Relaxed),
+        expected: word!(slot, expected).load(Relaxed),
+        fetches: word!(slot, wants_answer).load(Relaxed) != 0,
+    };
+    let (place, bytes) = (word!(slot, offset).load(Relaxed), word!(slot, bytes).load(Relaxed) as usize);
+    let request = |action| remote::Request { action, place, bytes };
+    // SAFETY: the slot lies in the mapping.
+    let (payload, value) = unsafe { ((&raw mut (*slot).payload).cast(), (&raw mut (*slot).value).cast()) };
+    Ok(Some(match Kind::numbered(word!(slot, kind).load(Relaxed) as u32) {
+        Some(Kind::Put) if bytes <= PAYLOAD_BYTES => (request(Action::Put), payload),
+        Some(Kind::Get) if bytes <= PAYLOAD_BYTES => (request(Action::Get), payload),
+        Some(Kind::Atomic) if bytes <= size_of::<u64>() => (request(Action::Change(change)), value),
+        _ => return Err(request(Action::Get).refusal(origin)),
+    }))
+}
+
+/// Hands a slot back to the kernels, with its answer if one was wanted.
+fn give_back(ring: *mut Ring, ticket: u64) {
+    let slot = slot(ring, ticket);
+    let state = match word!(slot, wants_answer).load(Relaxed) != 0 {
+        true => Phase::Answered.state(ticket, RING_SLOTS),
+        false => Phase::Free.state(ticket + RING_SLOTS as u64, RING_SLOTS),
+    };
+    word!(slot, state).store(state, Release);
 }

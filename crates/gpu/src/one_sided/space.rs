@@ -68,8 +68,9 @@ impl Space {
         let created = reservation.create(starts[own].unwrap_or(0) + from, added);
         let created = created.inspect_err(|cause| info!("the heap of PE {own} cannot grow: {cause}")).ok();
         let mut is_whole = true;
-        session.share("heap", &(), created.as_ref().map(AsFd::as_fd), |pe, (), descriptor| {
-            is_whole &= descriptor.is_some();
+        let memory = created.as_ref().map(AsFd::as_fd);
+        session.share("heap", &memory.is_some(), memory, |pe, has_grown, descriptor| {
+            is_whole &= has_grown;
             match (descriptor, starts[pe]) {
                 (Some(descriptor), Some(start)) if pe != own => {
                     reservation.import(start + from, added, descriptor.as_fd())

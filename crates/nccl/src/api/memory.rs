@@ -109,11 +109,14 @@ unsafe extern "C" fn ncclCommWindowRegister(
         let address = buffer as usize;
         group::schedule(Job::new(&comm, move |comm| {
             // SAFETY: the module's contract, by which the buffer lasts until it is deregistered.
-            if let Some(window) = unsafe { raw::register(comm.joined()?, address as *mut u8, bytes) }? {
-                let targets = Targets::new(comm.joined()?, &window, address, bytes)?;
+            let window = unsafe { raw::register(comm.joined()?, address as *mut u8, bytes) }?;
+            if Targets::are_served(comm.joined()?, window.as_ref()) {
                 if comm.signals.get().is_none() {
                     let _ = comm.signals.set(Signals::new(comm.joined()?)?);
                 }
+                let ranks = (comm.joined()?, comm.signals.get().expect("they have been made"));
+                // SAFETY: as above.
+                let targets = unsafe { Targets::new(ranks, window.as_ref(), address, bytes) }?;
                 let registration = next_registration();
                 lock(&comm.registrations).windows.insert(registration, (window, address, targets));
                 out.set(registration);

@@ -1,4 +1,6 @@
 // Puts into a peer's window, with signals.
+#include <stdlib.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "support.h"
@@ -12,9 +14,9 @@ ncclResult_t ncclPutSignal(const void*, size_t, ncclDataType_t, int, ncclWindow_
 ncclResult_t ncclSignal(int, int, int, unsigned, ncclComm_t, cudaStream_t);
 ncclResult_t ncclWaitSignal(int, ncclWaitSignalDesc_t*, ncclComm_t, cudaStream_t);
 
-enum { COUNT = 1000, BYTES = COUNT * sizeof(float) };
+enum { COUNT = 3000, BYTES = COUNT * sizeof(float) };
 
-static void exchange(Rank* me) {
+static void put_and_signal(Rank* me) {
   const int peer = 1 - me->rank;
   float *memory, *source = new_floats(me, COUNT, 0, 0);
   ncclWindow_t window;
@@ -42,6 +44,12 @@ static void exchange(Rank* me) {
     OK(ncclWaitSignal(1, &one, me->comm, me->stream));
   }
   synchronize(me);
+}
+
+static void exchange(Rank* me) {
+  const int peer = 1 - me->rank;
+  ncclWaitSignalDesc_t one = {1, peer, 0, 0};
+  put_and_signal(me);
   meet();
 
   // Every signal has been used up, so this wait must hold the stream.
@@ -57,3 +65,17 @@ static void exchange(Rank* me) {
 }
 
 CASE(puts_arrive_with_their_signals) { on_threads(2, exchange); }
+
+CASE(puts_reach_another_machine) {
+  int id_pipe[2], status = 0;
+  ncclUniqueId id;
+  OK(pipe(id_pipe));
+  Rank me = new_rank(fork() == 0, 2);
+  setenv("UNISONO_HOST_ID", me.rank ? "second" : "first", 1);
+  if (me.rank == 0) OK(ncclGetUniqueId(&id));
+  EXPECT((me.rank ? read(id_pipe[0], &id, sizeof id) : write(id_pipe[1], &id, sizeof id)) == sizeof id);
+  OK(ncclCommInitRank(&me.comm, 2, id, me.rank));
+  put_and_signal(&me);
+  OK(ncclCommDestroy(me.comm));
+  EXPECT(me.rank == 1 || (wait(&status) > 0 && status == 0));
+}

@@ -69,6 +69,7 @@ cases! {
         bad_ids_and_configs_are_refused
         configs_of_newer_and_older_releases_work;
     host:
+        puts_reach_another_machine
         a_window_that_cannot_be_served_is_null;
     gpu:
         calls_are_queued_and_ordered_across_streams

@@ -10,18 +10,26 @@ use crate::types;
 
 /// Gives the old value. The operation is a constant so that each one is a single instruction.
 #[inline(never)]
-fn apply<T: Element, const OP: u32>(target: Target, word: usize, value: T, expected: T) -> Result<T> {
+fn apply<T: Element, const OP: u32, const FETCHES: bool>(
+    target: Target,
+    word: usize,
+    value: T,
+    expected: T,
+) -> Result<T> {
     let ((own, pe), op) = (target.resolve()?, Atomic::numbered(OP).expect("it was made from one"));
-    own.atomic(op, word, size_of::<T>(), bits::of(value), bits::of(expected), pe).map(bits::to)
+    own.change((op, FETCHES), (word, size_of::<T>()), (bits::of(value), bits::of(expected)), pe).map(bits::to)
 }
 
 /// Exports the forms of one operation. Each takes the word, then the `$operand`s, and last the PE.
 macro_rules! operation {
     ($form:ident $type:ty, [$($part:expr),+] ($($operand:ident),*) $op:ident($value:expr, $expected:expr)) => {
         operation!(@$form $type, [$($part),+] ($($operand),*), |target, word| {
-            apply::<$type, { Atomic::$op as u32 }>(target, word, $value as $type, $expected as $type)
+            apply::<$type, { Atomic::$op as u32 }, { operation!(@fetches $form) }>(target, word, $value as $type, $expected as $type)
         });
     };
+    (@fetches silent) => { false };
+    (@fetches old_silent) => { false };
+    (@fetches $form:ident) => { true };
     (@fetching $type:ty, [$($part:expr),+] ($($operand:ident),*), |$target:ident, $word:ident| $body:expr) => {
         export_remote!([$($part),+] ($word: usize, $($operand: $type),*) -> $type, |$target| $body);
         export_remote!([$($part),+, "_nbi"] (old: *mut $type, $word: usize, $($operand: $type),*), |$target| {

@@ -44,7 +44,7 @@ impl Team {
 
 /// `shmem_ctx_t`: its team's handle, under a serial number that makes it differ from other contexts.
 ///
-/// Calls on the host are complete when they return, so a context needs no state, and any number may exist.
+/// All contexts share one order and one quiet, so a context needs no state, and any number may exist.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Context(usize);

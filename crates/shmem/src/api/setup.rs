@@ -34,7 +34,7 @@ fn init() -> Result<()> {
         // The launcher may start threads, and none may run while the variables move.
         let globals = globals::share()?;
         let launch = raw::launch(&format!("OpenSHMEM {}", nesting.starts), &Config::new())?;
-        HOST.start(launch, Device::Host, &environment::options(launch.1)?, globals)?;
+        HOST.start(raw::Meeting::join(launch, &environment::options(launch.1)?)?, Device::Host, globals)?;
         if nesting.starts == 1 {
             // SAFETY: the library is never unloaded.
             unsafe { on_exit(note_exit_status, std::ptr::null_mut()) };
@@ -99,7 +99,7 @@ export!(["shmem_addr_accessible"] (address: usize, pe: c_int) -> c_int {
 });
 
 export!(["shmem_ptr"] (address: usize, pe: c_int) -> usize {
-    Ok(HOST.get()?.pe.locate(address, 1, pe as usize).unwrap_or(0))
+    Ok(HOST.get()?.pe.pointer(address, pe as usize))
 });
 
 export!(["shmem_info_get_version"] (major: *mut c_int, minor: *mut c_int) { answer(major, 1).and(answer(minor, 6)) });

@@ -53,7 +53,7 @@ export!(["shmem_team_translate_pe"] (from: Team, pe: c_int, to: Team) -> c_int {
 
 export!(["shmem_team_ptr"] (team: Team, address: usize, pe: c_int) -> usize {
     let Some(team) = team.get_if_valid()? else { return Ok(0) };
-    Ok(team.member(pe as usize).and_then(|pe| team.pe().locate(address, 1, pe)).unwrap_or(0))
+    Ok(team.member(pe as usize).map_or(0, |pe| team.pe().pointer(address, pe)))
 });
 
 export!(["shmem_team_split_strided"] (
@@ -106,13 +106,13 @@ export!(["shmem_ctx_get_team"] (context: Context, team: *mut Team) -> c_int {
     answer(team, context.team()).map(|()| if context == Context::INVALID { REFUSED } else { 0 })
 });
 
-// A session's hints are for batching, and there is nothing to batch: each call is a load or a store.
+// A session's hints are for batching, which calls to other machines get without them.
 export!(["shmem_ctx_session_start"] (context: Context, _options: c_long, _config: *const c_void, _mask: c_long) {
     context.team().get_if_valid().map(drop)
 });
 export!(["shmem_ctx_session_stop"] (context: Context) { context.team().get_if_valid().map(drop) });
 
-// One fence of the processor serves every context and every target.
+// One fence or quiet serves every context and every target.
 export!(["shmem_fence"] () { HOST.get()?.pe.fence() });
 export!(["shmem_ctx_fence"] (_context: Context) { HOST.get()?.pe.fence() });
 export!(["shmem_quiet"] () { HOST.get()?.pe.quiet() });

@@ -1,4 +1,4 @@
-//! Puts, gets and signals. The non-blocking forms are the blocking ones, since a copy is all there is to do.
+//! Puts, gets and signals. The non-blocking forms are the blocking ones.
 
 use std::ffi::c_int;
 

@@ -21,7 +21,9 @@ static void globals_are_symmetric_and_a_child_has_its_own(void) {
   shmem_char_p(&large[sizeof large - 1], 'x', next);
   shmem_barrier_all();
   EXPECT(initialised == 5 + previous && large[sizeof large - 1] == 'x' && shmem_int_g(&constant, next) == 17);
-  EXPECT(*(int*)shmem_ptr(&initialised, next) == 5 + me);
+  const int* there = shmem_ptr(&initialised, next);
+  EXPECT(!there == (shmem_team_translate_pe(SHMEM_TEAM_WORLD, next, SHMEM_TEAM_SHARED) < 0));
+  EXPECT(!there || *there == 5 + me);
   int on_stack = 0, status = -1;
   EXPECT(shmem_addr_accessible(large, next) && !shmem_addr_accessible(&on_stack, next) &&
          !shmem_ptr(&on_stack, 0));
@@ -137,7 +139,8 @@ static void teams_number_their_members(void) {
   EXPECT(!shmem_team_split_strided(reversed, 0, 0, 1, NULL, 0, &first));
   EXPECT((first != SHMEM_TEAM_INVALID) == (me == pes - 1) && shmem_team_my_pe(reversed) == pes - 1 - me);
   EXPECT(shmem_team_split_strided(reversed, 1, 1, pes, NULL, 0, &invalid) && invalid == SHMEM_TEAM_INVALID);
-  EXPECT(shmem_team_n_pes(invalid) == -1 && shmem_sync(invalid) && shmem_team_n_pes(SHMEMX_TEAM_NODE) == pes);
+  EXPECT(shmem_team_n_pes(invalid) == -1 && shmem_sync(invalid) &&
+         shmem_team_n_pes(SHMEMX_TEAM_NODE) == shmem_team_n_pes(SHMEM_TEAM_SHARED));
   config.num_contexts = 0;
   EXPECT(!shmem_team_get_config(reversed, SHMEM_TEAM_NUM_CONTEXTS, &config) && config.num_contexts == 3);
 
@@ -173,7 +176,9 @@ static void the_heap_runs_out_and_stays_usable(void) {
   strcpy(block, "kept");
   EXPECT(!shmem_malloc(3 << 20) && !shmem_calloc(SIZE_MAX, 2) && !shmem_realloc(block, 9 << 20));
   block = shmem_realloc(block, 7 << 20);
-  EXPECT(block && !strcmp(shmem_ptr(block, next), "kept"));
+  char text[5];
+  shmem_getmem(text, block, sizeof text, next);
+  EXPECT(!strcmp(text, "kept"));
   shfree(block);
   char *zeros = shmem_calloc(5, 1), *aligned = shmem_align(4 << 20, 1);
   EXPECT(!memcmp(zeros, "\0\0\0\0", 5) && aligned && (uintptr_t)aligned % (4 << 20) == 0);
@@ -229,6 +234,6 @@ int main(void) {
   // A second job, which ends with the program.
   start_pes(0);
   EXPECT(shmem_int_g(&me, next) == next);
-  printf("PE %d passed\n", me);
+  printf("PE %d passed, one of %d here\n", me, shmem_team_n_pes(SHMEM_TEAM_SHARED));
   return 0;
 }

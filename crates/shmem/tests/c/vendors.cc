@@ -112,12 +112,12 @@ int main(int, char** arguments) {
 
   // As NVSHMEM's programs do, it chooses its GPU after it has started.
   rocshmem_init();
-  const int me = nvshmem_team_my_pe(NVSHMEMX_TEAM_NODE), pes = nvshmem_n_pes();
+  const int me = nvshmem_my_pe(), local = nvshmem_team_my_pe(NVSHMEMX_TEAM_NODE), pes = nvshmem_n_pes();
   EXPECT(nvshmemx_init_status() == NVSHMEM_STATUS_IS_BOOTSTRAPPED);
   int gpus;
   CUcontext context;
   CUstream stream;
-  EXPECT(!cuDeviceGetCount(&gpus) && !cuDevicePrimaryCtxRetain(&context, me % gpus) &&
+  EXPECT(!cuDeviceGetCount(&gpus) && !cuDevicePrimaryCtxRetain(&context, local % gpus) &&
          !cuCtxSetCurrent(context));
   EXPECT(!cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
   const bool is_offloaded = rocshmem_query_backend_type() == BackendType::RO_BACKEND;
@@ -137,5 +137,5 @@ int main(int, char** arguments) {
 
   from_the_host(stream);
   rocshmem_finalize();
-  printf("PE %d passed on %s\n", me, is_offloaded ? "ro" : "ipc");
+  printf("PE %d passed on %s, as number %d of its machine\n", me, is_offloaded ? "ro" : "ipc", local);
 }

@@ -58,6 +58,14 @@ fn tool(name: &str) -> Command {
     command
 }
 
+/// Like [`oshrun`], with `together` PEs on each pretended machine.
+fn oshrun_apart(pes: usize, together: usize, program: &Path) -> Command {
+    let mut command = oshrun(pes, Path::new("sh"));
+    let script = format!("UNISONO_HOST_ID=$((UNISONO_RANK / {together})) exec \"$0\" \"$@\"");
+    command.args(["-c", &script]).arg(program);
+    command
+}
+
 fn oshrun(pes: usize, program: &Path) -> Command {
     let mut command = tool("oshrun");
     command.args(["-np", &pes.to_string()]).arg(program);

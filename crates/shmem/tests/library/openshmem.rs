@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{STRICT, assert_ends, oshrun, prefix, run, sources, text, tool};
+use crate::{STRICT, assert_ends, oshrun, oshrun_apart, prefix, run, sources, text, tool};
 
 fn build(name: &str) -> PathBuf {
     let (source, program) = (sources().join(format!("{name}.c")), prefix().join(name));
@@ -15,7 +15,14 @@ fn calls_give_the_right_data() {
     let program = build("calls");
     for pes in [1, 2, 5] {
         let printed = run(oshrun(pes, &program).env("SHMEM_SYMMETRIC_SIZE", " 8 MiB\r\n"));
-        assert_eq!(printed.matches("passed").count(), pes, "{printed}");
+        assert_eq!(printed.matches(&format!("passed, one of {pes} here")).count(), pes, "{printed}");
+    }
+    let has_fabric = unisono_testkit::debian(&["libfabric1"]);
+    for link in ["tcp", "fabric"].into_iter().take(1 + usize::from(has_fabric)) {
+        let settings = [("UNISONO_LINK", link), ("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")];
+        let printed = run(oshrun_apart(3, 2, &program).env("SHMEM_SYMMETRIC_SIZE", "8M").envs(settings));
+        let counts = ["one of 2 here", "one of 1 here"].map(|words| printed.matches(words).count());
+        assert_eq!(counts, [2, 1], "{printed}");
     }
 }
 
@@ -36,9 +43,13 @@ fn jobs_end_with_their_cause_and_leave_no_pe_behind() {
         ("killed", 137, &["rank 1"]),
         ("fails", 3, &["rank 1"]),
     ];
-    for (ending, status, words) in endings {
+    let apart =
+        endings.into_iter().filter(|(ending, ..)| ["sizes", "exit 0", "exit 7", "killed"].contains(ending));
+    let endings = endings.map(|ending| (2, ending)).into_iter().chain(apart.map(|ending| (1, ending)));
+    for (together, (ending, status, words)) in endings {
         let timeout = if ending == "deadline" { "3" } else { "120" };
-        let output = oshrun(2, &program).arg(ending).env("UNISONO_TIMEOUT", timeout).output().unwrap();
+        let output =
+            oshrun_apart(2, together, &program).arg(ending).env("UNISONO_TIMEOUT", timeout).output().unwrap();
         assert_ends(&output, status, words);
         let printed = text(&output.stdout);
         let processes: Vec<_> = printed.lines().filter_map(|line| line.rsplit(' ').next()).collect();

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use unisono_testkit::{Double, repository, tools};
 
-use crate::{assert_ends, oshrun, prefix, run, sources, text, tool};
+use crate::{assert_ends, oshrun, oshrun_apart, prefix, run, sources, text, tool};
 
 fn build(name: &str) -> PathBuf {
     let (program, mut build) = (prefix().join(name), tool("oshc++"));
@@ -37,6 +37,8 @@ fn calls_give_the_right_data_on_both_back_ends() {
         let printed = run(with_task(oshrun(2, program()), "calls").env(variable, value));
         assert_eq!(printed.matches(&format!("passed on {backend}")).count(), 2, "{printed}");
     }
+    let printed = run(&mut with_task(oshrun_apart(2, 1, program()), "calls"));
+    assert_eq!(printed.matches("passed on ro, as number 0 of").count(), 2, "{printed}");
 }
 
 #[test]

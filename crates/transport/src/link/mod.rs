@@ -3,6 +3,7 @@
 //! A [`Link`] belongs to one thread at a time and moves data only inside that thread's calls, so a small message
 //! costs no hand-off. Each user of a communicator opens a link of its own.
 
+mod fabric;
 mod open;
 mod tcp;
 

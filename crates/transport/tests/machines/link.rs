@@ -9,7 +9,8 @@ use unisono_transport::{ErrorKind, Result, Session};
 use crate::common::{DEADLINE, assert_error, eventually};
 use crate::{on_threads, request};
 
-const KINDS: [LinkKind; 1] = [LinkKind::Tcp];
+/// Names the link under test, if that is not TCP.
+pub const KIND_VARIABLE: &str = "TESTED_LINK";
 const ROOM: usize = 12 << 20;
 
 /// A link with a region at each rank, and the events that it has given.
@@ -73,16 +74,15 @@ impl End {
 }
 
 fn on_ends(layout: &str, body: impl Fn(usize, End) + Sync) {
-    for kind in KINDS {
-        on_threads(layout.len(), |id, rank| {
-            let mut join = request(id, rank, layout);
-            join.network.link = kind;
-            body(rank, End::open(&Arc::new(Session::join(join).unwrap())));
-        });
-    }
+    let kind = std::env::var(KIND_VARIABLE).map_or(LinkKind::Tcp, |name| name.parse().unwrap());
+    on_threads(layout.len(), |id, rank| {
+        let mut join = request(id, rank, layout);
+        join.network.link = kind;
+        body(rank, End::open(&Arc::new(Session::join(join).unwrap())));
+    });
 }
 
-fn pattern(seed: usize, bytes: usize) -> Vec<u8> {
+pub fn pattern(seed: usize, bytes: usize) -> Vec<u8> {
     let mut data = vec![0; bytes];
     fastrand::Rng::with_seed(seed as u64).fill(&mut data);
     data

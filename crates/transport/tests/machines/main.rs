@@ -2,6 +2,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod fabric;
 mod link;
 mod sessions;
 mod strangers;

@@ -1,4 +1,4 @@
-//! Passes the id through torchrun's TCPStore, in the protocol of PyTorch 2.2 and later.
+//! Passes the id through torchrun's TCPStore.
 //!
 //! The store outlives restarts, and machines count those differently, so a fixed key could hold a dead job's id.
 //! Instead each rank draws a ticket that has never been drawn, and rank 0 answers tickets until all have their id.

@@ -57,7 +57,8 @@ pub struct Heap {
 impl Heap {
     /// Joins the job `id` as one of `pes` PEs, and waits until all have.
     pub fn join(id: &UniqueId, pe: usize, pes: usize, device: Device, options: &Options) -> Result<Self> {
-        let [world, ..] = raw::Team::predefined(&raw::Pe::join((*id, pe, pes), device, options, None)?)?;
+        let meeting = raw::Meeting::join((*id, pe, pes), options)?;
+        let [world, ..] = raw::Team::predefined(&raw::Pe::new(meeting, device, None)?)?;
         Ok(Self { world: Team(world) })
     }
 

@@ -5,6 +5,7 @@ mod calls;
 mod faults;
 mod kernels;
 mod launcher;
+mod machines;
 
 use std::time::Duration;
 
@@ -22,8 +23,12 @@ enum Setup {
 const BACKENDS: [Setup; 2] = [Setup::Gpus(Backend::Ipc), Setup::Gpus(Backend::Ro)];
 
 /// A mistake in a test must fail it, not hang it.
+fn config() -> Config {
+    Config::new().timeout(Duration::from_secs(120))
+}
+
 fn options() -> Options {
-    Options::new().config(Config::new().timeout(Duration::from_secs(120)))
+    Options::new().config(config())
 }
 
 impl Setup {

@@ -1,4 +1,5 @@
 //! Puts, gets and atomic operations: loads and stores for a host heap, and a kernel's work for a GPU's.
+//! On a host heap, a target that loads and stores cannot reach is on another machine.
 
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, fence};
@@ -34,6 +35,10 @@ pub struct Blocks {
 }
 
 impl Blocks {
+    pub(super) fn one(bytes: usize) -> Self {
+        Self { count: 1, bytes, to_stride: 0, from_stride: 0 }
+    }
+
     /// The lowest address and the length of what the blocks span, if they start at `first`.
     pub(super) fn extent(self, first: usize, stride: isize) -> (usize, usize) {
         let reach = stride.unsigned_abs().saturating_mul(self.count.saturating_sub(1));
@@ -62,6 +67,11 @@ impl Pe {
             }
         }
         Err(self.bad_target(address, bytes, pe))
+    }
+
+    /// The address at which the program may load and store a symmetric address of `pe`, or 0.
+    pub fn pointer(&self, address: usize, pe: usize) -> usize {
+        self.shared().index_of(pe).and_then(|_| self.locate(address, 1, pe).ok()).unwrap_or(0)
     }
 
     /// Like [`locate`](Self::locate), for a word that must be aligned.
@@ -102,8 +112,15 @@ impl Pe {
     ) -> Result<()> {
         let target = if bytes > 0 { self.locate(to, bytes, pe)? } else { 0 };
         let flag = signal.map_or(Ok(0), |signal| self.locate_word(signal.address, 8, pe))?;
-        if bytes == 0 && signal.is_none() {
-            return Ok(());
+        if target | flag == 0 {
+            if bytes == 0 && signal.is_none() {
+                return Ok(());
+            }
+            if self.gpu.is_none() {
+                let sides = (true, from as usize, self.place_of(to));
+                // SAFETY: the caller's promise.
+                return unsafe { self.transfer_far(sides, Blocks::one(bytes), signal, pe) };
+            }
         }
         // SAFETY: the target and the flag are symmetric, and the caller vouches for the source.
         unsafe {
@@ -137,13 +154,21 @@ impl Pe {
         unsafe {
             match &self.gpu {
                 Some(gpu) => return gpu.transfer(&transfer(Kind::Get, to as usize, from, bytes, pe)),
+                None if source == 0 => {
+                    return self.transfer_far(
+                        (false, to as usize, self.place_of(from)),
+                        Blocks::one(bytes),
+                        None,
+                        pe,
+                    );
+                }
                 None => to.copy_from(source as *const u8, bytes),
             }
         }
         Ok(())
     }
 
-    /// Starts a strided put, or a get, which [`quiet`](Self::quiet) completes. On the host it is complete at once.
+    /// Starts a strided put, or a get, which [`quiet`](Self::quiet) completes. On the host its local side is done with at once.
     ///
     /// # Safety
     /// The local side is valid for the blocks, in the heap's kind of memory, until then.
@@ -161,13 +186,19 @@ impl Pe {
         }
         let (remote, stride) = if is_put { (to, to_stride) } else { (from, from_stride) };
         let (lowest, span) = blocks.extent(remote, stride);
-        let remote = self.locate(lowest, span, pe)? + (remote - lowest);
+        let view = self.locate(lowest, span, pe)?;
         if let Some(gpu) = &self.gpu {
             let call = transfer(if is_put { Kind::Put } else { Kind::Get }, to, from, bytes, pe);
             let (to_stride, from_stride) = (to_stride as i64, from_stride as i64);
             // SAFETY: the remote side is symmetric, and the caller vouches for the other.
             return unsafe { gpu.begin(&Call { blocks: count as u64, to_stride, from_stride, ..call }) };
         }
+        if view == 0 {
+            let sides = (is_put, if is_put { from } else { to }, self.place_of(remote));
+            // SAFETY: as above.
+            return unsafe { self.transfer_far(sides, blocks, None, pe) };
+        }
+        let remote = view + (remote - lowest);
         let (to, from) = if is_put { (remote, from) } else { (to, remote) };
         // SAFETY: as above.
         unsafe { copy_blocks(to as *mut u8, from as *const u8, blocks) };
@@ -185,6 +216,18 @@ impl Pe {
         expected: u64,
         pe: usize,
     ) -> Result<u64> {
+        self.change((op, true), (address, bytes), (value, expected), pe)
+    }
+
+    /// Like [`atomic`](Self::atomic). Unless it `fetches`, it may return before the word has changed.
+    #[inline]
+    pub fn change(
+        &self,
+        (op, fetches): (Atomic, bool),
+        (address, bytes): (usize, usize),
+        (value, expected): (u64, u64),
+        pe: usize,
+    ) -> Result<u64> {
         let word = self.locate_word(address, bytes, pe)?;
         // SAFETY: the word is symmetric and aligned.
         unsafe {
@@ -195,6 +238,7 @@ impl Pe {
                     expected,
                     ..transfer(Kind::Atomic, address, 0, bytes, pe)
                 }),
+                None if word == 0 => self.atomic_far((op, fetches), (address, bytes), (value, expected), pe),
                 None => Ok(update(op, word, bytes, value, expected)),
             }
         }
@@ -211,6 +255,9 @@ impl Pe {
     #[inline]
     pub fn quiet(&self) -> Result<()> {
         fence(SeqCst);
+        if let Some(courier) = &self.courier {
+            return courier.quiet();
+        }
         self.gpu.as_ref().map_or_else(|| self.session().alarm().check(), |gpu| gpu.quiet())
     }
 }

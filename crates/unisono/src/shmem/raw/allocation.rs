@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use super::Pe;
 use super::allocator::Allocator;
 use super::collectives::{barrier, exchange};
+use super::{Pe, far};
 use crate::{Error, ErrorKind, Result, lock, refuse};
 
 /// Keeps blocks out of each other's cache lines, and is what GPU programs expect of an allocation.
@@ -100,7 +100,10 @@ impl Pe {
             return Ok(None);
         }
         allocator.take(block.clone());
-        self.heap.bytes.fetch_max(block.end, Ordering::Relaxed);
+        if self.heap.bytes.fetch_max(block.end, Ordering::Relaxed) < block.end && self.courier.is_some() {
+            // SAFETY: the courier stops before the heap is unmapped.
+            unsafe { self.ranges.open(far::HEAP, self.heap.start, block.end) };
+        }
         Ok(Some(block))
     }
 

@@ -5,6 +5,8 @@ mod allocation;
 mod allocator;
 pub mod bits;
 mod collectives;
+mod courier;
+mod far;
 mod pe;
 mod regions;
 mod signals;
@@ -14,7 +16,7 @@ mod waiting;
 
 pub use access::{Blocks, SignalUpdate};
 pub use collectives::Prefix;
-pub use pe::Pe;
+pub use pe::{Meeting, Pe};
 pub use regions::Globals;
 pub use signals::{Signals, Targets};
 pub use team::{Span, Team};

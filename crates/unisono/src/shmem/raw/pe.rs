@@ -1,15 +1,19 @@
 //! One PE's state, and how the PEs of a job set it up together.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use unisono_gpu::compiler;
 use unisono_gpu::one_sided::{GpuHeap, HeapOptions};
+use unisono_transport::remote::Ranges;
 use unisono_transport::{Alarm, Session, log};
 
 use super::allocator::Allocator;
+use super::courier::Courier;
+use super::far;
 use super::layout::Backend;
 use super::regions::{Globals, Region};
-use super::team::Slots;
+use super::team::{Slots, Span};
 use crate::settings::Settings;
 use crate::shmem::Options;
 use crate::start::start;
@@ -20,6 +24,12 @@ pub struct Pe {
     pub(super) number: usize,
     pub(super) count: usize,
     pub(super) device: Device,
+    /// For a host heap whose job spans machines. Before the regions, so that it stops before they are unmapped.
+    pub(super) courier: Option<Courier>,
+    /// What requests from other machines, and from kernels under RO, may reach.
+    pub(super) ranges: Arc<Ranges>,
+    /// See [`Meeting::node`].
+    pub(super) node: Span,
     pub(super) heap: Region,
     pub(super) globals: Region,
     /// `None` if the heap is in host memory.
@@ -36,15 +46,55 @@ pub struct Pe {
     pub(super) world: Communicator,
 }
 
-impl Pe {
-    /// Joins the job `id`, and waits until every PE has its heap.
-    pub fn join(
-        launch: (UniqueId, usize, usize),
-        device: Device,
+/// A PE that has met the others, and has no heap yet.
+pub struct Meeting {
+    world: Communicator,
+    options: Options,
+}
+
+impl Meeting {
+    /// Joins the job `id`, and waits until every PE has.
+    pub fn join(launch: (UniqueId, usize, usize), options: &Options) -> Result<Self> {
+        Self::join_with_alarm(launch, options, Alarm::new())
+    }
+
+    fn join_with_alarm(
+        (id, number, count): (UniqueId, usize, usize),
         options: &Options,
-        globals: Option<Globals>,
-    ) -> Result<Arc<Self>> {
-        let pe = Self::join_with_alarm(launch, device, options, globals, Alarm::new())?;
+        alarm: Alarm,
+    ) -> Result<Self> {
+        let world = start(id, number, count, Device::Host, &options.config.clone().untuned(), alarm)?;
+        Ok(Self { world, options: options.clone() })
+    }
+
+    /// This PE's number.
+    pub fn number(&self) -> usize {
+        self.world.rank()
+    }
+
+    /// All PEs.
+    pub fn world(&self) -> Span {
+        Span { start: 0, stride: 1, size: self.world.ranks() }
+    }
+
+    /// The PEs of this machine. Where their numbers have no one stride, it is the run of them that holds this PE.
+    pub fn node(&self) -> Span {
+        Span::run_around(&self.world.core.session.near_ranks(), self.number())
+    }
+
+    fn build(self, device: Device, globals: Option<Globals>) -> Result<Arc<Pe>> {
+        // The failure must reach the peers before the communicator is dropped, so this keeps its session.
+        let session = self.world.core.session.clone();
+        Pe::build(self, device, globals)
+            .map(Arc::new)
+            .inspect_err(|error| session.alarm().raise(error.clone()))
+    }
+}
+
+impl Pe {
+    /// Waits until every PE has its heap.
+    pub fn new(meeting: Meeting, device: Device, globals: Option<Globals>) -> Result<Arc<Self>> {
+        let pe = meeting.build(device, globals)?;
         if let Some(peer) = pe.gpu().and_then(GpuHeap::rival).filter(|&peer| pe.number < peer) {
             let own = pe.number;
             log::warn!(
@@ -58,31 +108,14 @@ impl Pe {
     pub(super) fn beside(communicator: &Communicator, bytes: usize) -> Result<Arc<Self>> {
         let core = &communicator.core;
         let options = Options::new().bytes(bytes).config(core.config.clone());
-        let launch = (core.session.id().derive(b"signals"), core.rank, core.ranks);
-        Self::join_with_alarm(launch, core.device, &options, None, core.session.alarm().clone())
+        let id = core.session.child_id(b"signals", &(0..core.ranks).collect::<Vec<_>>());
+        Meeting::join_with_alarm((id, core.rank, core.ranks), &options, core.session.alarm().clone())?
+            .build(core.device, None)
     }
 
-    fn join_with_alarm(
-        (id, number, count): (UniqueId, usize, usize),
-        device: Device,
-        options: &Options,
-        globals: Option<Globals>,
-        alarm: Alarm,
-    ) -> Result<Arc<Self>> {
-        let world = start(id, number, count, Device::Host, &options.config.clone().untuned(), alarm.clone())?;
-        // The failure must reach the peers before the communicator is dropped, so this keeps its session.
-        let _session = world.core.session.clone();
-        Self::build(world, device, options, globals)
-            .map(Arc::new)
-            .inspect_err(|error| alarm.raise(error.clone()))
-    }
-
-    fn build(
-        world: Communicator,
-        device: Device,
-        options: &Options,
-        globals: Option<Globals>,
-    ) -> Result<Self> {
+    fn build(meeting: Meeting, device: Device, globals: Option<Globals>) -> Result<Self> {
+        let (node, Meeting { world, options }, ranges) =
+            (meeting.node(), meeting, Arc::new(Ranges::default()));
         let (session, settings) = (&world.core.session, Settings::from_env()?);
         let (number, count) = (session.rank(), session.ranks());
         let backend = options.backend.or(settings.shmem_backend).filter(|_| device != Device::Host);
@@ -96,14 +129,19 @@ impl Pe {
 
         let (heap, gpu, offsets) = match device.open()? {
             None => {
-                let shares = session.all_gather("memory", &(machine_memory() / count))?;
+                let shares =
+                    session.all_gather("memory", &(machine_memory() / session.near_ranks().len()))?;
                 let bytes = options.bytes.or(shares.into_iter().min()).unwrap_or(0);
                 (Region::host_heap(session, bytes)?, None, 0..bytes)
             }
             Some(gpu) => {
                 let (bytes, cache) =
                     (options.bytes.unwrap_or(usize::MAX), settings.cache.or_else(compiler::default_cache));
-                let heap = GpuHeap::new(session, &gpu, &HeapOptions { bytes, backend, cache })?;
+                let heap = GpuHeap::new(
+                    session,
+                    &gpu,
+                    &HeapOptions { bytes, backend, cache, ranges: ranges.clone() },
+                )?;
                 log::info!(
                     "PE {number} of {count} has its heap on {device}, with the {} back end",
                     heap.backend()
@@ -116,12 +154,21 @@ impl Pe {
                 )
             }
         };
+        let globals = Region::globals(session, globals)?;
+        let courier = (gpu.is_none() && session.machines() > 1).then(|| {
+            // SAFETY: the variables last as long as the process.
+            unsafe { ranges.open(far::GLOBALS, globals.start, globals.bytes.load(Ordering::Relaxed)) };
+            Courier::start(session, ranges.clone())
+        });
         Ok(Self {
+            courier: courier.transpose()?,
+            ranges,
+            node,
             number,
             count,
             device,
             heap,
-            globals: Region::globals(session, globals)?,
+            globals,
             gpu,
             allocator: Mutex::new(Allocator::new(offsets)),
             abandoned: Mutex::default(),
@@ -157,6 +204,11 @@ impl Pe {
 
     pub(super) fn is_offloaded(&self) -> bool {
         self.gpu().is_some_and(|gpu| gpu.backend() == Backend::Ro)
+    }
+
+    /// The PEs whose heaps this one's program may load from and store to.
+    pub(super) fn shared(&self) -> Span {
+        if self.is_offloaded() { Span { start: self.number, stride: 1, size: 1 } } else { self.node }
     }
 
     /// The job's session. Its alarm is every team's too.

@@ -82,6 +82,10 @@ impl Region {
                 views.push(address + lead);
                 return Ok(());
             }
+            if !session.is_near(pe) {
+                views.push(0);
+                return Ok(());
+            }
             let lost =
                 || Error::new(ErrorKind::Internal, format!("the {label} of PE {pe} came without memory"));
             let mut mapping = SharedMemory::map(descriptor.ok_or_else(lost)?, bytes)?;

@@ -4,36 +4,80 @@
 //! so the same call means the same each time, and graphs replay.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use unisono_transport::remote::Ranges;
 
 use super::access::transfer;
+use super::far::FIRST_WINDOW;
 use super::layout::{Call, Compare, Kind};
-use super::{Atomic, Pe, SignalUpdate, Team};
+use super::{Atomic, Blocks, Pe, SignalUpdate, Team};
 use crate::raw::StreamHandle;
 use crate::{Communicator, DType, Result, Window, refuse};
 
 /// Where each rank's buffer of a window lies for this rank, and its size.
+///
+/// In a communicator that spans machines, all puts to other ranks travel as requests, and their buffers have places.
 #[derive(Clone, Debug)]
-pub struct Targets(Arc<[(usize, usize)]>);
+pub struct Targets {
+    buffers: Arc<[(usize, usize)]>,
+    _opening: Option<Arc<Opening>>,
+}
+
+/// Keeps this rank's buffer open to requests.
+#[derive(Debug)]
+struct Opening(Arc<Ranges>, u64);
+
+impl Drop for Opening {
+    fn drop(&mut self) {
+        self.0.close(self.1);
+    }
+}
 
 impl Targets {
-    /// Every rank calls it, just after registering `bytes` at `address` as `window`.
-    pub fn new(communicator: &Communicator, window: &Window, address: usize, bytes: usize) -> Result<Self> {
-        let (core, id) = (&communicator.core, window.id().expect("a window that was made is served"));
+    /// Whether a buffer can take puts, if its registration gave `window`.
+    pub fn are_served(communicator: &Communicator, window: Option<&Window>) -> bool {
+        window.is_some() || communicator.core.session.machines() > 1
+    }
+
+    /// Every rank calls it, just after registering `bytes` at `address`, if puts [are served](Self::are_served).
+    ///
+    /// # Safety
+    /// The bytes stay valid until the last clone is dropped.
+    pub unsafe fn new(
+        (communicator, signals): (&Communicator, &Signals),
+        window: Option<&Window>,
+        address: usize,
+        bytes: usize,
+    ) -> Result<Self> {
+        let (core, ranges) = (&communicator.core, &signals.world.pe().ranges);
         let engine = core.engine()?;
+        let opening = (core.session.machines() > 1).then(|| {
+            let number = FIRST_WINDOW
+                + signals.windows.fetch_add(1, Ordering::Relaxed) % (Ranges::COUNT - FIRST_WINDOW);
+            // SAFETY: the caller's promise.
+            unsafe { ranges.open(number, address, bytes) };
+            Arc::new(Opening(ranges.clone(), number))
+        });
+        let find = |rank, address| match (opening.as_deref(), window.and_then(Window::id)) {
+            (None, Some(id)) => engine.executor.locate(id, rank, address),
+            (Some(Opening(_, number)), _) if rank != core.rank => Ranges::place(*number, 0),
+            _ => address,
+        };
         let buffers =
             core.session.all_gather("window buffers", &(address as u64, bytes))?.into_iter().enumerate();
-        Ok(Self(
-            buffers
-                .map(|(rank, (address, bytes))| (engine.executor.locate(id, rank, address) as usize, bytes))
-                .collect(),
-        ))
+        let buffers = buffers.map(|(rank, (address, bytes))| (find(rank, address) as usize, bytes)).collect();
+        Ok(Self { buffers, _opening: opening })
     }
 
     /// The address of a range of the buffer of `rank`.
     pub fn locate(&self, rank: usize, offset: usize, bytes: usize) -> Result<usize> {
-        let Some(&(address, size)) = self.0.get(rank) else {
-            refuse!(InvalidArgument, "peer {rank} is out of range; the ranks are 0 to {}", self.0.len() - 1)
+        let Some(&(address, size)) = self.buffers.get(rank) else {
+            refuse!(
+                InvalidArgument,
+                "peer {rank} is out of range; the ranks are 0 to {}",
+                self.buffers.len() - 1
+            )
         };
         if address == 0 {
             refuse!(
@@ -55,6 +99,7 @@ impl Targets {
 pub struct Signals {
     world: Team,
     counts: usize,
+    windows: AtomicU64,
     has_queued: AtomicBool,
 }
 
@@ -64,7 +109,7 @@ impl Signals {
         let bytes = 8 * communicator.ranks();
         let [world, ..] = Team::predefined(&Pe::beside(communicator, bytes)?)?;
         let counts = world.pe().allocate(bytes, 1, true)?.expect("the heap was made for them");
-        Ok(Self { world, counts, has_queued: false.into() })
+        Ok(Self { world, counts, windows: 0.into(), has_queued: false.into() })
     }
 
     /// Refuses a source that a put could not read.
@@ -92,17 +137,23 @@ impl Signals {
     ) -> Result<()> {
         let pe = self.world.pe();
         let signal = SignalUpdate { address: self.counts + 8 * pe.number(), op: Atomic::Add, value: 1 };
+        let is_mapped = pe.session().machines() == 1 || peer == pe.number();
         pe.status()?;
         // SAFETY: the caller's promise. A put to this PE copies between any two addresses.
         unsafe {
             let Some(gpu) = pe.gpu() else {
+                if !is_mapped {
+                    return pe.transfer_far((true, from, to as u64), Blocks::one(bytes), Some(signal), peer);
+                }
                 if bytes > 0 {
                     (to as *mut u8).copy_from(from as *const u8, bytes);
                 }
                 return pe.put(0, std::ptr::null(), 0, Some(signal), peer);
             };
             if bytes > 0 {
-                gpu.queue(&transfer(Kind::Put, to, from, bytes, pe.number()), stream.0)?;
+                // A kernel's request names its address less the heap's, which makes that the place again.
+                let (to, target) = if is_mapped { (to, pe.number()) } else { (pe.heap.start + to, peer) };
+                gpu.queue(&transfer(Kind::Put, to, from, bytes, target), stream.0)?;
             }
             let (signal, op, value) = (signal.address as u64, signal.op as u32, signal.value);
             self.queue(Call { signal, op, value, ..transfer(Kind::Put, 0, 0, 0, peer) }, stream)

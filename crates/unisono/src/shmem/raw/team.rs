@@ -35,7 +35,21 @@ impl Span {
         (self.member(index) == Some(pe)).then_some(index)
     }
 
-    fn seen_by(self, own: usize) -> Members {
+    /// Cuts ascending `pes` into the longest runs that have one stride, from the first on, and gives the one with `own`.
+    pub(super) fn run_around(mut pes: &[usize], own: usize) -> Span {
+        loop {
+            let stride = pes.get(1).map_or(1, |second| second - pes[0]);
+            let (run, rest) =
+                pes.split_at(1 + pes.windows(2).take_while(|pair| pair[1] - pair[0] == stride).count());
+            if run.contains(&own) {
+                return Span { start: run[0], stride: stride as isize, size: run.len() };
+            }
+            pes = rest;
+        }
+    }
+
+    /// As the device header describes it, for its member `own`.
+    pub fn seen_by(self, own: usize) -> Members {
         Members {
             start: self.start as i32,
             stride: self.stride as i32,
@@ -76,6 +90,7 @@ pub struct Team {
     /// `None` for an active set, which kernels never see.
     pub(super) slot: Option<usize>,
     contexts: usize,
+    /// Tells it from all other teams.
     id: UniqueId,
     splits: AtomicU64,
     /// Joined at the first collective, since many teams only ever number PEs.
@@ -87,7 +102,6 @@ impl Team {
     /// this machine. Every PE calls it once, and the heap may be used when it returns.
     pub fn predefined(pe: &Arc<Pe>) -> Result<[Self; 3]> {
         let all = Span { start: 0, stride: 1, size: pe.count };
-        let shared = if pe.is_offloaded() { Span { start: pe.number, stride: 1, size: 1 } } else { all };
         let make = |slot: usize, span| {
             pe.slots.claim(slot);
             Self::new(
@@ -98,7 +112,7 @@ impl Team {
                 0,
             )
         };
-        let teams = [make(WORLD_SLOT, all)?, make(SHARED_SLOT, shared)?, make(NODE_SLOT, all)?];
+        let teams = [make(WORLD_SLOT, all)?, make(SHARED_SLOT, pe.shared())?, make(NODE_SLOT, pe.node)?];
         barrier(&pe.world).map(|()| teams)
     }
 
@@ -177,8 +191,10 @@ impl Team {
             return Ok(&self.pe.world);
         }
         let join = || {
-            let alarm = self.pe.session().alarm().clone();
-            start(self.id, self.number, self.span.size, Device::Host, &self.pe.config, alarm)
+            let (session, span) = (self.pe.session(), self.span);
+            let members: Vec<_> = (0..span.size).filter_map(|index| span.member(index)).collect();
+            let (id, alarm) = (session.child_id(&self.id.to_bytes(), &members), session.alarm().clone());
+            start(id, self.number, self.span.size, Device::Host, &self.pe.config, alarm)
         };
         self.communicator.get_or_init(join).as_ref().map_err(Error::clone)
     }

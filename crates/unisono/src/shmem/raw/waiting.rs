@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use unisono_transport::log;
 
 use super::access::update;
+use super::courier::{Courier, LAST_WORDS};
 use super::layout::Compare;
 use super::{Atomic, Number, Pe};
 use crate::{DType, Error, ErrorKind, Result};
@@ -50,7 +51,7 @@ impl Pe {
         describe: impl Fn() -> What,
         mut look: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
-        for _ in 0..if self.crowded || self.gpu.is_some() { 1 } else { LOOKS } {
+        for _ in 0..if self.crowded || self.gpu.is_some() || self.courier.is_some() { 1 } else { LOOKS } {
             if let Some(found) = look()? {
                 return Ok(found);
             }
@@ -70,14 +71,25 @@ impl Pe {
     /// Follows a test that failed, since programs poll with tests, and the writer may need this core.
     #[inline]
     pub fn give_way(&self) -> Result<()> {
+        self.help()?;
         if self.crowded {
             std::thread::yield_now();
         }
         self.session().alarm().check()
     }
 
+    #[inline]
+    fn help(&self) -> Result<()> {
+        self.courier.as_ref().map_or(Ok(()), Courier::help)
+    }
+
     fn is_alone(&self) -> bool {
-        self.count > 1 && (0..self.count).all(|pe| pe == self.number || self.session().has_left(pe))
+        let is_alone =
+            self.count > 1 && (0..self.count).all(|pe| pe == self.number || self.session().has_left(pe));
+        if is_alone && self.session().machines() > 1 {
+            std::thread::sleep(LAST_WORDS);
+        }
+        is_alone
     }
 
     #[cold]
@@ -105,7 +117,7 @@ impl Pe {
             log::warn!("PE {own} has waited {waited:.1?} for {}", describe());
         }
         match waited < YIELDING {
-            true => std::thread::yield_now(),
+            true => self.help().map(|()| std::thread::yield_now())?,
             false => std::thread::sleep(LONGEST_NAP.min(waited / 64)),
         }
         Ok(())

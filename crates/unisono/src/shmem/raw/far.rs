@@ -1,0 +1,60 @@
+//! The calls on a host heap whose target is on another machine, and the places by which it knows their addresses.
+
+use unisono_transport::remote::{Action, Change, Ranges, Request};
+
+use super::courier::Courier;
+use super::{Atomic, Blocks, Pe, SignalUpdate};
+use crate::Result;
+
+/// The numbers of the ranges that a PE opens to others. The windows follow.
+pub(super) const HEAP: u64 = 0;
+pub(super) const GLOBALS: u64 = 1;
+pub(super) const FIRST_WINDOW: u64 = 2;
+
+impl Pe {
+    fn courier(&self) -> &Courier {
+        self.courier.as_ref().expect("a host heap whose job spans machines has one")
+    }
+
+    /// The address has been found to be symmetric.
+    pub(super) fn place_of(&self, address: usize) -> u64 {
+        match self.heap.offset(address, 0) {
+            Some(offset) => Ranges::place(HEAP, offset),
+            None => Ranges::place(GLOBALS, address.wrapping_sub(self.globals.start)),
+        }
+    }
+
+    /// Puts from `local`, and then signals, or gets to `local`.
+    ///
+    /// # Safety
+    /// The local side is valid for the blocks.
+    #[cold]
+    pub(super) unsafe fn transfer_far(
+        &self,
+        (is_put, local, place): (bool, usize, u64),
+        blocks: Blocks,
+        signal: Option<SignalUpdate>,
+        pe: usize,
+    ) -> Result<()> {
+        let signal = signal.map(|SignalUpdate { address, op, value }| Request {
+            action: Action::Change(Change { op: op as u8, value, expected: 0, fetches: false }),
+            place: self.place_of(address),
+            bytes: size_of::<u64>(),
+        });
+        // SAFETY: the caller's promise.
+        unsafe { self.courier().transfer(pe, (is_put, local, place), blocks, signal) }
+    }
+
+    #[cold]
+    pub(super) fn atomic_far(
+        &self,
+        (op, fetches): (Atomic, bool),
+        (address, bytes): (usize, usize),
+        (value, expected): (u64, u64),
+        pe: usize,
+    ) -> Result<u64> {
+        let action =
+            Action::Change(Change { op: op as u8, value, expected, fetches: fetches && op != Atomic::Set });
+        self.courier().change(pe, &Request { action, place: self.place_of(address), bytes })
+    }
+}
