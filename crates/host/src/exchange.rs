@@ -148,13 +148,13 @@ impl Exchanges {
             if let Some(hop) = own.filter(|hop| !reduces && input.add(hop.from) != output.add(hop.to)) {
                 output.add(hop.to).copy_from_nonoverlapping(input.add(hop.from), bytes);
             }
-            // Spinning on all senders at once lets their cache misses overlap.
+            // Spinning on all senders at once would take their lines from them while they write.
             let second = if bytes > Lines::PAYLOAD { Lines::FRAME } else { 0 };
             let has_begun = |hop: &Hop| {
                 Lines::has_arrived(areas.add(hop.from), flag)
                     & Lines::has_arrived(areas.add(hop.from + second), flag)
             };
-            rounds.waiter.spin(|| receives.iter().fold(true, |all, (_, hop)| all & has_begun(hop)));
+            rounds.waiter.spin(|| receives.iter().all(|(_, hop)| has_begun(hop)));
             for &(sender, hop) in &*receives {
                 let await_frame = |frame| rounds.until(sender, || Lines::has_arrived(frame, flag));
                 frames::unpack::<Lines, _>(
