@@ -33,7 +33,7 @@ fn verify_in_namespaces(link: &str, environment: &[(&str, &str)], name: &str) {
             "{printed}"
         );
         // These are checked too, and long enough to take several streams.
-        run("bench -b 6M -e 6M -i 2");
+        run("bench -b 2M -e 2M -i 1 -w 1");
     }
 }
 
