@@ -45,7 +45,7 @@ pub fn real_hip(command: &mut Command, prefix: &Path) {
 pub fn hip_clang() -> Option<Command> {
     let (has_clang, prefix, include) = std::thread::scope(|scope| {
         let (prefix, include) = (scope.spawn(rocm), scope.spawn(|| hip_include(7)));
-        (crate::debian(&["clang-22", "lld-22"]), prefix.join(), include.join())
+        (crate::debian(&["clang-22", "clang-tools-22", "lld-22"]), prefix.join(), include.join())
     });
     let (prefix, include) = (prefix.expect("it installs")?, include.expect("they install"));
     let mut command = Command::new("clang++-22");

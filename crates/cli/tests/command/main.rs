@@ -1,5 +1,6 @@
 //! The `unisono` command on the host, as its users type it.
 
+mod amd;
 mod bench;
 mod clusters;
 mod launchers;

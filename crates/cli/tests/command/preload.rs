@@ -54,3 +54,19 @@ fn a_missing_library_is_named() {
     let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     fails(1, &mut preload(directory.path(), "true"), &["lib/libnccl.so.2", "cargo xtask dist"]);
 }
+
+/// PyTorch's ROCm wheels hold a `librccl.so`, which their libraries find by a path of their own.
+#[test]
+fn a_program_with_its_own_rccl_gets_this_library() {
+    let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let library = "int ncclGetVersion(int* version) { *version = 1; return 0; }";
+    let program = "int ncclGetVersion(int*); int main() { int version; ncclGetVersion(&version); return version == 1; }";
+    fs::write(directory.path().join("rccl.c"), library).unwrap();
+    fs::write(directory.path().join("user.c"), program).unwrap();
+    let build = "cc -shared -fPIC rccl.c -o librccl.so && cc user.c -L. -lrccl -Wl,--disable-new-dtags,-rpath,'$ORIGIN'";
+    succeeds(Command::new("sh").args(["-c", build]).current_dir(&directory));
+    let program = directory.path().join("a.out");
+    ends_with(1, &mut Command::new(&program));
+    unisono_testkit::c_library("nccl");
+    succeeds(crate::unisono("preload").arg(program));
+}

@@ -47,6 +47,11 @@ unserved! { DEVICE_INTERFACE, c_int, |_| -1;
     ncclLLA2ACalcSlots ncclTeamRankToLsa ncclTeamRankToWorld
 }
 
+// Under `unisono preload` these would otherwise reach the program's own RCCL, with a communicator of ours.
+unserved! { "this extension of RCCL's: use the plain collectives", Status, std::convert::identity;
+    mscclLoadAlgo mscclRunAlgo mscclUnloadAlgo ncclAllReduceWithBias
+}
+
 /// `ncclEncryptionConfig_t`, without its key.
 #[derive(Clone, Copy)]
 #[repr(C)]

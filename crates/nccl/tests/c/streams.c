@@ -80,6 +80,7 @@ static void replay(Rank* me) {
 
 CASE(graphs_alternate_with_eager_calls_and_outlive_the_communicator) { on_threads(2, replay); }
 
+#if !defined(__HIP_PLATFORM_AMD__)
 // Memory as an expandable segment has it: mapped into a reservation, with no handle that can be exported.
 static void remapped(Rank* me) {
   CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = me->rank % 2};
@@ -106,6 +107,7 @@ static void remapped(Rank* me) {
 }
 
 CASE(slices_of_unexportable_memory_at_reused_addresses) { on_threads(2, remapped); }
+#endif
 
 CASE(aborts_in_a_group_drain_communicators_that_share_a_stream) {
   Rank front[2], behind[2];

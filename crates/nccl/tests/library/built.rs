@@ -24,6 +24,7 @@ pub fn prefix() -> &'static Path {
         run(Command::new("cp").arg("-R").arg(package().join("package")).arg(&lib));
         fs::copy(c_library("nccl"), lib.join("libnccl.so.2")).unwrap();
         symlink("libnccl.so.2", lib.join("libnccl.so")).unwrap();
+        symlink("libnccl.so.2", lib.join("librccl.so.1")).unwrap();
         symlink(repository().join("include"), prefix.join("include")).unwrap();
         prefix
     })

@@ -5,37 +5,56 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use unisono_testkit::{Double, tools};
+use unisono_testkit::Double;
 
 use crate::built::{client, package, prefix, run};
 
+fn build(name: &str, library: &str, double: &Double) -> PathBuf {
+    let program = prefix().join(name);
+    let files = fs::read_dir(package().join("tests/c")).unwrap().map(|entry| entry.unwrap().path());
+    let mut command = Command::new("cc");
+    command.args(["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"]).arg(&program);
+    command.arg("-I").arg(prefix().join("include"));
+    command.args(files.filter(|file| file.extension().is_some_and(|extension| extension == "c")));
+    run(command.arg("-L").arg(prefix().join("lib")).arg(library).args(double.c_options()));
+    program
+}
+
 fn program() -> &'static Path {
     static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
-    PROGRAM.get_or_init(|| {
-        let program = prefix().join("cases");
-        let files = fs::read_dir(package().join("tests/c")).unwrap().map(|entry| entry.unwrap().path());
-        let mut command = Command::new("cc");
-        command.args(["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"]).arg(&program);
-        command.arg("-I").arg(prefix().join("include")).arg("-isystem").arg(&tools().cuda_include);
-        command.args(files.filter(|file| file.extension().is_some_and(|extension| extension == "c")));
-        command.arg("-L").arg(prefix().join("lib")).arg("-lnccl");
-        run(command.arg(Double::new().directory().join("libcuda.so.1")));
-        program
-    })
+    PROGRAM.get_or_init(|| build("cases", "-lnccl", &Double::new()))
+}
+
+/// The same cases as a program for HIP that is linked against RCCL.
+fn run_on_amd(case: &str) {
+    static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
+    let double = Double::hip("gfx942").devices(2);
+    let mut command = client(PROGRAM.get_or_init(|| build("amd-cases", "-l:librccl.so.1", &double)), 0);
+    double.apply(command.env("HIP_VISIBLE_DEVICES", "0,1"));
+    run(command.args([case, "gpu"]));
 }
 
 macro_rules! cases {
-    (both: $($both:ident)*; host: $($host:ident)*; gpu: $($gpu:ident)*;) => {
+    (both: $($both:ident)*; host: $($host:ident)*; gpu: $($gpu:ident)*; cuda: $($cuda:ident)*;) => {
         cases!(@place host, 0, $($both)* $($host)*);
-        cases!(@place gpu, 2, $($both)* $($gpu)*);
+        cases!(@place gpu, 2, $($both)* $($gpu)* $($cuda)*);
+        cases!(@amd $($both)* $($gpu)*);
 
         #[test]
         fn every_case_is_run() {
-            let listed = [$(stringify!($both),)* $(stringify!($host),)* $(stringify!($gpu),)*];
+            let listed = [$(stringify!($both),)* $(stringify!($host),)* $(stringify!($gpu),)* $(stringify!($cuda),)*];
             for case in run(&mut client(program(), 0)).lines() {
                 assert!(listed.contains(&case), "{case} is not listed");
             }
         }
+    };
+    (@amd $($case:ident)*) => {
+        mod amd {$(
+            #[test]
+            fn $case() {
+                super::run_on_amd(stringify!($case));
+            }
+        )*}
     };
     (@place $place:ident, $devices:literal, $($case:ident)*) => {
         mod $place {$(
@@ -54,6 +73,7 @@ cases! {
         non_blocking_calls_return_at_once_and_are_polled
         in_place_calls_and_unused_null_buffers
         empty_collectives_do_nothing_and_empty_transfers_are_matched
+        fp8_has_the_encoding_of_the_device
         one_rank_copies_and_scales
         another_thread_aborts_a_blocking_communicator
         host_scalars_are_read_at_once_and_device_scalars_at_each_run
@@ -74,7 +94,8 @@ cases! {
     gpu:
         calls_are_queued_and_ordered_across_streams
         graphs_alternate_with_eager_calls_and_outlive_the_communicator
-        slices_of_unexportable_memory_at_reused_addresses
         an_abort_drains_a_replayed_graph
         aborts_in_a_group_drain_communicators_that_share_a_stream;
+    cuda:
+        slices_of_unexportable_memory_at_reused_addresses;
 }

@@ -33,14 +33,15 @@ fn names_in(files: &[&str], follower: char) -> BTreeSet<String> {
     let words = text.split_inclusive(|letter: char| !letter.is_alphanumeric() && letter != '_');
     words
         .filter_map(|word| word.strip_suffix(follower))
-        .filter(|word| word.starts_with("nccl"))
+        .filter(|word| word.starts_with("nccl") || word.starts_with("msccl"))
         .map(String::from)
         .collect()
 }
 
 #[test]
 fn the_exports_are_exactly_the_names_of_nccl_and_rccl() {
-    let expected = include_str!("nccl-names.txt").lines().chain(["ncclAllToAll", "ncclAllToAllv"]);
+    let rccl = "ncclAllToAll ncclAllToAllv ncclAllReduceWithBias mscclLoadAlgo mscclRunAlgo mscclUnloadAlgo";
+    let expected = include_str!("nccl-names.txt").lines().chain(rccl.split(' '));
     assert_eq!(exports(), expected.map(String::from).collect());
 }
 

@@ -46,7 +46,11 @@ CUfunction load_kernel(std::initializer_list<fs::path> directories) {
   std::vector<const char*> name_list, text_list;
   for (const std::string& name : names) name_list.push_back(name.c_str());
   for (const std::string& text : texts) text_list.push_back(text.c_str());
+#if defined(__HIP_PLATFORM_AMD__)
+  const char* options[] = {"--offload-arch=gfx942", "-std=c++17"};
+#else
   const char* options[] = {"--gpu-architecture=sm_90", "--std=c++17"};
+#endif
   nvrtcProgram program;
   EXPECT(!nvrtcCreateProgram(&program, kSource, "test.cu", names.size(), text_list.data(), name_list.data()));
   const bool failed = nvrtcCompileProgram(program, 2, options);
@@ -111,7 +115,11 @@ int main(int, char** arguments) {
   if (task == "version") unisono_shmem_start(&other_version);
 
   // As NVSHMEM's programs do, it chooses its GPU after it has started.
+#if defined(__HIP_PLATFORM_AMD__)
+  nvshmem_init();
+#else
   rocshmem_init();
+#endif
   const int me = nvshmem_my_pe(), local = nvshmem_team_my_pe(NVSHMEMX_TEAM_NODE), pes = nvshmem_n_pes();
   EXPECT(nvshmemx_init_status() == NVSHMEM_STATUS_IS_BOOTSTRAPPED);
   int gpus;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use unisono_testkit::{repository, tools};
+use unisono_testkit::{hip_clang, repository, rocm, tools};
 
 use crate::{STRICT, prefix, run, sources, tool};
 
@@ -67,4 +67,30 @@ fn a_kernel_without_bounds_can_have_the_largest_block() {
     let account = nvcc(&sources().join("shapes.cu"), &[]);
     let usage = account.split_once("largest_block").unwrap().1.split_once("Used ").unwrap().1;
     assert!(usage.split(' ').next().unwrap().parse::<u32>().unwrap() <= 65536 / 1024, "{account}");
+}
+
+/// Builds a whole program with clang's HIP mode, as hipcc does, and links it with AMD's real runtime.
+fn hipcc(source: &std::path::Path, processors: &str) {
+    let (Some(mut clang), Some(rocm)) = (hip_clang(), rocm()) else { return };
+    clang.args(["-std=c++17", "-O2", "-Wall", "-Werror", &format!("--offload-arch={processors}")]);
+    clang.arg("-I").arg(prefix().join("include")).arg(source);
+    for libraries in [prefix().join("lib"), rocm.join("lib")] {
+        clang.arg("-L").arg(&libraries).arg(format!("-Wl,-rpath-link={}", libraries.display()));
+    }
+    run(clang.args(["-lshmem", "-lamdhip64", "-o"]).arg(prefix().join(source.file_stem().unwrap())));
+}
+
+#[test]
+fn hip_mode_builds_the_stencil_example() {
+    hipcc(&repository().join("examples/one_sided/stencil.cu"), "gfx90a,gfx942,gfx950,gfx1100");
+}
+
+#[test]
+fn hip_mode_builds_the_experts_example() {
+    hipcc(&repository().join("examples/one_sided/experts.cu"), "gfx90a,gfx942,gfx950,gfx1100");
+}
+
+#[test]
+fn hip_mode_builds_a_rocshmem_program() {
+    hipcc(&sources().join("rocshmem_ring.cu"), "gfx942");
 }

@@ -4,18 +4,19 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
-use unisono_testkit::{Double, repository, tools};
+use unisono_testkit::{Double, repository};
 
 use crate::{assert_ends, oshrun, oshrun_apart, prefix, run, sources, text, tool};
 
-fn build(name: &str) -> PathBuf {
+fn build_for(double: &Double, source: &str, name: &str) -> PathBuf {
     let (program, mut build) = (prefix().join(name), tool("oshc++"));
-    build
-        .args(["-std=c++17", "-Wall", "-Wextra", "-Werror", "-rdynamic", "-isystem"])
-        .arg(&tools().cuda_include);
-    build.arg(sources().join(format!("{name}.cc"))).arg("-L").arg(Double::new().directory());
-    run(build.args(["-l:libcuda.so.1", "-l:libnvrtc.so.13", "-o"]).arg(&program));
+    build.args(["-std=c++17", "-Wall", "-Wextra", "-Werror", "-rdynamic"]);
+    run(build.arg(sources().join(format!("{source}.cc"))).args(double.c_options()).arg("-o").arg(&program));
     program
+}
+
+fn build(name: &str) -> PathBuf {
+    build_for(&Double::new(), name, name)
 }
 
 fn program() -> &'static PathBuf {
@@ -39,6 +40,23 @@ fn calls_give_the_right_data_on_both_back_ends() {
     }
     let printed = run(&mut with_task(oshrun_apart(2, 1, program()), "calls"));
     assert_eq!(printed.matches("passed on ro, as number 0 of").count(), 2, "{printed}");
+}
+
+#[test]
+fn processes_share_their_heaps_on_amd_gpus() {
+    let double = Double::hip("gfx942").devices(2);
+    let program = build_for(&double, "vendors", "amd-vendors");
+    let with_size = |size| {
+        let mut command = oshrun(2, &program);
+        double.apply(command.env("ROCSHMEM_HEAP_SIZE", size));
+        command.arg(repository().join("include")).arg(sources()).arg("calls");
+        command
+    };
+    let printed = run(&mut with_size(" 8 MiB"));
+    assert_eq!(printed.matches("passed on ipc").count(), 2, "{printed}");
+    for (size, words) in [("lots", "ROCSHMEM_HEAP_SIZE has a bad value"), ("1T", "ask for a smaller one")] {
+        assert_ends(&with_size(size).output().unwrap(), 1, &[words]);
+    }
 }
 
 #[test]

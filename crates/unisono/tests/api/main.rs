@@ -1,6 +1,7 @@
 //! The public interface, used as a program would use it.
 
 mod allocation;
+mod amd;
 mod bad_input;
 mod collectives;
 mod documents;

@@ -1,7 +1,7 @@
 //! A reduction's bits depend on neither the device nor the size of the message.
 
 use unisono::verify::Pattern;
-use unisono::{Buffer, Collectives, Device, Element, InPlace, Op, Stream, bf16};
+use unisono::{Buffer, Collectives, Device, Element, F8E4M3Fnuz, F8E5M2Fnuz, InPlace, Op, Stream, bf16};
 use unisono_testkit::Double;
 
 use crate::on_devices;
@@ -29,7 +29,7 @@ fn results<T: Element>(device: Device, op: Op) -> Vec<Vec<T>> {
 }
 
 fn check<T: Element>(op: Op, is_nan: fn(T) -> bool) {
-    let (host, gpu) = (results::<T>(Device::Host, op), results::<T>(Device::Cuda(0), op));
+    let (host, gpu) = (results::<T>(Device::Host, op), results::<T>(Device::auto(0), op));
     for result in host.iter().chain(&gpu) {
         let differs = |(&a, &b): (&T, &T)| {
             bytemuck::bytes_of(&a) != bytemuck::bytes_of(&b) && !(is_nan(a) && is_nan(b))
@@ -44,5 +44,16 @@ fn the_gpu_and_the_host_agree_at_every_size() {
     if Double::new().rerun() {
         check(Op::Sum, f32::is_nan);
         check(Op::Average, bf16::is_nan);
+    }
+}
+
+#[test]
+fn an_amd_gpu_and_the_host_agree_at_every_size() {
+    if Double::hip("gfx942").rerun() {
+        assert_eq!(Device::auto(0), Device::Hip(0));
+        check(Op::Sum, f32::is_nan);
+        // FNUZ has only one NaN, so even that must match.
+        check::<F8E4M3Fnuz>(Op::Sum, |_| false);
+        check::<F8E5M2Fnuz>(Op::Average, |_| false);
     }
 }

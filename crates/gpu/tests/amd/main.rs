@@ -1,0 +1,164 @@
+//! Real compilers take every kernel for AMD's four processors, and make the code that they should.
+
+mod listing;
+mod ordering;
+
+use std::path::Path;
+use std::sync::OnceLock;
+
+use unisono_gpu::compiler::{self, Source};
+use unisono_gpu::driver::{Architecture, Vendor};
+use unisono_gpu::one_sided::with_errand_source;
+use unisono_testkit::{hip_clang, real_hip, rerun, rocm};
+
+use listing::{Instruction, Listing};
+
+/// Clang's assembly, with the options that hipRTC gets. `None` if clang cannot be had.
+fn compile(architecture: Architecture, source: &Source) -> Option<Listing> {
+    let mut clang = hip_clang()?;
+    let directory =
+        Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("amd/{architecture}/{}", source.name));
+    for (name, text) in source.headers.iter().chain([&(source.name, source.text)]) {
+        std::fs::create_dir_all(directory.join(name).parent().unwrap()).unwrap();
+        std::fs::write(directory.join(name), text).unwrap();
+    }
+    clang.args(compiler::options(architecture, source.defines)).current_dir(&directory);
+    // Only the device header has a use for what hipRTC declares by itself.
+    if source.name != "errand.cu" {
+        clang.args(["-nogpuinc", "-nogpulib", "-D__HIPCC_RTC__"]);
+    }
+    clang.args(["--offload-device-only", "-S", "-gline-tables-only", "-I.", "-o", "listing.s", source.name]);
+    let output = clang.output().unwrap();
+    assert!(output.status.success(), "{architecture}: {}", String::from_utf8_lossy(&output.stderr));
+    Some(Listing::read(source, &std::fs::read_to_string(directory.join("listing.s")).unwrap()))
+}
+
+/// Every unit of the library for one processor.
+fn listings(architecture: Architecture) -> Option<&'static [Listing]> {
+    static LISTINGS: [OnceLock<Option<Vec<Listing>>>; 4] = [const { OnceLock::new() }; 4];
+    let index = Architecture::AMD.iter().position(|&known| known == architecture).unwrap();
+    let all = LISTINGS[index].get_or_init(|| {
+        let compile = |source: &Source| compile(architecture, source);
+        unisono_gpu::each_source(false, compile).into_iter().chain([with_errand_source(compile)]).collect()
+    });
+    all.as_deref()
+}
+
+fn check_data_loops(architecture: Architecture) {
+    let Some(listings) = listings(architecture) else { return };
+    let work = listings.iter().find(|listing| listing.unit == "work.cu").unwrap();
+    let is_row = |instruction: &Instruction| instruction.is("global_load") && instruction.is_in("walk_move");
+    let mut loops = work.loops_with(is_row);
+    // No plan with lines is selected on AMD.
+    loops.retain(|instructions| !instructions[0].function.contains("move_lines"));
+    assert!(loops.len() >= 8, "{architecture} has only {} data loops", loops.len());
+    for instructions in loops {
+        let count = |kind| instructions.iter().filter(|instruction| instruction.is_wide(kind)).count();
+        let place = format!("{architecture}, {}", instructions[0].function);
+        assert!(count("global_load") >= 8 && count("global_store") >= 1, "{place}");
+        let spill = instructions.iter().find(|instruction| instruction.is_spill());
+        assert!(spill.is_none(), "{place}: {spill:?}");
+        // Types other than float32 are summed in a function, whose 128 bytes of rows go in and out by the stack.
+        let calls = instructions.iter().filter(|instruction| instruction.is("s_swappc")).count();
+        let on_stack = instructions.iter().filter(|instruction| instruction.uses_stack());
+        let is_wide = |text: &str| text.contains("_dwordx4") || text.contains("_b128");
+        let words = on_stack.map(|instruction| if is_wide(&instruction.text) { 4 } else { 1 });
+        assert!(words.sum::<usize>() <= 64 * calls, "{place} uses the stack");
+    }
+}
+
+macro_rules! for_each_processor {
+    ($($name:ident = $number:literal),*) => {$(
+        mod $name {
+            use super::*;
+            const ARCHITECTURE: Architecture = Architecture::Gfx($number);
+
+            #[test]
+            fn the_data_loop_moves_16_bytes_a_lane_and_spills_nothing() {
+                check_data_loops(ARCHITECTURE);
+            }
+
+            #[test]
+            fn caches_are_written_back_and_invalidated_around_each_flag() {
+                listings(ARCHITECTURE).inspect(|listings| ordering::check_all(ARCHITECTURE, listings));
+            }
+        }
+    )*};
+}
+for_each_processor!(gfx90a = 0x90a, gfx942 = 0x942, gfx950 = 0x950, gfx1100 = 0x1100);
+
+/// This release of hipRTC does not know gfx950, and is LLVM as the other compiler is, so one processor will do.
+#[test]
+fn hiprtc_compiles_every_kernel_and_the_vendors_header() {
+    let Some(prefix) = rocm() else { return };
+    if !rerun(|command| real_hip(command, &prefix)) {
+        return;
+    }
+    let build = |source: &Source| {
+        let code =
+            compiler::build(Architecture::Gfx(0x942), source, None).unwrap_or_else(|cause| panic!("{cause}"));
+        assert!(code.starts_with(b"\x7fELF"), "{}", source.name);
+    };
+    unisono_gpu::each_source(true, build);
+    with_errand_source(|errand| {
+        macro_rules! headers {
+            ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../../include/", $name)))),*] };
+        }
+        let more = headers!(
+            "rocshmem/rocshmem.hpp",
+            "unisono/shmem/bound.h",
+            "unisono/shmem/families.h",
+            "unisono/shmem/type_table.h"
+        );
+        let text = format!("#include \"rocshmem/rocshmem.hpp\"\n{}", errand.text);
+        let defines = [errand.defines, &["UNISONO_SHMEM_OUTLINE=".into()]].concat();
+        build(&Source {
+            text: &text,
+            headers: &[errand.headers, &more].concat(),
+            defines: &defines,
+            ..*errand
+        });
+    });
+}
+
+#[test]
+fn the_real_runtime_has_every_function_and_says_when_there_is_no_card() {
+    let Some(prefix) = rocm() else { return };
+    if rerun(|command| _ = command.env("ROCM_PATH", prefix).env("HIP_VISIBLE_DEVICES", "-1")) {
+        assert_eq!(Vendor::Hip.count().unwrap(), 0);
+        let error = Vendor::Hip.open(0).unwrap_err().to_string();
+        assert!(error.contains("0 are visible") && error.contains("/dev/kfd"), "{error}");
+    }
+}
+
+#[test]
+fn a_missing_rocm_is_named() {
+    if !rerun(|command| _ = command.env("ROCM_PATH", "/nowhere").env_remove("LD_LIBRARY_PATH")) {
+        return;
+    }
+    // A machine may have it on the loader's own path.
+    if let Err(error) = Vendor::Hip.count() {
+        assert!(
+            ["ROCm was not found", "/nowhere", "6 or 7"]
+                .iter()
+                .all(|words| error.to_string().contains(words))
+        );
+    } else {
+        assert!(std::fs::read_to_string("/proc/self/maps").unwrap().contains("libamdhip64"));
+    }
+}
+
+#[test]
+fn a_rocm_that_does_not_load_is_explained() {
+    let root = tempfile::tempdir().unwrap();
+    std::fs::create_dir(root.path().join("lib")).unwrap();
+    std::fs::write(root.path().join("lib/libamdhip64.so.6"), "cut short").unwrap();
+    if rerun(|command| _ = command.env("ROCM_PATH", root.path()).env_remove("LD_LIBRARY_PATH"))
+        && let Err(error) = Vendor::Hip.count()
+    {
+        assert!(
+            error.to_string().contains("does not load") && error.to_string().contains("short"),
+            "{error}"
+        );
+    }
+}
