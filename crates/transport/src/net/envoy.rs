@@ -129,10 +129,9 @@ impl Envoy {
         let (journey, board) = (self.journey.as_mut().expect("it has set out"), &self.board);
         journey.ear.bell.silence();
         lock(&journey.ear.unreachable).take().map_or(Ok(()), Err)?;
-        let is_news = |rank: &usize| !journey.sent.contains(rank);
+        let is_news = |&rank: &usize| board.seats[rank].is_on(board.key()) && !journey.sent.contains(&rank);
         let cards = (0..board.expected_ranks().max(self.ranks).min(MAX_RANKS)).filter(is_news);
-        let cards = cards.filter_map(|rank| board.seats[rank].card(rank));
-        let cards: Vec<_> = cards.filter(|card| card.board == board.key()).collect();
+        let cards: Vec<_> = cards.filter_map(|rank| board.seats[rank].card(rank)).collect();
         // A rank reports before it sits, so no seat gets ahead of the failure that goes with it.
         let failure = board.failure(self.ranks);
         if let Some(failure) = failure.as_ref().filter(|_| !journey.has_sent_failure) {
@@ -182,6 +181,7 @@ impl Ear {
 
     fn hear(&self, news: Result<News, Errno>) {
         let (board, Terms { rank, who, .. }) = (&self.board, &self.terms);
+        let is_seat = matches!(news, Ok(News::Seat(_)));
         let outcome = match news {
             Ok(News::Company { key, terms, root }) => {
                 *lock(&self.root) = Some(root);
@@ -205,15 +205,22 @@ impl Ear {
             Ok(News::Failure(failure)) => Err(failure.into()),
             Err(cause) => self.lose_root(cause),
         };
-        if let Err(error) = outcome {
-            board.report(*rank, who, &error);
+        match outcome {
+            Err(error) => board.report(*rank, who, &error),
+            // Hundreds of hubs that each woke for every seat would starve the root.
+            Ok(()) if is_seat && !self.is_complete() => return,
+            Ok(()) => {}
         }
         self.bell.ring();
     }
 
+    fn is_complete(&self) -> bool {
+        self.board.seats.iter().take(self.ranks).all(|seat| seat.was_taken())
+    }
+
     fn lose_root(&self, cause: Errno) -> Result<()> {
         let seats = &self.board.seats[..self.ranks.min(MAX_RANKS)];
-        if seats.iter().all(|seat| seat.was_taken()) {
+        if self.is_complete() {
             return Ok(());
         }
         let Some((host, pid, process)) = lock(&self.root).clone() else {
