@@ -24,6 +24,10 @@ enum Task {
     /// Build the same prefix inside the Python package, as `pip wheel .` does
     #[command(hide = true)]
     WheelPrefix { profile: String },
+    /// Check the workspace for AArch64, and test the NEON loops under emulation
+    ///
+    /// It needs Rust's target aarch64-unknown-linux-gnu, and Debian's gcc-aarch64-linux-gnu and qemu-user.
+    Aarch64,
     /// Inject faults into seeded random programs, and judge how they end
     #[command(disable_help_flag = true)]
     Chaos {
@@ -42,6 +46,7 @@ fn main() -> ExitCode {
         Task::Lint => lint::lint(),
         Task::Dist => dist::dist(),
         Task::WheelPrefix { profile } => dist::wheel_prefix(&profile),
+        Task::Aarch64 => aarch64(),
         Task::Chaos { simulated, arguments } => chaos(simulated, &arguments),
     };
     outcome.map_or_else(
@@ -57,6 +62,14 @@ fn test() -> Result {
     // `cargo test` does not build the C libraries, which some tests load.
     run(&mut cargo("build --locked --workspace --all-targets"))?;
     run(cargo("test --locked --workspace --no-fail-fast").env(unisono_testkit::LIBRARIES_ARE_BUILT, "1"))
+}
+
+fn aarch64() -> Result {
+    ["check --workspace --all-targets", "test --package unisono-numeric --lib"].iter().try_for_each(|task| {
+        run(cargo(&format!("{task} --locked --target aarch64-unknown-linux-gnu"))
+            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
+            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER", "qemu-aarch64 -L /usr/aarch64-linux-gnu"))
+    })
 }
 
 fn chaos(simulated: bool, arguments: &[String]) -> Result {

@@ -136,10 +136,10 @@ class Engine:
 
     def _line(self, label: str, members: tuple[int, ...], tensor: Tensor) -> Line:
         """It is made on first use, since only a tensor shows which GPU the rank has."""
-        if line := self._lines.get((label, members)):
-            return line
         if not tensor.is_cuda:
             raise ValueError(f"the tensor is on {tensor.device}; the back end serves cpu and cuda")
+        if line := self._lines.get((label, members)):
+            return line
         communicator = self._host._branch(label, members, tensor.device, self._timeout)
         line = self._lines[label, members] = Line(communicator, tensor.device, members)
         return line

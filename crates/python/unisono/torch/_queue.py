@@ -59,8 +59,8 @@ class Queue:
     def stop(self, patience: float | None) -> None:
         """Lets the jobs end, and waits for that. It may be called again."""
         self._bell.put(False)
-        if self._thread and self._runner != get_ident():
-            self._thread.join(patience)
+        if (thread := self._thread) and self._runner != get_ident():
+            thread.join(patience)
 
     def _serve(self) -> None:
         while self._bell.get():
