@@ -208,7 +208,7 @@ mod tests {
     #[test]
     fn a_bad_value_names_its_variable() {
         let timeouts = ["-1", "soon", "5 weeks", "1e400", "nan"].map(|value| ("UNISONO_TIMEOUT", value));
-        let others = [("UNISONO_ALGO", "tree"), ("UNISONO_MAX_BLOCKS", "0"), ("UNISONO_HOST_STAGING", "2")];
+        let others = [("UNISONO_ALGO", "shrub"), ("UNISONO_MAX_BLOCKS", "0"), ("UNISONO_HOST_STAGING", "2")];
         for (name, value) in timeouts.into_iter().chain(others) {
             let message = read(name, value).unwrap_err().to_string();
             assert!(message.contains(name) && message.contains(value), "{message}");
