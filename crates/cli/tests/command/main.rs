@@ -98,5 +98,10 @@ fn a_missing_device_is_a_failed_run() {
 
 #[test]
 fn a_rank_that_fails_ends_the_job_with_its_message() {
-    fails(1, unisono("bench -n 3").env("UNISONO_PROTO", "pigeon"), &["rank ", "UNISONO_PROTO", "pigeon"]);
+    fails(
+        1,
+        unisono("bench -n 3").env("UNISONO_TRACE", "/dev/null/x"),
+        &["rank ", "UNISONO_TRACE", "/dev/null/x"],
+    );
+    fails(1, unisono("bench -n 3").env("UNISONO_PROTO", "pigeon"), &["UNISONO_PROTO", "pigeon"]);
 }
