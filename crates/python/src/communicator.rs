@@ -161,8 +161,12 @@ impl Communicator {
     ) -> PyResult<Py<Self>> {
         let (parent, device) = (state(this), devices::read(Some(device))?);
         let outsider = || PyValueError::new_err("this rank is not among the members");
+        if members.iter().any(|&member| member >= parent.count) {
+            return Err(PyValueError::new_err("a member is out of range"));
+        }
         let rank = members.iter().position(|&member| member == parent.number).ok_or_else(outsider)?;
-        let id = session(&*parent.member.get()?).id().derive(format!("{label} {members:?}").as_bytes());
+        let id =
+            session(&*parent.member.get()?).child_id(format!("{label} {members:?}").as_bytes(), &members);
         let handle = parent.member.handle().clone();
         let config = member::config(timeout)?.name(label).abort_handle(handle.clone());
         let join = move || unisono::Communicator::join_with(&id, rank, members.len(), device, &config);

@@ -1,8 +1,8 @@
 """Gives a test's ranks a process group, and the `Job` of the PyTorch examples."""
 
+import os
 import sys
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -15,9 +15,11 @@ from job import Job
 
 
 @contextmanager
-def join(rank, ranks, directory, timeout=None):
+def join(rank, ranks, directory, machines=None):
+    if machines:
+        os.environ["UNISONO_HOST_ID"] = machines[rank]
     torch.set_num_threads(1)
-    device, options = torch.device(DEVICE), {"timeout": timedelta(seconds=timeout)} if timeout else {}
+    device, options = torch.device(DEVICE), {}
     if device.type == "cuda":
         device = options["device_id"] = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)

@@ -90,6 +90,19 @@ def test_blocking_and_asynchronous_calls_keep_their_order(job):
     )
 
 
+@jobs(3, machines="aab")
+def test_ranks_on_two_pretended_machines(job):
+    values = torch.full([LARGE], job.rank)
+    dist.all_reduce(values)
+    assert (values == 3).all()
+    # The senders leave as soon as their sends have ended.
+    if job.rank != 1:
+        return dist.send(values + job.rank, 1, tag=4)
+    for _ in range(2):
+        source = dist.recv(values, tag=4)
+        assert (values == 3 + source).all()
+
+
 @jobs(3, killed=[2])
 def test_a_death_ends_every_kind_of_wait(job):
     if job.rank == 2:

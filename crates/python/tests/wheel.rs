@@ -81,6 +81,9 @@ fn simulated_gpus() {
     let mut pytest = installed.pytest(&["simulated"]);
     Double::new().apply(pytest.env("TEST_SIMULATED", "cuda"));
     succeeds(&mut pytest);
+    let mut pytest = installed.pytest(&["simulated"]);
+    Double::hip("gfx942").apply(pytest.args(["-k", "either_vendor"]).env("TEST_SIMULATED", "hip"));
+    succeeds(&mut pytest);
 }
 
 #[test]
