@@ -129,7 +129,9 @@ def test_ctrl_c_ends_a_wait_for_queued_calls(first, second):
 def test_leaving_the_interpreter_with_a_call_queued():
     program = "from test_simulated import *; both = join_both(); both[1].all_reduce(Array(1, [1]))"
     options = {"cwd": os.path.dirname(__file__), "capture_output": True, "text": True, "timeout": DEADLINE}
-    assert "still queued" in subprocess.run([sys.executable, "-c", program], check=True, **options).stderr
+    report = subprocess.run([sys.executable, "-c", program], check=True, **options).stderr
+    # Threads made the two, so either may be closed first.
+    assert "still queued" in report or "destroyed its communicator while rank 1 needed it" in report
 
 
 @heaps(2, device="cuda")
