@@ -119,11 +119,12 @@ fn hear_out(socket: &OwnedFd, board: &Board) {
 pub(crate) struct Visit(OwnedFd);
 
 impl Visit {
-    /// Fetches the board, if a hub is there and stays to the end. Waits for as long as `go_on` succeeds.
+    /// Fetches the board, if a hub is there and stays to the end. Waits for as long as `go_on` succeeds,
+    /// which is told the hub's process id, or 0 for a process in another namespace.
     pub fn knock(
         join: &Join,
         visitor: &Terms,
-        mut go_on: impl FnMut() -> Result<()>,
+        mut go_on: impl FnMut(u32) -> Result<()>,
     ) -> Result<Option<(Self, Arc<Board>)>> {
         let visit = Self(socket()?);
         let (id, socket) = (&join.id, &visit.0);
@@ -132,9 +133,10 @@ impl Visit {
             Ok(()) | Err(Errno::CONNREFUSED | Errno::NOENT | Errno::AGAIN | Errno::INTR) => return Ok(None),
             Err(cause) => return Err(Error::system("connecting to the other ranks", cause)),
         }
+        let hub = credentials(socket).map_or(0, |hub| hub.pid as u32);
         let mut await_message = || -> Result<()> {
             while readable([socket.as_fd()], GLANCE)? == [false] {
-                go_on()?;
+                go_on(hub)?;
             }
             Ok(())
         };
@@ -177,11 +179,11 @@ impl Drop for Visit {
 
 /// Knowing the secret of a named id proves little, so its holders must also be the same user.
 fn may_hold(id: &UniqueId, peer: &OwnedFd) -> bool {
-    !id.is_named() || peer_user(peer) == Some(rustix::process::geteuid().as_raw())
+    !id.is_named() || credentials(peer).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
 /// Through libc, since rustix cannot represent the process id 0 of a peer in another namespace.
-fn peer_user(socket: &OwnedFd) -> Option<u32> {
+fn credentials(socket: &OwnedFd) -> Option<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut length = size_of_val(&peer) as libc::socklen_t;
     let socket = std::os::fd::AsRawFd::as_raw_fd(socket);
@@ -189,7 +191,7 @@ fn peer_user(socket: &OwnedFd) -> Option<u32> {
     let status = unsafe {
         libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
     };
-    (status == 0).then_some(peer.uid)
+    (status == 0).then_some(peer)
 }
 
 fn readable<'a>(sockets: impl IntoIterator<Item = BorrowedFd<'a>>, patience: Duration) -> Result<Vec<bool>> {
@@ -216,6 +218,16 @@ fn address(join: &Join) -> Result<SocketAddrUnix> {
 mod tests {
     use super::*;
     use crate::Session;
+
+    #[test]
+    fn a_hub_that_does_not_answer_is_named() {
+        let join =
+            Join { timeout: Some(Duration::from_millis(200)), ..Join::new(UniqueId::new().unwrap(), 1, 2) };
+        let _unattended = Door::open(&join).unwrap().unwrap();
+        let error = Session::join(join).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Timeout);
+        assert!(error.to_string().contains(&format!("pid {})", std::process::id())), "{error}");
+    }
 
     #[test]
     fn junk_and_silence_get_nothing_and_hold_up_nobody() {

@@ -169,13 +169,15 @@ impl<'a> Arrival<'a> {
     fn find_board(&mut self) -> Result<(Option<Visit>, Arc<Board>)> {
         let Join { rank, timeout, .. } = *self.join;
         let (began, mut warned, mut parting) = (self.began, false, None);
-        let mut go_on = || {
+        let mut go_on = |hub: u32| {
             if self.join.alarm.is_raised() && parting.get_or_insert_with(Instant::now).elapsed() > PARTING {
                 return self.join.alarm.check();
             }
             let wait = SlowWait { rank, what: &"initialisation", waited: began.elapsed(), timeout };
+            // A hub that has not answered has not told its rank, but the kernel knows its process.
+            let process = if hub == 0 { String::new() } else { format!(", pid {hub}") };
             wait.judge(
-                || "an answer from the first rank to arrive".into(),
+                || format!("an answer from the first rank to arrive ({}{process})", self.member.host),
                 || !std::mem::replace(&mut warned, true),
             )
         };
@@ -190,7 +192,7 @@ impl<'a> Arrival<'a> {
                     }
                 }
             }
-            go_on()?;
+            go_on(0)?;
             std::thread::sleep(pause);
             pause = GLANCE.min(pause * 2);
         }
@@ -345,7 +347,7 @@ fn tell_next_hub(join: &Join, terms: &Terms, error: &Error) {
     let deadline = Instant::now() + GRACE;
     let go_on = || if Instant::now() < deadline { join.alarm.check() } else { Err(error.clone()) };
     while join.ranks > 1 && go_on().is_ok() {
-        match Visit::knock(join, terms, go_on) {
+        match Visit::knock(join, terms, |_| go_on()) {
             Ok(Some((_, board))) => return board.report(join.rank, &terms.who, error),
             Ok(None) => std::thread::sleep(GLANCE),
             Err(_) => return,
