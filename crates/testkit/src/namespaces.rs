@@ -76,7 +76,8 @@ impl Switch {
             return None;
         };
         let steps = [
-            "link add name switch up type bridge",
+            // Left alone it takes its ports' lowest address, and machines lose it whenever that changes.
+            "link add name switch address 02:00:00:00:00:01 up type bridge",
             "addr add 10.0.0.1/8 dev switch",
             "addr add fd00::1/64 dev switch nodad",
         ];
