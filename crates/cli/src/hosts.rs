@@ -1,4 +1,4 @@
-//! `--hosts`: the machines that the ranks of one computer pretend to be on.
+//! `--hosts`: how ranks are spread over machines, pretended ones or those that `plan` is asked about.
 
 use std::fmt;
 use std::process::Command;
@@ -8,25 +8,83 @@ use unisono::MAX_RANKS;
 
 use crate::failure::{Failure, Result};
 
-/// The machine of each rank, which is never lower than that of the rank before.
+/// The flag's value, for up to `MOST` ranks.
+#[derive(Clone, Debug)]
+pub enum Layout<const MOST: usize = MAX_RANKS> {
+    /// So many machines share the ranks evenly.
+    Count(usize),
+    /// The ranks of each machine.
+    Sizes(Vec<usize>),
+}
+
+impl<const MOST: usize> Layout<MOST> {
+    /// The ranks of each machine. Where nothing says how many ranks there are, each has the `usual` number.
+    pub fn sizes(&self, ranks: Option<usize>, usual: usize) -> Result<Vec<usize>> {
+        let problem = match self {
+            &Self::Count(hosts) => match ranks.unwrap_or(usual * hosts) {
+                ranks if ranks > MOST => format!("that makes {ranks} ranks, and the most is {MOST}"),
+                ranks if ranks < hosts => format!("{hosts} hosts need at least as many ranks, not {ranks}"),
+                ranks => return Ok((0..hosts).map(|host| (ranks + hosts - 1 - host) / hosts).collect()),
+            },
+            Self::Sizes(sizes) => match (sizes.iter().sum::<usize>(), ranks) {
+                (listed, Some(ranks)) if listed != ranks => {
+                    format!("--hosts lists {listed} ranks, but --ranks says {ranks}")
+                }
+                _ => return Ok(sizes.clone()),
+            },
+        };
+        Err(Failure::Usage(problem))
+    }
+}
+
+impl Layout {
+    /// Places the ranks of a job.
+    pub fn resolve(&self, ranks: Option<usize>) -> Result<Hosts> {
+        let mut hosts = Hosts { machines: [0; MAX_RANKS], ranks: 0 };
+        for (machine, ranks) in self.sizes(ranks, 1)?.into_iter().enumerate() {
+            hosts.machines[hosts.ranks..][..ranks].fill(machine as u8);
+            hosts.ranks += ranks;
+        }
+        Ok(hosts)
+    }
+}
+
+impl<const MOST: usize> FromStr for Layout<MOST> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let advice = || {
+            format!(
+                "give a number of machines, or each one's ranks, such as 2,1,3 or 4x2 for four machines of 2, \
+                 and from 1 to {MOST} ranks in all"
+            )
+        };
+        let number = |text: &str| {
+            let number = text.trim().replace('_', "").parse().ok();
+            number.filter(|number| (1..=MOST).contains(number)).ok_or_else(advice)
+        };
+        if !text.contains([',', 'x', 'X']) {
+            return number(text).map(Self::Count);
+        }
+        let (mut sizes, mut left) = (Vec::new(), MOST);
+        for entry in text.split(',') {
+            let (times, ranks) = entry.split_once(['x', 'X']).unwrap_or(("1", entry));
+            let (times, ranks) = (number(times)?, number(ranks)?);
+            left = left.checked_sub(times * ranks).ok_or_else(advice)?;
+            sizes.extend(std::iter::repeat_n(ranks, times));
+        }
+        Ok(Self::Sizes(sizes))
+    }
+}
+
+/// The pretended machine of each rank, which is never lower than that of the rank before.
 #[derive(Clone, Copy, Debug)]
 pub struct Hosts {
     machines: [u8; MAX_RANKS],
-    ranks: usize,
+    pub ranks: usize,
 }
 
 impl Hosts {
-    /// The rank count, which `-n` may repeat.
-    pub fn ranks(&self, wanted: Option<usize>) -> Result<usize> {
-        match wanted.filter(|&wanted| wanted != self.ranks) {
-            Some(wanted) => Err(Failure::Usage(format!(
-                "--hosts has {} ranks but -n is {wanted}: leave out -n",
-                self.ranks
-            ))),
-            None => Ok(self.ranks),
-        }
-    }
-
     /// The ranks of each machine.
     pub fn shares(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
         self.machines[..self.ranks].chunk_by(|a, b| a == b).scan(0, |end, ranks| {
@@ -45,39 +103,17 @@ impl FromStr for Hosts {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut hosts = Self { machines: [0; MAX_RANKS], ranks: 0 };
-        for (machine, ranks) in parse_sizes(text, MAX_RANKS)?.into_iter().enumerate() {
-            hosts.machines[hosts.ranks..][..ranks].fill(machine as u8);
-            hosts.ranks += ranks;
-        }
-        Ok(hosts)
+        text.parse::<Layout>()?.resolve(None).map_err(|failure| failure.to_string())
     }
-}
-
-/// Reads each machine's ranks, of which there may be `most` in all.
-pub fn parse_sizes(text: &str, most: usize) -> Result<Vec<usize>, String> {
-    let advice = || {
-        format!(
-            "give each machine's ranks, such as 2,1,3 or 4x2 for four machines of 2, and at most {most} in all"
-        )
-    };
-    let number =
-        |text: &str| text.trim().parse().ok().filter(|number| (1..=most).contains(number)).ok_or_else(advice);
-    let (mut sizes, mut left) = (Vec::new(), most);
-    for entry in text.split(',') {
-        let (times, ranks) = entry.split_once(['x', 'X']).unwrap_or(("1", entry));
-        let (times, ranks) = (number(times)?, number(ranks)?);
-        left = left.checked_sub(times * ranks).ok_or_else(advice)?;
-        sizes.extend(std::iter::repeat_n(ranks, times));
-    }
-    Ok(sizes)
 }
 
 impl fmt::Display for Hosts {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let sizes: Vec<_> = self.shares().map(|ranks| ranks.len()).collect();
-        let spell = |run: &[usize]| {
-            if run.len() == 1 { run[0].to_string() } else { format!("{}x{}", run.len(), run[0]) }
+        // A number alone would be a count of machines.
+        let spell = |run: &[usize]| match run {
+            [only] if sizes.len() > 1 => only.to_string(),
+            _ => format!("{}x{}", run.len(), run[0]),
         };
         f.write_str(&sizes.chunk_by(|a, b| a == b).map(spell).collect::<Vec<_>>().join(","))
     }

@@ -15,7 +15,7 @@ use unisono::UniqueId;
 
 use crate::children::tie;
 use crate::failure::{Context, Failure, Result};
-use crate::hosts::Hosts;
+use crate::hosts::Layout;
 use crate::job::rank_count;
 
 const POLL: Duration = Duration::from_millis(10);
@@ -27,9 +27,9 @@ pub struct Arguments {
     /// How many ranks to start
     #[arg(short = 'n', long, value_parser = rank_count, required_unless_present = "hosts")]
     ranks: Option<usize>,
-    /// Pretend that the ranks are on machines of these sizes, such as 2,1,3 or 4x2
-    #[arg(long, value_name = "SIZES")]
-    hosts: Option<Hosts>,
+    /// Pretend that the ranks are on so many machines, or on machines of these sizes, such as 2,1,3 or 4x2
+    #[arg(long)]
+    hosts: Option<Layout>,
     /// Exit with the status of the first rank that fails, rather than with 1
     #[arg(long)]
     same_status: bool,
@@ -60,7 +60,8 @@ fn is_ignored(signal: i32) -> bool {
 }
 
 fn start(Arguments { ranks, hosts, command, .. }: &Arguments) -> Result<Vec<Pid>> {
-    let ranks = hosts.map_or(Ok(ranks.unwrap_or(1)), |hosts| hosts.ranks(*ranks))?;
+    let hosts = hosts.as_ref().map(|layout| layout.resolve(*ranks)).transpose()?;
+    let ranks = hosts.map(|hosts| hosts.ranks).or(*ranks).unwrap_or(1);
     let id = UniqueId::new()?.to_string();
     let start_rank = |rank: usize| {
         let mut process = Command::new(&command[0]);

@@ -18,7 +18,7 @@ use unisono::{Device, MAX_RANKS};
 use unisono_gpu::driver::Vendor;
 
 use crate::failure::{Failure, Result};
-use crate::hosts::Hosts;
+use crate::hosts::{Hosts, Layout};
 use crate::text::{Named, counted};
 pub use launch::launch;
 pub use meeting::now;
@@ -32,9 +32,9 @@ pub struct JobArguments {
     /// How many ranks to start [default: the launcher's, or else one for each GPU and at least 2]
     #[arg(short = 'n', long, value_parser = rank_count)]
     ranks: Option<usize>,
-    /// Pretend that the ranks are on machines of these sizes, such as 2,1,3 or 4x2
-    #[arg(long, value_name = "SIZES")]
-    hosts: Option<Hosts>,
+    /// Pretend that the ranks are on so many machines, or on machines of these sizes, such as 2,1,3 or 4x2
+    #[arg(long)]
+    hosts: Option<Layout>,
     /// Where the buffers are
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     device: WantedDevice,
@@ -160,8 +160,8 @@ impl JobArguments {
                 return Err(Failure::Usage(format!("{flag} needs a GPU, and these ranks run on the host")));
             }
         }
-        let ranks =
-            self.hosts.map_or(Ok(self.ranks.unwrap_or(visible.max(2))), |hosts| hosts.ranks(self.ranks))?;
+        let hosts = self.hosts.as_ref().map(|layout| layout.resolve(self.ranks)).transpose()?;
+        let ranks = hosts.map(|hosts| hosts.ranks).or(self.ranks).unwrap_or(visible.max(2));
         let usual = if (1..ranks).contains(&visible) { Placement::Threads } else { Placement::Processes };
         Ok(Job {
             ranks,
@@ -171,7 +171,7 @@ impl JobArguments {
             graph: self.graph,
             registered: self.registered,
             host_staging: self.host_staging,
-            hosts: self.hosts.map(Named),
+            hosts: hosts.map(Named),
             launched: None,
         })
     }

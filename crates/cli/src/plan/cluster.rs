@@ -2,8 +2,8 @@
 
 use unisono_plan::{Machine, Network, Topology};
 
-use crate::failure::{Failure, Result};
-use crate::hosts::parse_sizes;
+use crate::failure::Result;
+use crate::hosts::Layout;
 use crate::text::counted;
 
 const MOST_RANKS: usize = 16_384;
@@ -15,27 +15,14 @@ pub struct Arguments {
     #[arg(short = 'n', long, value_parser = parse_count)]
     ranks: Option<usize>,
     /// How many hosts share the ranks evenly, or the ranks of each, such as 8,8,4 or 16x8
-    #[arg(long, default_value = "1", value_parser = parse_hosts)]
-    hosts: Hosts,
+    #[arg(long, default_value = "1")]
+    hosts: Layout<MOST_RANKS>,
     /// Deal the ranks to the hosts in turn, in place of consecutive ones to each
     #[arg(long)]
     round_robin: bool,
     /// The links between hosts, at nominal speeds
     #[arg(long, value_parser = ["tcp", "rdma"], ignore_case = true, default_value = "tcp")]
     network: String,
-}
-
-#[derive(Clone, Debug)]
-enum Hosts {
-    Count(usize),
-    Sizes(Vec<usize>),
-}
-
-fn parse_hosts(text: &str) -> Result<Hosts, String> {
-    match text.contains([',', 'x', 'X']) {
-        true => parse_sizes(text, MOST_RANKS).map(Hosts::Sizes),
-        false => parse_count(text).map(Hosts::Count),
-    }
 }
 
 fn parse_count(text: &str) -> Result<usize, String> {
@@ -46,7 +33,7 @@ fn parse_count(text: &str) -> Result<usize, String> {
 impl Arguments {
     /// What the host's executor would tell selection there.
     pub fn machine(&self) -> Result<Machine> {
-        let sizes = self.sizes()?;
+        let sizes = self.hosts.sizes(self.ranks, 8)?;
         let places =
             sizes.iter().enumerate().flat_map(|(host, &size)| (0..size).map(move |turn| (turn, host)));
         let mut places: Vec<_> = places.collect();
@@ -55,25 +42,6 @@ impl Arguments {
         }
         let topology = Topology::new(places.into_iter().map(|(_, host)| host));
         Ok(unisono_host::model(topology, &self.network))
-    }
-
-    fn sizes(&self) -> Result<Vec<usize>> {
-        let problem = match (&self.hosts, self.ranks) {
-            (&Hosts::Count(hosts), ranks) => match ranks.unwrap_or(8 * hosts) {
-                ranks if ranks > MOST_RANKS => {
-                    format!("that makes {ranks} ranks, and the most is {MOST_RANKS}")
-                }
-                ranks if ranks < hosts => format!("{hosts} hosts need at least as many ranks, not {ranks}"),
-                ranks => return Ok((0..hosts).map(|host| (ranks + hosts - 1 - host) / hosts).collect()),
-            },
-            (Hosts::Sizes(sizes), ranks) => match (sizes.iter().sum::<usize>(), ranks) {
-                (listed, Some(ranks)) if listed != ranks => {
-                    format!("--hosts lists {listed} ranks, but --ranks says {ranks}")
-                }
-                _ => return Ok(sizes.clone()),
-            },
-        };
-        Err(Failure::Usage(problem))
     }
 }
 

@@ -82,13 +82,19 @@ fn a_layout_can_be_pretended() {
         succeeds(unisono("verify --quick --placement threads --only all-gather --hosts").arg("2, 2X1"));
     assert!(printed.contains("4 ranks") && printed.contains("its 3 machines"), "{printed}");
     assert!(succeeds(&mut unisono("doctor --hosts 1,1")).contains("its 2 machines"));
-    let printed = succeeds(unisono("run --hosts 2,1 sh -c").arg("echo $UNISONO_RANK$UNISONO_HOST_ID"));
-    let mut lines: Vec<_> = printed.lines().collect();
-    lines.sort_unstable();
-    assert_eq!(lines, ["0host-0", "1host-0", "2host-1"]);
+    for (layout, places) in
+        [("2,1", "0host-0 1host-0 2host-1"), ("2 -n 3", "0host-0 1host-0 2host-1"), ("2", "0host-0 1host-1")]
+    {
+        let mut command = unisono(&format!("run --hosts {layout} sh -c"));
+        let printed = succeeds(command.arg("echo $UNISONO_RANK$UNISONO_HOST_ID"));
+        let mut lines: Vec<_> = printed.lines().collect();
+        lines.sort_unstable();
+        assert_eq!(lines.join(" "), places);
+    }
+    assert!(succeeds(&mut unisono("bench -e 8 --hosts 1 -n 3")).contains("3 ranks"));
     for (arguments, cause) in [
         ("bench --hosts 2,0", "such as 2,1,3"),
-        ("verify --hosts 129x2", "at most 256"),
+        ("verify --hosts 129x2", "from 1 to 256"),
         ("run -n 2 --hosts 2,1 true", "3 ranks"),
         ("tune --hosts 1,1", "one machine"),
     ] {

@@ -51,7 +51,7 @@ fn impossible_clusters_are_refused() {
     for (arguments, cause) in [
         ("all-reduce --ranks 99999999999999999999", "from 1 to 16384"),
         ("all-reduce --hosts 0", "from 1 to 16384"),
-        ("all-reduce --hosts 16000,16000", "at most 16384"),
+        ("all-reduce --hosts 16000,16000", "from 1 to 16384"),
         ("all-reduce --hosts 16000", "the most is 16384"),
         ("all-reduce --ranks 4 --hosts 5", "at least as many ranks"),
         ("all-reduce --ranks 4 --hosts 2,3", "lists 5 ranks"),
