@@ -75,7 +75,11 @@ impl Rank {
         let window = unsafe { raw::register(communicator, address, bytes) }.context("cannot register")?;
         match window {
             Some(window) => self.windows.push(window),
-            None if self.number == 0 && self.job.ranks > 1 && !self.job.host_staging => {
+            None if self.number == 0
+                && self.job.ranks > 1
+                && self.job.registered
+                && !self.job.host_staging =>
+            {
                 eprintln!("unisono: these ranks cannot share their memory, so a buffer stays unregistered");
             }
             None => {}

@@ -1,6 +1,7 @@
 //! Draws the cases. Their full product is out of reach, so each property takes its values in turn.
 
 use fastrand::Rng;
+use unisono::internal::Settings;
 use unisono::raw::{self, PlanName};
 use unisono::{Collective, Communicator, DType, Op};
 
@@ -70,6 +71,8 @@ pub struct Programme<'a> {
     communicator: &'a Communicator,
     scope: &'a Scope,
     only_registered: bool,
+    /// Whether the settings hold selection to the canonical order.
+    selects_canonical: bool,
     random: Rng,
     arithmetic: Deck<(DType, Op)>,
     rounding: Deck<(DType, Op)>,
@@ -95,10 +98,15 @@ fn arithmetic(communicator: &Communicator) -> impl Iterator<Item = (DType, Op)> 
 impl<'a> Programme<'a> {
     pub fn new(communicator: &'a Communicator, scope: &'a Scope, only_registered: bool) -> Self {
         let rounds = |(dtype, op): &(DType, Op)| dtype.is_float() && !matches!(op, Op::Min | Op::Max);
+        let selects_canonical = Settings::from_env().is_ok_and(|settings| {
+            settings.reproducible != Some(false)
+                && settings.algorithm.is_none_or(|named| named.is_canonical())
+        });
         Self {
             communicator,
             scope,
             only_registered,
+            selects_canonical,
             random: Rng::with_seed(scope.seed),
             arithmetic: Deck::new(arithmetic(communicator)),
             rounding: Deck::new(arithmetic(communicator).filter(rounds)),
@@ -276,7 +284,9 @@ impl<'a> Programme<'a> {
                 if random.u8(..5) == 0 { 1 << most.ilog2() } else { next_prime(drawn) }
             }
         };
-        let arbitrary = arbitrary && operation.reduces() && dtype.is_float();
+        // A direct plan may give way to one that selection picks.
+        let has_known_bits = self.selects_canonical || plan.is_some_and(|plan| !plan.is_direct());
+        let arbitrary = arbitrary && has_known_bits && operation.reduces() && dtype.is_float();
         let repeats = arbitrary || count * operation.most_parts(ranks) > MOST_DISTINCT_ELEMENTS;
         let (root, seed) = (random.usize(..ranks), random.u64(..));
         let offsets = match random.u8(..4) {

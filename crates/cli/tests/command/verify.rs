@@ -26,6 +26,13 @@ fn words_choose_the_cases() {
 }
 
 #[test]
+fn settings_that_give_up_the_canonical_order_are_not_held_to_it() {
+    for (name, value) in [("UNISONO_ALGO", "ring"), ("UNISONO_REPRODUCIBLE", "off")] {
+        assert!(succeeds(unisono("verify --quick -n 5").env(name, value)).contains("Passed"));
+    }
+}
+
+#[test]
 fn ranks_die_with_the_command() {
     let mut command = unisono("bench -n 3 -i 1000000 -b 16M -e 16M").stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(command.stdout.take().unwrap()).lines();
