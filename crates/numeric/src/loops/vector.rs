@@ -9,6 +9,30 @@ use super::codec::Codec;
 use super::{Reduction, Sink, Source, kernel};
 use crate::minifloat;
 
+/// Implements `reduce` and `copy` of a [`Vector`], with these processor features switched on.
+macro_rules! entry_points {
+    ($($features:literal)?) => {
+        $(#[target_feature(enable = $features)])?
+        unsafe fn reduce<C: Codec, O: Operator, const N: usize>(
+            reduction: Reduction,
+            sources: &[Source],
+            sinks: &[Sink],
+            range: Range<usize>,
+        ) {
+            // SAFETY: the same contract.
+            unsafe { kernel::reduce::<Self, C, O, N>(reduction, sources, sinks, range) }
+        }
+
+        $(#[target_feature(enable = $features)])?
+        unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], claims: bool, range: Range<usize>) {
+            // SAFETY: the same contract.
+            unsafe { kernel::copy::<Self, N>(source, sinks, claims, range) }
+        }
+    };
+}
+#[cfg(target_arch = "x86_64")]
+pub(super) use entry_points;
+
 /// The register of one instruction set.
 ///
 /// The other methods may use that instruction set freely: they are only ever inlined into `reduce` and
@@ -141,18 +165,5 @@ unsafe impl Zeroable for Baseline {}
 unsafe impl Pod for Baseline {}
 
 impl Vector for Baseline {
-    unsafe fn reduce<C: Codec, O: Operator, const N: usize>(
-        reduction: Reduction,
-        sources: &[Source],
-        sinks: &[Sink],
-        range: Range<usize>,
-    ) {
-        // SAFETY: the same contract.
-        unsafe { kernel::reduce::<Self, C, O, N>(reduction, sources, sinks, range) }
-    }
-
-    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], claims: bool, range: Range<usize>) {
-        // SAFETY: the same contract.
-        unsafe { kernel::copy::<Self, N>(source, sinks, claims, range) }
-    }
+    entry_points!();
 }

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::arithmetic::Operator;
 use super::codec::Codec;
-use super::vector::Vector;
+use super::vector::{Vector, entry_points};
 use super::{Reduction, Sink, Source, kernel};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -21,22 +21,7 @@ impl Avx2 {
 }
 
 impl Vector for Avx2 {
-    #[target_feature(enable = "avx2,f16c")]
-    unsafe fn reduce<C: Codec, O: Operator, const N: usize>(
-        reduction: Reduction,
-        sources: &[Source],
-        sinks: &[Sink],
-        range: Range<usize>,
-    ) {
-        // SAFETY: the same contract.
-        unsafe { kernel::reduce::<Self, C, O, N>(reduction, sources, sinks, range) }
-    }
-
-    #[target_feature(enable = "avx2,f16c")]
-    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], claims: bool, range: Range<usize>) {
-        // SAFETY: the same contract.
-        unsafe { kernel::copy::<Self, N>(source, sinks, claims, range) }
-    }
+    entry_points!("avx2,f16c");
 
     #[inline(always)]
     unsafe fn stream(self, address: *mut u8) {
@@ -100,22 +85,7 @@ impl Avx512 {
 }
 
 impl Vector for Avx512 {
-    #[target_feature(enable = "avx512bw,avx512dq,avx512vl,bmi2")]
-    unsafe fn reduce<C: Codec, O: Operator, const N: usize>(
-        reduction: Reduction,
-        sources: &[Source],
-        sinks: &[Sink],
-        range: Range<usize>,
-    ) {
-        // SAFETY: the same contract.
-        unsafe { kernel::reduce::<Self, C, O, N>(reduction, sources, sinks, range) }
-    }
-
-    #[target_feature(enable = "avx512bw,avx512dq,avx512vl,bmi2")]
-    unsafe fn copy<const N: usize>(source: *const u8, sinks: &[Sink], claims: bool, range: Range<usize>) {
-        // SAFETY: the same contract.
-        unsafe { kernel::copy::<Self, N>(source, sinks, claims, range) }
-    }
+    entry_points!("avx512bw,avx512dq,avx512vl,bmi2");
 
     #[inline(always)]
     unsafe fn stream(self, address: *mut u8) {
