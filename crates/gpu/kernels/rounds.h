@@ -74,7 +74,7 @@ UNISONO_DEVICE bool hear(const Context& context, u32 channel, u64 round, u32 pee
   return heard && agrees();
 }
 
-UNISONO_DEVICE u64 counter_after(u64 round, u32 phase) { return round << 16 | (phase + 1); }
+UNISONO_DEVICE u64 counter_after(u64 round, u32 phase) { return round << kPhaseBits | (phase + 1); }
 
 // Tells the rank at `arena` that the block has finished a phase.
 UNISONO_DEVICE void signal(const Context& context, u64 arena, u32 channel, u64 round, u32 phase,

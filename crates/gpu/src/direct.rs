@@ -6,6 +6,7 @@ use unisono_plan::{Call, Chosen, Place};
 use crate::{
     encode,
     layout::{Direct, PACKET_RANKS, Told},
+    rank_set,
 };
 
 /// The kernel counts a step's vectors in 32 bits.
@@ -39,7 +40,6 @@ pub fn lower(
     if !is_uniform || !fits || bytes > MOST_BYTES || threads / teams < wave {
         return None;
     }
-    let set = |ranks: &[usize]| ranks.iter().fold(0, |set, rank| set | 1 << rank);
     let mut direct = Direct {
         signature: signature.to_words(),
         identity: encode::identity(signature.dtype),
@@ -51,8 +51,8 @@ pub fn lower(
         sources: sources as u8,
         destinations: destinations as u8,
         team_shift: (threads / teams).ilog2() as u8,
-        waits: set(&parting.waits),
-        signals: set(&moving.signals),
+        waits: rank_set::of(parting.waits.iter().copied()) as u8,
+        signals: rank_set::of(moving.signals.iter().copied()) as u8,
         publishes: plan.publishes(moving).into(),
         ..Direct::zeroed()
     };

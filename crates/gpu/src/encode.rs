@@ -11,7 +11,8 @@ use crate::{
     layout::{
         BY_VIEWS, Direct, INBOUND, Item, Link, Message, OUTBOUND, Operand, Phase, Program, Step, WORK_WORDS,
     },
-    proxy::Crossings,
+    proxy::{Crossings, parcels},
+    rank_set,
 };
 
 /// The most sources that the data loop holds.
@@ -153,7 +154,7 @@ impl Encoder {
                     .map(|from| (from, from.sender))
                     .chain(step.destinations.iter().map(|to| (to, to.rank)))
             });
-            let mut parcels = crossings.parcels.iter();
+            let mut parcels = parcels(phase, self.far);
             let operands = operands.map(|(operand, other_end)| {
                 let (crosses, index) = match self.far >> other_end & 1 {
                     0 => (0, operand.index),
@@ -170,11 +171,10 @@ impl Encoder {
                     padding: [0; 2],
                 }
             });
-            let set = |ranks: &[usize]| ranks.iter().fold(0, |set, rank| set | 1 << rank);
             let teams = (phase.steps.len() as u32).clamp(1, self.waves);
             self.phases.push(Phase {
-                waits: set(&phase.waits),
-                signals: set(&phase.signals),
+                waits: rank_set::of(phase.waits.iter().copied()),
+                signals: rank_set::of(phase.signals.iter().copied()),
                 team_reciprocal: (1u32 << 16).div_ceil(self.waves / teams),
                 steps,
                 operands: Self::append(&mut self.words, operands) as u16,

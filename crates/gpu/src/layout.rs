@@ -24,6 +24,8 @@ shared! {
     const OUTBOX_AREAS = 2;
     const GREETING_BYTES = 128;
     const COUNTER_BYTES = 32;
+    /// A counter holds its round above these, and in them how many phases have ended.
+    const PHASE_BITS = 16;
     /// In words, so that channels do not share a sector.
     const ROUND_SPACING = 4;
     /// How many rounds before each multiple of 2^30 packets are scrubbed.

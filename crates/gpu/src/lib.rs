@@ -19,6 +19,7 @@ mod packets;
 mod placement;
 mod proxy;
 mod queue;
+mod rank_set;
 mod residency;
 mod shared;
 mod slicing;

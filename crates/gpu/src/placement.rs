@@ -94,7 +94,7 @@ impl Placement {
                 ));
             }
         }
-        let far = (0..ranks).filter(|&rank| !session.is_near(rank)).map(|rank| 1 << rank).sum();
+        let far = crate::rank_set::of((0..ranks).filter(|&rank| !session.is_near(rank)));
         let take_turns = (0..ranks).any(|rank| {
             in_context(rank) < beside(rank).count() && beside(rank).any(|peer| !cards[peer].under_mps)
         });

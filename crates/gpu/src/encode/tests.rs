@@ -20,12 +20,9 @@ fn every_plan_fits() {
             let shape = Shape { collective, ranks, root: 0 };
             for (rank, plan) in (0..ranks).map_while(|rank| variant.plan(shape, &topology, rank)).enumerate()
             {
-                let far = (0..ranks)
-                    .filter(|&peer| !topology.share_machine(rank, peer))
-                    .map(|peer| 1 << peer)
-                    .sum();
-                let fits_outbox = Crossings::of(&plan, far)
-                    .flat_map(|phase| phase.parcels)
+                let far = rank_set::of((0..ranks).filter(|&peer| !topology.share_machine(rank, peer)));
+                let fits_outbox = (plan.phases.iter())
+                    .flat_map(|phase| parcels(phase, far))
                     .all(|parcel| parcel.outbox < (OUTBOX_AREAS as usize * plan.slots).min(1 << u8::BITS));
                 let fits_bytes =
                     plan.phases.len() <= u8::MAX.into() && plan.slots.max(plan.shares) <= 1 << u8::BITS;

@@ -153,12 +153,3 @@ pub(super) struct End {
     pub pipe: usize,
     pub sends: bool,
 }
-
-/// The ranks of a set.
-pub(super) fn members(mut set: u64) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let rank = (set != 0).then(|| set.trailing_zeros() as usize)?;
-        set &= set - 1;
-        Some(rank)
-    })
-}

@@ -12,18 +12,22 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use unisono_plan::{Geometry, Selector, Signature};
 use unisono_transport::{Result, Session};
 
-use super::border::{Border, members};
-use super::crossings::{Crossings, Parcel};
+use super::border::Border;
+use super::crossings::{Crossings, Parcel, parcels};
 use super::wire::{Greeting, Load, Wire};
-use crate::layout::{FIRST_ROUND, Gate};
+use crate::layout::{FIRST_ROUND, Gate, PHASE_BITS};
 use crate::monitor::calls_differ;
+use crate::rank_set::{self, members};
+
+/// What crosses in each phase of a plan.
+type Schedule = Arc<[(Crossings, Vec<Parcel>)]>;
 
 pub struct Channels {
     session: Arc<Session>,
     border: Arc<Border>,
     selector: Selector,
     /// By the address of the plan, which the selector keeps.
-    schedules: HashMap<usize, Arc<[Crossings]>>,
+    schedules: HashMap<usize, Schedule>,
     channels: Vec<Channel>,
 }
 
@@ -41,7 +45,7 @@ struct Channel {
 /// Sets of ranks are bits.
 struct Round {
     signature: [u64; 2],
-    phases: Arc<[Crossings]>,
+    phases: Schedule,
     geometry: Geometry,
     /// Where the round's chunk begins in each part, and its greatest length.
     chunk: (u64, u64),
@@ -88,7 +92,8 @@ impl Channels {
     pub fn each_wait(&self, mut each: impl FnMut(usize, u64, [u64; 2])) {
         for channel in &self.channels {
             let Some(round) = &channel.round else { continue };
-            let silent = round.unsignalled.map_or_else(|| channel.silent(&round.phases[round.phase]), |_| 0);
+            let silent =
+                round.unsignalled.map_or_else(|| channel.silent(&round.phases[round.phase].0), |_| 0);
             members(round.unheard | silent).for_each(|peer| each(peer, channel.number, round.signature));
         }
     }
@@ -126,12 +131,15 @@ impl Channels {
         let words = [0, 8].map(|word| gate(offset_of!(Gate, signature) + word).load(Relaxed));
         let signature = Signature::from_words(words).expect("the kernel was given a signature");
         let chosen = &self.selector.choose(&signature).expect("the rank's own selector chose a plan").staged;
-        let phases = (self.schedules.entry(Arc::as_ptr(&chosen.plan).addr()))
-            .or_insert_with(|| Crossings::of(&chosen.plan, far).collect());
+        let phases = self.schedules.entry(Arc::as_ptr(&chosen.plan).addr()).or_insert_with(|| {
+            let loads = chosen.plan.phases.iter().map(|phase| parcels(phase, far).collect());
+            Crossings::of(&chosen.plan, far).zip(loads).collect()
+        });
 
         let own = 1u64 << self.session.rank();
-        let neighbours =
-            phases.iter().fold(far & (own << 1 | own >> 1), |set, phase| set | phase.waits | phase.signals);
+        let neighbours = phases
+            .iter()
+            .fold(far & (own << 1 | own >> 1), |set, (phase, _)| set | phase.waits | phase.signals);
         let greeting = Greeting {
             round: number,
             signature: words,
@@ -180,13 +188,13 @@ impl Channels {
 impl Channel {
     /// The peers whose signal the phase still lacks.
     fn silent(&self, phase: &Crossings) -> u64 {
-        members(phase.waits).filter(|&peer| self.signals[peer] == 0).map(|peer| 1 << peer).sum()
+        rank_set::of(members(phase.waits).filter(|&peer| self.signals[peer] == 0))
     }
 
     /// Lets the kernel into the phase, or sends what it has left there. Says whether either could be done.
     fn step(&mut self, index: usize, round: &mut Round, border: &Border, wire: &mut Wire) -> Result<bool> {
-        let phase = &round.phases[round.phase];
-        let counter = self.number << 16 | (round.phase as u64 + 1);
+        let (phase, _) = &round.phases[round.phase];
+        let counter = self.number << PHASE_BITS | (round.phase as u64 + 1);
         let unsignalled = match round.unsignalled {
             None => {
                 // A round leaves nothing to be done, so that a rank whose kernels have ended may go.
@@ -232,7 +240,7 @@ impl Channel {
                 bytes => bytes,
             },
         };
-        let parcels = round.phases[round.phase].parcels.iter().filter(|parcel| parcel.to.rank == peer);
+        let parcels = round.phases[round.phase].1.iter().filter(|parcel| parcel.to.rank == peer);
         let mut loads = parcels.map(load).filter(|load| load.bytes > 0);
         // A signal goes even with no data.
         let mut next = loads.next().or(Some(Load { from: 0, to: 0, bytes: 0 }));

@@ -24,7 +24,7 @@ use unisono_transport::{Error, ErrorKind, Result, Session};
 use crate::monitor::Signals;
 pub use border::Border;
 use channels::Channels;
-pub use crossings::Crossings;
+pub use crossings::{Crossings, parcels};
 use pipes::Pipes;
 use wire::{Arrival, Wire};
 

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use unisono_transport::Result;
 
-use super::border::{Border, End, members};
+use super::border::{Border, End};
 use super::wire::{Load, Wire};
 use crate::layout::Pipe;
+use crate::rank_set::members;
 
 const COUNTER: usize = offset_of!(Pipe, counter);
 

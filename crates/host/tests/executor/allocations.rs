@@ -1,33 +1,9 @@
 //! A call that has been made before allocates nothing.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use unisono_plan::{Call, Collective, Direction, Shape};
 
 use crate::rank::{Case, on_ranks};
 use crate::transfers::transfer;
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: the system's allocator does all the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise is passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { System.dealloc(address, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_repeated_call_allocates_nothing() {
@@ -52,12 +28,14 @@ fn a_repeated_call_allocates_nothing() {
                     scalar: 0,
                     scalar_is_address: false,
                 };
-                let counts = [(); 3].map(|()| {
-                    // SAFETY: the vectors are longer than any buffer.
-                    unsafe { rank.executor.run(&[call], &group) }.unwrap();
-                    ALLOCATIONS.get()
-                });
-                assert_eq!(counts, [counts[0]; 3], "{signature}");
+                // SAFETY: the vectors are longer than any buffer.
+                let mut run = || unsafe { rank.executor.run(&[call], &group) }.unwrap();
+                run();
+                assert_eq!(
+                    allocation_counter::measure(|| (0..2).for_each(|_| run())).count_total,
+                    0,
+                    "{signature}"
+                );
             }
         }
     });
