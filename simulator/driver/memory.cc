@@ -148,6 +148,18 @@ const std::pair<const uint64_t, uint64_t>* reservation_at(uint64_t address) {
 
 using namespace unisono::simulator;
 
+char* simulated_bus_address(uint64_t address, size_t bytes, int ordinal) {
+  char* place = nullptr;
+  entry([&] {
+    const Region* region = region_at(address);
+    require(region && region->contains(address, bytes) && region->physical->allows_rdma &&
+                region->physical->device->ordinal == ordinal,
+            CUDA_ERROR_INVALID_VALUE, "this is not that card's memory, allocated for RDMA");
+    place = region->host + (address - region->start);
+  });
+  return place;
+}
+
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** outputs,
                                 CUdeviceptr address) {
   return entry([&] {

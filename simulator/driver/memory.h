@@ -20,6 +20,7 @@ struct Physical {
   uint64_t inode = 0, file_offset = 0;
   bool is_borrowed = false;  // The program mapped it, and will unmap it.
   bool is_exportable = false;
+  bool allows_rdma = false;
   bool is_coarse = false;         // On HIP: coherent with anything beyond its own card only between kernels.
   unsigned allocation_flags = 0;  // On HIP.
 
@@ -68,3 +69,6 @@ void free_addresses(uint64_t start);
 const std::pair<const uint64_t, uint64_t>* reservation_at(uint64_t address);
 
 }  // namespace unisono::simulator
+
+// Where a network card finds a GPU's memory, or null if it may not. The fabric's double asks.
+extern "C" char* simulated_bus_address(uint64_t address, size_t bytes, int ordinal);

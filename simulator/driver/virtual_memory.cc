@@ -65,6 +65,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
             CUDA_ERROR_NOT_SUPPORTED);
     std::shared_ptr<Physical> physical = allocate_physical(device_in(properties->location), bytes);
     physical->is_exportable = properties->requestedHandleTypes;
+    physical->allows_rdma = properties->allocFlags.gpuDirectRDMACapable;
     *handle = allocations.add(std::make_shared<Allocation>(physical));
   });
 }

@@ -5,6 +5,7 @@
 // SIMULATED_FABRIC is "verbs" or "cxi", whose demands it takes on. SIMULATED_FABRIC_PLANT names a demand that
 // it makes without saying so, which is what a user who ignored it would meet, or is "early", for a completion
 // that comes without the last byte of its data.
+#include <dlfcn.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
@@ -40,10 +41,11 @@ void require(bool holds, const char* rule) {
 
 std::mutex world;
 std::mt19937_64 dice;
-uint64_t reordered, refused;
+uint64_t reordered, refused, from_gpus;
 
 __attribute__((destructor)) void report() {
   fprintf(stderr, "libfabric double: reordered %lu refused %lu\n", reordered, refused);
+  if (from_gpus) fprintf(stderr, "libfabric double: %lu writes came from a GPU\n", from_gpus);
 }
 
 // Things that come out in any order. Now and then one stays for very long.
@@ -67,6 +69,7 @@ struct Domain;
 struct Region : fid_mr {
   Domain* domain;
   char* start;
+  char* on_bus;  // Where the bytes really are.
   size_t bytes;
   uint64_t access, real_key;
   bool is_device, is_bound, is_enabled;
@@ -117,16 +120,20 @@ T* as(fid* object) {
   return reinterpret_cast<T*>(object);
 }
 
-void check_buffer(Domain* domain, const Operation& operation, uint64_t access) {
+// Gives where its bytes really are.
+const char* check_buffer(Domain* domain, const Operation& operation, uint64_t access) {
   const char* start = static_cast<char*>(operation.local.iov_base);
+  const char* on_bus = start;
   bool needs_descriptor = kMrMode & FI_MR_LOCAL, is_described = false;
   for (auto [key, region] : domain->regions) {
     if (start < region->start || start + operation.local.iov_len > region->start + region->bytes) continue;
+    on_bus = region->on_bus + (start - region->start);
     needs_descriptor |= region->is_device;
     is_described |= region->mem_desc == operation.descriptor && region->is_enabled && region->access & access;
   }
   require(is_described || (!needs_descriptor && !operation.descriptor),
           "FI_MR_LOCAL: a buffer needs its descriptor");
+  return on_bus;
 }
 
 void lend_context(Endpoint* endpoint, void* context) {
@@ -174,7 +181,7 @@ char* locate(Endpoint* target, const Operation& write) {
   require(region->is_enabled && region->access & FI_REMOTE_WRITE, "FI_MR_ENDPOINT: a target is not enabled");
   require(!region->is_device || write.flags & FI_DELIVERY_COMPLETE,
           "FI_HMEM: only delivery makes data visible");
-  return region->start + offset;
+  return region->on_bus + offset;
 }
 
 // The source is read as late as can be. False if the target has no receive posted.
@@ -197,9 +204,10 @@ bool deliver(Endpoint* origin, Operation& operation) {
     arrived.op_context = receive.context;
     place = is_write ? place : static_cast<char*>(receive.local.iov_base);
   }
-  check_buffer(origin->domain, operation, FI_SEND | FI_WRITE);
+  const char* source = check_buffer(origin->domain, operation, FI_SEND | FI_WRITE);
+  from_gpus += source != operation.local.iov_base;
   const bool is_cut_short = is_planted("early") && operation.local.iov_len > 10000;
-  memcpy(place, operation.local.iov_base, operation.local.iov_len - is_cut_short);
+  memcpy(place, source, operation.local.iov_len - is_cut_short);
   arrived.flags = is_write ? FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA : FI_MSG | FI_RECV;
   arrived.len = operation.local.iov_len;
   arrived.data = uint32_t(operation.data);
@@ -344,6 +352,15 @@ int open_endpoint(fid_domain* domain, fi_info*, fid_ep** object, void*) {
   return *object = endpoint, 0;
 }
 
+// Without a simulated driver in the process, the host's memory stands in for a GPU's.
+char* find_on_gpu(const fi_mr_attr& attributes) {
+  const auto [start, bytes] = *attributes.mr_iov;
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  if (!driver) return static_cast<char*>(start);
+  const auto find = reinterpret_cast<char* (*)(void*, size_t, int)>(dlsym(driver, "simulated_bus_address"));
+  return find(start, bytes, attributes.device.cuda);
+}
+
 int open_region(fid* domain, const fi_mr_attr* attributes, uint64_t, fid_mr** object) {
   Region* region = new_child<Region>(
       as<Domain>(domain), table_of<fi_ops>([](auto& ops) {
@@ -364,6 +381,8 @@ int open_region(fid* domain, const fi_mr_attr* attributes, uint64_t, fid_mr** ob
   region->bytes = attributes->mr_iov->iov_len;
   region->access = attributes->access;
   region->is_device = attributes->iface != FI_HMEM_SYSTEM;
+  region->on_bus = region->is_device ? find_on_gpu(*attributes) : region->start;
+  require(region->on_bus, "FI_HMEM: the driver does not open this memory to a network");
   region->is_enabled = !(kMrMode & FI_MR_ENDPOINT);
   region->key = region->real_key = kMrMode & FI_MR_PROV_KEY ? dice() >> 32 : attributes->requested_key;
   region->mem_desc = &region->real_key;

@@ -48,6 +48,11 @@ fn every_fault_while_kernels_wait() {
 }
 
 #[test]
+fn every_fault_while_proxies_wait() {
+    is_clean(Some(&Double::new().mps(true)), "0,1,2", "--trials 18 --jobs 6 --machines pretended");
+}
+
+#[test]
 fn every_fault_while_replayed_streams_wait() {
     is_clean(Some(&Double::new()), "0", "--trials 18 --jobs 6 --placement processes --graph");
 }

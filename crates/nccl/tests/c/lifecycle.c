@@ -172,6 +172,22 @@ static void shrink_and_grow(Rank* me) {
 
 CASE(shrink_and_grow_keep_the_order_of_ranks) { on_threads(3, shrink_and_grow); }
 
+static void leave_and_return(Rank* me) {
+  ncclUniqueId id;
+  ncclComm_t shrunk = NULL, grown;
+  if (me->rank == 0) {
+    OK(ncclCommShrink(me->comm, &(int){1}, 1, &shrunk, NULL, NCCL_SHRINK_DEFAULT));
+    OK(ncclCommGetUniqueId(shrunk, &id));
+  }
+  pass_id(me, &id);
+  OK(ncclCommGrow(shrunk, 2, &id, shrunk ? -1 : 1, &grown, NULL));
+  expect_sum(me, grown, 1 + me->rank, 3);
+  OK(ncclCommDestroy(grown));
+  OK(ncclCommDestroy(shrunk));
+}
+
+CASE(a_communicator_grows_to_another_machine) { on_two_machines(leave_and_return); }
+
 static void pause_and_revoke(Rank* me) {
   uint64_t value;
   OK(ncclCommSuspend(me->comm, NCCL_SUSPEND_MEM));

@@ -1,6 +1,4 @@
 // Puts into a peer's window, with signals.
-#include <stdlib.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "support.h"
@@ -66,16 +64,4 @@ static void exchange(Rank* me) {
 
 CASE(puts_arrive_with_their_signals) { on_threads(2, exchange); }
 
-CASE(puts_reach_another_machine) {
-  int id_pipe[2], status = 0;
-  ncclUniqueId id;
-  OK(pipe(id_pipe));
-  Rank me = new_rank(fork() == 0, 2);
-  setenv("UNISONO_HOST_ID", me.rank ? "second" : "first", 1);
-  if (me.rank == 0) OK(ncclGetUniqueId(&id));
-  EXPECT((me.rank ? read(id_pipe[0], &id, sizeof id) : write(id_pipe[1], &id, sizeof id)) == sizeof id);
-  OK(ncclCommInitRank(&me.comm, 2, id, me.rank));
-  put_and_signal(&me);
-  OK(ncclCommDestroy(me.comm));
-  EXPECT(me.rank == 1 || (wait(&status) > 0 && status == 0));
-}
+CASE(puts_reach_another_machine) { on_two_machines(put_and_signal); }

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { MOST_CASES = 64, MOST_RANKS = 8, DEVICES = 2, SECONDS_BEFORE_A_HANG = 300 };
@@ -31,8 +32,21 @@ void fail(const char* file, int line, const char* condition) {
 
 bool last_error_has(const char* words) { return strstr(ncclGetLastError(NULL), words) != NULL; }
 
+static void open_devices(void) {
+  OK(cuInit(0));
+  for (int ordinal = 0; ordinal < DEVICES; ordinal++) {
+    CUdevice device;
+    OK(cuDeviceGet(&device, ordinal));
+    OK(cuDevicePrimaryCtxRetain(&contexts[ordinal], device));
+  }
+}
+
+// The driver starts here, so that a case can fork before.
 void use_device_of(const Rank* rank) {
-  if (on_gpu) OK(cuCtxSetCurrent(contexts[rank->rank % DEVICES]));
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  if (!on_gpu) return;
+  OK(pthread_once(&once, open_devices));
+  OK(cuCtxSetCurrent(contexts[rank->rank % DEVICES]));
 }
 
 cudaStream_t new_stream(const Rank* rank) {
@@ -83,6 +97,26 @@ void on_threads(int ranks, void (*body)(Rank*)) {
   }
   for (int rank = 0; rank < ranks; rank++) OK(pthread_join(threads[rank], NULL));
   OK(pthread_barrier_destroy(&barrier));
+}
+
+static int id_pipe[2];
+
+void pass_id(const Rank* me, ncclUniqueId* id) {
+  EXPECT((me->rank ? read(id_pipe[0], id, sizeof *id) : write(id_pipe[1], id, sizeof *id)) == sizeof *id);
+}
+
+void on_two_machines(void (*body)(Rank*)) {
+  int status = 0;
+  ncclUniqueId id;
+  OK(pipe(id_pipe));
+  Rank me = new_rank(fork() == 0, 2);
+  setenv("UNISONO_HOST_ID", me.rank ? "second" : "first", 1);
+  if (me.rank == 0) OK(ncclGetUniqueId(&id));
+  pass_id(&me, &id);
+  OK(ncclCommInitRank(&me.comm, 2, id, me.rank));
+  body(&me);
+  OK(ncclCommDestroy(me.comm));
+  EXPECT(me.rank == 1 || (wait(&status) > 0 && status == 0));
 }
 
 void meet(void) { pthread_barrier_wait(&barrier); }
@@ -161,12 +195,6 @@ int main(int count, char** arguments) {
   }
   alarm(SECONDS_BEFORE_A_HANG);
   on_gpu = count > 2 && strcmp(arguments[2], "gpu") == 0;
-  for (int ordinal = 0; on_gpu && ordinal < DEVICES; ordinal++) {
-    CUdevice device;
-    OK(cuInit(0));
-    OK(cuDeviceGet(&device, ordinal));
-    OK(cuDevicePrimaryCtxRetain(&contexts[ordinal], device));
-  }
   for (int index = 0; index < case_count; index++) {
     if (strcmp(arguments[1], cases[index].name) != 0) continue;
     cases[index].body();

@@ -42,6 +42,10 @@ void synchronize(const Rank* rank);
 void on_threads(int ranks, void (*body)(Rank*));
 // A barrier for those threads.
 void meet(void);
+
+// Runs two processes on pretended machines. `pass_id` takes an id from the first to the second.
+void on_two_machines(void (*body)(Rank*));
+void pass_id(const Rank* me, ncclUniqueId* id);
 // Makes every rank on this thread.
 void init_all(Rank* all, int ranks);
 void destroy_all(Rank* all, int ranks);

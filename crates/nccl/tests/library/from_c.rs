@@ -79,6 +79,8 @@ cases! {
         host_scalars_are_read_at_once_and_device_scalars_at_each_run
         the_allocator_needs_no_communicator_and_makes_windows
         puts_arrive_with_their_signals
+        puts_reach_another_machine
+        a_communicator_grows_to_another_machine
         a_split_without_a_colour_is_null
         shrink_and_grow_keep_the_order_of_ranks
         suspend_resume_revoke_and_finalize
@@ -89,7 +91,6 @@ cases! {
         bad_ids_and_configs_are_refused
         configs_of_newer_and_older_releases_work;
     host:
-        puts_reach_another_machine
         a_window_that_cannot_be_served_is_null;
     gpu:
         calls_are_queued_and_ordered_across_streams

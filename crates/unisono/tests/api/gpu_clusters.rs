@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use unisono::ErrorKind::{InvalidUsage, Remote, Timeout};
 use unisono::{Buffer, Collectives, Communicator, Config, Device, InPlace, Op, Result, Stream, UniqueId};
-use unisono_testkit::Double;
+use unisono_testkit::{Double, FabricDouble, rerun_output};
 
+use crate::allocation::check_repeated_calls;
 use crate::collectives::{check_every_collective, check_groups};
 use crate::{assert_fails, config};
 
@@ -15,7 +16,7 @@ fn on_machines(layout: &str, config: &Config, work: impl Fn(Communicator) -> Res
     let (id, work) = (UniqueId::new().unwrap(), &work);
     std::thread::scope(|scope| {
         for (rank, machine) in layout.chars().enumerate() {
-            let (config, device) = (config.clone().host(machine), Device::Cuda(rank / 2));
+            let (config, device) = (config.clone().host(machine), Device::auto(rank / 2));
             scope.spawn(move || {
                 Communicator::join_with(&id, rank, layout.len(), device, &config).and_then(work).unwrap()
             });
@@ -30,13 +31,46 @@ fn broadcast(communicator: &Communicator, root: usize) -> Result<()> {
     stream.synchronize()
 }
 
+fn check_every_call(layout: &str, link: &str) {
+    on_machines(layout, &config(), |communicator| {
+        assert!(communicator.device() != Device::Host && communicator.description().contains(link));
+        check_every_collective(&communicator, 101)?;
+        check_groups(&communicator)
+    });
+}
+
 #[test]
 fn every_call_with_ranks_in_any_order() {
     if Double::new().rerun() {
-        on_machines("abac", &config(), |communicator| {
-            check_every_collective(&communicator, 101)?;
-            check_groups(&communicator)
+        check_every_call("abac", "TCP");
+    }
+}
+
+#[test]
+fn every_call_on_amd_gpus() {
+    if Double::hip("gfx942").rerun() {
+        check_every_call("aba", "TCP");
+    }
+}
+
+#[test]
+fn a_fabric_reaches_the_cards_memory() {
+    let Some(fabric) = FabricDouble::build() else { return };
+    for provider in ["verbs", "cxi"] {
+        let output = rerun_output(|command| {
+            Double::new().apply(command.env("UNISONO_LINK", "fabric"));
+            fabric.apply(command, provider, "");
         });
+        let Some(output) = output else { return check_every_call("aba", "libfabric") };
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && log.contains("writes came from a GPU"), "{provider}: {log}");
+    }
+}
+
+#[test]
+fn a_repeated_call_allocates_nothing() {
+    if Double::new().rerun() {
+        on_machines("ab", &config(), |communicator| check_repeated_calls(&communicator));
     }
 }
 
