@@ -372,14 +372,14 @@ pub const FIRST_ROUND: u64 = (1 << 32) - 2 * SCRUB_LEAD as u64;
 /// The text of `layout.h`.
 pub fn header() -> String {
     // A kernel knows one encoding of fp8, under the plain names.
-    let dtypes = DType::ALL.map(|dtype| {
+    let dtypes = DType::ALL.iter().map(|&dtype| {
         format!("k{dtype:?} = UNISONO_FNUZ_FP8 ? {} : {}", dtype.with_fp8(true) as u8, dtype as u8)
     });
-    let ops = Op::ALL.map(|op| format!("k{op:?} = {}", op as u8));
+    let ops = Op::ALL.iter().map(|&op| format!("k{op:?} = {}", op as u8));
     let protocols = Protocol::ALL.map(|protocol| format!("k{protocol:?} = {}", protocol as u8));
     let places =
         [Place::Input, Place::Output, Place::Slot].map(|place| format!("k{place:?} = {}", place as u8));
-    let names = [&dtypes[..], &ops, &protocols, &places].concat().join(", ");
+    let names = dtypes.chain(ops).chain(protocols).chain(places).collect::<Vec<_>>().join(", ");
     let shared = declarations();
     format!(
         "#pragma once\n#include \"unisono/arch.h\"\nnamespace unisono {{\nconstexpr u32 {names};\n{shared}\n}}\n"

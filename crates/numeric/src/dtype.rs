@@ -8,6 +8,7 @@ use crate::names::{self, UnknownName};
 /// The type of a buffer's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
+#[non_exhaustive]
 pub enum DType {
     /// Signed 8-bit integer.
     I8,
@@ -45,9 +46,9 @@ pub enum DType {
 
 impl DType {
     /// Every type, in the order of their numbers.
-    pub const ALL: [Self; 16] = {
+    pub const ALL: &[Self] = {
         use DType::*;
-        [I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64, F8E4M3, F8E5M2, F8E4M3Fnuz, F8E5M2Fnuz]
+        &[I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64, F8E4M3, F8E5M2, F8E4M3Fnuz, F8E5M2Fnuz]
     };
 
     /// The bytes in one element.
@@ -125,6 +126,6 @@ impl FromStr for DType {
     type Err = UnknownName;
 
     fn from_str(text: &str) -> Result<Self, UnknownName> {
-        names::parse(text, "element type", &Self::ALL, Self::spellings)
+        names::parse(text, "element type", Self::ALL, Self::spellings)
     }
 }

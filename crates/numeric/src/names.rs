@@ -33,10 +33,10 @@ mod tests {
 
     #[test]
     fn printed_names_read_back_in_any_case() {
-        for dtype in DType::ALL {
+        for &dtype in DType::ALL {
             assert_eq!(format!(" {dtype}\t").to_uppercase().parse(), Ok(dtype));
         }
-        for op in Op::ALL {
+        for &op in Op::ALL {
             assert_eq!(format!(" {op}\t").to_uppercase().parse(), Ok(op));
         }
     }

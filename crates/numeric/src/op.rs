@@ -9,6 +9,7 @@ use crate::names::{self, UnknownName};
 /// How a reduction combines the ranks' elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
+#[non_exhaustive]
 pub enum Op {
     /// The sum. Integers wrap.
     Sum,
@@ -32,9 +33,9 @@ pub enum Op {
 
 impl Op {
     /// Every operator, in the order of their numbers.
-    pub const ALL: [Self; 9] = {
+    pub const ALL: &[Self] = {
         use Op::*;
-        [Sum, Product, Min, Max, Average, PreMulSum, And, Or, Xor]
+        &[Sum, Product, Min, Max, Average, PreMulSum, And, Or, Xor]
     };
 
     /// Whether the operator is defined on `dtype`: the bitwise ones need integers.
@@ -69,6 +70,6 @@ impl FromStr for Op {
     type Err = UnknownName;
 
     fn from_str(text: &str) -> Result<Self, UnknownName> {
-        names::parse(text, "operator", &Self::ALL, Self::spellings)
+        names::parse(text, "operator", Self::ALL, Self::spellings)
     }
 }

@@ -34,7 +34,7 @@ impl Elements {
 
     pub fn integer(signed: bool, size: usize) -> Option<Self> {
         let fits = |dtype: &DType| !dtype.is_float() && dtype.is_signed() == signed && dtype.size() == size;
-        DType::ALL.into_iter().find(fits).map(Self::Plain)
+        DType::ALL.iter().copied().find(fits).map(Self::Plain)
     }
 
     /// The library's operator that has the effect of `op` on them, if there is one.

@@ -100,9 +100,9 @@ impl SweepArguments {
             operations: list(&self.operations, operations)?,
             dtypes: list(
                 &self.datatype,
-                DType::ALL.into_iter().filter(|&dtype| dtype == dtype.with_fp8(false)),
+                DType::ALL.iter().copied().filter(|&dtype| dtype == dtype.with_fp8(false)),
             )?,
-            ops: list(&self.op, Op::ALL)?,
+            ops: list(&self.op, Op::ALL.iter().copied())?,
             sizes: sizes(smallest, largest, self.factor)?,
             root: self.root,
             warmup: self.warmup,

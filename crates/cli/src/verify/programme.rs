@@ -87,12 +87,15 @@ fn dtypes(communicator: &Communicator) -> impl Iterator<Item = DType> + use<> {
     let gpu = unisono::internal::open_gpu(communicator.device()).ok().flatten();
     let architecture = gpu.map(|gpu| gpu.info().architecture);
     DType::ALL
-        .into_iter()
+        .iter()
+        .copied()
         .filter(move |&dtype| architecture.is_none_or(|own| own.counterpart(dtype) == dtype))
 }
 
 fn arithmetic(communicator: &Communicator) -> impl Iterator<Item = (DType, Op)> + use<> {
-    dtypes(communicator).flat_map(|dtype| Op::ALL.map(|op| (dtype, op))).filter(|(d, op)| op.supports(*d))
+    dtypes(communicator)
+        .flat_map(|dtype| Op::ALL.iter().map(move |&op| (dtype, op)))
+        .filter(|(d, op)| op.supports(*d))
 }
 
 impl<'a> Programme<'a> {

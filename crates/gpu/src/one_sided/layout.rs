@@ -190,7 +190,7 @@ impl Phase {
 
 /// The text of `layout.h`.
 pub fn header() -> String {
-    let types = DType::ALL.map(|dtype| format!("k{dtype:?}")).join(", ");
+    let types = DType::ALL.iter().map(|dtype| format!("k{dtype:?}")).collect::<Vec<_>>().join(", ");
     format!(
         "// What the library and the device header share. It is printed from crates/gpu/src/one_sided/layout.rs.\n\
          // clang-format off\n#pragma once\n\n#include \"unisono/arch.h\"\n\nnamespace unisono::shmem {{\n\n\

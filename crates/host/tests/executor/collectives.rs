@@ -52,7 +52,9 @@ fn every_plan_is_right_across_machines() {
 
 fn every_type_and_operator(mut rank: Rank<impl Runner>) {
     for variant in rank.executor.selector().variants(Collective::AllReduce) {
-        for (dtype, op) in DType::ALL.into_iter().flat_map(|dtype| Op::ALL.map(|op| (dtype, op))) {
+        for (dtype, op) in
+            DType::ALL.iter().copied().flat_map(|dtype| Op::ALL.iter().map(move |&op| (dtype, op)))
+        {
             let case = Case::new(Collective::AllReduce, 601)
                 .with(|call| (call.dtype, call.op, call.variant) = (dtype, op, Some(variant)));
             if op.supports(dtype) {

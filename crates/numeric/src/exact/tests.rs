@@ -8,7 +8,7 @@ use super::{Mismatch, Pattern, Values, Verdict};
 use crate::{DType, Op, Reduction, Sink, Source, reference};
 
 fn reductions() -> impl Iterator<Item = (DType, Op)> {
-    let pairs = DType::ALL.into_iter().flat_map(|dtype| Op::ALL.map(|op| (dtype, op)));
+    let pairs = DType::ALL.iter().copied().flat_map(|dtype| Op::ALL.iter().map(move |&op| (dtype, op)));
     pairs.filter(|&(dtype, op)| op.supports(dtype))
 }
 

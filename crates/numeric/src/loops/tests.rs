@@ -120,8 +120,8 @@ fn compare(
 fn every_loop_matches_the_reference() {
     let mut random = Random(1);
     for set in InstructionSet::present() {
-        for dtype in DType::ALL {
-            for op in Op::ALL.into_iter().filter(|op| op.supports(dtype)) {
+        for &dtype in DType::ALL {
+            for op in Op::ALL.iter().copied().filter(|op| op.supports(dtype)) {
                 for sources in (1..=9).chain([13, 16, 255, 256]) {
                     let counts: &[usize] = if sources < 4 { &[0, 1, 16, 67, 256, 2111] } else { &[3, 331] };
                     for &count in counts {

@@ -35,6 +35,7 @@ pub enum Signal {
 
 /// An atomic change to an integer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Update<T> {
     /// A sum that wraps.
     Add(T),

@@ -112,7 +112,7 @@ fn every_collective_at_awkward_sizes() {
 #[test]
 fn types_and_operators_keep_the_canonical_order() {
     fn check<T: Element>(communicator: &Communicator) -> Result<()> {
-        for op in Op::ALL.into_iter().filter(|op| op.supports(T::DTYPE)) {
+        for op in Op::ALL.iter().copied().filter(|op| op.supports(T::DTYPE)) {
             let pattern = Pattern::arbitrary(T::DTYPE, op, communicator.ranks(), 7);
             let mut values = vec![T::zeroed(); 333];
             pattern.input(communicator.rank()).fill(bytemuck::cast_slice_mut(&mut values));

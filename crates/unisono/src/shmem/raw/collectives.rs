@@ -158,7 +158,7 @@ impl Team {
             Op::And => Reduce::And,
             Op::Or => Reduce::Or,
             Op::Xor => Reduce::Xor,
-            Op::Average | Op::PreMulSum => {
+            _ => {
                 refuse!(InvalidArgument, "a team does not reduce with {op}; use a sum")
             }
         };
