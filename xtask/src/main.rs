@@ -24,7 +24,7 @@ enum Task {
     /// Build the same prefix inside the Python package, as `pip wheel .` does
     #[command(hide = true)]
     WheelPrefix { profile: String },
-    /// Check the workspace for AArch64, and test the NEON loops under emulation
+    /// Build the workspace for AArch64, and test the NEON loops under emulation
     ///
     /// It needs Rust's target aarch64-unknown-linux-gnu, and Debian's gcc-aarch64-linux-gnu and qemu-user.
     Aarch64,
@@ -65,7 +65,7 @@ fn test() -> Result {
 }
 
 fn aarch64() -> Result {
-    ["check --workspace --all-targets", "test --package unisono-numeric --lib"].iter().try_for_each(|task| {
+    ["build --workspace", "test --package unisono-numeric --lib"].iter().try_for_each(|task| {
         run(cargo(&format!("{task} --locked --target aarch64-unknown-linux-gnu"))
             .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
             .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER", "qemu-aarch64 -L /usr/aarch64-linux-gnu"))

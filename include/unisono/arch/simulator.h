@@ -154,9 +154,10 @@ UNISONO_DEVICE u32 grid_size() { return simulator::position().grid_size; }
 
 UNISONO_DEVICE void sync_block() { simulator::vote_in_block(false); }
 UNISONO_DEVICE bool block_any(bool vote) { return simulator::vote_in_block(vote); }
-UNISONO_DEVICE u32 first_in_wave(u32 value) {
-  static thread_local u32 firsts[1024 / kWave];
-  u32& first = firsts[thread_index() / kWave];
+template <class Word>
+UNISONO_DEVICE Word first_in_wave(Word value) {
+  static thread_local Word firsts[1024 / kWave];
+  Word& first = firsts[thread_index() / kWave];
   if (thread_index() % kWave == 0) first = value;
   wave_any(false);
   value = first;

@@ -22,8 +22,6 @@ namespace detail {
 constexpr u32 kFenced = 0xfe9ced;
 inline thread_local u32 fence_mark;
 
-inline thread_local u64 first_lanes[1024 / kWave];
-
 template <class Visit>
 UNISONO_ACCESS u64 with_width(void* place, u32 bytes, Visit visit) {
   if (bytes == 1) return visit(static_cast<u8*>(place));
@@ -64,12 +62,8 @@ UNISONO_DEVICE bool any_lane(u32 lanes, bool vote) {
 UNISONO_DEVICE void sync_lanes(u32 lanes) { any_lane(lanes, false); }
 
 UNISONO_DEVICE u64 first_lane(u32 lanes, u64 value) {
-  u64& shared = detail::first_lanes[thread_index() / kWave];
-  if (thread_index() % kWave == 0) shared = value;
   sync_lanes(lanes);
-  value = shared;
-  sync_lanes(lanes);
-  return value;
+  return first_in_wave(value);
 }
 
 template <class Work>
