@@ -156,3 +156,10 @@ fn saved_documents_are_shown_again_or_named_as_bad() {
     let (out, _) = ends_with(1, &mut from(&text.replacen("\"wrong\": 0", "\"wrong\": 7", 1)));
     assert!(out.contains("7 wrong elements"), "{out}");
 }
+
+#[test]
+fn the_manuals_plot_is_that_of_its_saved_run() {
+    let (docs, plot) = (unisono_testkit::repository().join("docs"), tempfile::NamedTempFile::new().unwrap());
+    succeeds(unisono("bench --from").arg(docs.join("all-reduce.json")).arg("--plot").arg(plot.path()));
+    assert!(std::fs::read(plot).unwrap() == std::fs::read(docs.join("all-reduce.svg")).unwrap());
+}

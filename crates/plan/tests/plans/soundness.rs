@@ -132,7 +132,7 @@ fn every_algorithm_is_sound_for_1024_ranks_on_uneven_machines() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
+#[ignore = "it takes a minute, even in a release build"]
 fn every_algorithm_is_sound_for_every_collective_of_1024_ranks() {
     for topology in [Topology::one_machine(1024), blocks(1024, 8), uneven(1024, 5)] {
         assert!(check_large(&topology, Collective::ALL.len(), |_| true).len() < ALGORITHMS.len() / 2);
