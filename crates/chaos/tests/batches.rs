@@ -43,6 +43,11 @@ fn every_fault_across_machines() {
 }
 
 #[test]
+fn a_rank_that_runs_short_tells_the_other_machines() {
+    is_clean(None, "", "--trials 90 --jobs 12 --faults memory,descriptors --machines pretended");
+}
+
+#[test]
 fn every_fault_while_kernels_wait() {
     is_clean(Some(&Double::new()), "0,1,2", "--trials 18 --jobs 6");
 }

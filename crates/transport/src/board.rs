@@ -175,12 +175,7 @@ impl Layout {
         }
         let index = self.reports_taken.fetch_add(1, Relaxed);
         let Some(report) = self.reports.get(index as usize) else { return };
-        let (kind, blamed, message) = match (cause.kind(), cause.rank()) {
-            (ErrorKind::InvalidUsage | ErrorKind::Timeout, _) | (ErrorKind::Remote, Some(_)) => {
-                (cause.kind(), cause.rank(), cause.message().to_owned())
-            }
-            _ => (ErrorKind::Remote, Some(rank), format!("{who} failed: {}", cause.message())),
-        };
+        let Failure { kind, blamed, message } = Failure::of(rank, who, cause);
         report.kind.store(SPREAD_KINDS.iter().position(|&known| known == kind).unwrap_or(0) as u32, Relaxed);
         report.blamed.store(blamed.map_or(NOBODY, |rank| rank as u64), Relaxed);
         report.message.write(message.as_bytes());
@@ -220,6 +215,19 @@ pub(crate) struct Failure {
     kind: ErrorKind,
     blamed: Option<usize>,
     message: String,
+}
+
+impl Failure {
+    /// What other ranks are told when `rank`, described as `who`, has failed.
+    pub fn of(rank: usize, who: &str, cause: &Error) -> Self {
+        match (cause.kind(), cause.rank()) {
+            (ErrorKind::InvalidUsage | ErrorKind::Timeout, _) | (ErrorKind::Remote, Some(_)) => cause.into(),
+            _ => {
+                let message = format!("{who} failed: {}", cause.message());
+                Self { kind: ErrorKind::Remote, blamed: Some(rank), message }
+            }
+        }
+    }
 }
 
 impl From<&Error> for Failure {

@@ -50,6 +50,10 @@ impl Door {
         socket().map(|socket| self.reserve = Some(socket))
     }
 
+    pub fn give_up_the_reserve(&mut self) {
+        self.reserve = None;
+    }
+
     /// Waits up to `patience` for something to happen here or on `also`, and deals with all that has here.
     pub fn serve(&mut self, board: &Board, also: Option<BorrowedFd<'_>>, patience: Duration) -> Result<()> {
         let sockets = self.visitors.iter().map(|(socket, _)| socket).chain([&self.listener]);

@@ -18,8 +18,8 @@ use crate::{Alarm, Error, ErrorKind, MAX_RANKS, Result, Session, UniqueId, info}
 /// How long after a failed join the door stays open for ranks that have not heard of it.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
-/// How long an aborted rank goes on looking for the board, so that the others need not wait for it.
-const PARTING: Duration = Duration::from_millis(400);
+/// How long a rank that has failed goes on looking for the board or the root, so that the others need not wait for it.
+pub(crate) const PARTING: Duration = Duration::from_millis(400);
 
 /// What a rank brings to [`Session::join`].
 #[derive(Clone, Debug)]
@@ -110,8 +110,9 @@ impl<'a> Arrival<'a> {
     fn new(join: &'a Join) -> Result<Self> {
         let member = Member::this_process();
         let who = member.describe(join.rank);
-        let root = join.id.root();
-        if root.port == 0 && root.site != Site::here() {
+        // Finding the site takes a descriptor the first time, so it comes before any is held.
+        let (root, here) = (join.id.root(), Site::here());
+        if root.port == 0 && root.site != here {
             let message = format!(
                 "{who} was given a unique id from another machine that holds no network address; make the id on a \
                  machine that can open a TCP port, or run all ranks there"
@@ -159,6 +160,11 @@ impl<'a> Arrival<'a> {
             }
             Err(error) => {
                 self.report(&board, &error);
+                let is_starved = error.kind() == ErrorKind::System;
+                if self.envoy.take_if(|envoy| is_starved && envoy.is_stranded()).is_some() {
+                    self.door.iter_mut().for_each(Door::give_up_the_reserve);
+                    Envoy::stand_in(self.join, &self.terms, &error);
+                }
                 self.linger(board);
                 Err(error)
             }
@@ -274,6 +280,7 @@ impl<'a> Arrival<'a> {
             }
             self.join.alarm.check()?;
             failure.map_or(Ok(()), Err)?;
+            Switchboard::check(self.began.elapsed())?;
             // The door closes first, so that a rank that joins again under this id finds a new board.
             let is_complete = missing.is_empty() && self.envoy.as_ref().is_none_or(Envoy::has_sent_seats);
             if is_complete && self.door.take().is_some() {
@@ -344,6 +351,7 @@ fn serve(door: &mut Door, envoy: Option<&Envoy>, board: &Board, patience: Durati
 
 /// For a rank that has no board of its own on which to report `error`.
 fn tell_next_hub(join: &Join, terms: &Terms, error: &Error) {
+    Envoy::stand_in(join, terms, error);
     let deadline = Instant::now() + GRACE;
     let go_on = || if Instant::now() < deadline { join.alarm.check() } else { Err(error.clone()) };
     while join.ranks > 1 && go_on().is_ok() {

@@ -78,12 +78,12 @@ fn identity() -> u128 {
 
 /// Equal for processes under one running kernel, also in different containers.
 pub(crate) fn machine() -> [u8; 16] {
-    static MACHINE: std::sync::OnceLock<[u8; 16]> = std::sync::OnceLock::new();
-    *MACHINE.get_or_init(|| {
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
-        let hash = blake3::hash(&boot.unwrap_or_else(|_| log::host_name().into_bytes()));
-        first_bytes(hash.as_bytes())
-    })
+    static MACHINE: OnceLock<[u8; 16]> = OnceLock::new();
+    let digest = |bytes: Vec<u8>| first_bytes(blake3::hash(&bytes).as_bytes());
+    // A failure is not kept, since it may have been for want of a descriptor.
+    let read = || std::fs::read("/proc/sys/kernel/random/boot_id").ok().map(digest);
+    let known = MACHINE.get().copied().or_else(|| read().map(|read| *MACHINE.get_or_init(|| read)));
+    known.unwrap_or_else(|| digest(log::host_name().into_bytes()))
 }
 
 pub(crate) fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {

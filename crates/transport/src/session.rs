@@ -10,7 +10,7 @@ use std::time::Duration;
 use crate::board::Board;
 use crate::history::Calls;
 use crate::link::LinkKind;
-use crate::net::Mesh;
+use crate::net::{Mesh, Switchboard};
 use crate::patience::SlowWait;
 use crate::seat::{Member, Occupant, Seat};
 use crate::stalls::{Chain, Wait};
@@ -236,7 +236,9 @@ impl Session {
     ) -> Result<()> {
         let (board, rank) = (self.board(), self.rank());
         let wait = SlowWait { rank, what, waited, timeout: self.timeout };
-        self.watched.mesh.iter().try_for_each(|mesh| mesh.switchboard.check())?;
+        if self.watched.mesh.is_some() {
+            Switchboard::check(waited)?;
+        }
         if let Some(mesh) = self.watched.mesh_to(peer).filter(|_| waited >= WATCH_AFTER) {
             mesh.ask(Some(peer));
             mesh.has_reached(peer)?;

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::handshake::{ANSWER_BYTES, Caller, Challenge, Hello, Pass, Verdict};
 use super::reactor::{Handle, Task};
-use super::socket::{CUT_AFTER, is_shortage};
+use super::socket::{CUT_AFTER, SHORTAGE_PATIENCE, is_shortage};
 use super::{Address, Site, Socket};
 use crate::board::Board;
 use crate::{Error, ErrorKind, process};
@@ -71,25 +71,30 @@ impl Dial {
         caller: Caller,
         done: impl FnOnce(Dialled) + Send + 'static,
     ) -> Self {
-        let (wanted, began) = (Arc::new(()), Instant::now());
-        let attempt = |(index, address)| Attempt {
-            address,
-            due: began + STAGGER * index as u32,
-            call: None,
-            outcome: Errno::TIMEDOUT,
-        };
-        reactor.add(Dialler {
-            attempts: address.candidates().into_iter().enumerate().map(attempt).collect(),
-            site: address.site,
-            pass,
-            caller,
-            began,
-            looked: began,
-            wanted: Arc::downgrade(&wanted),
-            done: Some(Box::new(done)),
-        });
+        let wanted = Arc::new(());
+        let dialler = Dialler::new(address, pass, caller);
+        reactor.add(DialTask { dialler, wanted: Arc::downgrade(&wanted), done: Some(Box::new(done)) });
         Self(wanted)
     }
+
+    /// Dials on this thread. It can do with one descriptor, if the likeliest address is the right one.
+    pub fn until(deadline: Instant, address: &Address, pass: Pass) -> Option<Socket> {
+        let mut dialler = Dialler::new(address, pass, Caller::default());
+        while Instant::now() < deadline {
+            match dialler.step() {
+                Some(Dialled::Accepted(socket)) => return Some(socket),
+                Some(_) => return None,
+                None => std::thread::sleep(Duration::from_millis(1)),
+            }
+        }
+        None
+    }
+}
+
+struct DialTask {
+    dialler: Dialler,
+    wanted: Weak<()>,
+    done: Option<Box<dyn FnOnce(Dialled) + Send>>,
 }
 
 struct Dialler {
@@ -100,8 +105,6 @@ struct Dialler {
     began: Instant,
     /// When it last ran.
     looked: Instant,
-    wanted: Weak<()>,
-    done: Option<Box<dyn FnOnce(Dialled) + Send>>,
 }
 
 struct Attempt {
@@ -121,6 +124,38 @@ struct Handshake {
 }
 
 impl Dialler {
+    fn new(address: &Address, pass: Pass, caller: Caller) -> Self {
+        let began = Instant::now();
+        let attempt = |(index, address)| Attempt {
+            address,
+            due: began + STAGGER * index as u32,
+            call: None,
+            outcome: Errno::TIMEDOUT,
+        };
+        let attempts = address.candidates().into_iter().enumerate().map(attempt).collect();
+        Self { attempts, site: address.site, pass, caller, began, looked: began }
+    }
+
+    /// Takes each attempt as far as it goes without waiting.
+    fn step(&mut self) -> Option<Dialled> {
+        let (mut ending, now) = (None, Instant::now());
+        self.looked = now;
+        for index in 0..self.attempts.len() {
+            if ending.is_none() && self.may_go_on(index) {
+                ending = self.pursue(index).unwrap_or_else(|outcome| {
+                    let due = now + (self.began.elapsed() / 2).clamp(STAGGER / 10, LONGEST_PAUSE);
+                    self.attempts[index] = Attempt { due, call: None, outcome, ..self.attempts[index] };
+                    None
+                });
+            }
+        }
+        if ending.is_none() && self.is_hopeless() {
+            let tried = self.attempts.iter().map(|attempt| (attempt.address, attempt.outcome));
+            ending = Some(Dialled::Failed(Unreachable(tried.collect())));
+        }
+        ending
+    }
+
     /// Only one call at a time goes as far as its hello, so that the service accepts no other.
     fn may_go_on(&self, index: usize) -> bool {
         let has_spoken = |attempt: &Attempt| attempt.call.as_ref().is_some_and(|call| call.hello.is_some());
@@ -166,17 +201,23 @@ impl Dialler {
         let is_refused = calls.peek().is_none()
             && self.attempts.iter().any(is_settled)
             && self.attempts.iter().all(|attempt| attempt.outcome != Errno::CONNRESET);
+        let patience = match is_refused {
+            true if self.attempts.iter().any(|attempt| is_shortage(attempt.outcome)) => SHORTAGE_PATIENCE,
+            true => REFUSAL_PATIENCE,
+            false => CUT_AFTER,
+        };
         self.attempts.is_empty()
-            || self.began.elapsed() > if is_refused { REFUSAL_PATIENCE } else { CUT_AFTER }
+            || self.began.elapsed() > patience
                 && calls.all(|call| !call.socket.is_connected() || call.socket.is_cut())
     }
 }
 
-impl Task for Dialler {
+impl Task for DialTask {
     fn interests<'a>(&'a self, into: &mut Vec<PollFd<'a>>) -> Option<Instant> {
-        let is_over = self.wanted.strong_count() == 0 || self.attempts.is_empty();
-        let mut deadline = if is_over { self.began } else { self.looked + LONGEST_PAUSE };
-        for (_, attempt) in self.attempts.iter().enumerate().filter(|&(index, _)| self.may_go_on(index)) {
+        let Dialler { attempts, began, looked, .. } = &self.dialler;
+        let is_over = self.wanted.strong_count() == 0 || attempts.is_empty();
+        let mut deadline = if is_over { *began } else { *looked + LONGEST_PAUSE };
+        for (_, attempt) in attempts.iter().enumerate().filter(|&(index, _)| self.dialler.may_go_on(index)) {
             match &attempt.call {
                 Some(call) => into.push(PollFd::new(&call.socket, PollFlags::IN)),
                 None => deadline = deadline.min(attempt.due),
@@ -189,21 +230,7 @@ impl Task for Dialler {
         if self.wanted.strong_count() == 0 {
             return false;
         }
-        let (mut ending, now) = (None, Instant::now());
-        self.looked = now;
-        for index in 0..self.attempts.len() {
-            if ending.is_none() && self.may_go_on(index) {
-                ending = self.pursue(index).unwrap_or_else(|outcome| {
-                    let due = now + (self.began.elapsed() / 2).clamp(STAGGER / 10, LONGEST_PAUSE);
-                    self.attempts[index] = Attempt { due, call: None, outcome, ..self.attempts[index] };
-                    None
-                });
-            }
-        }
-        if ending.is_none() && self.is_hopeless() {
-            let tried = self.attempts.iter().map(|attempt| (attempt.address, attempt.outcome));
-            ending = Some(Dialled::Failed(Unreachable(tried.collect())));
-        }
+        let ending = self.dialler.step();
         ending.map(|ending| self.done.take().map(|done| done(ending))).is_none()
     }
 }

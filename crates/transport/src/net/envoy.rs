@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::line::Line;
+use super::line::{Line, encode};
 use super::root::{News, Word};
+use super::socket::SHORTAGE_PATIENCE;
 use super::{Bell, Caller, Dial, Dialled, Reactor};
-use crate::board::{self, Board};
+use crate::board::{self, Board, Failure};
+use crate::join::PARTING;
 use crate::patience::GLANCE;
 use crate::terms::Terms;
 use crate::{Error, ErrorKind, Join, MAX_RANKS, Result, UniqueId, lock};
@@ -20,12 +22,14 @@ const HEAD_START: Duration = Duration::from_millis(25);
 
 pub(crate) struct Envoy {
     id: UniqueId,
-    door: [u8; 32],
+    /// What it says first.
+    entry: Vec<u8>,
     terms: Terms,
     ranks: usize,
     board: Arc<Board>,
     /// Whether the join cannot succeed without the root.
     is_needed: bool,
+    began: Instant,
     sets_out: Instant,
     journey: Option<Journey>,
 }
@@ -56,15 +60,14 @@ impl Envoy {
     pub fn new(join: &Join, terms: &Terms, board: &Arc<Board>) -> Option<Self> {
         let is_needed = join.id.root().is_elsewhere();
         let is_expected = is_needed || join.network.host.is_some();
-        (join.id.may_span() && join.ranks > 1).then(|| Self {
+        has_root(join).then(|| Self {
             id: join.id,
-            door: join
-                .id
-                .digest("unisono machine", &[&super::Site::here().0[..], &join.door_name()].concat()),
+            entry: entry(join, terms),
             terms: terms.clone(),
             ranks: join.ranks,
             board: board.clone(),
             is_needed,
+            began: Instant::now(),
             sets_out: Instant::now() + if is_expected { Duration::ZERO } else { HEAD_START },
             journey: None,
         })
@@ -83,8 +86,32 @@ impl Envoy {
         };
         outcome.or_else(|error| {
             (self.journey, self.sets_out) = (None, Instant::now() + GLANCE);
-            if self.is_needed { Err(error) } else { Ok(GLANCE) }
+            // Even where the root is here, missing ranks may be elsewhere, so only a brief shortage is borne.
+            let is_starved = error.kind() == ErrorKind::System && self.began.elapsed() >= SHORTAGE_PATIENCE;
+            if self.is_needed || is_starved { Err(error) } else { Ok(GLANCE) }
         })
+    }
+
+    /// Tells the root of a failure that no envoy can carry. That takes one descriptor, and no thread or board.
+    pub fn stand_in(join: &Join, terms: &Terms, error: &Error) {
+        let deadline = Instant::now() + PARTING;
+        let dial = || Dial::until(deadline, &join.id.root(), join.id.root_pass());
+        let Some(socket) = has_root(join).then(dial).flatten() else { return };
+        let failure = Word::Failure(Failure::of(join.rank, &terms.who, error));
+        let words = [entry(join, terms), encode(&failure), encode(&Word::Done)].concat();
+        let mut unsent = &words[..];
+        // The root hangs up once it has heard all.
+        while let (Ok(sent), Ok(_)) = (socket.write(unsent), socket.read(&mut [0; 4096]))
+            && Instant::now() < deadline
+        {
+            unsent = &unsent[sent..];
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Whether it has yet to reach the root.
+    pub fn is_stranded(&self) -> bool {
+        self.journey.as_ref().is_none_or(|journey| !journey.line.is_open())
     }
 
     pub fn bell(&self) -> Option<&Bell> {
@@ -109,8 +136,7 @@ impl Envoy {
         let (met, unreachable) = Default::default();
         let ear = Arc::new(Ear { board, terms, ranks, bell: Bell::new()?, root: met, unreachable });
         let line = Line::new(&reactor.handle);
-        let topic = self.id.digest("unisono topic", &[]);
-        line.send(&Word::Enter { topic, door: self.door, ranks, terms: self.terms.clone() });
+        line.send_encoded(&self.entry);
         if root.site != super::Site::here() {
             self.board
                 .trouble
@@ -150,6 +176,16 @@ impl Envoy {
         }
         Ok(patience)
     }
+}
+
+fn has_root(join: &Join) -> bool {
+    join.id.may_span() && join.ranks > 1
+}
+
+fn entry(join: &Join, terms: &Terms) -> Vec<u8> {
+    let topic = join.id.digest("unisono topic", &[]);
+    let door = join.id.digest("unisono machine", &[&super::Site::here().0[..], &join.door_name()].concat());
+    encode(&Word::Enter { topic, door, ranks: join.ranks, terms: terms.clone() })
 }
 
 impl Drop for Envoy {

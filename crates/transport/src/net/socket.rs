@@ -16,6 +16,8 @@ use crate::process;
 /// How long the other machine's kernel may say nothing. It answers for a stopped process, which is only late.
 pub(crate) const CUT_AFTER: Duration = Duration::from_secs(14);
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+/// How long descriptors or memory may stay out before that is acted on.
+pub(super) const SHORTAGE_PATIENCE: Duration = Duration::from_millis(250);
 
 /// A bit for each descriptor that is such a socket. A child's copy would hide its parent's death from peers.
 static OPEN: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; 1024];

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use super::handshake::{ANSWER_BYTES, Caller, HELLO_BYTES, Hello, Pass, Secret, Verdict};
 use super::reactor::{Handle, Task};
 use super::root::Root;
-use super::socket::is_shortage;
+use super::socket::{SHORTAGE_PATIENCE, is_shortage};
 use super::{Address, Reactor, Site, Socket};
 use crate::patience::GLANCE;
 use crate::{Error, Result, UniqueId, lock, process};
@@ -19,8 +19,6 @@ use crate::{Error, Result, UniqueId, lock, process};
 /// Beyond this the oldest unproven connection is dropped. If that was a rank's, it calls again.
 const MOST_STRANGERS: usize = 256;
 const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
-/// How long descriptors may stay out before strangers are dropped for it, and after that before it is an error.
-const SHORTAGE_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Takes calls for as long as it is held.
 pub(crate) struct Service {
@@ -103,10 +101,12 @@ impl Switchboard {
         Ok(kept.get_or_init(|| switchboard))
     }
 
-    /// Fails if a caller has been kept waiting for want of descriptors or memory.
-    pub fn check(&self) -> Result<()> {
-        let shortage =
-            lock(&self.directory.shortage).filter(|(_, since)| since.elapsed() > SHORTAGE_PATIENCE);
+    /// Fails if a caller of this process has been kept waiting for want of descriptors or memory, within
+    /// the time that a rank has `waited`.
+    pub fn check(waited: Duration) -> Result<()> {
+        let current = lock(&process::current().switchboard).upgrade();
+        let shortage = current.and_then(|switchboard| *lock(&switchboard.directory.shortage));
+        let shortage = shortage.filter(|&(_, since)| since.elapsed().min(waited) > SHORTAGE_PATIENCE);
         shortage.map_or(Ok(()), |(cause, _)| Err(Error::system("taking a call from another machine", cause)))
     }
 
