@@ -385,12 +385,13 @@ int open_region(fid* domain, const fi_mr_attr* attributes, uint64_t, fid_mr** ob
   require(region->on_bus, "FI_HMEM: the driver does not open this memory to a network");
   region->is_enabled = !(kMrMode & FI_MR_ENDPOINT);
   region->key = region->real_key = kMrMode & FI_MR_PROV_KEY ? dice() >> 32 : attributes->requested_key;
+  if (!(region->access & FI_REMOTE_WRITE)) region->key = FI_KEY_NOTAVAIL;
   region->mem_desc = &region->real_key;
   const size_t lead = size_t(region->start) % 4096;
   require(msync(region->start - lead, lead + region->bytes, MS_ASYNC) == 0,
           "FI_MR_ALLOCATED: it is not mapped");
   require(!region->is_device || region->domain->caps & FI_HMEM, "FI_HMEM was not asked for");
-  require(region->key >> 32 == 0 && region->domain->regions.emplace(region->key, region).second,
+  require(region->real_key >> 32 == 0 && region->domain->regions.emplace(region->real_key, region).second,
           "mr_key_size: a key must fit, and be unique");
   return *object = region, 0;
 }

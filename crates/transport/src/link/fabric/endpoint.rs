@@ -184,7 +184,13 @@ impl Endpoint {
                 &mut region,
             );
             api.check("fi_mr_regattr", status as isize)?;
-            self.enable(region).inspect_err(|_| _ = close(region))?
+            // A provider need not have a key for a region that no peer writes to.
+            let key = self.enable(region).and_then(|key| match (is_target, key) {
+                (false, _) => Ok(requested_key),
+                (true, FI_KEY_NOTAVAIL) => Err(api.error("fi_mr_key", libc::ENOKEY)),
+                (true, _) => Ok(key),
+            });
+            key.inspect_err(|_| _ = close(region))?
         };
         if self.regions.contains_key(&key) {
             // SAFETY: it has just been opened.
@@ -214,9 +220,7 @@ impl Endpoint {
                 api.check("fi_mr_bind", call!(object, ops.bind(self.endpoint.cast(), 0)))?;
                 api.check("fi_mr_enable", call!(object, ops.control(FI_ENABLE, null_mut())))?;
             }
-            Some((*region).key)
-                .filter(|&key| key != FI_KEY_NOTAVAIL)
-                .ok_or_else(|| api.error("fi_mr_key", libc::ENOKEY))
+            Ok((*region).key)
         }
     }
 
