@@ -5,8 +5,8 @@
 use super::{Peer, Traffic};
 use crate::Session;
 
-/// It uses freed memory if it finds an unread message while it closes (seen in libfabric 1.17).
-const FRAGILE_PROVIDER: &str = "verbs;ofi_rxm";
+/// It uses freed memory if it finds an unread message while it closes (seen in libfabric 1.17, over verbs and tcp).
+const FRAGILE_LAYER: &str = ";ofi_rxm";
 /// A provider may take one entry from its own queue at each read. These empty a peer's whole window.
 const LAST_READS: u64 = 2 * super::super::order::WINDOW;
 
@@ -32,7 +32,7 @@ impl Traffic {
 
     /// Closes the endpoint. One that is fragile, and that peers may still send to, only loses its regions.
     pub fn close(mut self, is_silent: bool) {
-        if !is_silent && self.endpoint.offer.provider() == FRAGILE_PROVIDER {
+        if !is_silent && self.endpoint.offer.provider().ends_with(FRAGILE_LAYER) {
             self.endpoint.deregister_all();
             return std::mem::forget(self);
         }
