@@ -11,6 +11,7 @@ use crate::float_mode::DefaultFloatMode;
 use crate::frames::{self, Frames, Lines};
 use crate::rounds::Rounds;
 use crate::segment::Segment;
+use crate::staging::Ring;
 
 const ENTRIES: usize = 16;
 /// The longest part that is reduced this way.
@@ -83,7 +84,7 @@ impl Exchanges {
         if !is_short {
             return false;
         }
-        let (_, distance) = segment.areas(Protocol::LL128, 0);
+        let (_, distance) = segment.areas(Ring::LL128, 0);
         let offset = |operand: &Operand| match operand.place {
             Place::Slot => operand.rank * distance + operand.index * geometry.slot as usize,
             _ => operand.index * bytes,
@@ -133,8 +134,8 @@ impl Exchanges {
             &mut self.entries[index(signature)];
         let (bytes, reduces) = (*bytes, !terms.is_empty());
         rounds.begin_call(signature, 0, None);
-        rounds.begin_round(Protocol::LL128)?;
-        let (areas, _) = rounds.segment().areas(Protocol::LL128, rounds.round());
+        rounds.begin_round(Ring::LL128)?;
+        let (areas, _) = rounds.segment().areas(Ring::LL128, rounds.round());
         let flag = Lines::flag(rounds.round(), rounds.digest());
         let landing = if reduces { self.landings.as_mut_ptr().cast() } else { output };
 
@@ -167,7 +168,7 @@ impl Exchanges {
                 rounds.note_heard(sender);
             }
             // The next round is likely to be like this one, and its stores then find their lines here.
-            let (next, _) = rounds.segment().areas(Protocol::LL128, rounds.round() + 1);
+            let (next, _) = rounds.segment().areas(Ring::LL128, rounds.round() + 1);
             for hop in &*sends {
                 Lines::claim(next.add(hop.to), bytes);
             }

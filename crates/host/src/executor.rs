@@ -11,6 +11,7 @@ use crate::fetch::Fetcher;
 use crate::float_mode::DefaultFloatMode;
 use crate::rounds::Rounds;
 use crate::segment::Segment;
+use crate::staging::Staging;
 use crate::steps::{Job, Round, Workspace};
 use crate::transfers::Transfers;
 use crate::wait::Waiter;
@@ -44,8 +45,9 @@ impl Executor {
         // The probe and the fetches both take a system call for each peer.
         let wants_fetcher = !windows.are_in_use() && ranks <= MOST_FETCHING_RANKS;
         let fetcher = if wants_fetcher { Fetcher::probe(&session)? } else { None };
+        let fetched_bytes = if fetcher.is_some() { machine::fetched_bytes(&session)? } else { 0..0 };
         let mut selector =
-            Selector::new(machine::machine(ranks, crowded, fetcher.is_some()), policy, session.rank());
+            Selector::new(machine::machine(ranks, crowded, fetched_bytes), policy, session.rank());
         selector.set_peers_reachable(windows.are_in_use());
         Ok(Self {
             rounds: Rounds::new(Waiter::new(session, segment.clone(), crowded)),
@@ -145,16 +147,17 @@ impl Executor {
         let job = Job {
             segment,
             chosen: &choice.staged,
+            staging: Staging::new(segment.ranks, signature.collective, &choice.staged),
             reduction,
             streams: call.output_bytes >= *streaming_bytes,
             claims: call.input_bytes.max(call.output_bytes) >= *streaming_bytes && streams_poorly(),
             fetcher: fetcher.as_ref().filter(|_| choice.fetches),
         };
-        let (buffers, protocol) = ([call.input, call.output], choice.staged.plan.variant.protocol);
+        let (buffers, ring) = ([call.input, call.output], job.staging.ring);
         workspace.buffers[segment.rank] = buffers;
         // SAFETY: the caller vouches for the scalar.
         rounds.begin_call(signature, unsafe { scalar(call) }, direct.map(|_| buffers));
-        rounds.begin_round(protocol)?;
+        rounds.begin_round(ring)?;
 
         if let Some(chosen) = direct {
             let mapped_by = (!choice.fetches).then_some(&*windows);
@@ -178,7 +181,7 @@ impl Executor {
                 return Ok(());
             }
             rounds.waiter.session.alarm().check()?;
-            rounds.begin_round(protocol)?;
+            rounds.begin_round(ring)?;
         }
     }
 }

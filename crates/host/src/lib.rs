@@ -22,6 +22,7 @@ mod queue;
 mod rounds;
 mod segment;
 mod shared;
+mod staging;
 mod steps;
 mod transfers;
 mod visits;

@@ -1,5 +1,7 @@
 //! What the host offers to selection: its cores, its staging sizes and its costs.
 
+use std::ops::Range;
+
 use rustix::thread::{CpuSet, sched_getaffinity};
 use unisono_plan::{Area, Costs, Machine, Network, Route, Topology};
 use unisono_transport::{Result, Session};
@@ -42,6 +44,17 @@ pub(crate) fn streaming_bytes(ranks: usize) -> u64 {
     ((32 << 20) / ranks as u64).max(4 << 20)
 }
 
+/// The sizes of part that the kernel should copy from a peer's buffer. A control call.
+pub(crate) fn fetched_bytes(session: &Session) -> Result<Range<u64>> {
+    let cache = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index3/size").unwrap_or_default();
+    let caches =
+        session.all_gather("host caches", &cache.trim().trim_end_matches('K').parse().unwrap_or(0))?;
+    let (ranks, cache): (u64, u64) = (caches.len() as u64, caches.into_iter().min().unwrap_or(0));
+    // A buffer under a mebibyte stays in its readers' caches, and its owner pays for that when it next writes it.
+    // A shorter part does not repay the system call, and a longer one's copy fills the shared cache.
+    Ok((1024 / ranks).max(128) * KIB..(cache / (8 * ranks)).max(4096) * KIB)
+}
+
 /// Whether this computer's ranks outnumber the cores that they may run on, taken together. A control call.
 pub fn is_crowded(session: &Session) -> Result<bool> {
     let own: Vec<usize> = match sched_getaffinity(None) {
@@ -62,9 +75,11 @@ pub fn is_crowded(session: &Session) -> Result<bool> {
 
 /// A byte of a rank's own buffers, in its cache, weighs 1. The rest are weighed by the cost of moving their lines
 /// between cores, and of packing them.
-pub(crate) fn machine(ranks: usize, crowded: bool, fetches: bool) -> Machine {
+pub(crate) fn machine(ranks: usize, crowded: bool, fetched_bytes: Range<u64>) -> Machine {
     // On shared cores a wait lasts until the scheduler has given the other ranks a turn.
     let turn = if crowded { ranks as f64 } else { 0.0 };
+    // Two ranks trade slots only in plans of one hop, so each further wait costs them more.
+    let turn = if ranks == 2 { turn + 0.35 } else { turn };
     let costs = Costs {
         start: [0.05, 0.0, 0.0],
         long_start: 0.0,
@@ -89,8 +104,7 @@ pub(crate) fn machine(ranks: usize, crowded: bool, fetches: bool) -> Machine {
         most_slots: usize::MAX,
         switches: Default::default(),
         routes: Route::ALL.to_vec(),
-        // Under this, the system call costs more than a second copy. Over it, the kernel's copy fills the cache.
-        fetched_bytes: if fetches { 128 * KIB..4096 * KIB } else { 0..0 },
+        fetched_bytes,
         polls_peers: true,
         areas: areas(ranks).map(Some),
         least_channels: 1,
@@ -106,7 +120,7 @@ pub(crate) fn cluster_area_bytes(ranks: usize) -> usize {
 
 /// Across machines there are only parcels, which carry `simple/push` and need no greeting.
 pub(crate) fn cluster(topology: Topology, area_bytes: usize, link: &str) -> Machine {
-    let one = machine(topology.ranks(), false, false);
+    let one = machine(topology.ranks(), false, 0..0);
     let network = Network::of_link(link);
     Machine {
         topology,

@@ -6,13 +6,14 @@
 use std::fmt;
 use std::sync::atomic::Ordering::Release;
 
-use unisono_plan::{Protocol, Signature};
+use unisono_plan::Signature;
 use unisono_transport::{Error, ErrorKind, Result};
 
 use crate::frames::Words;
 use crate::header::{Header, Notice};
 use crate::mismatch;
 use crate::segment::{MOST_LEAD, Segment};
+use crate::staging::Ring;
 use crate::wait::Waiter;
 
 pub(crate) struct Rounds {
@@ -64,15 +65,15 @@ impl Rounds {
         self.notice = Notice { digest, call: call + 1, signature: signature.to_words(), scalar, buffers };
     }
 
-    /// Starts the next round, once its header and its area of `protocol` are free.
+    /// Starts the next round, once its header and its area of `ring` are free.
     #[inline]
-    pub fn begin_round(&mut self, protocol: Protocol) -> Result<()> {
-        let (round, depth) = (self.round + 1, self.segment().area(protocol).depth);
+    pub fn begin_round(&mut self, ring: Ring) -> Result<()> {
+        let (round, depth) = (self.round + 1, self.segment().area(ring).depth);
         if self.floor + depth <= round {
             self.raise_floor(round, depth)?;
         }
         self.round = round;
-        if protocol == Protocol::LL {
+        if ring == Ring::LL {
             self.scrub();
         }
         self.notice.digest = digest_after(self.notice.digest, round, self.notice.signature);
@@ -158,9 +159,9 @@ impl Rounds {
     /// area only after they have heard the round.
     fn scrub(&mut self) {
         let segment = &self.waiter.segment;
-        let (area, epoch) = (segment.area(Protocol::LL), Words::epoch(self.round));
+        let (area, epoch) = (segment.area(Ring::LL), Words::epoch(self.round));
         if std::mem::replace(&mut self.epochs[(self.round % area.depth) as usize], epoch) != epoch {
-            let (first, distance) = segment.areas(Protocol::LL, self.round);
+            let (first, distance) = segment.areas(Ring::LL, self.round);
             // SAFETY: it is this rank's area, and all ranks have finished the round that last used it.
             unsafe { first.add(segment.rank * distance).write_bytes(0, area.bytes as usize) };
         }

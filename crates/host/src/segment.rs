@@ -2,12 +2,13 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use unisono_plan::{Area, Protocol};
+use unisono_plan::Area;
 use unisono_transport::{MAX_RANKS, Result, Session, SharedMemory};
 
 use crate::header::Header;
 use crate::machine;
 use crate::queue::{Counters, Queue};
+use crate::staging::Ring;
 
 /// No rank starts a round until all have finished the one this many before. No area's ring is deeper.
 pub(crate) const MOST_LEAD: u64 = 32;
@@ -44,9 +45,9 @@ pub(crate) struct Desk {
     headers: [Header; HEADERS],
 }
 
-/// Where one protocol's areas lie.
+/// Where one ring's areas lie.
 #[derive(Clone, Copy)]
-struct Staging {
+struct Placed {
     offset: usize,
     stride: usize,
     area: Area,
@@ -56,7 +57,7 @@ pub(crate) struct Segment {
     memory: SharedMemory,
     pub rank: usize,
     pub ranks: usize,
-    staging: [Staging; 3],
+    rings: [Placed; 4],
     queues: usize,
     queue_bytes: usize,
 }
@@ -66,16 +67,16 @@ impl Segment {
     pub fn new(session: &Session) -> Result<Self> {
         let ranks = session.ranks();
         let mut end = size_of::<Common>() + ranks * size_of::<Desk>();
-        let staging = machine::areas(ranks).map(|area| {
+        let rings = Ring::areas(ranks).map(|area| {
             assert!(area.depth.is_power_of_two() && (2..=MOST_LEAD).contains(&area.depth));
-            let staging = Staging { offset: end, stride: area.bytes as usize + SKEW, area };
-            end += ranks * area.depth as usize * staging.stride;
-            staging
+            let placed = Placed { offset: end, stride: area.bytes as usize + SKEW, area };
+            end += ranks * area.depth as usize * placed.stride;
+            placed
         });
         let queue_bytes = machine::queue_bytes(ranks);
         let bytes = end + ranks * ranks * (size_of::<Counters>() + queue_bytes);
         let memory = session.common_memory("host executor", bytes)?;
-        Ok(Self { memory, rank: session.rank(), ranks, staging, queues: end, queue_bytes })
+        Ok(Self { memory, rank: session.rank(), ranks, rings, queues: end, queue_bytes })
     }
 
     pub fn peers(&self) -> impl Iterator<Item = usize> + use<> {
@@ -101,14 +102,14 @@ impl Segment {
     }
 
     #[inline]
-    pub fn area(&self, protocol: Protocol) -> Area {
-        self.staging[protocol as usize].area
+    pub fn area(&self, ring: Ring) -> Area {
+        self.rings[ring as usize].area
     }
 
     /// Where rank 0's area for the round lies, and the distance from there to the next rank's.
     #[inline]
-    pub fn areas(&self, protocol: Protocol, round: u64) -> (*mut u8, usize) {
-        let Staging { offset, stride, area } = self.staging[protocol as usize];
+    pub fn areas(&self, ring: Ring, round: u64) -> (*mut u8, usize) {
+        let Placed { offset, stride, area } = self.rings[ring as usize];
         let turn = (round & (area.depth - 1)) as usize;
         (self.memory.address().wrapping_add(offset + turn * stride), area.depth as usize * stride)
     }

@@ -279,11 +279,12 @@ impl Selector {
         Some(Choice { staged, direct, fetches: may_fetch && first.0.route == Route::Read })
     }
 
-    /// A fetch only copies. Where a part has several readers, they are better served by one slot.
+    /// A fetch only copies. Where a part has several readers, they are better served by one slot, and so is a
+    /// broadcast, whose root would otherwise be idle.
     fn may_fetch(&self, signature: &Signature) -> bool {
         let has_one_reader = match signature.collective {
             Collective::AllToAll | Collective::Gather | Collective::Scatter => true,
-            collective => self.machine.topology.ranks() == 2 && !collective.reduces(),
+            collective => collective == Collective::AllGather && self.machine.topology.ranks() == 2,
         };
         has_one_reader && self.machine.fetched_bytes.contains(&signature.bytes())
     }

@@ -8,7 +8,7 @@ use crate::machine::{cluster, cluster_area_bytes, machine};
 /// The host's executor, with a core for each rank and the named kind of link between machines.
 pub fn model(topology: Topology, link: &str) -> Machine {
     match topology.machines() {
-        1 => machine(topology.ranks(), false, false),
+        1 => machine(topology.ranks(), false, 0..0),
         _ => with_reducer(topology.clone(), link, &Software::new(topology, 0)),
     }
 }

@@ -1,11 +1,12 @@
 //! Steps under LL and LL128: slots are unpacked a piece at a time, and results are packed into slots.
 
 use unisono_numeric::{Reduction, Sink};
-use unisono_plan::{Operand, Phase, Place, Protocol, Step};
+use unisono_plan::{Operand, Phase, Place, Step};
 use unisono_transport::Result;
 
 use super::Round;
 use crate::frames::{self, Frames, Lines};
+use crate::staging::Ring;
 
 /// How much of a framed step is unpacked at a time: whole frames and whole elements, in whole cache lines.
 const FRAMED_PIECE: usize = 32 * Lines::PAYLOAD;
@@ -52,7 +53,7 @@ impl Round<'_> {
     /// that last read them. Its stores then need not wait for that.
     #[inline]
     pub(super) fn claim_next_slots(&self) {
-        let (next, _) = self.rounds.segment().areas(Protocol::LL128, self.rounds.round() + 1);
+        let (next, _) = self.rounds.segment().areas(Ring::LL128, self.rounds.round() + 1);
         let shift = next.addr().wrapping_sub(self.areas.0.addr());
         for step in self.job.chosen.plan.phases.iter().flat_map(|phase| &phase.steps) {
             for slot in step.destinations.iter().filter(|operand| operand.place == Place::Slot) {

@@ -12,6 +12,7 @@ use crate::fetch::Fetcher;
 use crate::frames::{Lines, Words};
 use crate::rounds::Rounds;
 use crate::segment::Segment;
+use crate::staging::Staging;
 use crate::visits::{self, Visit};
 
 /// How much of a direct step is done between looks at the alarm.
@@ -48,6 +49,7 @@ impl Workspace {
 pub(crate) struct Job<'a> {
     pub segment: &'a Segment,
     pub chosen: &'a Chosen,
+    pub staging: Staging,
     /// `None` where there is nothing to combine.
     pub reduction: Option<Reduction>,
     /// Whether stores to outputs bypass the cache.
@@ -67,13 +69,16 @@ pub(crate) struct Round<'a> {
     offset: u64,
     /// Rank 0's area, and the distance to the next rank's.
     areas: (*mut u8, usize),
+    /// Whether each of two ranks has the slots that the plan gives the other.
+    is_traded: bool,
 }
 
 impl<'a> Round<'a> {
     #[inline]
     pub fn new(job: &'a Job<'a>, rounds: &'a mut Rounds, workspace: &'a mut Workspace, offset: u64) -> Self {
-        let areas = rounds.segment().areas(job.chosen.plan.variant.protocol, rounds.round());
-        Self { job, rounds, workspace, offset, areas }
+        let (Staging { ring, trades }, round) = (job.staging, rounds.round());
+        let is_traded = trades && round & job.segment.area(ring).depth != 0;
+        Self { job, rounds, workspace, offset, areas: job.segment.areas(ring, round), is_traded }
     }
 
     /// # Safety
@@ -243,10 +248,13 @@ impl<'a> Round<'a> {
             Place::Input => in_buffer(0),
             Place::Output => in_buffer(1),
             Place::Multicast => unreachable!("the host offers no multicast"),
-            Place::Slot => self
-                .areas
-                .0
-                .wrapping_add(operand.rank * self.areas.1 + operand.index * geometry.slot as usize),
+            Place::Slot => {
+                let (rank, index) = match self.is_traded {
+                    true => (1 - operand.rank, self.job.chosen.plan.slots - 1 - operand.index),
+                    false => (operand.rank, operand.index),
+                };
+                self.areas.0.wrapping_add(rank * self.areas.1 + index * geometry.slot as usize)
+            }
         }
     }
 

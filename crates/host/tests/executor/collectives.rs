@@ -109,6 +109,21 @@ fn ranks_out_of_step_stay_right() {
 }
 
 #[test]
+fn two_ranks_stay_right_as_they_change_rings_and_trade_slots() {
+    on_ranks(2, |mut rank| {
+        let mut sizes = [3000, 16_384, 16_388, 32_768, 32_772, 200_000].into_iter().cycle();
+        for turn in 0..3000 {
+            let collective = Collective::ALL[turn / 37 % Collective::ALL.len()];
+            if turn % 101 == rank.rank * 50 {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            let bytes = sizes.nth(turn % 5).unwrap();
+            rank.run(varied(collective, None, bytes, 2, turn)).unwrap();
+        }
+    });
+}
+
+#[test]
 fn a_root_runs_ahead_of_its_receivers() {
     on_ranks(2, |mut rank| {
         if rank.rank == 1 {

@@ -26,6 +26,20 @@ fn assert_disagreement(usual: Case, odd: Case) {
 }
 
 #[test]
+fn a_disagreement_is_found_in_slots_that_two_ranks_have_traded() {
+    let usual = Case::new(AllToAll, 3000);
+    for odd in [Case::new(AllGather, 3000), Case::new(Broadcast, 3000), Case::new(AllToAll, 30_000)] {
+        for lap in [0, 16] {
+            on_ranks(2, |mut rank| {
+                (0..lap).for_each(|_| rank.run(usual).unwrap());
+                let error = rank.run(if rank.rank == 1 { odd } else { usual }).unwrap_err();
+                assert_error(&error, InvalidUsage, &[&format!("called {}", odd.signature)]);
+            });
+        }
+    }
+}
+
+#[test]
 fn a_disagreement_is_found_across_machines_whatever_the_plans() {
     let [small, large] = [3, 300_000].map(|count| Case::new(AllReduce, count));
     let rooted = [Broadcast, Reduce].map(|collective| Case::new(collective, 3));

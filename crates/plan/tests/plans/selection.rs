@@ -56,6 +56,20 @@ fn remote_peers(plan: &Plan, topology: &Topology, rank: usize) -> Vec<usize> {
 }
 
 #[test]
+fn only_copies_that_keep_both_ranks_busy_are_fetched() {
+    let pair = machine(&Topology::one_machine(2));
+    let routes = Route::ALL.to_vec();
+    let mut selector =
+        Selector::new(Machine { routes, fetched_bytes: 1 << 19..1 << 22, ..pair }, Policy::default(), 0);
+    let mut fetches =
+        |collective, bytes| selector.choose(&call(collective, DType::F32, bytes)).unwrap().fetches;
+    for collective in [Collective::AllGather, Collective::AllToAll] {
+        assert_eq!([1 << 18, 1 << 20, 1 << 22].map(|bytes| fetches(collective, bytes)), [false, true, false]);
+    }
+    assert!(!fetches(Collective::Broadcast, 1 << 20) && !fetches(Collective::ReduceScatter, 1 << 20));
+}
+
+#[test]
 fn floats_keep_the_canonical_order_on_every_layout() {
     for topology in [blocks(64, 8), blocks(48, 6), uneven(37, 2), blocks(21, 1)] {
         let mut selector = selector(&topology);
