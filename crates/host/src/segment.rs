@@ -33,6 +33,8 @@ pub(crate) struct Common {
     pub visits_ended: Apart<AtomicBool>,
     /// By rank: what it sleeps on, which says whom it awaits.
     pub bells: [AtomicU32; MAX_RANKS],
+    /// By rank: 1 more than the core that it has yielded, until it runs again.
+    pub yielded: Apart<[AtomicU32; MAX_RANKS]>,
 }
 
 /// What one rank writes for others to read.

@@ -3,12 +3,14 @@
 //! A rank that signals looks for sleepers without a fence, so it can miss one that lies down in that very
 //! moment. A sleeper's first nap is short for that reason. By its end, either the signal or the sleeper is visible.
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use rustix::thread::futex::{self, Flags, Timespec};
+use rustix::thread::sched_getcpu;
 use unisono_transport::{Error, Result, Session};
 
 use crate::mismatch;
@@ -28,15 +30,17 @@ const AWAITS_SEVERAL: u32 = u32::MAX;
 pub(crate) struct Waiter {
     pub session: Arc<Session>,
     pub segment: Arc<Segment>,
+    /// Whether the ranks outnumber their cores.
+    crowded: bool,
     /// How often a wait looks before it yields.
-    looks: u32,
+    looks: Cell<u32>,
 }
 
 impl Waiter {
     pub fn new(session: Arc<Session>, segment: Arc<Segment>, crowded: bool) -> Self {
         let weak = Arc::downgrade(&segment);
         session.alarm().on_raise(Box::new(move || _ = weak.upgrade().inspect(|own| ring(own, own.rank))));
-        Self { session, segment, looks: if crowded { 1 } else { LOOKS } }
+        Self { session, segment, crowded, looks: Cell::new(if crowded { 1 } else { LOOKS }) }
     }
 
     /// Waits until one of `peers` has made `is_ready` true.
@@ -48,7 +52,7 @@ impl Waiter {
     /// The first stage of a wait alone. Says whether `is_ready` came true.
     #[inline]
     pub fn spin(&self, is_ready: impl Fn() -> bool) -> bool {
-        for _ in 0..self.looks {
+        for _ in 0..self.looks.get() {
             if is_ready() {
                 return true;
             }
@@ -95,7 +99,7 @@ impl Waiter {
     fn linger(&self, peers: &[usize], what: &dyn Display, is_ready: &dyn Fn() -> bool) -> Result<()> {
         let began = Instant::now();
         while began.elapsed() < YIELDING {
-            std::thread::yield_now();
+            self.give_way();
             if is_ready() {
                 return Ok(());
             }
@@ -106,6 +110,19 @@ impl Waiter {
         common.bells[self.segment.rank].store(AWAKE, Relaxed);
         common.sleepers.0.fetch_sub(1, Relaxed);
         outcome
+    }
+
+    /// Yields. Even with cores to spare, the scheduler may put two ranks on one, where a spin only delays the peer.
+    fn give_way(&self) {
+        if self.crowded {
+            return std::thread::yield_now();
+        }
+        let (yielded, core) = (&self.segment.common().yielded.0, sched_getcpu() as u32 + 1);
+        let is_shared = self.segment.peers().any(|peer| yielded[peer].load(Relaxed) == core);
+        self.looks.set(if is_shared { 1 } else { LOOKS });
+        yielded[self.segment.rank].store(core, Relaxed);
+        std::thread::yield_now();
+        yielded[self.segment.rank].store(0, Relaxed);
     }
 
     fn sleep(
@@ -142,5 +159,40 @@ fn ring(segment: &Segment, rank: usize) {
     if bell.swap(AWAKE, SeqCst) != AWAKE {
         // It fails only for a bad address.
         let _ = futex::wake(bell, Flags::empty(), 1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicUsize;
+
+    use rustix::thread::{CpuSet, sched_setaffinity};
+    use unisono_transport::{Join, UniqueId};
+
+    use super::*;
+
+    #[test]
+    fn ranks_spin_only_while_they_do_not_take_turns_on_a_core() {
+        let (id, turns, mut core) = (UniqueId::new().unwrap(), AtomicUsize::new(0), CpuSet::new());
+        core.set(sched_getcpu());
+        let rank = |rank: usize| {
+            let session = Arc::new(Session::join(Join::new(id, rank, 2)).unwrap());
+            let waiter = Waiter::new(session.clone(), Arc::new(Segment::new(&session).unwrap()), false);
+            sched_setaffinity(None, &core).unwrap();
+            let mut fewest_looks = LOOKS;
+            for turn in (rank..200).step_by(2) {
+                waiter.until(&[1 - rank], &"its turn", || turns.load(SeqCst) == turn).unwrap();
+                fewest_looks = fewest_looks.min(waiter.looks.get());
+                turns.store(turn + 1, SeqCst);
+                waiter.wake_all();
+            }
+            session.all_gather("turns taken", &()).unwrap();
+            assert_eq!(fewest_looks, 1);
+            if rank == 0 {
+                waiter.give_way();
+                assert_eq!(waiter.looks.get(), LOOKS);
+            }
+        };
+        std::thread::scope(|scope| _ = [0, 1].map(|number| scope.spawn(move || rank(number))));
     }
 }
