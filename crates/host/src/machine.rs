@@ -74,21 +74,17 @@ pub fn is_crowded(session: &Session) -> Result<bool> {
 }
 
 /// A byte of a rank's own buffers, in its cache, weighs 1. The rest are weighed by the cost of moving their lines
-/// between cores, and of packing them.
-pub(crate) fn machine(ranks: usize, crowded: bool, fetched_bytes: Range<u64>) -> Machine {
-    // On shared cores a wait lasts until the scheduler has given the other ranks a turn.
-    let turn = if crowded { ranks as f64 } else { 0.0 };
-    // Two ranks trade slots only in plans of one hop, so each further wait costs them more.
-    let turn = if ranks == 2 { turn + 0.35 } else { turn };
-    let costs = Costs {
+/// between cores, and of packing them. Each wait takes `delay` microseconds more than it must.
+fn costs(delay: f64) -> Costs {
+    Costs {
         start: [0.05, 0.0, 0.0],
         long_start: 0.0,
-        direct_start: 0.2 + turn,
-        hop: [0.2 + turn, 0.1 + turn, 0.25 + turn],
-        short_hop: 0.2 + turn,
-        read_hop: 0.2 + turn,
-        write_hop: 0.25 + turn,
-        push_start: 0.2 + turn,
+        direct_start: 0.2 + delay,
+        hop: [0.2 + delay, 0.1 + delay, 0.25 + delay],
+        short_hop: 0.2 + delay,
+        read_hop: 0.2 + delay,
+        write_hop: 0.25 + delay,
+        push_start: 0.2 + delay,
         operand: 0.01,
         slot_load: [32.0, 7.0, 3.0],
         slot_store: [32.0, 7.0, 3.0],
@@ -98,7 +94,14 @@ pub(crate) fn machine(ranks: usize, crowded: bool, fetched_bytes: Range<u64>) ->
         rank_rate: 80e3,
         channel_traffic: [f64::INFINITY; 3],
         network: Default::default(),
-    };
+    }
+}
+
+pub(crate) fn machine(ranks: usize, crowded: bool, fetched_bytes: Range<u64>) -> Machine {
+    // On shared cores a wait lasts until the scheduler has given the other ranks a turn.
+    let turn = if crowded { ranks as f64 } else { 0.0 };
+    // Two ranks trade slots only in plans of one hop, so each further wait costs them more.
+    let untraded = if ranks == 2 { 0.35 } else { 0.0 };
     Machine {
         topology: Topology::one_machine(ranks),
         most_slots: usize::MAX,
@@ -109,7 +112,7 @@ pub(crate) fn machine(ranks: usize, crowded: bool, fetched_bytes: Range<u64>) ->
         areas: areas(ranks).map(Some),
         least_channels: 1,
         most_channels: 1,
-        costs,
+        costs: costs(turn + untraded),
     }
 }
 
@@ -126,7 +129,19 @@ pub(crate) fn cluster(topology: Topology, area_bytes: usize, link: &str) -> Mach
         topology,
         routes: vec![Route::Push],
         areas: [None, None, Some(Area { bytes: area_bytes as u64, depth: 2, payload: 1, frame: 1 })],
-        costs: Costs { push_start: 0.0, network, ..one.costs },
+        costs: Costs { push_start: 0.0, network, ..costs(0.0) },
         ..one
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_ranks_pay_for_untraded_slots_only_on_one_machine() {
+        let apart = |ranks| cluster(Topology::new(0..ranks), 1 << 20, "tcp").costs;
+        assert_eq!((apart(2).hop, apart(2).short_hop), (apart(3).hop, apart(3).short_hop));
+        assert!(machine(2, false, 0..0).costs.short_hop > machine(3, false, 0..0).costs.short_hop);
     }
 }
