@@ -54,8 +54,7 @@ impl Communicator {
         device: Option<&Object>,
         timeout: Option<f64>,
     ) -> PyResult<Py<Self>> {
-        let (id, device) = (member::read_id(id)?, devices::read(device)?);
-        let (rank, ranks) = (natural("the rank", rank)?, natural("the rank count", ranks)?);
+        let ((id, rank, ranks), device) = (member::read_seat(id, rank, ranks)?, devices::read(device)?);
         let join = move |config| unisono::Communicator::join_with(&id, rank, ranks, device, &config);
         Self::wrap(py, member::join(py, timeout, join)?, true)
     }

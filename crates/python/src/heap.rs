@@ -68,8 +68,7 @@ impl Heap {
         device: Option<&Object>,
         timeout: Option<f64>,
     ) -> PyResult<Self> {
-        let (id, device) = (member::read_id(id)?, devices::read(device)?);
-        let (rank, ranks) = (natural("the rank", rank)?, natural("the rank count", ranks)?);
+        let ((id, rank, ranks), device) = (member::read_seat(id, rank, ranks)?, devices::read(device)?);
         let join = move |config| shmem::Heap::join(&id, rank, ranks, device, &Options::new().config(config));
         member::join(py, timeout, join).map(Self::wrap)
     }

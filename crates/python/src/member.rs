@@ -7,7 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use unisono::{AbortHandle, Config, UniqueId};
 
-use crate::errors::{exception, misuse};
+use crate::errors::{exception, misuse, natural};
 use crate::{lock, waiting};
 
 /// How long queued calls are waited for when the program is on its way out, so that their peers may never come.
@@ -116,8 +116,10 @@ pub fn config(timeout: Option<f64>) -> PyResult<Config> {
     }
 }
 
-pub fn read_id(id: &[u8]) -> PyResult<UniqueId> {
+/// The id, the rank and the rank count of a `join`.
+pub fn read_seat(id: &[u8], rank: i64, ranks: i64) -> PyResult<(UniqueId, usize, usize)> {
     let wrong =
         |_| PyValueError::new_err(format!("the id has {} bytes; pass all 128 of unique_id()", id.len()));
-    UniqueId::from_bytes(id.try_into().map_err(wrong)?).map_err(exception)
+    let id = UniqueId::from_bytes(id.try_into().map_err(wrong)?).map_err(exception)?;
+    Ok((id, natural("the rank", rank)?, natural("the rank count", ranks)?))
 }
