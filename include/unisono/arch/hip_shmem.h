@@ -1,6 +1,8 @@
 // The operations of cuda_shmem.h on AMD GPUs.
 #pragma once
 
+#include "unisono/arch/updates.h"
+
 #define UNISONO_CONSTANT __attribute__((constant))
 
 #if defined(UNISONO_SHMEM_OUTLINE)
@@ -111,14 +113,7 @@ UNISONO_DEVICE void add_release(u64 address, u64 value) {
 
 template <class Word>
 UNISONO_DEVICE Word update_word(shmem::Atomic op, u64 address, Word value, Word expected) {
-  const auto word = detail::global<Word>(address);
-  if (op == shmem::Atomic::kSwap) return __atomic_exchange_n(word, value, __ATOMIC_RELAXED);
-  if (op == shmem::Atomic::kAdd) return __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
-  if (op == shmem::Atomic::kAnd) return __atomic_fetch_and(word, value, __ATOMIC_RELAXED);
-  if (op == shmem::Atomic::kOr) return __atomic_fetch_or(word, value, __ATOMIC_RELAXED);
-  if (op == shmem::Atomic::kXor) return __atomic_fetch_xor(word, value, __ATOMIC_RELAXED);
-  __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-  return expected;
+  return detail::update<__ATOMIC_RELAXED>(op, detail::global<Word>(address), value, expected);
 }
 
 UNISONO_DEVICE void order() { fence(); }

@@ -1,6 +1,8 @@
 // The operations of cuda_shmem.h on the CPU. Launches have one dimension here.
 #pragma once
 
+#include "unisono/arch/updates.h"
+
 #define UNISONO_CONSTANT __attribute__((visibility("default")))
 #define UNISONO_RARE inline __attribute__((noinline))
 
@@ -27,17 +29,6 @@ UNISONO_ACCESS u64 with_width(void* place, u32 bytes, Visit visit) {
   if (bytes == 1) return visit(static_cast<u8*>(place));
   if (bytes == 2) return visit(static_cast<u16*>(place));
   return bytes == 4 ? visit(static_cast<u32*>(place)) : visit(static_cast<u64*>(place));
-}
-
-template <int kOrder, class Word>
-UNISONO_ACCESS Word update(shmem::Atomic op, Word* word, Word value, Word expected) {
-  if (op == shmem::Atomic::kSwap) return __atomic_exchange_n(word, value, kOrder);
-  if (op == shmem::Atomic::kAdd) return __atomic_fetch_add(word, value, kOrder);
-  if (op == shmem::Atomic::kAnd) return __atomic_fetch_and(word, value, kOrder);
-  if (op == shmem::Atomic::kOr) return __atomic_fetch_or(word, value, kOrder);
-  if (op == shmem::Atomic::kXor) return __atomic_fetch_xor(word, value, kOrder);
-  __atomic_compare_exchange_n(word, &expected, value, false, kOrder, __ATOMIC_ACQUIRE);
-  return expected;
 }
 
 }  // namespace detail

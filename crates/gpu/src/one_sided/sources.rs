@@ -25,6 +25,7 @@ pub const HEADERS: &[(&str, &str)] = embedded![
     "unisono/arch/lanes.h",
     "unisono/arch/shmem.h",
     "unisono/arch/simulator_shmem.h",
+    "unisono/arch/updates.h",
     "unisono/realign.h",
     "unisono/shmem/collectives.h",
     "unisono/shmem/context.h",
