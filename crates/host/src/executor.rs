@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use unisono_numeric::{Op, Reduction, streams_poorly};
-use unisono_plan::{Call, Policy, Selector, Signature, Transfer};
-use unisono_transport::{Error, ErrorKind, Result, Session};
+use unisono_numeric::streams_poorly;
+use unisono_plan::{Call, Policy, Selector, Transfer};
+use unisono_transport::{Result, Session};
 
+use crate::call::{check_usable, reduction, scalar, streams, unserved};
 use crate::exchange::Exchanges;
 use crate::fetch::Fetcher;
 use crate::float_mode::DefaultFloatMode;
@@ -149,7 +150,7 @@ impl Executor {
             chosen: &choice.staged,
             staging: Staging::new(segment.ranks, signature.collective, &choice.staged),
             reduction,
-            streams: call.output_bytes >= *streaming_bytes,
+            streams: streams(call, *streaming_bytes),
             claims: call.input_bytes.max(call.output_bytes) >= *streaming_bytes && streams_poorly(),
             fetcher: fetcher.as_ref().filter(|_| choice.fetches),
         };
@@ -186,24 +187,6 @@ impl Executor {
     }
 }
 
-/// Fails if the session has, or is not this process's own.
-#[inline]
-pub(crate) fn check_usable(session: &Session) -> Result<()> {
-    session.alarm().check()?;
-    if session.is_inherited() {
-        let message = "a forked child used its parent's communicator; a child must make one of its own";
-        return Err(Error::new(ErrorKind::InvalidUsage, message));
-    }
-    Ok(())
-}
-
-/// `None` where there is nothing to combine.
-#[inline]
-pub(crate) fn reduction(signature: &Signature, ranks: usize) -> Option<Reduction> {
-    let combines = signature.collective.reduces() && (ranks > 1 || signature.op == Op::PreMulSum);
-    combines.then_some(Reduction { dtype: signature.dtype, op: signature.op, ranks: ranks as u32 })
-}
-
 /// Learns where the peers' buffers are, and says whether all are on offer.
 fn gather_buffers(
     rounds: &mut Rounds,
@@ -218,27 +201,6 @@ fn gather_buffers(
             buffers.map(|address| mapped_by.map_or(address, |windows| windows.locate(peer, address)));
     }
     Ok(true)
-}
-
-/// # Safety
-/// A scalar that is given by its address must be readable.
-#[inline]
-pub(crate) unsafe fn scalar(call: &Call) -> u64 {
-    if !call.scalar_is_address || call.signature.op != Op::PreMulSum {
-        return call.scalar;
-    }
-    let mut bits = [0; 8];
-    // SAFETY: the caller vouches for one element, and none is larger than `bits`.
-    unsafe { bits.as_mut_ptr().copy_from(call.scalar as *const u8, call.signature.dtype.size()) };
-    u64::from_le_bytes(bits)
-}
-
-#[cold]
-pub(crate) fn unserved(signature: &Signature) -> Error {
-    Error::new(
-        ErrorKind::InvalidArgument,
-        format!("the host cannot run {signature}; name another plan, or none"),
-    )
 }
 
 /// Has the watcher compare signatures too, since ranks that only send never wait for each other.
@@ -257,8 +219,8 @@ fn watch_signatures(session: &Arc<Session>, segment: &Arc<Segment>) {
 
 #[cfg(test)]
 mod tests {
-    use unisono_numeric::DType;
-    use unisono_plan::Collective;
+    use unisono_numeric::{DType, Op};
+    use unisono_plan::{Collective, Signature};
     use unisono_transport::{Join, UniqueId};
 
     use super::*;

@@ -8,6 +8,7 @@
 //! Ranks on several machines share no such segment, and use the [`ClusterExecutor`].
 
 mod bias;
+mod call;
 mod cluster;
 mod exchange;
 mod executor;

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use unisono_plan::{Call, Policy, Selector, Signature, Topology, Transfer};
 use unisono_transport::{Result, Session};
 
-use crate::executor::{check_usable, reduction, scalar, unserved};
+use crate::call::{check_usable, reduction, scalar, streams, unserved};
 use crate::float_mode::DefaultFloatMode;
 use crate::machine;
 use crate::rounds::digest_after;
@@ -117,7 +117,7 @@ impl ClusterExecutor {
         };
         let reduction = reduction(signature, session.ranks());
         let _mode = (reduction.is_some() && signature.dtype.is_float()).then(DefaultFloatMode::enter);
-        let (geometry, streams) = (&chosen.geometry, call.output_bytes >= self.streaming_bytes);
+        let (geometry, streams) = (&chosen.geometry, streams(call, self.streaming_bytes));
         for round in 0..geometry.rounds() {
             let job =
                 Job { call, label: self.label, geometry, reduction, streams, offset: round * geometry.chunk };
