@@ -174,10 +174,10 @@ impl Exchanges {
             }
             if let Some(hop) = own.filter(|_| reduces) {
                 let Signature { dtype, op, count, .. } = *signature;
-                let _mode = dtype.is_float().then(DefaultFloatMode::enter);
                 terms[*own_term].address = input.add(hop.from);
                 let sink = Sink { address: output.add(hop.to), partial: false, streaming: false };
                 let reduction = Reduction { dtype, op, ranks: rounds.segment().ranks as u32 };
+                let _mode = DefaultFloatMode::enter(Some(reduction));
                 reduce(reduction, terms, &[sink], count as usize);
             }
         }

@@ -144,7 +144,7 @@ impl Executor {
         }
         let direct = choice.direct_for(call.in_place).filter(|_| is_within_reach || choice.fetches);
         let reduction = reduction(signature, segment.ranks);
-        let _mode = (reduction.is_some() && signature.dtype.is_float()).then(DefaultFloatMode::enter);
+        let _mode = DefaultFloatMode::enter(reduction);
         let job = Job {
             segment,
             chosen: &choice.staged,

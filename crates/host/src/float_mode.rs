@@ -1,6 +1,7 @@
 //! Shields reductions from a caller that flushes subnormals to zero or rounds another way.
 
 use register::{CONTROLS, DEFAULT, Register, read, write};
+use unisono_numeric::Reduction;
 
 /// Keeps the default mode until it is dropped. Only a caller in another mode pays for a change.
 pub(crate) struct DefaultFloatMode {
@@ -8,9 +9,11 @@ pub(crate) struct DefaultFloatMode {
 }
 
 impl DefaultFloatMode {
+    /// Leaves the mode alone unless `reduction` combines floats.
     #[inline]
-    pub fn enter() -> Self {
-        let callers = Some(read()).filter(|mode| mode & CONTROLS != DEFAULT);
+    pub fn enter(reduction: Option<Reduction>) -> Self {
+        let combines_floats = reduction.is_some_and(|reduction| reduction.dtype.is_float());
+        let callers = combines_floats.then(read).filter(|mode| mode & CONTROLS != DEFAULT);
         callers.inspect(|mode| write(mode & !CONTROLS | DEFAULT));
         Self { callers }
     }

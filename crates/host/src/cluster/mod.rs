@@ -116,7 +116,7 @@ impl ClusterExecutor {
             scalar: unsafe { scalar(call) },
         };
         let reduction = reduction(signature, session.ranks());
-        let _mode = (reduction.is_some() && signature.dtype.is_float()).then(DefaultFloatMode::enter);
+        let _mode = DefaultFloatMode::enter(reduction);
         let (geometry, streams) = (&chosen.geometry, streams(call, self.streaming_bytes));
         for round in 0..geometry.rounds() {
             let job =
