@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
+use unisono::internal::Interface;
 use unisono::{AbortHandle, Config, Result};
 
 use crate::abi::{Header, MAGIC, Versioned};
@@ -87,7 +88,10 @@ impl Options {
         let limits = |names: [&'static str; 2]| names.into_iter().filter_map(environment::positive);
         let most = limits(["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"]).min().or(self.max_blocks);
         let least = limits(["NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS"]).max().or(self.min_blocks);
-        let mut config = Config::default().abort_handle(abort.clone()).hints(hints::from_environment());
+        let mut config = Config::default()
+            .interface(Interface::Nccl)
+            .abort_handle(abort.clone())
+            .hints(hints::from_environment());
         if let Some(most) = most {
             config = config.max_blocks(most);
         }

@@ -13,7 +13,7 @@ use crate::patience::{self, GLANCE, SlowWait};
 use crate::seat::{Member, Occupant};
 use crate::terms::Terms;
 use crate::watcher::Watcher;
-use crate::{Alarm, Error, ErrorKind, MAX_RANKS, Result, Session, UniqueId, info};
+use crate::{Alarm, Error, ErrorKind, Interface, MAX_RANKS, Result, Session, UniqueId, info};
 
 /// How long after a failed join the door stays open for ranks that have not heard of it.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
@@ -38,6 +38,8 @@ pub struct Join {
     pub alarm: Alarm,
     /// What matters only to ranks on several machines.
     pub network: Network,
+    /// Who makes the calls.
+    pub interface: Interface,
 }
 
 /// A rank's settings for a session that spans machines.
@@ -69,6 +71,7 @@ impl Join {
             timeout: None,
             alarm: Alarm::new(),
             network: Network::default(),
+            interface: Interface::Native,
         }
     }
 

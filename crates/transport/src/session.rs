@@ -14,7 +14,7 @@ use crate::net::{Mesh, Switchboard};
 use crate::patience::SlowWait;
 use crate::seat::{Member, Occupant, Seat};
 use crate::stalls::{Chain, Wait};
-use crate::{Alarm, CallNamer, Error, ErrorKind, Join, Result, UniqueId, history, lock, process};
+use crate::{Alarm, CallNamer, Error, ErrorKind, Interface, Join, Result, UniqueId, history, lock, process};
 
 /// A wait for a rank on another machine that lasts this long opens a line to it.
 const WATCH_AFTER: Duration = Duration::from_millis(200);
@@ -26,6 +26,7 @@ const WATCH_AFTER: Duration = Duration::from_millis(200);
 pub struct Session {
     id: UniqueId,
     timeout: Option<Duration>,
+    interface: Interface,
     members: Vec<Member>,
     pub(crate) link: LinkKind,
     /// Never dropped in a forked child, where it stands for the parent's seat and thread.
@@ -92,6 +93,7 @@ impl Session {
         Self {
             id: join.id,
             timeout: join.timeout,
+            interface: join.interface,
             members,
             link: join.network.link,
             occupant: ManuallyDrop::new(occupant),
@@ -126,6 +128,11 @@ impl Session {
     /// How long a late rank is waited for. `None` is for ever.
     pub fn timeout(&self) -> Option<Duration> {
         self.timeout
+    }
+
+    /// Who makes the calls.
+    pub fn interface(&self) -> Interface {
+        self.interface
     }
 
     /// Where each rank runs, by rank.

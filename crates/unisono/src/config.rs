@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use unisono_plan::Hint;
-use unisono_transport::Alarm;
 use unisono_transport::link::LinkKind;
+use unisono_transport::{Alarm, Interface};
 
 use crate::{Error, ErrorKind, Result, refuse};
 
@@ -31,6 +31,7 @@ pub struct Config {
     pub(crate) untuned: bool,
     pub(crate) host: Option<String>,
     pub(crate) link: Option<LinkKind>,
+    pub(crate) interface: Interface,
 }
 
 impl Config {
@@ -92,6 +93,12 @@ impl Config {
     #[doc(hidden)]
     pub fn link(self, link: LinkKind) -> Self {
         Self { link: Some(link), ..self }
+    }
+
+    /// For a front end, whose programs expect the rules of the library that it stands in for.
+    #[doc(hidden)]
+    pub fn interface(self, interface: Interface) -> Self {
+        Self { interface, ..self }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

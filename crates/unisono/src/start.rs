@@ -118,9 +118,9 @@ pub(crate) fn start(
         let _ = Session::join(Join { alarm: alarm.clone(), network, ..Join::new(id, rank, ranks) });
     })?;
     let timeout = config.deadline(&local.settings);
-    let network = local.network();
+    let (terms, network, interface) = (local.terms(), local.network(), config.interface);
     let session =
-        Arc::new(Session::join(Join { id, rank, ranks, terms: local.terms(), timeout, alarm, network })?);
+        Arc::new(Session::join(Join { id, rank, ranks, terms, timeout, alarm, network, interface })?);
     let core = local.build(&session).inspect_err(|error| session.alarm().raise(error.clone()))?;
     log::info!("{}", core.description);
     Ok(Communicator { core: Arc::new(core) })
