@@ -29,8 +29,8 @@ pub(crate) struct Apart<T>(pub T);
 pub(crate) struct Common {
     /// How many ranks are in the sleeping stage of a wait.
     pub sleepers: Apart<AtomicU32>,
-    /// Set once a failed rank has taken back its buffers.
-    pub visits_ended: Apart<AtomicBool>,
+    /// 0, or 1 more than a failed rank that has taken back its buffers.
+    pub visits_ended: Apart<AtomicU32>,
     /// By rank: what it sleeps on, which says whom it awaits.
     pub bells: [AtomicU32; MAX_RANKS],
     /// By rank: 1 more than the core that it has yielded, until it runs again.

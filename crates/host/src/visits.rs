@@ -5,9 +5,9 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Release, SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use unisono_transport::Result;
+use unisono_transport::{Result, Stopwatch};
 
 use crate::rounds::Rounds;
 use crate::segment::Segment;
@@ -40,23 +40,26 @@ impl Drop for Visit<'_> {
 /// Fails if the visit must end.
 #[inline]
 pub(crate) fn check(rounds: &Rounds) -> Result<()> {
-    let (segment, session) = (rounds.segment(), &rounds.waiter.session);
-    if segment.common().visits_ended.0.load(SeqCst) {
-        // The rank that ended them has failed, and its cause is on its way to this rank's alarm.
-        while !session.alarm().is_raised() {
-            segment.desk(segment.rank).visiting.0.store(false, Release);
-            std::thread::sleep(Duration::from_millis(1));
-        }
+    match rounds.segment().common().visits_ended.0.load(SeqCst) {
+        0 => rounds.waiter.session.alarm().check(),
+        failed => withdraw(rounds, failed as usize - 1),
     }
-    session.alarm().check()
+}
+
+/// A wait for a rank that has failed ends with the cause.
+#[cold]
+fn withdraw(rounds: &Rounds, failed: usize) -> Result<()> {
+    let segment = rounds.segment();
+    segment.desk(segment.rank).visiting.0.store(false, Release);
+    rounds.until(failed, || false)
 }
 
 /// Ends all visits for good, and waits for those in progress. The alarm must have been raised.
 #[cold]
 pub(crate) fn end(rounds: &Rounds) {
     let (segment, members) = (rounds.segment(), rounds.waiter.session.members());
-    segment.common().visits_ended.0.store(true, SeqCst);
-    let began = Instant::now();
+    segment.common().visits_ended.0.store(segment.rank as u32 + 1, SeqCst);
+    let began = Stopwatch::start();
     for peer in segment.peers() {
         let is_thread = members[peer].process == members[segment.rank].process;
         while segment.desk(peer).visiting.0.load(SeqCst)

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use rustix::thread::futex::{self, Flags, Timespec};
+use rustix::thread::futex::{self, Flags};
 use rustix::thread::sched_getcpu;
-use unisono_transport::{Error, Result, Session};
+use unisono_transport::{Error, Result, Session, Stopwatch};
 
 use crate::mismatch;
 use crate::segment::Segment;
@@ -19,8 +19,8 @@ use crate::segment::Segment;
 /// About 100 microseconds, in which a peer gets through a round of the largest size.
 const LOOKS: u32 = 3000;
 const YIELDING: Duration = Duration::from_millis(2);
-const FIRST_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
-const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+const FIRST_NAP: Duration = Duration::from_millis(1);
+const NAP: Duration = Duration::from_millis(100);
 
 /// The values of a bell, beside 1 more than the one peer that is awaited.
 const AWAKE: u32 = 0;
@@ -106,7 +106,7 @@ impl Waiter {
         }
         let common = self.segment.common();
         common.sleepers.0.fetch_add(1, SeqCst);
-        let outcome = self.sleep(peers, what, began, is_ready);
+        let outcome = self.sleep(peers, what, is_ready);
         common.bells[self.segment.rank].store(AWAKE, Relaxed);
         common.sleepers.0.fetch_sub(1, Relaxed);
         outcome
@@ -125,16 +125,10 @@ impl Waiter {
         yielded[self.segment.rank].store(0, Relaxed);
     }
 
-    fn sleep(
-        &self,
-        peers: &[usize],
-        what: &dyn Display,
-        began: Instant,
-        is_ready: &dyn Fn() -> bool,
-    ) -> Result<()> {
+    fn sleep(&self, peers: &[usize], what: &dyn Display, is_ready: &dyn Fn() -> bool) -> Result<()> {
         let bell = &self.segment.common().bells[self.segment.rank];
         let awaited = if let &[peer] = peers { peer as u32 + 1 } else { AWAITS_SEVERAL };
-        let mut warned = false;
+        let (began, mut warned) = (Stopwatch::start(), false);
         loop {
             let nap = if bell.swap(awaited, SeqCst) == awaited { NAP } else { FIRST_NAP };
             let departed = peers.iter().find(|&&peer| self.session.has_left(peer));
@@ -149,7 +143,12 @@ impl Waiter {
             }
             self.session.late(peers[0], what, began.elapsed(), &mut warned)?;
             // However it ends, the loop looks again.
-            let _ = futex::wait(bell, Flags::empty(), awaited, Some(&nap));
+            let _ = futex::wait(
+                bell,
+                Flags::empty(),
+                awaited,
+                self.session.poll_interval(nap).try_into().ok().as_ref(),
+            );
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Arc, Mutex};
 
+use unisono::internal::Interface;
 use unisono::shmem::Options;
 use unisono::shmem::raw::layout::{self, Call, Members, NODE_SLOT, WORLD_SLOT};
 use unisono::shmem::raw::{self, GpuHeap, Meeting, Span, Team};
@@ -99,9 +100,10 @@ entry! {
             return Ok(());
         }
         state.starts += 1;
+        let config = Config::new().interface(Interface::OpenShmem);
         let launch = match start.id.as_ref() {
             Some(id) => (UniqueId::from_bytes(id)?, start.pe as usize, start.pes as usize),
-            None if start.mpi_communicator.is_null() => raw::launch(&format!("GPU heap {}", state.starts), &Config::new())?,
+            None if start.mpi_communicator.is_null() => raw::launch(&format!("GPU heap {}", state.starts), &config)?,
             None => mpi::launch(start.mpi_communicator)?,
         };
         let backend = start.backend.as_ref().map(|name| CStr::from_ptr(name).to_string_lossy());
@@ -112,7 +114,7 @@ entry! {
         // Only there can a heap not grow.
         let size = std::env::var_os(HEAP_SIZE).filter(|_| Vendor::current() == Vendor::Hip);
         let options = with_size(options, HEAP_SIZE, size.map(|size| size.to_string_lossy().into_owned()))?;
-        state.pending = Some(Meeting::join(launch, &options)?);
+        state.pending = Some(Meeting::join(launch, &options.config(config))?);
         drop(state);
         if Gpu::is_chosen()? { job().map(drop) } else { Ok(()) }
     }

@@ -14,10 +14,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::descriptors::SOCKET_FLAGS;
 use crate::history::History;
-use crate::seat::Seat;
+use crate::seat::{Seat, Standing};
 use crate::stalls::Bulletin;
 use crate::text::Text;
-use crate::{Error, ErrorKind, MAX_RANKS, Result, SharedMemory, lock, process};
+use crate::{Error, ErrorKind, MAX_RANKS, Result, SharedMemory, lock, now, process};
 
 /// The same in every version, so that any version can map any other's board. Untouched pages cost nothing.
 const BOARD_BYTES: usize = 4 << 20;
@@ -26,6 +26,10 @@ const _: () = assert!(size_of::<Layout>() <= BOARD_BYTES);
 pub(crate) const TERMS_BYTES: usize = 32 << 10;
 pub(crate) const CHUNK_BYTES: usize = 4092;
 const NOBODY: u64 = u64::MAX;
+
+/// For this long after a failure has passed from one wait to another, waits look this often for the next step.
+const HURRY_FOR: Duration = Duration::from_secs(1);
+const HURRIED_POLL: Duration = Duration::from_millis(2);
 
 /// The kinds that a failure can have on the ranks to which it spreads.
 const SPREAD_KINDS: [ErrorKind; 3] = [ErrorKind::Remote, ErrorKind::InvalidUsage, ErrorKind::Timeout];
@@ -61,6 +65,8 @@ pub(crate) struct Layout {
     pub warned: AtomicU64,
     /// How many ranks have copied the batch of descriptors now on offer.
     pub copies: AtomicU32,
+    /// When a rank was last seen to give up because another had left.
+    chain_grew: AtomicU64,
     pub seats: [Seat; MAX_RANKS],
     /// By the round's parity, since a rank can be one round ahead of a reader and no more.
     pub chunks: [[Text<CHUNK_BYTES>; MAX_RANKS]; 2],
@@ -198,7 +204,55 @@ impl Layout {
     pub fn failure(&self, ranks: usize) -> Option<Error> {
         // Deaths are read first: a rank that reports a failure and then exits is known by its report.
         let dead = self.seats.iter().take(ranks).position(Seat::has_died);
-        self.reported().or_else(|| dead.map(|rank| loss(rank, &self.describe(rank), Errno::CONNRESET)))
+        self.reported().or_else(|| dead.and_then(|rank| self.loss_of(rank)))
+    }
+
+    /// The error for `rank`, if it has gone without a goodbye.
+    pub fn loss_of(&self, rank: usize) -> Option<Error> {
+        let seat = &self.seats[rank];
+        seat.loss().filter(|_| !seat.has_left()).map(|cause| loss(rank, &self.describe(rank), cause))
+    }
+
+    /// The lost among the first `ranks` ranks.
+    pub fn lost(&self, ranks: usize) -> Vec<usize> {
+        (0..ranks).filter(|&rank| self.seats[rank].is_lost()).collect()
+    }
+
+    pub fn standing(&self, rank: usize) -> Standing {
+        let (seat, mut standing) = (&self.seats[rank], self.seats[rank].standing());
+        if seat.is_on(self.key())
+            && (standing.has_left || standing.loss.is_some() || standing.blames.is_some())
+        {
+            standing.collectives = self.histories[rank].last_collective();
+        }
+        standing
+    }
+
+    /// Notes what has been heard of `rank`, unless it is on this machine and so known at first hand.
+    pub fn mirror_standing(&self, rank: usize, heard: Standing) {
+        let Some(seat) = self.seats.get(rank).filter(|seat| seat.was_taken() && seat.home() != self.key())
+        else {
+            return;
+        };
+        if heard.blames.is_some_and(|blamed| blamed != rank) && seat.standing().blames.is_none() {
+            self.chain_grew.store(now(), Relaxed);
+        }
+        seat.mirror_standing(rank, heard);
+    }
+
+    /// Notes that `rank`, which is on this machine, makes no more calls because of `blamed`.
+    pub fn give_up(&self, rank: usize, blamed: usize) {
+        if blamed != rank {
+            self.chain_grew.store(now(), Relaxed);
+        }
+        self.seats[rank].give_up(blamed);
+        self.ring();
+    }
+
+    pub fn poll_interval(&self, usual: Duration) -> Duration {
+        let grew = self.chain_grew.load(Relaxed);
+        let is_hurried = grew != 0 && Duration::from_nanos(now().abs_diff(grew)) < HURRY_FOR;
+        if is_hurried { usual.min(HURRIED_POLL) } else { usual }
     }
 
     pub fn describe(&self, rank: usize) -> String {
@@ -250,6 +304,7 @@ pub(crate) fn loss(rank: usize, who: &str, cause: Errno) -> Error {
                 "{who} was killed, or exited without destroying its communicator; its own output may say why"
             )
         }
+        Errno::NOTCONN => format!("{who} cannot be reached: it has ended, or its machine is down or cut off"),
         Errno::BADMSG | Errno::MSGSIZE => {
             format!("{who} sent a damaged message; use one build of unisono on all")
         }

@@ -2,14 +2,13 @@
 
 use std::sync::TryLockError;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::time::Instant;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::board::CHUNK_BYTES;
 use crate::patience;
-use crate::{Error, ErrorKind, Result, Session};
+use crate::{Error, ErrorKind, Result, Session, Stopwatch};
 
 impl Session {
     /// Every rank's `value`, by rank.
@@ -91,7 +90,7 @@ impl Call<'_> {
             board.ring();
             return Ok(());
         }
-        let began = Instant::now();
+        let began = Stopwatch::start();
         loop {
             let rings = board.rings();
             if board.arrivals.load(Acquire) >= everyone {
@@ -103,7 +102,7 @@ impl Call<'_> {
         }
     }
 
-    fn judge_the_missing(&self, began: Instant) -> Result<()> {
+    fn judge_the_missing(&self, began: Stopwatch) -> Result<()> {
         let (session, board, round) = (self.session, self.session.board(), *self.round);
         let is_behind = |rank: usize| board.seats[rank].round.load(Acquire) < round;
         let missing: Vec<_> = self.near.iter().copied().filter(|&rank| is_behind(rank)).collect();
@@ -114,7 +113,7 @@ impl Call<'_> {
         self.judge_wait(&missing, began)
     }
 
-    pub fn judge_wait(&self, missing: &[usize], began: Instant) -> Result<()> {
+    pub fn judge_wait(&self, missing: &[usize], began: Stopwatch) -> Result<()> {
         let (session, board, round) = (self.session, self.session.board(), *self.round);
         let stopped = missing.iter().find(|&&rank| session.silence(rank).is_some());
         let Some(&first) = stopped.or(missing.first()) else { return Ok(()) };

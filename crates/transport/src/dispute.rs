@@ -5,11 +5,11 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::history::{self, CallNamer};
 use crate::session::Watched;
-use crate::{Error, ErrorKind, Session};
+use crate::{Error, ErrorKind, Session, Stopwatch};
 
 /// How long a rank that has found a disagreement gives the watcher to learn who is in the minority.
 const INQUIRY: Duration = Duration::from_millis(600);
@@ -27,7 +27,7 @@ impl Session {
     /// `sides` are the two calls, this rank's first, each with its number.
     #[cold]
     pub fn disagree(&self, peer: usize, sides: [(u64, [u64; 2]); 2], name: CallNamer) -> Error {
-        let began = Instant::now();
+        let began = Stopwatch::start();
         while let Some(mesh) = self.watched.mesh.as_ref().filter(|_| began.elapsed() < INQUIRY) {
             if let Err(cause) = self.check_now() {
                 return cause;

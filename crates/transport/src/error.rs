@@ -32,7 +32,8 @@ pub enum ErrorKind {
 
 /// A failure: its kind, a message that says what happened and what to do next, and the rank at fault.
 ///
-/// `Display` prints the message and, on lines of their own, the last calls of the ranks concerned. Cloning is cheap.
+/// `Display` prints the message and, on lines of their own, the lost ranks and the last calls of the ranks
+/// concerned. Cloning is cheap.
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
@@ -43,13 +44,18 @@ struct Details {
     rank: Option<usize>,
     /// Lines that follow the message. They do not travel with it, since each rank adds its own.
     last_calls: String,
+    /// Each rank adds its own here too.
+    lost: Vec<usize>,
+    /// Whether a call failed only because it needed a rank that had left.
+    is_departure: bool,
 }
 
 impl Error {
     /// An error that blames no rank.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), rank: None, last_calls: String::new() }))
+        let (rank, last_calls, lost, is_departure) = Default::default();
+        Self(Arc::new(Details { kind, message: message.into(), rank, last_calls, lost, is_departure }))
     }
 
     /// A [`ErrorKind::System`] error that reads "`doing` failed: cause", and names the resource if one ran out.
@@ -96,6 +102,23 @@ impl Error {
         self
     }
 
+    /// The same error with these [lost](Self::lost) ranks.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_lost(mut self, ranks: Vec<usize>) -> Self {
+        Arc::make_mut(&mut self.0).lost = ranks;
+        self
+    }
+
+    pub(crate) fn of_departure(mut self) -> Self {
+        Arc::make_mut(&mut self.0).is_departure = true;
+        self
+    }
+
+    pub(crate) fn is_departure(&self) -> bool {
+        self.0.is_departure
+    }
+
     /// The message alone, for one that passes it on.
     #[doc(hidden)]
     pub fn message(&self) -> &str {
@@ -111,11 +134,22 @@ impl Error {
     pub fn rank(&self) -> Option<usize> {
         self.0.rank
     }
+
+    /// Every rank that was known to be lost when the error arose: dead, unreachable, or done with its communicator.
+    ///
+    /// They are in order, and have their numbers in the communicator that was called. A shrink must exclude them.
+    pub fn lost(&self) -> &[usize] {
+        &self.0.lost
+    }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}{}", self.0.message, self.0.last_calls)
+        formatter.write_str(&self.0.message)?;
+        for (index, rank) in self.0.lost.iter().enumerate() {
+            write!(formatter, "{}{rank}", if index == 0 { "\n  lost ranks: " } else { ", " })?;
+        }
+        formatter.write_str(&self.0.last_calls)
     }
 }
 

@@ -39,6 +39,12 @@ impl History {
         self.recorded.load(Acquire)
     }
 
+    /// The number of the last collective, 0 if there has been none, or `None` if the ring no longer shows it.
+    pub fn last_collective(&self) -> Option<u64> {
+        let last = self.calls().collectives().into_keys().next_back();
+        last.or((self.count() < ENTRIES).then_some(0))
+    }
+
     pub fn calls(&self) -> Calls {
         let end = self.count();
         let start = end.saturating_sub(ENTRIES);

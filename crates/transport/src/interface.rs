@@ -11,3 +11,12 @@ pub enum Interface {
     /// OpenSHMEM's, NVSHMEM's and rocSHMEM's.
     OpenShmem,
 }
+
+impl Interface {
+    /// Whether a peer's death or abort fails only the calls that need that peer.
+    ///
+    /// Not so in OpenSHMEM, where a wait does not say which PE is to end it, and every PE's last call needs them all.
+    pub(crate) fn lets_peers_leave(self) -> bool {
+        self == Self::Nccl
+    }
+}

@@ -11,6 +11,7 @@
 mod alarm;
 mod board;
 mod control;
+mod departures;
 mod descriptors;
 mod dispute;
 mod door;
@@ -33,6 +34,7 @@ mod session;
 mod share;
 mod span;
 mod stalls;
+mod stopwatch;
 mod terms;
 mod text;
 mod watcher;
@@ -51,6 +53,7 @@ pub use patience::SlowWait;
 pub use seat::Member;
 pub use session::Session;
 pub use stalls::now;
+pub use stopwatch::Stopwatch;
 
 /// The most ranks that a communicator can have.
 pub const MAX_RANKS: usize = 256;

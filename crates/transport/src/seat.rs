@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::board::Board;
@@ -11,7 +12,7 @@ use crate::lifeline::Lifeline;
 use crate::net::Address;
 use crate::text::Text;
 use crate::watcher::{Watcher, this_thread};
-use crate::{log, process};
+use crate::{log, now, process};
 
 /// Where a rank runs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +52,24 @@ pub(crate) struct Card {
     pub address: Option<Address>,
 }
 
+/// What has become of a rank since it took its seat. Each field is set at most once.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Standing {
+    /// It has done its part in making a communicator that survivors must agree on.
+    pub is_ready: bool,
+    /// It has given up: because this rank had left, or by an abort if that is its own number.
+    pub blames: Option<usize>,
+    /// The error number with which it went without a goodbye.
+    pub loss: Option<i32>,
+    /// It has dropped its session.
+    pub has_left: bool,
+    /// How many collective calls it had made when it went, if that is known.
+    pub collectives: Option<u64>,
+}
+
+/// News of a sudden end on another machine may overtake the rank's last data by this many nanoseconds.
+const OVERTAKING: u64 = 300_000_000;
+
 // A seat's states, which only rise.
 const FREE: u32 = 0;
 const CLAIMED: u32 = 1;
@@ -73,6 +92,22 @@ pub(crate) struct Seat {
     /// Publishes `address`.
     listens: AtomicU32,
     address: Text<1024>,
+    // The fields of a `Standing`. An option is 0 for none, and else 1 more than its value.
+    is_ready: AtomicU32,
+    blames: AtomicU64,
+    loss: AtomicU64,
+    /// Only for a rank on another machine.
+    collectives: AtomicU64,
+    /// For a rank on another machine, when news of its sudden end came.
+    mourned: AtomicU64,
+}
+
+fn read(option: &AtomicU64) -> Option<u64> {
+    option.load(Acquire).checked_sub(1)
+}
+
+fn set_once(option: &AtomicU64, value: Option<u64>) {
+    let _ = option.compare_exchange(0, value.map_or(0, |value| value.wrapping_add(1)), Release, Relaxed);
 }
 
 impl Seat {
@@ -86,7 +121,44 @@ impl Seat {
     }
 
     pub fn has_died(&self) -> bool {
-        self.lifeline.is_cut() && !self.has_left()
+        self.loss().is_some() && !self.has_left()
+    }
+
+    /// How it went, if without a goodbye. A death looks like a reset.
+    pub fn loss(&self) -> Option<Errno> {
+        let reported = read(&self.loss).filter(|code| (1..4096).contains(code));
+        let reported = reported.map(|code| Errno::from_raw_os_error(code as i32));
+        reported.or(self.lifeline.is_cut().then_some(Errno::CONNRESET))
+    }
+
+    /// Whether it can take part in no communicator that is made from this one.
+    pub fn is_lost(&self) -> bool {
+        self.has_left() || self.loss().is_some()
+    }
+
+    /// Whether it makes no more calls, and what it sent before has had time to come.
+    pub fn has_fallen_silent(&self) -> bool {
+        (self.is_lost() || read(&self.blames).is_some())
+            && read(&self.mourned).is_none_or(|since| now().abs_diff(since) > OVERTAKING)
+    }
+
+    /// The fields are read in the opposite order to that in which a rank sets them.
+    pub fn standing(&self) -> Standing {
+        Standing {
+            loss: self.loss().map(Errno::raw_os_error),
+            has_left: self.has_left(),
+            blames: read(&self.blames).map(|rank| rank as usize),
+            is_ready: self.is_ready.load(Acquire) != 0,
+            collectives: read(&self.collectives),
+        }
+    }
+
+    pub fn note_ready(&self) {
+        self.is_ready.store(1, Release);
+    }
+
+    pub fn give_up(&self, blamed: usize) {
+        set_once(&self.blames, Some(blamed as u64));
     }
 
     pub fn was_taken_by_this_thread(&self) -> bool {
@@ -141,11 +213,20 @@ impl Seat {
         is_free
     }
 
-    /// Notes that the rank has left, if it is not on the machine of `board` and so able to say that itself.
-    pub fn mirror_departure(&self, board: u64) {
-        if self.was_taken() && self.home() != board {
+    /// Adds what has been heard of `rank`, which is on another machine.
+    pub fn mirror_standing(&self, rank: usize, heard: Standing) {
+        if !self.has_left() && heard.blames.map_or(heard.loss.is_some(), |blamed| blamed == rank) {
+            set_once(&self.mourned, Some(now()));
+        }
+        if heard.is_ready {
+            self.note_ready();
+        }
+        set_once(&self.collectives, heard.collectives);
+        set_once(&self.blames, heard.blames.map(|rank| rank as u64));
+        if heard.has_left {
             self.state.store(LEFT, Release);
         }
+        set_once(&self.loss, heard.loss.map(|code| code as u64));
     }
 
     fn claim(&self) -> bool {

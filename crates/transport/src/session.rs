@@ -14,19 +14,21 @@ use crate::net::{Mesh, Switchboard};
 use crate::patience::SlowWait;
 use crate::seat::{Member, Occupant, Seat};
 use crate::stalls::{Chain, Wait};
-use crate::{Alarm, CallNamer, Error, ErrorKind, Interface, Join, Result, UniqueId, history, lock, process};
+use crate::{
+    Alarm, CallNamer, Error, ErrorKind, Interface, Join, Result, UniqueId, history, lock, process, watcher,
+};
 
 /// A wait for a rank on another machine that lasts this long opens a line to it.
 const WATCH_AFTER: Duration = Duration::from_millis(200);
 
 /// One rank's tie to the others, made by [`Session::join`].
 ///
-/// Raising any rank's alarm raises them all, and so does the death of a rank. Dropping the session is a clean
+/// Raising any rank's alarm raises them all, and so does the death of a rank. Through NCCL's interface, though, a
+/// death or an abort fails only the ranks that [need](Self::has_left) that one. Dropping the session is a clean
 /// leave that waits for no peer; dropping it in a panic is a failure.
 pub struct Session {
     id: UniqueId,
     timeout: Option<Duration>,
-    interface: Interface,
     members: Vec<Member>,
     pub(crate) link: LinkKind,
     /// Never dropped in a forked child, where it stands for the parent's seat and thread.
@@ -44,6 +46,7 @@ pub(crate) struct Watched {
     pub rank: usize,
     pub ranks: usize,
     pub alarm: Alarm,
+    interface: Interface,
     generation: u64,
     /// What messages call the communicator, and how they name its calls.
     names: OnceLock<(String, CallNamer)>,
@@ -71,6 +74,7 @@ impl Session {
             rank: join.rank,
             ranks: join.ranks,
             alarm: join.alarm.clone(),
+            interface: join.interface,
             generation: process::generation(),
             names: OnceLock::new(),
             checks: Mutex::default(),
@@ -83,7 +87,7 @@ impl Session {
         join.alarm.annotate_with(move |cause| match weak.upgrade() {
             Some(watched) => {
                 let lines = watched.last_calls(cause.rank());
-                cause.with_last_calls(lines)
+                cause.with_last_calls(lines).with_lost(watched.board.lost(watched.ranks))
             }
             None => cause,
         });
@@ -93,7 +97,6 @@ impl Session {
         Self {
             id: join.id,
             timeout: join.timeout,
-            interface: join.interface,
             members,
             link: join.network.link,
             occupant: ManuallyDrop::new(occupant),
@@ -132,7 +135,7 @@ impl Session {
 
     /// Who makes the calls.
     pub fn interface(&self) -> Interface {
-        self.interface
+        self.watched.interface
     }
 
     /// Where each rank runs, by rank.
@@ -185,27 +188,6 @@ impl Session {
         history::arbitrate(&self.watched.all_calls(), sides)
     }
 
-    /// Whether `rank` has dropped its session. All that it wrote before is then visible, so look once more
-    /// before giving up on it. If it left after a failure, this rank's alarm is raised with that cause.
-    pub fn has_left(&self, rank: usize) -> bool {
-        let left = self.board().seats.get(rank).is_some_and(Seat::has_left);
-        if left {
-            self.watched.notice_failure();
-        }
-        left
-    }
-
-    /// The error for a wait at `what` for a `peer` that [has left](Self::has_left).
-    #[cold]
-    pub fn departure(&self, peer: usize, what: &dyn Display) -> Error {
-        let message = format!(
-            "{} destroyed its communicator while rank {} needed it for {what}; make the same calls on every rank",
-            self.describe(peer),
-            self.rank()
-        );
-        Error::new(ErrorKind::Remote, message).blaming(peer)
-    }
-
     /// Whether this is a forked child's copy of its parent's session, which it may only drop.
     #[inline]
     pub fn is_inherited(&self) -> bool {
@@ -221,13 +203,17 @@ impl Session {
         }
     }
 
-    /// Judges a wait for `peer` at the call `what`; call it now and then, with `warned` false at first.
+    /// Judges a wait for `peer` at the call `what`; call it now and then, with `warned` false at first and `waited`
+    /// from a [`Stopwatch`](crate::Stopwatch).
     ///
     /// It warns once, after 60 s or half the timeout. At the timeout it raises the alarm, blaming `peer` or
     /// the rank that holds that one up. It fails whenever the alarm is raised.
     pub fn late(&self, peer: usize, what: &dyn Display, waited: Duration, warned: &mut bool) -> Result<()> {
         crate::interruption::allow();
         self.alarm().check()?;
+        if let Some(deserter) = self.interface().lets_peers_leave().then(|| self.deserter()).flatten() {
+            return Err(self.fail(self.departure(deserter, what)));
+        }
         self.judge_wait(peer, || self.describe(peer), what, waited, || !std::mem::replace(warned, true))
             .map_err(|error| self.fail(error))
     }
@@ -332,9 +318,13 @@ impl Watched {
         culprit.filter(|&rank| rank != self.rank).into_iter().chain([self.rank]).filter_map(line).collect()
     }
 
-    fn notice_failure(&self) {
+    pub fn notice_failure(&self) {
+        let failure = || match self.interface.lets_peers_leave() {
+            true => self.board.reported(),
+            false => self.board.failure(self.ranks),
+        };
         if !self.alarm.is_raised()
-            && let Some(failure) = self.board.failure(self.ranks)
+            && let Some(failure) = failure()
         {
             self.alarm.raise(failure);
         }
@@ -345,7 +335,14 @@ impl Watched {
             && !self.dropped.load(Ordering::Acquire)
             && let Err(cause) = self.alarm.check()
         {
-            self.board.report(self.rank, &self.board.describe(self.rank), &cause);
+            let blamed = match cause.kind() {
+                ErrorKind::Aborted => Some(self.rank),
+                _ => cause.rank().filter(|_| cause.is_departure()),
+            };
+            if blamed.is_none() || !self.interface.lets_peers_leave() {
+                self.board.report(self.rank, &self.board.describe(self.rank), &cause);
+            }
+            blamed.inspect(|&blamed| self.board.give_up(self.rank, blamed));
             self.mesh.iter().for_each(|mesh| mesh.spread());
         }
     }
@@ -360,6 +357,7 @@ impl Watched {
                 self.board.bulletins[self.rank].publish(self.board.communicator(), self.rank);
                 self.mesh.iter().for_each(|mesh| mesh.spread());
                 self.compare_calls();
+                watcher::tick_within(self.board.poll_interval(watcher::TICK));
             }
             let checks = lock(&self.checks).clone();
             checks.iter().take_while(|_| is_live()).for_each(|check| check());

@@ -6,7 +6,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{AcqRel, Release};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 use crate::control::Call;
 use crate::descriptors;
-use crate::{Error, ErrorKind, MAX_RANKS, Result, Session, SharedMemory};
+use crate::{Error, ErrorKind, MAX_RANKS, Result, Session, SharedMemory, Stopwatch};
 
 /// The limit on descriptors in flight is per user, so other jobs can use it up for a moment.
 const CONGESTION_PATIENCE: Duration = Duration::from_secs(5);
@@ -112,7 +112,7 @@ impl Call<'_> {
     }
 
     fn send(&self, socket: &OwnedFd, tag: u8, fds: &[BorrowedFd<'_>]) -> Result<()> {
-        let began = Instant::now();
+        let began = Stopwatch::start();
         loop {
             match descriptors::send(socket, &[tag], fds) {
                 Err(Errno::TOOMANYREFS) if began.elapsed() < CONGESTION_PATIENCE => {

@@ -2,12 +2,11 @@
 //! says where its children meet.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use crate::control::Call;
 use crate::net::{Mesh, Parcel};
 use crate::patience::{self, GLANCE};
-use crate::{Error, ErrorKind, Result, Session, UniqueId};
+use crate::{Error, ErrorKind, Result, Session, Stopwatch, UniqueId};
 
 impl Session {
     /// The id for a communicator of `members`, which are ranks of this one. All get the same for one `label`.
@@ -29,7 +28,7 @@ impl Session {
         let place = self.near_ranks().partition_point(|&rank| rank < self.rank());
         let neighbours: Vec<_> = self.distances().map(|distance| self.rank_at(distance, place)).collect();
         neighbours.iter().for_each(|&neighbour| mesh.call(neighbour));
-        let (began, mut warned) = (Instant::now(), false);
+        let (began, mut warned) = (Stopwatch::start(), false);
         for neighbour in neighbours {
             loop {
                 let rings = self.board().rings();
@@ -88,7 +87,7 @@ impl Call<'_> {
     }
 
     fn await_parcel(&self, mesh: &Mesh, sender: usize) -> Result<Parcel> {
-        let (session, began) = (self.session, Instant::now());
+        let (session, began) = (self.session, Stopwatch::start());
         loop {
             let rings = session.board().rings();
             match mesh.collect(sender) {

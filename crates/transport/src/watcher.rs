@@ -1,14 +1,20 @@
 //! The watcher: the background thread of a process, which owns its lifelines and runs periodic checks.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crate::lifeline::{Lifeline, Lifelines};
-use crate::{Error, ErrorKind, Result, lock, process, warn};
+use crate::{Error, ErrorKind, Result, Stopwatch, lock, process, warn};
 
-const TICK: Duration = Duration::from_millis(100);
+pub(crate) const TICK: Duration = Duration::from_millis(100);
+
+thread_local! {
+    /// How long the watcher sleeps after this tick.
+    static PAUSE: Cell<Duration> = const { Cell::new(TICK) };
+}
 
 /// Runs at each tick until it returns false.
 type Task = Box<dyn FnMut() -> bool + Send>;
@@ -85,7 +91,9 @@ impl Shared {
     fn run(&self) {
         let mut tasks = Vec::new();
         while !self.stop.load(Ordering::Acquire) {
-            thread::park_timeout(TICK);
+            thread::park_timeout(PAUSE.replace(TICK));
+            // Keeps the clock going for waits that seldom read it.
+            Stopwatch::start();
             tasks.append(&mut lock(&self.new_tasks));
             tasks.retain_mut(|task| task());
         }
@@ -101,6 +109,11 @@ impl Drop for Watcher {
             let _ = thread.join();
         }
     }
+}
+
+/// For a task that wants its next turn sooner than usual.
+pub(crate) fn tick_within(pause: Duration) {
+    PAUSE.set(PAUSE.get().min(pause));
 }
 
 /// The kernel's id of the calling thread.

@@ -63,7 +63,9 @@ impl Config {
     /// How long a late rank is waited for in the end. `None` is for ever.
     pub(crate) fn deadline(&self, settings: &crate::settings::Settings) -> Option<Duration> {
         const DEFAULT: Duration = Duration::from_secs(30 * 60);
-        Some(self.timeout.or(settings.timeout).unwrap_or(DEFAULT)).filter(|timeout| !timeout.is_zero())
+        // The other interfaces have no timeout, so their programs wait on purpose and cannot ask for more.
+        let default = (self.interface == Interface::Native).then_some(DEFAULT);
+        self.timeout.or(settings.timeout).or(default).filter(|timeout| !timeout.is_zero())
     }
 
     /// Lets `handle` abort the communicator, also while it is still waiting for ranks to join.
@@ -138,5 +140,23 @@ impl AbortHandle {
     /// get an error that names this rank.
     pub fn abort(&self) {
         self.0.raise(Error::new(ErrorKind::Aborted, "the communicator was aborted"));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::Settings;
+
+    #[test]
+    fn only_the_native_interface_times_out_unasked() {
+        let deadlines = |timeout: Option<u64>| {
+            let settings = Settings { timeout: timeout.map(Duration::from_secs), ..Settings::default() };
+            [Interface::Native, Interface::Nccl, Interface::OpenShmem].map(|interface| {
+                Config::new().interface(interface).deadline(&settings).map(|time| time.as_secs())
+            })
+        };
+        assert_eq!(deadlines(None), [Some(1800), None, None]);
+        assert_eq!(deadlines(Some(5)), [Some(5); 3]);
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use unisono_transport::Result;
+use unisono_transport::{Result, Stopwatch};
 
 use super::pipes::Pipes;
 
@@ -11,6 +11,8 @@ const SPINNING: Duration = Duration::from_micros(100);
 const YIELDING: Duration = Duration::from_millis(2);
 /// Nothing wakes a sleeper for an alarm or a departure.
 const NAP: Duration = Duration::from_millis(50);
+/// Data of a peer that has left may still be on its way, for as long as some of it keeps coming.
+const TRAILING: Duration = Duration::from_millis(200);
 /// A look at shared memory costs far less than one at the link.
 const LOOKS_PER_POLL: u32 = 64;
 
@@ -43,7 +45,7 @@ impl Pipes {
     ) -> Result<()> {
         let is_near = peers.iter().all(|&peer| self.nearby.holds(peer));
         let awaited = if let &[peer] = peers { Some(peer).filter(|_| !is_near) } else { None };
-        let (mut began, mut warned) = (None, false);
+        let (mut last_move, mut began, mut warned) = (None, None, false);
         loop {
             let looks = if is_near && !self.is_crowded { LOOKS_PER_POLL } else { 0 };
             if (0..looks).inspect(|_| std::hint::spin_loop()).any(|_| is_ready(self)) {
@@ -55,15 +57,16 @@ impl Pipes {
             }
             self.session.alarm().check()?;
             let now = Instant::now();
-            let (start, last_move) = began.get_or_insert((now, now));
+            let last_move = last_move.get_or_insert(now);
             if has_moved {
                 *last_move = now;
             } else if now - *last_move >= YIELDING {
-                if self.sleep(peers, what, is_ready)? {
+                let began = began.get_or_insert_with(Stopwatch::start);
+                if self.sleep(peers, what, now - *last_move, is_ready)? {
                     *last_move = Instant::now();
                 }
                 if !is_ready(self) {
-                    self.session.late(peers[0], what, now - *start, &mut warned)?;
+                    self.session.late(peers[0], what, began.elapsed(), &mut warned)?;
                 }
             } else if self.is_crowded || now - *last_move >= SPINNING {
                 std::thread::yield_now();
@@ -77,18 +80,20 @@ impl Pipes {
         &mut self,
         peers: &[usize],
         what: &dyn Display,
+        idle: Duration,
         is_ready: &dyn Fn(&Self) -> bool,
     ) -> Result<bool> {
-        let departed = peers.iter().copied().find(|&peer| self.session.has_left(peer));
+        let departed = peers.iter().copied().find(|&peer| self.session.has_left(peer) && idle >= TRAILING);
         if self.poll(None)? || is_ready(self) {
             return Ok(true);
         }
         if let Some(peer) = departed {
-            // It has delivered all that it sent, and the poll has found nothing more.
+            // The poll has found nothing more of what it sent.
             return Err(self.session.departure(peer, what));
         }
+        let nap = self.session.poll_interval(NAP);
         self.nearby.set_sleeping(true);
-        let outcome = if is_ready(self) { Ok(()) } else { self.link.sleep(Some(self.nearby.bell()), NAP) };
+        let outcome = if is_ready(self) { Ok(()) } else { self.link.sleep(Some(self.nearby.bell()), nap) };
         self.nearby.set_sleeping(false);
         outcome.and_then(|()| self.poll(None))
     }

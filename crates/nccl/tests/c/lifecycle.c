@@ -86,6 +86,10 @@ CASE(another_thread_aborts_a_blocking_communicator) {
   if (!on_gpu) EXPECT(ncclAllReduce(buffer, buffer, 8, ncclFloat, ncclSum, all[0].comm, NULL) != ncclSuccess);
   OK(pthread_join(helper, NULL));
   if (on_gpu) OK(cuStreamQuery(all[0].stream));
+  // The peer fails only once it needs that rank.
+  OK(settled(all[1].comm));
+  use_device_of(&all[1]);
+  ncclRecv(new_floats(&all[1], 8, 0, 0), 8, ncclFloat, 0, all[1].comm, all[1].stream);
   while (settled(all[1].comm) == ncclSuccess) usleep(1000);
   EXPECT(settled(all[1].comm) == ncclRemoteError && last_error_has("rank 0"));
   OK(ncclCommDestroy(all[1].comm));

@@ -6,6 +6,7 @@ import socket
 import struct
 import sys
 import tempfile
+import time
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
@@ -102,6 +103,24 @@ def survivors_shrink() -> None:
         assert me.all_reduce(pack("i", [me.rank + 1]), 1, INT32) == pack("i", [4])
 
     on_processes(3, body)
+
+
+def the_last_one_out_is_not_ended() -> None:
+    def body(me: Rank) -> None:
+        assert me.all_reduce(pack("i", [1]), 1, INT32) == pack("i", [4])
+        if me.rank == 3:
+            ok(nccl.ncclCommAbort(me.comm))
+        if me.rank >= 2:
+            os._exit(0)
+        # Several ticks of the watcher, in which no news may fail the communicator.
+        time.sleep(0.6)
+        token, state = Buffer(pack("i", [me.rank])), c_int()
+        ok((nccl.ncclRecv, nccl.ncclSend)[me.rank](token, c_size_t(1), INT32, 1 - me.rank, me.comm, None))
+        assert token.read() == pack("i", [1])
+        ok(nccl.ncclCommGetAsyncError(me.comm, byref(state)))
+        ok(state.value)
+
+    on_processes(4, body)
 
 
 def hints_change_nothing() -> None:

@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use unisono::internal::Interface;
 use unisono::shmem::raw;
 use unisono::{Config, Device, Result};
 
@@ -33,8 +34,10 @@ fn init() -> Result<()> {
         nesting.starts += 1;
         // The launcher may start threads, and none may run while the variables move.
         let globals = globals::share()?;
-        let launch = raw::launch(&format!("OpenSHMEM {}", nesting.starts), &Config::new())?;
-        HOST.start(raw::Meeting::join(launch, &environment::options(launch.1)?)?, Device::Host, globals)?;
+        let config = Config::new().interface(Interface::OpenShmem);
+        let launch = raw::launch(&format!("OpenSHMEM {}", nesting.starts), &config)?;
+        let options = environment::options(launch.1)?.config(config);
+        HOST.start(raw::Meeting::join(launch, &options)?, Device::Host, globals)?;
         if nesting.starts == 1 {
             // SAFETY: the library is never unloaded.
             unsafe { on_exit(note_exit_status, std::ptr::null_mut()) };

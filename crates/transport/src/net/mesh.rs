@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -15,8 +15,9 @@ use super::line::{Line, encode};
 use super::{Caller, Dial, Dialled, Service, Socket, Switchboard};
 use crate::board::{self, Board, Failure};
 use crate::history::Calls;
+use crate::seat::Standing;
 use crate::stalls::{self, Wait};
-use crate::{Error, MAX_RANKS, Result, UniqueId, lock};
+use crate::{Error, MAX_RANKS, Result, Stopwatch, UniqueId, lock};
 
 /// The least time between two questions to one peer.
 const ASKING_INTERVAL: Duration = Duration::from_millis(200);
@@ -28,12 +29,12 @@ pub(crate) type Parcel = Vec<(usize, String)>;
 enum Message {
     Parcel(Parcel),
     Failure(Failure),
-    /// All ranks that are known to have left.
-    Departures(Vec<usize>),
+    /// What has become of some ranks.
+    Standings(Vec<(usize, Standing)>),
     /// Asks for a status. A rank has one question out at a time, so a stopped peer's buffers do not fill.
     Question,
     Status(Status),
-    Goodbye(Status, Vec<usize>),
+    Goodbye(Status, Vec<(usize, Standing)>),
 }
 
 /// What the ranks of its own machine can read about a rank on their board.
@@ -55,8 +56,8 @@ pub(crate) struct Mesh {
 #[derive(Default)]
 struct State {
     peers: BTreeMap<usize, Peer>,
-    /// How many departures the peers have been told of.
-    departures: usize,
+    /// What the peers have been told, by rank.
+    told: BTreeMap<usize, Standing>,
     has_spread_failure: bool,
     has_new_status: bool,
 }
@@ -69,7 +70,7 @@ struct Peer {
     unreachable: Option<Error>,
     parcels: VecDeque<Parcel>,
     status: Status,
-    asked: Option<Instant>,
+    asked: Option<Stopwatch>,
     owes_answer: bool,
 }
 
@@ -96,10 +97,10 @@ impl Mesh {
         }))
     }
 
-    /// Begins to call `peer`, unless there is a line to it or it has left.
+    /// Begins to call `peer`, unless there is a line to it or it is lost.
     pub fn call(self: &Arc<Self>, peer: usize) {
         let (mut state, seat) = (self.state(), &self.board.seats[peer]);
-        if seat.has_left() || state.peers.contains_key(&peer) {
+        if seat.is_lost() || state.peers.contains_key(&peer) {
             return;
         }
         let (line, weak) = (self.add_line(&mut state, peer), Arc::downgrade(self));
@@ -130,9 +131,9 @@ impl Mesh {
         state.peers.entry(peer).or_default().dial = Some(dial);
     }
 
-    /// Whether the call to `peer` is over. It is an error if the peer could not be reached and has not left.
+    /// Whether the call to `peer` is over. It is an error if the peer could not be reached and is not known to be lost.
     pub fn has_reached(&self, peer: usize) -> Result<bool> {
-        match self.state().peers.get(&peer).filter(|_| !self.board.seats[peer].has_left()) {
+        match self.state().peers.get(&peer).filter(|_| !self.board.seats[peer].is_lost()) {
             Some(Peer { unreachable: Some(error), .. }) => Err(error.clone()),
             Some(Peer { lines, .. }) => {
                 Ok(lines.first().is_none_or(|line| line.is_open() || line.has_ended()))
@@ -148,10 +149,13 @@ impl Mesh {
 
     /// The next parcel from `peer`, and whether another could still come.
     pub fn collect(&self, peer: usize) -> (Option<Parcel>, bool) {
-        let is_there = !self.board.seats[peer].has_left();
+        let seat = &self.board.seats[peer];
+        let (is_there, has_given_up) = (!seat.has_fallen_silent(), seat.standing().blames.is_some());
         match self.state().peers.get_mut(&peer) {
             Some(peer) => {
-                (peer.parcels.pop_front(), is_there || peer.lines.iter().any(|line| line.is_open()))
+                let is_closing =
+                    !has_given_up && seat.has_left() && peer.lines.iter().any(|line| line.is_open());
+                (peer.parcels.pop_front(), is_there || is_closing)
             }
             None => (None, is_there),
         }
@@ -168,7 +172,7 @@ impl Mesh {
                 has_asked_all = false;
             } else if !asked.owes_answer {
                 asked.send(&encode(&Message::Question));
-                (asked.asked, asked.owes_answer) = (Some(Instant::now()), true);
+                (asked.asked, asked.owes_answer) = (Some(Stopwatch::start()), true);
             }
         }
         has_asked_all
@@ -188,21 +192,21 @@ impl Mesh {
     pub fn silence(&self, peer: usize) -> Option<Duration> {
         let state = self.state();
         let peer =
-            state.peers.get(&peer).filter(|known| known.owes_answer && !self.board.seats[peer].has_left())?;
+            state.peers.get(&peer).filter(|known| known.owes_answer && !self.board.seats[peer].is_lost())?;
         peer.asked.map(|at| at.elapsed()).filter(|&silence| silence > stalls::SILENCE)
     }
 
-    /// Tells the peers of the failure and the departures on the board, unless they have been told.
+    /// Tells the peers of the failure and the standings on the board, unless they have been told.
     pub fn spread(&self) {
-        let (mut state, departures) = (self.state(), self.departures());
+        let (mut state, mut standings) = (self.state(), self.standings());
         let mut news = Vec::new();
         if let Some(failure) = self.board.reported().filter(|_| !state.has_spread_failure) {
             news = encode(&Message::Failure((&failure).into()));
             state.has_spread_failure = true;
         }
-        if departures.len() > state.departures {
-            state.departures = departures.len();
-            news.extend(encode(&Message::Departures(departures)));
+        standings.retain(|&(rank, standing)| state.told.insert(rank, standing) != Some(standing));
+        if !standings.is_empty() {
+            news.extend(encode(&Message::Standings(standings)));
         }
         if !news.is_empty() {
             state.peers.values().for_each(|peer| peer.send(&news));
@@ -212,10 +216,10 @@ impl Mesh {
     /// Says goodbye, and waits up to `patience` for the other machines' kernels to have it.
     pub fn leave(&self, patience: Duration) {
         self.spread();
-        let goodbye = Message::Goodbye(self.own_status(), self.departures());
+        let goodbye = Message::Goodbye(self.own_status(), self.standings());
         let lines: Vec<_> = self.state().peers.values().flat_map(|peer| peer.lines.clone()).collect();
         lines.iter().for_each(|line| line.send(&goodbye));
-        let began = Instant::now();
+        let began = Stopwatch::start();
         while began.elapsed() < patience && !lines.iter().all(|line| !line.is_open() || line.is_delivered()) {
             std::thread::sleep(Duration::from_micros(100).max(began.elapsed() / 4));
         }
@@ -226,8 +230,8 @@ impl Mesh {
         // Later news goes to the lines that there are by then.
         self.board.reported().inspect(|failure| line.send(&Message::Failure(failure.into())));
         line.send(&match self.board.seats[self.rank].has_left() {
-            true => Message::Goodbye(self.own_status(), self.departures()),
-            false => Message::Departures(self.departures()),
+            true => Message::Goodbye(self.own_status(), self.standings()),
+            false => Message::Standings(self.standings()),
         });
         state.peers.entry(peer).or_default().lines.push(line.clone());
         line
@@ -250,12 +254,6 @@ impl Mesh {
             let known = state.peers.entry(peer).or_default();
             (known.status, known.owes_answer) = (status, false);
         };
-        let note_departures = |ranks: &[usize]| {
-            ranks
-                .iter()
-                .filter_map(|&rank| board.seats.get(rank))
-                .for_each(|seat| seat.mirror_departure(board.key()));
-        };
         let fail = |error: Error| {
             board.report(self.rank, &board.describe(self.rank), &error);
             self.spread();
@@ -267,18 +265,34 @@ impl Mesh {
                 self.state().peers.entry(peer).or_default().parcels.push_back(parcel)
             }
             Ok(Message::Failure(failure)) => fail(failure.into()),
-            Ok(Message::Departures(ranks)) if ranks.is_empty() => return,
-            Ok(Message::Departures(ranks)) => note_departures(&ranks),
-            Ok(Message::Goodbye(status, ranks)) => {
+            Ok(Message::Standings(standings)) if standings.is_empty() => return,
+            Ok(Message::Standings(standings)) => self.note(&standings),
+            Ok(Message::Goodbye(status, standings)) => {
                 note_status(status);
-                note_departures(&ranks);
+                self.note(&standings);
                 line.hang_up();
             }
             // A peer hangs up when it hears this rank's goodbye.
             Err(_) if board.seats[peer].has_left() || board.seats[self.rank].has_left() => {}
-            Err(cause) => fail(board::loss(peer, &board.describe(peer), cause)),
+            Err(cause @ (Errno::BADMSG | Errno::MSGSIZE)) => {
+                fail(board::loss(peer, &board.describe(peer), cause))
+            }
+            Err(cause) => self.note_loss(peer, cause),
         }
         board.ring();
+    }
+
+    /// Tells all that `peer` has gone without a goodbye.
+    pub fn note_loss(&self, peer: usize, cause: Errno) {
+        self.note(&[(peer, Standing { loss: Some(cause.raw_os_error()), ..Standing::default() })]);
+    }
+
+    fn note(&self, standings: &[(usize, Standing)]) {
+        standings.iter().for_each(|&(rank, standing)| self.board.mirror_standing(rank, standing));
+        // News of clean leaves waits for the next tick, which passes it on in one batch.
+        if standings.iter().any(|(_, standing)| !standing.has_left || standing.blames.is_some()) {
+            self.spread();
+        }
     }
 
     fn own_status(&self) -> Status {
@@ -288,8 +302,10 @@ impl Mesh {
         }
     }
 
-    fn departures(&self) -> Vec<usize> {
-        (0..self.board.expected_ranks()).filter(|&rank| self.board.seats[rank].has_left()).collect()
+    /// Those of which there is something to tell.
+    fn standings(&self) -> Vec<(usize, Standing)> {
+        let all = (0..self.board.expected_ranks()).map(|rank| (rank, self.board.standing(rank)));
+        all.filter(|&(_, standing)| standing != Standing::default()).collect()
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -4,6 +4,7 @@ mod allocation;
 mod amd;
 mod bad_input;
 mod collectives;
+mod departures;
 mod documents;
 mod failures;
 mod gpu;

@@ -12,8 +12,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
-use unisono_transport::Session;
 use unisono_transport::remote::{Action, Change, PIECE_BYTES, Ranges, Remote, Request, Target};
+use unisono_transport::{Session, Stopwatch};
 
 use super::access::update;
 use super::{Atomic, Blocks};
@@ -153,7 +153,8 @@ impl Courier {
         if let Some(found) = self.shared.drive(&mut look)? {
             return Ok(found);
         }
-        let (session, began, mut warned, mut left_at) = (&self.shared.session, Instant::now(), false, None);
+        let (session, began, mut warned, mut left_at) =
+            (&self.shared.session, Stopwatch::start(), false, None);
         loop {
             let found = self.shared.drive(|driver| {
                 let has_moved = driver.remote.turn(&mut HostMemory)?;
@@ -161,7 +162,8 @@ impl Courier {
                 if found.is_some() || has_moved || waited < YIELDING {
                     return Ok(found);
                 }
-                if session.has_left(pe) && left_at.get_or_insert_with(Instant::now).elapsed() > LAST_WORDS {
+                if session.has_left(pe) && left_at.get_or_insert_with(Stopwatch::start).elapsed() > LAST_WORDS
+                {
                     let (gone, own) = (session.describe(pe), session.rank());
                     let message =
                         format!("{gone} left while PE {own} needed its memory; meet at a barrier first");

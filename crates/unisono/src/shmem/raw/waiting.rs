@@ -3,9 +3,9 @@
 //! A peer may write with a plain store, which wakes nobody, so even a long wait polls.
 
 use std::fmt::Display;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use unisono_transport::log;
+use unisono_transport::{Stopwatch, log};
 
 use super::access::update;
 use super::courier::{Courier, LAST_WORDS};
@@ -57,7 +57,7 @@ impl Pe {
             }
             std::hint::spin_loop();
         }
-        let (began, mut warned) = (Instant::now(), false);
+        let (began, mut warned) = (Stopwatch::start(), false);
         loop {
             // Asked first, since a peer's last write precedes its leaving.
             let is_alone = began.elapsed() > YIELDING && self.is_alone();
