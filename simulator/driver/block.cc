@@ -268,6 +268,8 @@ u64 nanoseconds() {
 
 void stop(const char* message) { fault(CUDA_ERROR_ASSERT, "%s", message); }
 
+void trap() { fault(CUDA_ERROR_LAUNCH_FAILED, "it has trapped"); }
+
 bool vote_in_block(bool vote) { return arrive(block->barrier, vote); }
 u64 vote_in_wave(bool vote) { return arrive(join_wave(WaveOperation::kVote), vote); }
 

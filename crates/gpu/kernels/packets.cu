@@ -124,6 +124,7 @@ UNISONO_DEVICE void run_packets(const Packets& args) {
   arch::admit_next_kernel();
   if (must_scrub(round)) scrub(context, channel, round);
   if (leads) arch::store<u64>(round_address(context, channel), round + 1);
+  if (hold_if_failed(context)) poison(args.output, args.output_bytes, args.dtype);
 }
 
 #define UNISONO_PACKETS(ranks, name, sums, whole) \

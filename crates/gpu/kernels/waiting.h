@@ -1,6 +1,7 @@
 // What every wait needs: a way out on abort, and a way to tell the host whom it is waiting for.
 #pragma once
 
+#include "hold.h"
 #include "trace.h"
 
 namespace unisono {
@@ -14,8 +15,15 @@ UNISONO_DEVICE bool must_give_up(const Context& context) {
   if (has_failed(context)) return true;
   if (arch::load_relaxed(UNISONO_FIELD(context.status, Status, abort)) == 0) return false;
   arch::store_relaxed(UNISONO_FIELD(context.state, State, failed), 1);
-  arch::store_relaxed(UNISONO_FIELD(context.status, Status, gave_up), 1);
   return true;
+}
+
+// The whole block calls this at its end. It gives true, once the program has taken it, after a failure.
+UNISONO_DEVICE bool hold_if_failed(const Context& context) {
+  arch::sync_block();
+  const bool holds = arch::thread_index() == 0 && has_failed(context);
+  if (holds) await_verdict(context.hold);
+  return arch::block_any(holds);
 }
 
 // The first failure is reported, and ends every other wait.

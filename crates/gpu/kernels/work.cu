@@ -47,7 +47,7 @@ UNISONO_KERNEL(unisono_work, Work, UNISONO_BLOCK) {
   const Context& context = args.context;
   const TracedLaunch traced(context);
 
-  if (args.direct.steps != 0 && run_direct(context, args.direct)) return;
+  if (args.direct.steps != 0 && run_direct(context, args.direct) && !hold_if_failed(context)) return;
   if (args.queue == 0) fetch_from_arguments(args, bench);
   arch::await_previous_kernel();
   if (args.queue != 0) fetch_from_queue(args, bench);
@@ -56,6 +56,12 @@ UNISONO_KERNEL(unisono_work, Work, UNISONO_BLOCK) {
 
   if (!failed && run_collectives(args, bench, round) && args.pipes_in_use > 0) run_transfers(args, bench);
 
+  if (hold_if_failed(context)) {
+    for (u32 index = 0; index < args.item_count; index++) {
+      const Item& item = bench.at<Item>(args.items)[index];
+      poison(item.output, item.output_bytes, item.dtype);
+    }
+  }
   if (args.acknowledgements != 0) {
     arch::sync_block();
     if (arch::thread_index() == 0)

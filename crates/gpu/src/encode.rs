@@ -92,6 +92,7 @@ impl Encoder {
             signature: signature.to_words(),
             input: call.input,
             output: call.output,
+            output_bytes: call.output_bytes,
             scalar: call.scalar,
             identity: identity(dtype),
             staged: self.program(&choice.staged),

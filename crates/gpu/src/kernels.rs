@@ -32,7 +32,7 @@ fn with_source<T>((name, text): Unit, threads: u32, traces: bool, work: impl FnO
     let layout = layout::header();
     let public = embedded!("../../../include/": "unisono/arch.h", "unisono/arch/cuda.h", "unisono/arch/hip.h",
         "unisono/arch/lanes.h", "unisono/arch/multicast.h", "unisono/realign.h");
-    let private = embedded!("../kernels/": "any_step.h", "arithmetic.h", "border.h", "direct.h", "elements.h", "interpreter.h", "move.h",
+    let private = embedded!("../kernels/": "any_step.h", "arithmetic.h", "border.h", "direct.h", "elements.h", "hold.h", "interpreter.h", "move.h",
         "multicast.h", "rounds.h", "sum.h", "trace.h", "transfers.h", "verifier_rules.h", "waiting.h");
     let headers = [&public[..], &private, &[("layout.h", layout.as_str())]].concat();
     let defines = [format!("UNISONO_BLOCK={threads}"), format!("UNISONO_TRACES={}", u8::from(traces))];

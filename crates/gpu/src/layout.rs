@@ -64,6 +64,10 @@ shared! {
     const MARK_ABORT = 5;
     const MARK_END = 6;
 
+    /// `Hold::verdict`, which is 0 until the host has decided.
+    const VERDICT_GO_ON = 1;
+    const VERDICT_TRAP = 2;
+
     /// The states of a word that a stream waits on. An abort sets both bits.
     const FLAG_CLEAR = 1;
     const FLAG_SET = 2;
@@ -94,8 +98,6 @@ shared! {
     /// Pinned host memory through which the host and the kernels tell each other of trouble.
     struct Status {
         abort: u64,
-        /// Set by a kernel that the abort has cut short.
-        gave_up: u64,
         /// The kind, and the peer in the upper half.
         failure: u64,
         ours: [u64; 2],
@@ -105,6 +107,12 @@ shared! {
         waits: [u64; MOST_RANKS as usize],
         /// For each peer, set when such a wait ends and cleared by the watcher. Blocks differ in their marks.
         progress: [u64; MOST_RANKS as usize],
+    }
+
+    /// Pinned host memory on which a failed kernel waits.
+    struct Hold {
+        is_held: u64,
+        verdict: u64,
     }
 
     /// What a block did.
@@ -162,6 +170,7 @@ shared! {
     struct Context {
         state: u64,
         status: u64,
+        hold: u64,
         arena: u64,
         rank: u32,
         ranks: u32,
@@ -230,6 +239,7 @@ shared! {
         signature: [u64; 2],
         input: u64,
         output: u64,
+        output_bytes: u64,
         scalar: u64,
         /// What fills the place of a missing source in a sum.
         identity: u64,
@@ -357,6 +367,8 @@ shared! {
         sends: [Hop; PACKET_RANKS as usize - 1],
         receives: [Hop; PACKET_RANKS as usize],
         arenas: [u64; PACKET_RANKS as usize],
+        output: u64,
+        output_bytes: u64,
     }
 
     /// The argument of `unisono_probe` and `unisono_start_trace`.

@@ -9,6 +9,7 @@ mod direct;
 pub mod driver;
 mod encode;
 mod executor;
+mod hold;
 mod kernels;
 mod layout;
 mod links;
@@ -29,6 +30,7 @@ mod verifier;
 mod windows;
 
 pub use executor::{Executor, Options};
+pub use hold::{Hold, Waiter};
 pub use kernels::{compile_all, each_source};
 pub use monitor::Monitor;
 pub use switch::compile_multicast;

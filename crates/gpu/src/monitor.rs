@@ -3,7 +3,7 @@
 use std::{
     mem::offset_of,
     sync::{
-        Arc, Mutex, Once, PoisonError, Weak,
+        Arc, Mutex, PoisonError, Weak,
         atomic::{AtomicU64, Ordering},
     },
     thread,
@@ -11,10 +11,11 @@ use std::{
 };
 
 use unisono_plan::Signature;
-use unisono_transport::{Alarm, Error, ErrorKind, Result, Session, warn};
+use unisono_transport::{Alarm, Error, ErrorKind, Result, Session};
 
 use crate::{
     driver::{Gpu, PinnedMemory},
+    hold::Hold,
     layout::{AWAITS_RECEIVE, AWAITS_SEND, CALLS_DIFFER, FIRST_ROUND, Status},
     slicing::Flags,
 };
@@ -22,6 +23,7 @@ use crate::{
 /// The host memory that a rank's kernels and streams watch.
 pub struct Signals {
     status: PinnedMemory,
+    pub hold: Arc<Hold>,
     /// Present where ranks take turns on a GPU.
     pub flags: Option<Flags>,
     rank: usize,
@@ -30,7 +32,8 @@ pub struct Signals {
 impl Signals {
     pub fn new(session: &Session, gpu: &Gpu, sliced: bool) -> Result<Self> {
         let flags = sliced.then(|| Flags::new(session, gpu)).transpose()?;
-        Ok(Self { status: PinnedMemory::allocate(gpu, size_of::<Status>())?, flags, rank: session.rank() })
+        let status = PinnedMemory::allocate(gpu, size_of::<Status>())?;
+        Ok(Self { status, hold: Hold::start(session, gpu)?, flags, rank: session.rank() })
     }
 
     pub fn status_address(&self) -> u64 {
@@ -79,10 +82,6 @@ impl Signals {
     pub fn report_progress(&self, peer: usize) {
         self.word(offset_of!(Status, waits), peer).store(0, Ordering::Relaxed);
         self.word(offset_of!(Status, progress), peer).store(1, Ordering::Relaxed);
-    }
-
-    fn has_dropped_work(&self) -> bool {
-        self.finding() != 0 || self.word(offset_of!(Status, gave_up), 0).load(Ordering::Relaxed) != 0
     }
 
     /// Whether a wait for `peer` has ended since this was last asked.
@@ -154,6 +153,7 @@ pub struct Monitor {
     signals: Weak<Signals>,
     session: Weak<Session>,
     alarm: Alarm,
+    hold: Arc<Hold>,
 }
 
 impl Monitor {
@@ -167,6 +167,7 @@ impl Monitor {
             signals: Arc::downgrade(signals),
             session: Arc::downgrade(session),
             alarm: session.alarm().clone(),
+            hold: signals.hold.clone(),
         };
         let aborted = monitor.signals.clone();
         monitor.alarm.on_raise(Box::new(move || aborted.upgrade().iter().for_each(Signals::abort)));
@@ -174,26 +175,24 @@ impl Monitor {
         let (watched, waits) = (monitor.clone(), Mutex::new(vec![None; session.ranks()]));
         let watch = Watch(Arc::new(Mutex::new(Some((session.clone(), signals.clone())))));
         let lent = watch.0.clone();
-        let warned = Once::new();
         session.on_tick(Box::new(move || {
             let Some((session, signals)) = &*lent.lock().unwrap_or_else(PoisonError::into_inner) else {
                 return;
             };
-            let Err(cause) = watched.check() else {
+            if watched.check().is_ok() {
                 let mut waits = waits.lock().unwrap_or_else(PoisonError::into_inner);
                 let judged = (waits.iter_mut().enumerate())
                     .try_for_each(|(peer, wait)| judge(session, signals, peer, wait, advice));
                 return judged.unwrap_or_else(|cause| watched.alarm.raise(cause));
-            };
-            signals.flags.iter().for_each(Flags::release);
-            // A program that only replays graphs makes no call that could return the error.
-            if cause.kind() != ErrorKind::Aborted && signals.has_dropped_work() {
-                warned.call_once(|| {
-                    warn!("the GPU calls of rank {} end without results: {cause}", signals.rank)
-                });
             }
+            signals.flags.iter().for_each(Flags::release);
         }));
         (monitor, watch)
+    }
+
+    /// What keeps failed calls on their streams.
+    pub fn hold(&self) -> &Arc<Hold> {
+        &self.hold
     }
 
     /// The communicator's failure, counting one that a kernel has only just found.
@@ -234,12 +233,7 @@ fn judge(
     let call = signals.awaited_call();
     // What a peer sent before it left may take a moment to be seen, hence the second look.
     if wait.peer_had_left && wait.since.elapsed() > Duration::from_secs(1) {
-        let message = format!(
-            "{} destroyed its communicator while rank {} needed it for {call}; make the same calls on every rank",
-            session.describe(peer),
-            signals.rank
-        );
-        return Err(Error::new(ErrorKind::Remote, message).blaming(peer));
+        return Err(session.departure(peer, &call));
     }
     wait.peer_had_left = session.has_left(peer);
     session.late(peer, &format_args!("{call}{advice}"), wait.since.elapsed(), &mut wait.warned)

@@ -46,6 +46,8 @@ pub fn lower(call: &Call, choice: &Choice, context: &Context, arenas: &[u64]) ->
         dtype: signature.dtype as u32,
         scale: encode::sum_scale(signature, arenas.len())?,
         own_position: u32::MAX,
+        output: call.output,
+        output_bytes: call.output_bytes,
         ..Packets::zeroed()
     };
     args.arenas[..arenas.len()].copy_from_slice(arenas);

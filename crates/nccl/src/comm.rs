@@ -166,7 +166,7 @@ impl Comm {
             // Revoking is an abort that the program asked for, and success says that it is complete.
             (Some(_), _) if phase == Phase::Revoked => Ok(Status::Success),
             (_, Some(failure)) => Err(failure),
-            (Some(communicator), None) => communicator.status().map(Status::from),
+            (Some(communicator), None) => unisono::internal::poll_status(communicator).map(Status::from),
             (None, None) => Ok(Status::InProgress),
         }
     }

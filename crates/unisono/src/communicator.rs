@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use unisono_gpu::Monitor;
 use unisono_host::{BiasedGuard, BiasedMutex};
-use unisono_transport::Session;
+use unisono_transport::{Alarm, Interface, Session};
 
 use crate::engine::Engine;
 use crate::quarantine::Quarantine;
@@ -71,12 +71,31 @@ impl Core {
         Ok(())
     }
 
+    /// Gives any failure, and takes it.
     pub fn status(&self) -> Result<()> {
         self.check_process()?;
-        if let Some(gpu) = &self.gpu {
-            gpu.monitor.check()?;
+        let Some(GpuSide { monitor, .. }) = &self.gpu else { return self.session.alarm().check() };
+        monitor.check().inspect_err(|_| monitor.hold().take())
+    }
+
+    /// For a call that is about to return an error. NCCL's programs take a failure only by an abort or the like.
+    #[cold]
+    pub fn note_error(&self) {
+        if let Some(GpuSide { monitor, .. }) = self.gpu.as_ref().filter(|_| self.session.alarm().is_raised())
+        {
+            match self.session.interface() {
+                Interface::Nccl => monitor.hold().note_asked(),
+                _ => monitor.hold().take(),
+            }
         }
-        self.session.alarm().check()
+    }
+
+    /// Makes `handle` take a failure, also one that came before its abort.
+    pub fn take_failure_at(&self, handle: &AbortHandle) {
+        if let Some(gpu) = &self.gpu {
+            let hold = Arc::downgrade(gpu.monitor.hold());
+            handle.0.on_raise(Box::new(move || _ = hold.upgrade().inspect(|hold| hold.take())));
+        }
     }
 
     /// Keeps a drop from waiting for calls that the peers of a panicking thread may never make.
@@ -118,6 +137,9 @@ impl Communicator {
     }
 
     /// The first cause, if the communicator has failed. It never waits, not even for a call on another thread.
+    ///
+    /// A GPU stream is held at a failed call until this, or any other call, has returned the failure. The call's float
+    /// outputs are then NaN.
     pub fn status(&self) -> Result<()> {
         self.core.status()
     }
@@ -134,7 +156,10 @@ impl Communicator {
             // The alarm's hooks would reach the parent's kernels and peers.
             return AbortHandle::new();
         }
-        AbortHandle(self.core.session.alarm().clone())
+        let handle = AbortHandle(Alarm::new());
+        self.core.session.alarm().follow(&handle.0);
+        self.core.take_failure_at(&handle);
+        handle
     }
 
     /// The names of the plans that can run `collective` here, such as `two-shot/simple/push`.
@@ -163,6 +188,14 @@ impl fmt::Debug for Communicator {
 /// The id under which the communicator's ranks joined.
 pub fn id(communicator: &Communicator) -> UniqueId {
     communicator.core.session.id()
+}
+
+/// Like [`Communicator::status`], but a failed GPU call goes on holding its stream.
+pub fn poll_status(communicator: &Communicator) -> Result<()> {
+    let core = &communicator.core;
+    core.check_process()?;
+    let Some(GpuSide { monitor, .. }) = &core.gpu else { return core.session.alarm().check() };
+    monitor.check().inspect_err(|_| monitor.hold().note_asked())
 }
 
 /// The membership that the communicator rests on.

@@ -79,7 +79,7 @@ pub mod internal {
     pub use unisono_plan::{ALGORITHMS, Algorithm, Hint, Protocol, Route, Rule, Shape, Variant};
     pub use unisono_transport::{Interface, interfaces, interruption, log};
 
-    pub use crate::communicator::{device_bytes, id, identity, session};
+    pub use crate::communicator::{device_bytes, id, identity, poll_status, session};
     pub use crate::device::{device_name, gpu_numbered, native_dtype, open_gpu};
     pub use crate::launcher::Launch;
     pub use crate::raw::fit::{Fit, check_counts, check_len, fit};

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
+use unisono_gpu::Waiter;
 use unisono_gpu::driver::{Gpu, OwnedStream};
 
 use crate::buffer::Memory;
@@ -33,6 +34,8 @@ pub(crate) struct State {
     pending: Held,
     /// What the capture in progress uses.
     pub captured: Option<Held>,
+    /// Empty between waits, and kept so that a wait allocates nothing.
+    waiters: Vec<Waiter>,
 }
 
 /// What some work uses, each thing once.
@@ -122,7 +125,7 @@ impl Stream {
 
     /// Waits for this stream's work alone, and lets go of what it used.
     ///
-    /// If a communicator that the work used has failed, this gives the cause, and the outputs are unspecified.
+    /// If a communicator that the work used has failed, this gives the cause, and the float outputs are NaN.
     pub fn synchronize(&self) -> Result<()> {
         let Some((gpu, stream)) = &self.queue else { return Ok(()) };
         let mut state = lock(&self.state);
@@ -130,7 +133,13 @@ impl Stream {
             refuse!(InvalidUsage, "a stream cannot be synchronised while it is being captured");
         }
         state.pending.communicators.iter().try_for_each(|core| core.check_process())?;
-        gpu.synchronize(stream.handle())?;
+        let State { pending, waiters, .. } = &mut *state;
+        waiters.extend(
+            pending.communicators.iter().flat_map(|core| &core.gpu).map(|side| side.monitor.hold().waiter()),
+        );
+        let outcome = gpu.synchronize(stream.handle());
+        waiters.clear();
+        outcome?;
         state.release()
     }
 }

@@ -36,6 +36,12 @@ UNISONO_DEVICE u32 first_in_wave(u32 value) { return __shfl_sync(~0u, value, 0);
 // Called once in each turn of a loop that polls.
 UNISONO_DEVICE void pause() {}
 
+// For a wait that may take seconds.
+UNISONO_DEVICE void sleep() { __nanosleep(20000); }
+
+// Ends the kernel in an error, which its context keeps.
+UNISONO_DEVICE void trap() { __trap(); }
+
 // A clock that all of a GPU's multiprocessors share.
 UNISONO_DEVICE u64 nanoseconds() {
   u64 time;

@@ -146,6 +146,9 @@ UNISONO_DEVICE bool block_any(bool vote) {
 // Leaves the compute unit and the memory to other waves for some 64 cycles.
 UNISONO_DEVICE void pause() { __builtin_amdgcn_s_sleep(1); }
 
+UNISONO_DEVICE void sleep() { __builtin_amdgcn_s_sleep(127); }
+UNISONO_DEVICE void trap() { __builtin_trap(); }
+
 // The constant-rate clock, which runs at 25 MHz on gfx90a and at 100 MHz on the others.
 UNISONO_DEVICE u64 nanoseconds() {
 #if defined(__gfx1100__)

@@ -71,6 +71,7 @@ void sync_converged();
 LineShare* const* gather_lines(WaveOperation operation, LineShare* share);
 
 void poll();
+[[noreturn]] void trap();
 u64 nanoseconds();
 void await_previous_kernel();
 
@@ -166,6 +167,8 @@ UNISONO_DEVICE Word first_in_wave(Word value) {
 }
 
 UNISONO_DEVICE void pause() { simulator::poll(); }
+UNISONO_DEVICE void sleep() { simulator::poll(); }
+UNISONO_DEVICE void trap() { simulator::trap(); }
 
 UNISONO_DEVICE u64 nanoseconds() { return simulator::nanoseconds(); }
 

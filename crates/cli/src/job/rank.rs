@@ -121,8 +121,8 @@ impl Rank {
 
     /// Waits for this rank's stream, and reports a call that failed in it.
     pub fn synchronize(&self) -> Result<()> {
+        self.communicator.as_deref().map(Communicator::finish).transpose()?;
         self.stream.as_ref().map(Stream::synchronize).transpose()?;
-        self.communicator.as_deref().map(Communicator::status).transpose()?;
         Ok(())
     }
 

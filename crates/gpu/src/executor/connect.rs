@@ -74,6 +74,7 @@ impl Executor {
         let context = Context {
             state: links.state,
             status: signals.status_address(),
+            hold: signals.hold.address(),
             arena: links.arenas[rank],
             rank: rank as u32,
             ranks: ranks as u32,

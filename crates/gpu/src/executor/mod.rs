@@ -111,8 +111,9 @@ impl Executor {
         self.windows.locate(window, rank)
     }
 
-    /// Waits for the work that has been queued, replays included unless they are unordered.
+    /// Waits for the work that has been queued, replays included unless they are unordered, and takes any failure.
     pub fn drain(&mut self) -> Result<()> {
+        let _waiter = self.monitor.hold().waiter();
         self.ordering.drain()?;
         self.monitor.check()
     }
@@ -147,5 +148,7 @@ impl Drop for Executor {
     fn drop(&mut self) {
         // A failure has already been reported to whoever asked, and has ended the kernels' waits.
         let _ = self.drain();
+        // Nobody is left to take the failure of a graph that is replayed from now on.
+        self.monitor.hold().take();
     }
 }

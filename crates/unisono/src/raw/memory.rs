@@ -133,7 +133,7 @@ pub unsafe fn fill(device: Device, stream: StreamHandle, to: *mut u8, byte: u8, 
     Ok(())
 }
 
-/// Waits for a stream's work. Whether its calls succeeded is for [`Communicator::status`] to say.
+/// Waits for a stream's work. A call that has failed holds its stream, so wait with [`Communicator::finish`] first.
 ///
 /// # Safety
 /// The stream is alive.

@@ -18,7 +18,16 @@ use crate::{Communicator, Device, Error, Result, refuse};
 /// nothing else writes them, and nothing else reads its outputs. The streams are alive and belong to the
 /// communicator's GPU.
 pub unsafe fn submit(communicator: &Communicator, calls: &[Call], streams: &[StreamHandle]) -> Result<()> {
-    let (core, streams) = (&*communicator.core, StreamHandle::unwrap_all(streams));
+    let core = &*communicator.core;
+    // SAFETY: the caller's promise.
+    unsafe { check_and_run(core, calls, streams) }.inspect_err(|_| core.note_error())
+}
+
+/// # Safety
+/// As for [`submit`].
+#[inline(always)]
+unsafe fn check_and_run(core: &Core, calls: &[Call], streams: &[StreamHandle]) -> Result<()> {
+    let streams = StreamHandle::unwrap_all(streams);
     let engine = &mut *core.engine()?;
     core.session.alarm().check()?;
     if let [call] = calls

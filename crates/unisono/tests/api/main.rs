@@ -9,6 +9,7 @@ mod documents;
 mod failures;
 mod gpu;
 mod gpu_clusters;
+mod held;
 mod leaks;
 mod processes;
 mod regroup;
