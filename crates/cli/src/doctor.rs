@@ -56,7 +56,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let vendor = arguments.job.vendor();
     machine(&mut findings, vendor)?;
     say("\nNetwork")?;
-    network(&findings)?;
+    network(&mut findings)?;
     say("\nLimits")?;
     limits(&findings, vendor)?;
     say("\nSettings")?;
@@ -127,7 +127,10 @@ fn machine(findings: &mut Findings, vendor: Vendor) -> Result<()> {
     }
 }
 
-fn network(findings: &Findings) -> Result<()> {
+fn network(findings: &mut Findings) -> Result<()> {
+    if let Err(cause) = unisono::internal::check_interfaces() {
+        return findings.problem(cause);
+    }
     let interfaces = unisono::internal::interfaces();
     if interfaces.is_empty() {
         return findings.fact(
@@ -159,8 +162,8 @@ fn limits(findings: &Findings, vendor: Vendor) -> Result<()> {
 fn settings(findings: &mut Findings) -> Result<()> {
     for setting in SETTINGS {
         let value = match env::var_os(setting.name).filter(|value| !value.is_empty()) {
-            // Whoever reads the id can join the job, and this text ends up in bug reports.
-            Some(_) if setting.name == "UNISONO_ID" => "set".to_owned(),
+            // This text ends up in bug reports.
+            Some(_) if setting.is_secret() => "set".to_owned(),
             Some(value) => format!("{value:?}"),
             None => format!("not set: {}", setting.default.replace('`', "")),
         };

@@ -2,7 +2,10 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
+use unisono::internal::Claim;
 use unisono::{Communicator, Config, Device, MAX_RANKS, Result, UniqueId};
 
 use crate::abi::Out;
@@ -87,7 +90,22 @@ pub fn join(
         invalid_argument(format!("rank {rank} is out of range; the ranks are 0 to {}", ranks - 1))
     })?;
     let comm = Arc::new(Comm::new(options.unwrap_or_default()));
-    create(out, comm, None, move |config| Communicator::join_with(&id, rank, ranks, device, config))
+    create(out, comm, None, move |config| {
+        let claim = (id.is_stated() && ranks > 1).then(|| claim(id, rank)).transpose()?;
+        Communicator::join_with(claim.as_ref().map_or(&id, |claim| &claim.id), rank, ranks, device, config)
+    })
+}
+
+/// Two jobs may have been given one `NCCL_COMM_ID`. A job's ranks may differ between its communicators, so the claim
+/// ends with the join, and only a process's first waits for a rival.
+fn claim(id: UniqueId, rank: usize) -> Result<Claim> {
+    static HAS_WAITED: AtomicBool = AtomicBool::new(false);
+    let mut claim = Claim::take(id, rank)?;
+    if !HAS_WAITED.load(Relaxed) {
+        claim.await_rivals(&[], None)?;
+        HAS_WAITED.store(true, Relaxed);
+    }
+    Ok(claim)
 }
 
 pub fn rank_count(ranks: c_int) -> Result<usize> {

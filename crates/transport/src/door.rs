@@ -187,7 +187,7 @@ fn may_hold(id: &UniqueId, peer: &OwnedFd) -> bool {
 }
 
 /// Through libc, since rustix cannot represent the process id 0 of a peer in another namespace.
-fn credentials(socket: &OwnedFd) -> Option<libc::ucred> {
+pub(crate) fn credentials(socket: &OwnedFd) -> Option<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut length = size_of_val(&peer) as libc::socklen_t;
     let socket = std::os::fd::AsRawFd::as_raw_fd(socket);
@@ -198,7 +198,10 @@ fn credentials(socket: &OwnedFd) -> Option<libc::ucred> {
     (status == 0).then_some(peer)
 }
 
-fn readable<'a>(sockets: impl IntoIterator<Item = BorrowedFd<'a>>, patience: Duration) -> Result<Vec<bool>> {
+pub(crate) fn readable<'a>(
+    sockets: impl IntoIterator<Item = BorrowedFd<'a>>,
+    patience: Duration,
+) -> Result<Vec<bool>> {
     let mut polled: Vec<_> =
         sockets.into_iter().map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)).collect();
     match poll(&mut polled, patience.try_into().ok().as_ref()) {
@@ -207,13 +210,17 @@ fn readable<'a>(sockets: impl IntoIterator<Item = BorrowedFd<'a>>, patience: Dur
     }
 }
 
-fn socket() -> Result<OwnedFd> {
+pub(crate) fn socket() -> Result<OwnedFd> {
     net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
         .map_err(|cause| Error::system("creating a socket", cause))
 }
 
 fn address(join: &Join) -> Result<SocketAddrUnix> {
-    let digest = blake3::Hash::from(join.door_name()).to_hex();
+    abstract_address(join.door_name())
+}
+
+pub(crate) fn abstract_address(name: [u8; 32]) -> Result<SocketAddrUnix> {
+    let digest = blake3::Hash::from(name).to_hex();
     SocketAddrUnix::new_abstract_name(format!("unisono-{}", &digest[..32]).as_bytes())
         .map_err(|cause| Error::system("naming a socket", cause))
 }

@@ -17,8 +17,8 @@ use std::net::{IpAddr, ToSocketAddrs};
 use std::ops::Range;
 use std::str::FromStr;
 
-use crate::net::{Address, Pass, Root, Secret, Site, Switchboard};
-use crate::{Error, ErrorKind, Result, first_bytes, info, process};
+use crate::net::{Address, Notice, Pass, Root, Secret, Site, Switchboard};
+use crate::{Error, ErrorKind, Key, Result, first_bytes, info, process};
 
 const MAGIC: &[u8; 7] = b"unisono";
 const LAYOUT: u8 = 2;
@@ -38,22 +38,32 @@ const NAMED: u8 = 1;
 const STATED: u8 = 2;
 /// The ranks are known to be on one machine.
 const ENCLOSED: u8 = 4;
+/// It comes from a launcher, so the first join under it, or under an id derived from it, has all the job's ranks.
+const WHOLE_JOB: u8 = 8;
+/// Nothing has said where the ranks are, and they are taken to be on one machine.
+const ASSUMED_LOCAL: u8 = 16;
+/// It was derived from another, and its root is still that one's maker.
+const DERIVED: u8 = 32;
+/// Another process has claimed the rank that this copy's holder is to be.
+const CONTESTED: u8 = 64;
 
 /// Names one communicator. One rank makes it and hands it to the others; whoever holds it can join.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct UniqueId([u8; 128]);
+pub struct UniqueId {
+    bytes: [u8; 128],
+    /// Added by the rank that joins. It stays in the process.
+    key: Option<Key>,
+}
 
 impl UniqueId {
     /// A fresh id with a random secret.
     ///
-    /// Ranks on other machines meet at this process, which must live until they have joined. For that its first id
-    /// opens a TCP port, if it can. An unused id holds no other resource.
+    /// Ranks on other machines meet at this process, which must live until they have joined. For that it opens a
+    /// TCP port, if it can, and closes it again if all ranks turn out to be on its own machine.
     pub fn new() -> Result<Self> {
-        match Switchboard::get_for_good() {
-            Ok(switchboard) => {
-                let family = process::random()?;
-                Ok(Self::assemble(switchboard.secret_of(family), family, 0).with_root(&switchboard.address))
-            }
+        let family = process::random()?;
+        match Switchboard::get_for_good().and_then(|own| Ok((own.issue(family)?, &own.address))) {
+            Ok((secret, address)) => Ok(Self::assemble(secret, family, 0).with_root(address)),
             Err(error) => {
                 info!("{error}; only ranks on this machine can use the id");
                 Self::for_this_machine()
@@ -81,7 +91,7 @@ impl UniqueId {
 
     /// The id that processes on all machines get for `name`, under which rank 0 listens at `host` and `port`.
     ///
-    /// Whoever can guess the name and reach the port can join.
+    /// Since a name can be guessed, ranks on other machines need a key.
     #[doc(hidden)]
     pub fn at(name: &str, host: &str, port: u16) -> Result<Self> {
         let host = host.trim().trim_start_matches('[').trim_end_matches(']');
@@ -111,13 +121,13 @@ impl UniqueId {
     pub fn derive(&self, label: &[u8]) -> Self {
         self.changed(|bytes| {
             bytes[BRANCH].copy_from_slice(&self.digest("unisono derived id", label)[..BRANCH.len()]);
-            bytes[FLAGS_AT] &= !ENCLOSED;
+            bytes[FLAGS_AT] = bytes[FLAGS_AT] & !ENCLOSED | DERIVED;
         })
     }
 
     /// The form in which the id travels to other ranks.
     pub fn to_bytes(&self) -> [u8; 128] {
-        self.0
+        self.bytes
     }
 
     /// Checks and reads what [`to_bytes`](Self::to_bytes) gave.
@@ -132,22 +142,83 @@ impl UniqueId {
         } else if bytes[CHECKSUM] != checksum(bytes) {
             "is damaged: send all 128 bytes unchanged, as binary data".to_owned()
         } else {
-            return Ok(Self(*bytes));
+            return Ok(Self { bytes: *bytes, key: None });
         };
         Err(Error::new(ErrorKind::InvalidArgument, format!("the unique id {problem}")))
     }
 
-    pub(crate) fn is_named(&self) -> bool {
-        self.0[FLAGS_AT] & NAMED != 0
+    /// The same id with `key` mixed into its secret. A join does that with `UNISONO_SECRET`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_key(self, key: Key) -> Self {
+        Self { key: Some(key), ..self }
     }
 
-    pub(crate) fn is_stated(&self) -> bool {
-        self.0[FLAGS_AT] & (STATED | ENCLOSED) == STATED
+    /// The same id, as a launcher's.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_whole_job(self) -> Self {
+        self.changed(|bytes| bytes[FLAGS_AT] |= WHOLE_JOB)
+    }
+
+    /// The same id, for ranks that may wrongly be taken to be on one machine. A slow join then says so.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn assumed_local(self) -> Self {
+        self.changed(|bytes| bytes[FLAGS_AT] |= ASSUMED_LOCAL)
+    }
+
+    /// Whether it comes from [`at`](Self::at), and may span machines.
+    #[doc(hidden)]
+    pub fn is_stated(&self) -> bool {
+        self.bytes[FLAGS_AT] & (STATED | ENCLOSED) == STATED
+    }
+
+    /// A child keeps its parent's key, since its root knows no other.
+    pub(crate) fn with_key_from_env(self) -> Self {
+        Self { key: self.key.or_else(Key::from_env), ..self }
+    }
+
+    /// Whether anyone who can reach the root could work out the secret.
+    pub(crate) fn lacks_key(&self) -> bool {
+        self.is_stated() && self.key.is_none()
+    }
+
+    pub(crate) fn contested(self) -> Self {
+        self.changed(|bytes| bytes[FLAGS_AT] |= CONTESTED)
+    }
+
+    pub(crate) fn is_contested(&self) -> bool {
+        self.bytes[FLAGS_AT] & CONTESTED != 0
+    }
+
+    pub(crate) fn is_assumed_local(&self) -> bool {
+        self.bytes[FLAGS_AT] & (ASSUMED_LOCAL | ENCLOSED) == ASSUMED_LOCAL
+    }
+
+    /// Whether the maker may have closed its port after an earlier join, until a rank of its machine comes to this one.
+    pub(crate) fn may_find_port_closed(&self) -> bool {
+        self.bytes[FLAGS_AT] & (DERIVED | WHOLE_JOB) == DERIVED
+    }
+
+    /// Tells the id's maker, if it is on this machine, whether a join needs its port.
+    pub(crate) fn notify_maker(&self, is_needed: bool) {
+        let root = self.root();
+        if self.may_span() && root.site == Site::here() {
+            let is_whole_job = self.bytes[FLAGS_AT] & WHOLE_JOB != 0;
+            let branch = if is_whole_job { [0; 12] } else { first_bytes(&self.bytes[BRANCH]) };
+            Notice { family: first_bytes(&self.bytes[FAMILY]), branch, is_needed }
+                .send(root.port, &first_bytes(&self.bytes[SECRET]));
+        }
+    }
+
+    pub(crate) fn is_named(&self) -> bool {
+        self.bytes[FLAGS_AT] & NAMED != 0
     }
 
     /// Whether a hub should look for other machines.
     pub(crate) fn may_span(&self) -> bool {
-        self.0[FLAGS_AT] & ENCLOSED == 0 && self.0[PORT] != [0; 2]
+        self.bytes[FLAGS_AT] & ENCLOSED == 0 && self.bytes[PORT] != [0; 2]
     }
 
     /// The same id, for ranks that are known to be on one machine.
@@ -157,7 +228,7 @@ impl UniqueId {
 
     /// Where the machines meet.
     pub(crate) fn root(&self) -> Address {
-        let mut rest = &self.0[ADDRESSES];
+        let mut rest = &self.bytes[ADDRESSES];
         let next = || {
             let (octets, after) = rest.get(1..)?.split_at_checked(rest[0].into())?;
             rest = after;
@@ -166,7 +237,8 @@ impl UniqueId {
                 .or(<[u8; 16]>::try_from(octets).map(IpAddr::from))
                 .ok()
         };
-        let (site, port) = (Site(first_bytes(&self.0[SITE])), u16::from_le_bytes(first_bytes(&self.0[PORT])));
+        let (site, port) =
+            (Site(first_bytes(&self.bytes[SITE])), u16::from_le_bytes(first_bytes(&self.bytes[PORT])));
         Address { site, port, ips: std::iter::from_fn(next).collect() }
     }
 
@@ -189,15 +261,17 @@ impl UniqueId {
             bytes[PORT].copy_from_slice(&root.port.to_le_bytes());
             bytes[ADDRESSES].copy_from_slice(&listed);
             if root.site != Site::UNKNOWN {
-                bytes[FLAGS_AT] &= !STATED;
+                bytes[FLAGS_AT] &= !(STATED | DERIVED);
             }
         })
     }
 
     /// What opens the root, to this id and all of its family.
     pub(crate) fn root_pass(&self) -> Pass {
-        let secret = first_bytes(&self.0[SECRET]);
-        Pass { secret, family: first_bytes(&self.0[FAMILY]), service: Root::service(&secret) }
+        let secret = first_bytes(&self.bytes[SECRET]);
+        // The service's name is without the key, so that the root can tell a wrong key from another job.
+        let (family, service) = (first_bytes(&self.bytes[FAMILY]), Root::service(&secret));
+        Pass { secret: Key::mix(self.key, secret), family, service }
     }
 
     /// What opens the service that `rank` of a communicator offers under `name`.
@@ -209,14 +283,15 @@ impl UniqueId {
     /// A value that only holders of the secret can compute, and that does not reveal it.
     pub(crate) fn digest(&self, purpose: &str, input: &[u8]) -> [u8; 32] {
         blake3::Hasher::new_derive_key(purpose)
-            .update(&self.0[SECRET.start..BRANCH.end])
+            .update(&Key::mix(self.key, first_bytes(&self.bytes[SECRET])))
+            .update(&self.bytes[FAMILY.start..BRANCH.end])
             .update(input)
             .finalize()
             .into()
     }
 
     fn assemble(secret: Secret, family: [u8; 8], flags: u8) -> Self {
-        Self([0; 128]).changed(|bytes| {
+        Self { bytes: [0; 128], key: None }.changed(|bytes| {
             bytes[..MAGIC.len()].copy_from_slice(MAGIC);
             bytes[LAYOUT_AT] = LAYOUT;
             bytes[SECRET].copy_from_slice(&secret);
@@ -227,9 +302,9 @@ impl UniqueId {
     }
 
     fn changed(mut self, change: impl FnOnce(&mut [u8; 128])) -> Self {
-        change(&mut self.0);
-        let checksum = checksum(&self.0);
-        self.0[CHECKSUM].copy_from_slice(&checksum);
+        change(&mut self.bytes);
+        let checksum = checksum(&self.bytes);
+        self.bytes[CHECKSUM].copy_from_slice(&checksum);
         self
     }
 }
@@ -241,14 +316,14 @@ fn checksum(bytes: &[u8; 128]) -> [u8; 4] {
 /// Shows only the checksum, which tells ids apart and keeps the secret out of logs.
 impl fmt::Debug for UniqueId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "UniqueId({:08x})", u32::from_be_bytes(checksum(&self.0)))
+        write!(formatter, "UniqueId({:08x})", u32::from_be_bytes(checksum(&self.bytes)))
     }
 }
 
 /// 256 hexadecimal digits, the secret included.
 impl fmt::Display for UniqueId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|byte| write!(formatter, "{byte:02x}"))
+        self.bytes.iter().try_for_each(|byte| write!(formatter, "{byte:02x}"))
     }
 }
 
@@ -287,6 +362,16 @@ mod tests {
         assert_ne!(id, UniqueId::from_name("b"));
         assert_ne!(id.derive(b"x"), id.derive(b"y"));
         assert_ne!(UniqueId::new().unwrap(), UniqueId::new().unwrap());
+    }
+
+    #[test]
+    fn a_key_changes_every_proof_but_does_not_travel() {
+        let id = UniqueId::from_name("a");
+        let keyed = id.with_key("key".parse().unwrap());
+        assert_eq!(keyed.derive(b"x").derive(b"y").key, keyed.key);
+        assert_eq!(keyed.to_bytes(), id.to_bytes());
+        assert_ne!(keyed.digest("test", &[]), id.digest("test", &[]));
+        assert_ne!(keyed.root_pass().secret, id.root_pass().secret);
     }
 
     #[test]

@@ -8,18 +8,21 @@ use std::time::{Duration, Instant};
 use crate::board::{self, Board};
 use crate::door::{Door, Visit};
 use crate::link::LinkKind;
-use crate::net::{Envoy, Mesh, Site, Switchboard};
+use crate::net::{Envoy, Mesh, Service, Site, Switchboard, check_interfaces};
 use crate::patience::{self, GLANCE, SlowWait};
 use crate::seat::{Member, Occupant};
 use crate::terms::Terms;
 use crate::watcher::Watcher;
-use crate::{Alarm, Error, ErrorKind, Interface, MAX_RANKS, Result, Session, UniqueId, info};
+use crate::{Alarm, Error, ErrorKind, Interface, MAX_RANKS, Result, Session, UniqueId, claim, warn};
 
 /// How long after a failed join the door stays open for ranks that have not heard of it.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
 /// How long a rank that has failed goes on looking for the board or the root, so that the others need not wait for it.
 pub(crate) const PARTING: Duration = Duration::from_millis(400);
+
+/// When a join that knows why ranks may be unable to come says so. They may only be late, so it is no error.
+const EXPLAIN_AFTER: Duration = Duration::from_secs(5);
 
 /// What a rank brings to [`Session::join`].
 #[derive(Clone, Debug)]
@@ -56,6 +59,7 @@ impl Session {
     ///
     /// After a failure one rank may stay for up to a second, to tell the ranks that are still on their way.
     pub fn join(join: Join) -> Result<Self> {
+        let join = Join { id: join.id.with_key_from_env(), ..join };
         Arrival::new(&join).and_then(Arrival::run).inspect_err(|error| join.alarm.raise(error.clone()))
     }
 }
@@ -107,6 +111,8 @@ struct Arrival<'a> {
     occupant: Option<Occupant>,
     /// Made once another machine has been heard of.
     mesh: Option<Arc<Mesh>>,
+    /// Held by rank 0 of a stated id.
+    stated_root: Option<Result<Arc<Service>>>,
 }
 
 impl<'a> Arrival<'a> {
@@ -122,12 +128,7 @@ impl<'a> Arrival<'a> {
             );
             return Err(Error::new(ErrorKind::InvalidUsage, message).blaming(join.rank));
         }
-        if join.id.is_stated() && join.rank == 0 && join.ranks > 1 {
-            // The ranks of one machine do without, and those of others say where they have called.
-            let opened =
-                Switchboard::get_for_good().and_then(|switchboard| switchboard.open_stated_port(&join.id));
-            opened.unwrap_or_else(|error| info!("{error}; only ranks on this machine can join"));
-        }
+        let stated_root = offer_stated_root(join);
         let terms = Terms::new(join, who);
         let watcher = Watcher::get().inspect_err(|error| tell_next_hub(join, &terms, error))?;
         Ok(Self {
@@ -140,6 +141,7 @@ impl<'a> Arrival<'a> {
             envoy: None,
             occupant: None,
             mesh: None,
+            stated_root,
         })
     }
 
@@ -212,10 +214,8 @@ impl<'a> Arrival<'a> {
         // Without a board the door closes here, so that another rank can open it.
         self.door = board.is_ok().then_some(door);
         self.envoy = board.as_ref().ok().and_then(|board| Envoy::new(self.join, &self.terms, board));
-        if let (Ok(board), 0, Some(_)) = (&board, self.join.id.root().port, &self.join.network.host) {
-            board
-                .trouble
-                .write(b"\n  the id holds no network address, so all ranks need the same UNISONO_HOST_ID");
+        if let (Ok(board), Some(obstacle)) = (&board, obstacle(self.join)) {
+            board.trouble.write(format!("\n  {obstacle}").as_bytes());
         }
         board.inspect_err(|error| tell_next_hub(self.join, &self.terms, error))
     }
@@ -237,6 +237,7 @@ impl<'a> Arrival<'a> {
         let agreed = self.join.check_numbers().and_then(|()| {
             board.expected.fetch_max(ranks as u32, Relaxed);
             match hub {
+                _ if self.join.id.is_contested() => Err(claim::conflict(rank, &self.terms.who)),
                 Some(hub) => self.terms.compare_entries(&hub),
                 None if self.door.is_some() => self.terms.post(board),
                 // The hub failed before it could post its terms, and has reported why.
@@ -263,7 +264,11 @@ impl<'a> Arrival<'a> {
 
     /// Lets other machines call this rank, if there are any.
     fn open_port(&mut self, board: &Arc<Board>) -> Result<()> {
+        if let Some(Err(_)) = self.stated_root {
+            self.stated_root = offer_stated_root(self.join);
+        }
         if self.mesh.is_none() && board.spans_machines() {
+            check_interfaces().map_err(|error| error.blaming(self.join.rank))?;
             let mesh = self.mesh.insert(Mesh::new(self.join.id, board, self.join.rank)?);
             board.seats[self.join.rank].post_address(&mesh.switchboard.address);
         }
@@ -272,6 +277,7 @@ impl<'a> Arrival<'a> {
 
     fn await_the_others(&mut self, board: &Arc<Board>) -> Result<()> {
         let Join { rank, ranks, timeout, .. } = *self.join;
+        let mut has_explained = false;
         loop {
             let rings = board.rings();
             self.open_port(board)?;
@@ -287,6 +293,9 @@ impl<'a> Arrival<'a> {
             // The door closes first, so that a rank that joins again under this id finds a new board.
             let is_complete = missing.is_empty() && self.envoy.as_ref().is_none_or(Envoy::has_sent_seats);
             if is_complete && self.door.take().is_some() {
+                if !board.spans_machines() {
+                    self.join.id.notify_maker(false);
+                }
                 board.started.store(1, Release);
                 board.ring();
                 return Ok(());
@@ -295,13 +304,29 @@ impl<'a> Arrival<'a> {
                 [] => Terms::posted(board).map_or_else(String::new, |hub| hub.who),
                 _ => format!("{} to join", patience::list(&missing, |rank| format!("rank {rank}"))),
             };
+            if !has_explained && self.began.elapsed() > EXPLAIN_AFTER {
+                let (trouble, speaks) =
+                    (self.trouble(board), self.door.is_some() || self.stated_root.is_some());
+                if speaks && !trouble.is_empty() {
+                    warn!("rank {rank} is waiting for {}{trouble}", whom());
+                    has_explained = true;
+                }
+            }
             SlowWait { rank, what: &"initialisation", waited: self.began.elapsed(), timeout }
-                .judge_and_explain(whom, |_| board.trouble.read(), || board.warned.fetch_max(1, Relaxed) == 0)
+                .judge_and_explain(whom, |_| self.trouble(board), || board.warned.fetch_max(1, Relaxed) == 0)
                 .map_err(|error| missing.first().map_or(error.clone(), |&late| error.blaming(late)))?;
             match &mut self.door {
                 Some(door) => serve(door, self.envoy.as_ref(), board, patience)?,
                 None => board.sleep(rings, patience::nap(ranks)),
             }
+        }
+    }
+
+    /// Why other machines may be missing, as lines for the end of a message.
+    fn trouble(&self, board: &Board) -> String {
+        match &self.stated_root {
+            Some(Err(error)) => format!("\n  only ranks on this machine can join: {}", error.message()),
+            _ => board.trouble.read(),
         }
     }
 
@@ -345,6 +370,30 @@ impl<'a> Arrival<'a> {
             let _ = &keep_running;
             serve(Duration::ZERO).is_some()
         });
+    }
+}
+
+/// A failure is not final: the ranks of one machine do without the port, and it may become free.
+fn offer_stated_root(join: &Join) -> Option<Result<Arc<Service>>> {
+    (join.id.is_stated() && join.rank == 0 && join.ranks > 1)
+        .then(|| Switchboard::get_for_good()?.offer_stated_root(&join.id))
+}
+
+/// What keeps ranks on other machines from coming, if that is known from the start.
+fn obstacle(join: &Join) -> Option<String> {
+    let root = join.id.root();
+    if join.id.is_assumed_local() {
+        Some(
+            "all ranks are taken to be on this machine and in one batch job, with the same MASTER_ADDR, MASTER_PORT \
+             and UNISONO_SECRET; for several machines, set MASTER_ADDR to rank 0's"
+                .into(),
+        )
+    } else if root.port == 0 && join.network.host.is_some() {
+        Some("the id holds no network address, so all ranks need the same UNISONO_HOST_ID".into())
+    } else if join.id.may_span() && root.ips.is_empty() {
+        check_interfaces().err().map(|error| error.message().to_owned())
+    } else {
+        None
     }
 }
 

@@ -10,6 +10,7 @@
 
 mod alarm;
 mod board;
+mod claim;
 mod control;
 mod departures;
 mod descriptors;
@@ -21,6 +22,7 @@ mod id;
 mod interface;
 pub mod interruption;
 mod join;
+mod key;
 mod lifeline;
 pub mod link;
 pub mod log;
@@ -42,13 +44,15 @@ mod watcher;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use alarm::Alarm;
+pub use claim::{Claim, ancestors};
 pub use error::{Error, ErrorKind, Result};
 pub use history::CallNamer;
 pub use id::UniqueId;
 pub use interface::Interface;
 pub use join::{Join, Network};
+pub use key::Key;
 pub use memory::{SharedMemory, check_file_size};
-pub use net::interfaces;
+pub use net::{check_interfaces, interfaces};
 pub use patience::SlowWait;
 pub use seat::Member;
 pub use session::Session;

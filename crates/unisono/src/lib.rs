@@ -77,7 +77,7 @@ pub use window::Window;
 pub mod internal {
     pub use unisono_host::Bias;
     pub use unisono_plan::{ALGORITHMS, Algorithm, Hint, Protocol, Route, Rule, Shape, Variant};
-    pub use unisono_transport::{Interface, interfaces, interruption, log};
+    pub use unisono_transport::{Claim, Interface, check_interfaces, interfaces, interruption, log};
 
     pub use crate::communicator::{device_bytes, id, identity, poll_status, session};
     pub use crate::device::{device_name, gpu_numbered, native_dtype, open_gpu};

@@ -9,6 +9,7 @@ use std::sync::Once;
 use std::time::Duration;
 
 use unisono_plan::{Algorithm, Protocol};
+use unisono_transport::Key;
 use unisono_transport::link::LinkKind;
 use unisono_transport::log::{self, Level};
 
@@ -26,6 +27,13 @@ pub struct Setting {
     /// What it does.
     pub meaning: &'static str,
     read: fn(&mut Settings, &str) -> Result<(), String>,
+}
+
+impl Setting {
+    /// Whether its value lets a process join the job, and so is never shown.
+    pub fn is_secret(&self) -> bool {
+        ["UNISONO_ID", "UNISONO_SECRET"].contains(&self.name)
+    }
 }
 
 /// Defines the table and the struct that it fills from one list, so that they cannot differ.
@@ -69,7 +77,8 @@ settings! {
         "What carries data between machines.";
     UNISONO_HOST_ID => host_id: String = folded, "any name", "found by trying",
         "The machine that this rank takes itself to be on. Ranks with different values share no memory.";
-    UNISONO_TIMEOUT => timeout: Duration = duration, "a duration", "`30m`",
+    UNISONO_TIMEOUT => timeout: Duration = duration, "a duration",
+        "`30m` in the Rust and Python APIs, and none through NCCL's and OpenSHMEM's interfaces, which only warn",
         "How long a late rank is waited for. 0 is for ever.";
     UNISONO_LOG => log: Level = level, "`off`, `warn` or `info`", "`warn`",
         "What is written to standard error.";
@@ -77,6 +86,8 @@ settings! {
         "Where each rank records all its calls and kernels, for `unisono trace`.";
     UNISONO_CACHE => cache: PathBuf = parsed, "a directory", "`~/.cache/unisono/kernels`",
         "Where compiled kernels are kept.";
+    UNISONO_SECRET => secret: Key = parsed, "any text", "none",
+        "A key that every process of the job must have. It is mixed into the unique id's secret, and never sent.";
     UNISONO_ID => id: UniqueId = parsed, "256 hexadecimal digits", "from the launcher",
         "The job's unique id. `unisono run` sets it.";
     UNISONO_RANK => rank: usize = number, "a number from 0", "from the launcher",
@@ -119,6 +130,7 @@ impl Settings {
             let outcome = match value.to_str().map(str::trim) {
                 Some("") => Ok(()),
                 Some(text) => (setting.read)(&mut settings, text),
+                None if setting.is_secret() => Err("it is not UTF-8".into()),
                 None => Err(format!("{value:?} is not UTF-8")),
             };
             if let Err(problem) = outcome {
@@ -213,6 +225,14 @@ mod tests {
             let message = read(name, value).unwrap_err().to_string();
             assert!(message.contains(name) && message.contains(value), "{message}");
         }
+    }
+
+    #[test]
+    fn the_secret_is_never_shown() {
+        assert!(!format!("{:?}", read("UNISONO_SECRET", "sesame").unwrap()).contains("sesame"));
+        let value = std::os::unix::ffi::OsStringExt::from_vec(b"sesame\xff".into());
+        let error = Settings::read([("UNISONO_SECRET".into(), value)].into_iter()).unwrap_err().to_string();
+        assert!(error.contains("UNISONO_SECRET") && !error.contains("sesame"), "{error}");
     }
 
     #[test]

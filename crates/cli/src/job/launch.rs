@@ -80,7 +80,7 @@ pub fn launch<E: DeserializeOwned>(
 fn fresh_id(job: &Job) -> unisono::Result<UniqueId> {
     static JOBS: AtomicU64 = AtomicU64::new(0);
     if job.launched.is_none() {
-        return UniqueId::new();
+        return if job.hosts.is_some() { UniqueId::new() } else { UniqueId::for_this_machine() };
     }
     Ok(Launch::from_env()?.id(&Config::new())?.derive(&JOBS.fetch_add(1, Ordering::Relaxed).to_le_bytes()))
 }

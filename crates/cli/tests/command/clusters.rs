@@ -1,10 +1,10 @@
 //! Jobs on several machines: pretended ones, and network namespaces around a switch.
 
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use unisono_testkit::{Namespace, Switch};
 
-use crate::{EXECUTABLE, fails, succeeds, unisono};
+use crate::{EXECUTABLE, ends_with, fails, succeeds, unisono};
 
 /// Runs the command once for each of `ranks`, on the machine that it names, after the shell's `assignments`.
 fn on_machines(switch: &Switch, ranks: &[&Namespace], assignments: &str, arguments: &str) -> Command {
@@ -64,6 +64,56 @@ fn the_reachable_interface_is_found_unless_it_is_ruled_out() {
         |assignments| on_machines(&switch, &machines.each_ref(), assignments, "bench -b 1K -e 1K -i 1");
     succeeds(&mut bench(""));
     fails(1, &mut bench("NCCL_SOCKET_IFNAME=^eth"), &["cannot reach rank ", "tried 172.16.0."]);
+}
+
+/// As under a Kubernetes operator, which says where rank 0 is and not how many ranks a machine has.
+#[test]
+fn ranks_meet_at_master_addr_or_all_say_why_not() {
+    let Some(switch) = Switch::new() else { return };
+    let machines = [1, 2].map(|number| {
+        let machine = Namespace::new().unwrap();
+        switch.plug(&machine, "eth0");
+        machine.ip(&format!("addr add dev eth0 10.1.0.{number}/8"));
+        machine
+    });
+    for (secret, interface, complaint) in [
+        ("sesame", "eth0", None),
+        ("", "eth0", Some("without UNISONO_SECRET")),
+        ("sesame", "eht0", Some("choose from eth0, lo")),
+    ] {
+        let ranks = [0, 1].map(|rank| {
+            let mut command = machines[rank].command(EXECUTABLE);
+            command.args("bench --device host -b 1K -e 1K -i 1".split(' ')).env("UNISONO_TIMEOUT", "2m");
+            command.env("RANK", rank.to_string()).env("WORLD_SIZE", "2");
+            command.env("MASTER_ADDR", "10.1.0.1").env("MASTER_PORT", "23456");
+            command.env("UNISONO_SECRET", secret).env("NCCL_SOCKET_IFNAME", interface);
+            command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
+        });
+        for end in ranks.map(|rank| rank.wait_with_output().unwrap()) {
+            let said = String::from_utf8_lossy(&end.stderr);
+            assert_eq!(end.status.success(), complaint.is_none(), "{said}");
+            assert!(said.contains(complaint.unwrap_or_default()), "{said}");
+        }
+    }
+}
+
+#[test]
+fn a_job_listens_only_where_it_may_and_until_it_has_joined() {
+    let Some(switch) = Switch::new() else { return };
+    let machine = Namespace::new().unwrap();
+    for (interface, address) in [("eth0", "10.1.0.1/8"), ("wan0", "172.16.0.1/24")] {
+        switch.plug(&machine, interface);
+        machine.ip(&format!("addr add dev {interface} {address}"));
+    }
+    let script = "addresses() { ss -Hltn | awk '{ sub(/:[0-9]+$/, \"\", $4); print $4 }' | sort | xargs; }
+        [ $UNISONO_RANK = 0 ] && addresses
+        \"$0\" bench --device host -b 1K -e 1K -i 1 >&2 || exit
+        for _ in $(seq 600); do [ -z \"$(addresses)\" ] && exit; sleep 0.1; done; exit 1";
+    let mut command = machine.command(EXECUTABLE);
+    command.args(["run", "-n", "2", "sh", "-c", script, EXECUTABLE]).env("NCCL_SOCKET_IFNAME", "eth");
+    assert_eq!(succeeds(&mut command).trim(), "10.1.0.1 127.0.0.1");
+    let (out, _) = ends_with(1, unisono("doctor").env("NCCL_SOCKET_IFNAME", "=no such"));
+    assert!(out.contains("PROBLEM: NCCL_SOCKET_IFNAME") && out.contains("correct, in"), "{out}");
 }
 
 #[test]

@@ -1,12 +1,13 @@
 //! Where a process listens, and in which order another should try its addresses.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use if_addrs::{IfAddr, Interface};
 use serde::{Deserialize, Serialize};
 
-use crate::process;
+use crate::{Error, ErrorKind, Result, log, process};
 
 const MOST_ADDRESSES: usize = 12;
 
@@ -36,11 +37,6 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    /// This process's.
-    pub fn own(port: u16) -> Self {
-        Self { site: Site::here(), port, ips: interfaces().into_iter().map(|(_, ip)| ip).collect() }
-    }
-
     /// Whether it is known to lie beyond this process's loopback interface.
     pub fn is_elsewhere(&self) -> bool {
         ![Site::UNKNOWN, Site::here()].contains(&self.site)
@@ -70,14 +66,33 @@ impl fmt::Display for Address {
 
 /// The names and addresses at which other machines can call this one, as far as `NCCL_SOCKET_IFNAME` admits them.
 pub fn interfaces() -> Vec<(String, IpAddr)> {
-    let filter = std::env::var("NCCL_SOCKET_IFNAME").unwrap_or_default();
-    let mut usable = outward_interfaces();
+    let (filter, mut usable) = (filter(), outward_interfaces());
     usable.retain(|interface| admits(&filter, &interface.name));
     // An id has room for only a few, so those that seldom lead off the machine come last.
     let is_bridge =
         |name: &str| ["docker", "br-", "virbr", "cni", "veth"].iter().any(|start| name.starts_with(start));
     usable.sort_by_key(|interface| (is_bridge(&interface.name), interface.ip().is_ipv6()));
     usable.into_iter().map(|interface| (interface.name, interface.addr.ip())).take(MOST_ADDRESSES).collect()
+}
+
+/// Fails if `NCCL_SOCKET_IFNAME` admits no interface at all, which matters only to a job of several machines.
+pub fn check_interfaces() -> Result<()> {
+    let (filter, all) = (filter(), if_addrs::get_if_addrs().unwrap_or_default());
+    let names: BTreeSet<_> = all.iter().map(|interface| interface.name.as_str()).collect();
+    if names.is_empty() || names.iter().any(|name| admits(&filter, name)) {
+        return Ok(());
+    }
+    let message = format!(
+        "NCCL_SOCKET_IFNAME is {filter:?}, which admits no interface of {}, so no other machine can call it; \
+         unset it, or choose from {}",
+        log::host_name(),
+        Vec::from_iter(names).join(", ")
+    );
+    Err(Error::new(ErrorKind::InvalidUsage, message))
+}
+
+fn filter() -> String {
+    std::env::var("NCCL_SOCKET_IFNAME").unwrap_or_default()
 }
 
 /// Those that can lead to another machine. A link-local IPv6 address means nothing without its interface.

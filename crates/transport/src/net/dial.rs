@@ -42,6 +42,13 @@ impl Unreachable {
         if let Some(&(_, cause)) = self.0.iter().find(|(_, cause)| is_shortage(*cause)) {
             return Error::system(&format!("connecting rank {caller} to {whom}"), cause);
         }
+        if let [(address, Errno::KEYREJECTED)] = self.0[..] {
+            let message = format!(
+                "rank {caller} was refused by {whom}, at {address}: their UNISONO_SECRET differs, or only one has \
+                 it; give every process of the job the same"
+            );
+            return Error::new(ErrorKind::InvalidUsage, message);
+        }
         let tried: Vec<_> = self.0.iter().map(|(address, cause)| format!("{address} ({cause})")).collect();
         let tried = if tried.is_empty() {
             "nothing, since it gave no usable address".into()
@@ -50,6 +57,9 @@ impl Unreachable {
         };
         let advice = match self.0.iter().any(|&(_, cause)| cause == Errno::CONNREFUSED) {
             true => "it has ended or given up, or a firewall rejects the port",
+            false if self.0.is_empty() => {
+                "make NCCL_SOCKET_IFNAME on its machine admit an interface that leads here"
+            }
             false => "check the network, the firewalls and NCCL_SOCKET_IFNAME",
         };
         Error::new(
@@ -189,6 +199,9 @@ impl Dialler {
                 Verdict::Accepted => Ok(attempt.call.take().map(|call| Dialled::Accepted(call.socket))),
                 Verdict::Declined => Ok(Some(Dialled::Declined)),
                 Verdict::Unknown => Err(Errno::CONNREFUSED),
+                Verdict::WrongKey => {
+                    Ok(Some(Dialled::Failed(Unreachable(vec![(attempt.address, Errno::KEYREJECTED)]))))
+                }
             },
         }
     }

@@ -46,6 +46,7 @@ struct Journey {
 
 /// The part that the reactor uses.
 struct Ear {
+    id: UniqueId,
     board: Arc<Board>,
     terms: Terms,
     ranks: usize,
@@ -88,7 +89,13 @@ impl Envoy {
             (self.journey, self.sets_out) = (None, Instant::now() + GLANCE);
             // Even where the root is here, missing ranks may be elsewhere, so only a brief shortage is borne.
             let is_starved = error.kind() == ErrorKind::System && self.began.elapsed() >= SHORTAGE_PATIENCE;
-            if self.is_needed || is_starved { Err(error) } else { Ok(GLANCE) }
+            let has_wrong_key = error.kind() == ErrorKind::InvalidUsage;
+            let may_be_early = error.kind() == ErrorKind::Remote && self.id.may_find_port_closed();
+            if self.is_needed && !may_be_early || is_starved || has_wrong_key {
+                Err(error)
+            } else {
+                Ok(GLANCE)
+            }
         })
     }
 
@@ -131,10 +138,12 @@ impl Envoy {
     }
 
     fn set_out(&mut self) -> Result<()> {
+        self.id.notify_maker(true);
         let (reactor, root) = (Reactor::get()?, self.id.root());
         let (board, terms, ranks) = (self.board.clone(), self.terms.clone(), self.ranks);
         let (met, unreachable) = Default::default();
-        let ear = Arc::new(Ear { board, terms, ranks, bell: Bell::new()?, root: met, unreachable });
+        let ear =
+            Arc::new(Ear { id: self.id, board, terms, ranks, bell: Bell::new()?, root: met, unreachable });
         let line = Line::new(&reactor.handle);
         line.send_encoded(&self.entry);
         if root.site != super::Site::here() {
@@ -202,7 +211,9 @@ impl Ear {
     fn arrive(self: &Arc<Self>, dialled: Dialled, line: &Weak<Line>) {
         match (dialled, line.upgrade()) {
             (Dialled::Accepted(socket), Some(line)) => {
-                self.board.trouble.write(&[]);
+                if self.id.root().site != super::Site::here() {
+                    self.board.trouble.write(&[]);
+                }
                 let weak = Arc::downgrade(self);
                 line.attach(socket, move |_, news| _ = weak.upgrade().inspect(|ear| ear.hear(news)));
             }
@@ -219,6 +230,14 @@ impl Ear {
         let (board, Terms { rank, who, .. }) = (&self.board, &self.terms);
         let is_seat = matches!(news, Ok(News::Seat(_)));
         let outcome = match news {
+            Ok(News::Company { .. }) if self.id.lacks_key() => {
+                let message = format!(
+                    "{who} cannot join ranks on other machines without UNISONO_SECRET, since anyone who reaches {} \
+                     could take a rank; set it to the same random text for every rank",
+                    self.id.root()
+                );
+                Err(Error::new(ErrorKind::InvalidUsage, message))
+            }
             Ok(News::Company { key, terms, root }) => {
                 *lock(&self.root) = Some(root);
                 board.communicator.store(key, Relaxed);

@@ -33,11 +33,13 @@ pub(crate) struct Caller {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
-    /// There is no such service, or the proof is wrong. This answer carries no proof.
+    /// There is no such service. This answer carries no proof.
     Unknown,
     Accepted,
     /// The service has another connection for the purpose.
     Declined,
+    /// The caller knows the id, but its proof is wrong. This answer carries no proof either.
+    WrongKey,
 }
 
 /// A hello, of which nothing is to be believed until it [is proven](Self::is_proven).
@@ -99,6 +101,9 @@ impl Hello {
 
     /// An answer that proves nothing counts as unknown.
     pub fn verdict(&self, secret: &Secret, answer: &[u8; ANSWER_BYTES]) -> Verdict {
+        if *answer == [Verdict::WrongKey as u8; ANSWER_BYTES] {
+            return Verdict::WrongKey;
+        }
         let is_given = |verdict: &Verdict| self.proof(secret, Some(*verdict)) == answer[1..];
         [Verdict::Accepted, Verdict::Declined].into_iter().find(is_given).unwrap_or(Verdict::Unknown)
     }

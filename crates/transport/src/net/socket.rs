@@ -1,7 +1,7 @@
 //! A TCP socket that never blocks, notices a cut, and is not kept open by a forked child.
 
 use std::mem::ManuallyDrop;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -43,19 +43,20 @@ pub(crate) struct Socket {
 }
 
 impl Socket {
-    /// Listens on all addresses, of both families where the kernel has both. Port 0 takes a free one.
-    pub fn listen(port: u16) -> Result<(Self, u16)> {
-        let bound = |address: SocketAddr| {
-            let socket = Self::open(address)?;
-            if address.is_ipv6() {
-                sockopt::set_ipv6_v6only(&socket, false)?;
-            }
-            sockopt::set_socket_reuseaddr(&socket, port != 0)?;
-            net::bind(&socket, &address).and_then(|()| net::listen(&socket, 4096)).map(|()| socket)
-        };
-        let socket = bound((Ipv6Addr::UNSPECIFIED, port).into())
-            .or_else(|_| bound((Ipv4Addr::UNSPECIFIED, port).into()))?;
-        socket.local_address().map(|address| (socket, address.port()))
+    /// Takes an address without listening yet. Port 0 takes one that no socket has.
+    pub fn bind(address: SocketAddr) -> Result<Self> {
+        let socket = Self::open(address)?;
+        sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
+        net::bind(&socket, &address).map(|()| socket)
+    }
+
+    /// Starts or stops listening. A socket that was bound to a stated port keeps it in between.
+    pub fn set_listening(&self, listens: bool) -> Result<()> {
+        match listens {
+            _ if self.generation != process::generation() => Err(Errno::BADF),
+            true => net::listen(self, 4096),
+            false => net::shutdown(self, net::Shutdown::Read),
+        }
     }
 
     /// Begins to connect. The outcome shows when the socket is first read.
@@ -132,7 +133,7 @@ impl Socket {
         net::socket_with(family, SocketType::STREAM, SOCKET_FLAGS, None).map(Self::new)
     }
 
-    fn new(fd: OwnedFd) -> Self {
+    pub(super) fn new(fd: OwnedFd) -> Self {
         // This installs the fork handler.
         process::current();
         let socket = Self { fd: ManuallyDrop::new(fd), generation: process::generation() };

@@ -1,20 +1,21 @@
 //! The switchboard: a process's listening port, which hands proven connections to the services behind it.
 
-use std::collections::VecDeque;
-use std::net::IpAddr;
-use std::sync::{Arc, Mutex, Weak};
+use std::collections::{HashMap, VecDeque};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use super::handshake::{ANSWER_BYTES, Caller, HELLO_BYTES, Hello, Pass, Secret, Verdict};
+use super::port::{Hold, Port};
 use super::reactor::{Handle, Task};
 use super::root::Root;
 use super::socket::{SHORTAGE_PATIENCE, is_shortage};
-use super::{Address, Reactor, Site, Socket};
+use super::{Address, Notice, Reactor, Site, Socket, interfaces};
 use crate::patience::GLANCE;
-use crate::{Error, Result, UniqueId, lock, process};
+use crate::{Error, Key, Result, UniqueId, lock, process, warn};
 
 /// Beyond this the oldest unproven connection is dropped. If that was a rank's, it calls again.
 const MOST_STRANGERS: usize = 256;
@@ -24,6 +25,7 @@ const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
 pub(crate) struct Service {
     pass: Pass,
     take: Box<dyn Fn(Call) + Send + Sync>,
+    _hold: Option<Hold>,
 }
 
 /// A proven connection that awaits its verdict.
@@ -49,7 +51,7 @@ impl Call {
     }
 }
 
-/// The port is open as long as someone holds this.
+/// Its port is open while a service is on offer, or ranks may still come for an id that this process has made.
 pub(crate) struct Switchboard {
     pub address: Address,
     directory: Arc<Directory>,
@@ -58,14 +60,26 @@ pub(crate) struct Switchboard {
 
 struct Directory {
     site: Site,
-    /// The secrets of the ids that this process makes follow from it, so that an unused id costs nothing.
+    port: Arc<Port>,
+    /// The secrets of the ids that this process makes follow from it.
     master_key: [u8; 32],
+    issued: Mutex<Issued>,
     services: Mutex<Vec<Weak<Service>>>,
     root: Arc<Root>,
-    /// The stated ids that this process is the root of, by port.
-    stated: Mutex<Vec<(u16, Arc<Service>)>>,
+    /// The ports of the stated ids that this process has been the root of.
+    stated: Mutex<Vec<Arc<Port>>>,
     /// Why a caller cannot be let in, and since when.
     shortage: Mutex<Option<(Errno, Instant)>>,
+}
+
+/// The ids that this process has made.
+#[derive(Default)]
+struct Issued {
+    /// `UNISONO_SECRET`, as it was for the latest.
+    key: Option<Key>,
+    /// Those for which ranks may come from other machines, by family and branch.
+    awaited: HashMap<([u8; 8], [u8; 12]), Hold>,
+    takes_notices: bool,
 }
 
 impl Switchboard {
@@ -75,20 +89,22 @@ impl Switchboard {
         if let Some(switchboard) = current.upgrade() {
             return Ok(switchboard);
         }
-        let (listener, port) =
-            Socket::listen(0).map_err(|cause| Error::system("listening for other machines", cause))?;
-        let (address, reactor) = (Address::own(port), Reactor::get()?);
-        let (services, stated, shortage) = Default::default();
+        let reactor = Reactor::get()?;
+        let port = Port::bind(0, &admitted(), &reactor.handle).map_err(cannot_listen)?;
+        let address = Address { site: Site::here(), port: port.number, ips: port.ips.clone() };
+        let (issued, services, stated, shortage) = Default::default();
         let root = Root::new(reactor.handle.clone());
         let directory = Arc::new(Directory {
             site: address.site,
+            port: port.clone(),
             master_key: process::random()?,
+            issued,
             services,
             root,
             stated,
             shortage,
         });
-        reactor.handle.add(Porter::new(listener, &directory, Some(address.ips.clone())));
+        reactor.handle.add(Porter::new(port, &directory));
         let switchboard = Arc::new(Self { address, directory, reactor });
         *current = Arc::downgrade(&switchboard);
         Ok(switchboard)
@@ -110,18 +126,25 @@ impl Switchboard {
         shortage.map_or(Ok(()), |(cause, _)| Err(Error::system("taking a call from another machine", cause)))
     }
 
-    /// The secret of the id of `family`, if this process makes it.
-    pub fn secret_of(&self, family: [u8; 8]) -> Secret {
-        self.directory.secret_of(family)
+    /// Gives the secret of a new id, and opens the port until a [`Notice`] says that no rank will come.
+    pub fn issue(&self, family: [u8; 8]) -> Result<Secret> {
+        let (directory, mut issued) = (&self.directory, lock(&self.directory.issued));
+        issued.awaited.insert((family, [0; 12]), directory.port.hold().map_err(cannot_listen)?);
+        issued.key = Key::from_env();
+        if !issued.takes_notices
+            && let Ok(socket) = Notice::listen(self.address.port)
+        {
+            self.reactor.handle.add(NoticeReader { socket, directory: directory.clone() });
+            issued.takes_notices = true;
+        }
+        Ok(directory.secret_of(family))
     }
 
     /// Runs `take` on the reactor for each caller that holds `pass`.
     pub fn offer(&self, pass: Pass, take: impl Fn(Call) + Send + Sync + 'static) -> Arc<Service> {
-        let service = Arc::new(Service { pass, take: Box::new(take) });
-        let mut services = lock(&self.directory.services);
-        services.retain(|known| known.strong_count() > 0);
-        services.push(Arc::downgrade(&service));
-        service
+        // The callers' error then says which addresses refused them.
+        let hold = self.directory.port.hold().inspect_err(|&cause| warn!("{}", cannot_listen(cause)));
+        self.list(Service { pass, take: Box::new(take), _hold: hold.ok() })
     }
 
     /// Acts as the root for `id` and all that derive from it.
@@ -130,23 +153,43 @@ impl Switchboard {
         self.offer(id.root_pass(), move |call| root.take(call))
     }
 
-    /// Like [`offer_root`](Self::offer_root), for good and on the port that the id states.
-    pub fn open_stated_port(&self, id: &UniqueId) -> Result<()> {
-        let (port, mut stated) = (id.root().port, lock(&self.directory.stated));
-        if stated.iter().all(|&(open, _)| open != port) {
-            let failed =
-                |cause| Error::system(&format!("listening for other machines on port {port}"), cause);
-            let (listener, _) = Socket::listen(port).map_err(failed)?;
-            self.reactor.handle.add(Porter::new(listener, &self.directory, None));
+    /// Like [`offer_root`](Self::offer_root), on the port that the id states.
+    pub fn offer_stated_root(&self, id: &UniqueId) -> Result<Arc<Service>> {
+        let (Address { port: number, mut ips, .. }, mut stated) = (id.root(), lock(&self.directory.stated));
+        let failed = |cause| Error::system(&format!("listening for other machines on port {number}"), cause);
+        // Others may know a host's name by another of its addresses, but `localhost` leads nowhere else.
+        if !ips.iter().all(|&ip| ip == Ipv4Addr::LOCALHOST || ip == Ipv6Addr::LOCALHOST) {
+            ips.extend(admitted());
         }
-        if stated
-            .iter()
-            .all(|(open, service)| (*open, service.pass.service) != (port, id.root_pass().service))
-        {
-            stated.push((port, self.offer_root(id)));
-        }
-        Ok(())
+        ips.retain(|ip| !ip.is_unspecified());
+        let port = match stated.iter().find(|port| port.number == number) {
+            Some(port) => port.clone(),
+            None => {
+                let port = Port::bind(number, &ips, &self.reactor.handle).map_err(failed)?;
+                self.reactor.handle.add(Porter::new(port.clone(), &self.directory));
+                stated.push(port.clone());
+                port
+            }
+        };
+        let (root, hold) = (self.directory.root.clone(), port.hold().map_err(failed)?);
+        let take = Box::new(move |call| root.take(call));
+        Ok(self.list(Service { pass: id.root_pass(), take, _hold: Some(hold) }))
     }
+
+    fn list(&self, service: Service) -> Arc<Service> {
+        let (service, mut services) = (Arc::new(service), lock(&self.directory.services));
+        services.retain(|known| known.strong_count() > 0);
+        services.push(Arc::downgrade(&service));
+        service
+    }
+}
+
+fn admitted() -> Vec<IpAddr> {
+    interfaces().into_iter().map(|(_, ip)| ip).collect()
+}
+
+fn cannot_listen(cause: Errno) -> Error {
+    Error::system("listening for other machines", cause)
 }
 
 impl Directory {
@@ -155,12 +198,24 @@ impl Directory {
     }
 
     fn connect(&self, socket: Socket, hello: Hello) {
-        let services: Vec<_> = lock(&self.services).iter().filter_map(Weak::upgrade).collect();
-        let service = services.iter().find(|service| service.pass.service == hello.service());
-        let secret = service.map_or_else(|| self.secret_of(hello.family()), |service| service.pass.secret);
-        let is_known = service.is_some() || hello.service() == Root::service(&secret);
-        if !(is_known && hello.is_proven(&secret) && [self.site, Site::UNKNOWN].contains(&hello.site())) {
+        let mut services: Vec<_> = lock(&self.services).iter().filter_map(Weak::upgrade).collect();
+        services.retain(|service| service.pass.service == hello.service());
+        let service = services.iter().find(|service| hello.is_proven(&service.pass.secret));
+        let issued = self.secret_of(hello.family());
+        let secret =
+            service.map_or_else(|| Key::mix(lock(&self.issued).key, issued), |found| found.pass.secret);
+        let is_known = !services.is_empty() || hello.service() == Root::service(&issued);
+        if !(is_known && [self.site, Site::UNKNOWN].contains(&hello.site())) {
             let _ = socket.write(&[Verdict::Unknown as u8; ANSWER_BYTES]);
+            return;
+        }
+        if !hello.is_proven(&secret) {
+            // It has proved nothing, so it may neither end the join nor fill the log.
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                warn!("a rank with another UNISONO_SECRET was refused; give all ranks the same")
+            });
+            let _ = socket.write(&[Verdict::WrongKey as u8; ANSWER_BYTES]);
             return;
         }
         let call = Call { caller: hello.caller(), socket, hello, secret };
@@ -171,12 +226,37 @@ impl Directory {
     }
 }
 
+/// Opens and closes the port for the ids that this process has made.
+struct NoticeReader {
+    socket: Socket,
+    directory: Arc<Directory>,
+}
+
+impl Task for NoticeReader {
+    fn interests<'a>(&'a self, into: &mut Vec<PollFd<'a>>) -> Option<Instant> {
+        into.push(PollFd::new(&self.socket, PollFlags::IN));
+        None
+    }
+
+    fn advance(&mut self, _: &[bool], _: &Handle) -> bool {
+        let directory = &self.directory;
+        while let Some(notice) = Notice::receive(&self.socket, |family| directory.secret_of(family)) {
+            let (Notice { family, branch, is_needed }, awaited) =
+                (notice, &mut lock(&directory.issued).awaited);
+            if !is_needed {
+                awaited.remove(&(family, branch));
+            } else if !awaited.contains_key(&(family, [0; 12])) {
+                awaited.extend(directory.port.hold().map(|hold| ((family, branch), hold)));
+            }
+        }
+        true
+    }
+}
+
 /// Challenges those who connect to one port.
 struct Porter {
-    listener: Socket,
+    port: Arc<Port>,
     directory: Weak<Directory>,
-    /// The addresses, beside loopback, at which calls are taken. `None` is all.
-    admitted: Option<Vec<IpAddr>>,
     /// Oldest first.
     strangers: VecDeque<Stranger>,
     /// Set while descriptors have run out, since the port then stays readable.
@@ -191,18 +271,17 @@ struct Stranger {
 }
 
 impl Porter {
-    fn new(listener: Socket, directory: &Arc<Directory>, admitted: Option<Vec<IpAddr>>) -> Self {
-        let directory = Arc::downgrade(directory);
-        Self { listener, directory, admitted, strangers: VecDeque::new(), resting_until: None }
+    fn new(port: Arc<Port>, directory: &Arc<Directory>) -> Self {
+        Self { port, directory: Arc::downgrade(directory), strangers: VecDeque::new(), resting_until: None }
     }
 
-    fn accept(&mut self, directory: &Directory) {
+    fn accept(&mut self, listener: &Socket, directory: &Directory) {
         // Bounded, so that a stream of strangers cannot keep the reactor from those that it has challenged.
         for turn in 0..32 {
-            match self.listener.accept() {
+            match listener.accept() {
                 Ok(socket) => {
                     *lock(&directory.shortage) = None;
-                    let stranger = self.challenge(socket);
+                    let stranger = Self::challenge(socket);
                     self.strangers.extend(stranger);
                     if self.strangers.len() > MOST_STRANGERS {
                         self.strangers.pop_front();
@@ -222,11 +301,9 @@ impl Porter {
         }
     }
 
-    fn challenge(&self, socket: Socket) -> Option<Stranger> {
-        let own = socket.local_address().ok()?.ip().to_canonical();
+    fn challenge(socket: Socket) -> Option<Stranger> {
         let challenge = process::random().ok()?;
-        let is_admitted = own.is_loopback() || self.admitted.as_ref().is_none_or(|ips| ips.contains(&own));
-        (is_admitted && socket.write(&challenge) == Ok(challenge.len())).then(|| Stranger {
+        (socket.write(&challenge) == Ok(challenge.len())).then(|| Stranger {
             socket,
             hello: Hello { bytes: [0; HELLO_BYTES], challenge },
             received: 0,
@@ -238,7 +315,9 @@ impl Porter {
 impl Task for Porter {
     fn interests<'a>(&'a self, into: &mut Vec<PollFd<'a>>) -> Option<Instant> {
         into.extend(self.strangers.iter().map(|stranger| PollFd::new(&stranger.socket, PollFlags::IN)));
-        into.extend(self.resting_until.is_none().then(|| PollFd::new(&self.listener, PollFlags::IN)));
+        if self.resting_until.is_none() && self.port.is_open() {
+            into.extend(self.port.sockets.iter().map(|listener| PollFd::new(listener, PollFlags::IN)));
+        }
         if self.directory.strong_count() == 0 {
             return Some(Instant::now());
         }
@@ -247,8 +326,8 @@ impl Task for Porter {
 
     fn advance(&mut self, ready: &[bool], _: &Handle) -> bool {
         let Some(directory) = self.directory.upgrade() else { return false };
-        let (now, is_called) =
-            (Instant::now(), self.resting_until.take().is_none() && ready.last() == Some(&true));
+        let (now, port, called) = (Instant::now(), self.port.clone(), &ready[self.strangers.len()..]);
+        self.resting_until = None;
         for (mut stranger, &is_ready) in std::mem::take(&mut self.strangers).into_iter().zip(ready) {
             if is_ready {
                 let Ok(bytes) = stranger.socket.read(&mut stranger.hello.bytes[stranger.received..]) else {
@@ -264,8 +343,10 @@ impl Task for Porter {
                 self.strangers.push_back(stranger);
             }
         }
-        if is_called {
-            self.accept(&directory);
+        for (listener, _) in
+            port.sockets.iter().zip(called).filter(|(_, is_called)| **is_called && port.is_open())
+        {
+            self.accept(listener, &directory);
         }
         true
     }

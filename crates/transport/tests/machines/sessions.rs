@@ -43,7 +43,12 @@ fn rank_0_of_a_stated_id_may_come_last() {
     on_threads(2, |_, rank| {
         std::thread::sleep(Duration::from_millis(if rank == 0 { 1500 } else { 0 }));
         exercise(
-            &Session::join(request(UniqueId::at("a job", " 127.0.0.1", port).unwrap(), rank, "ab")).unwrap(),
+            &Session::join(request(
+                UniqueId::at("a job", " 127.0.0.1", port).unwrap().with_key("key".parse().unwrap()),
+                rank,
+                "ab",
+            ))
+            .unwrap(),
         );
     });
 }

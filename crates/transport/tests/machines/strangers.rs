@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use unisono_transport::{ErrorKind, Join, Session, UniqueId};
 
-use crate::common::{DEADLINE, eventually, exercise};
-use crate::request;
+use crate::common::{DEADLINE, assert_error, eventually, exercise};
+use crate::{on_threads, request};
 
 fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
@@ -17,7 +17,7 @@ fn free_port() -> u16 {
 #[test]
 fn junk_silence_and_a_flood_get_nothing_and_hold_up_nobody() {
     let port = free_port();
-    let id = UniqueId::at("the job", "127.0.0.1", port).unwrap();
+    let id = UniqueId::at("the job", "127.0.0.1", port).unwrap().with_key("key".parse().unwrap());
     let (connect, is_over) = (|| TcpStream::connect(("127.0.0.1", port)), AtomicBool::new(false));
     let well_begun = [&b"unisono\0"[..], &[7; 82]].concat();
     std::thread::scope(|scope| {
@@ -43,9 +43,9 @@ fn junk_silence_and_a_flood_get_nothing_and_hold_up_nobody() {
 }
 
 #[test]
-fn a_rank_with_another_secret_is_kept_out_and_told_where_it_called() {
+fn a_rank_of_another_job_is_kept_out_and_told_where_it_called() {
     let port = free_port();
-    let id = |name| UniqueId::at(name, "127.0.0.1", port).unwrap();
+    let id = |name| UniqueId::at(name, "127.0.0.1", port).unwrap().with_key("key".parse().unwrap());
     std::thread::scope(|scope| {
         scope.spawn(|| exercise(&Session::join(request(id("one job"), 0, "ab")).unwrap()));
         let timeout = Some(Duration::from_secs(1));
@@ -53,5 +53,29 @@ fn a_rank_with_another_secret_is_kept_out_and_told_where_it_called() {
         assert_eq!(error.kind(), ErrorKind::Timeout);
         assert!(error.to_string().contains(&format!("127.0.0.1:{port}")), "{error}");
         exercise(&Session::join(request(id("one job"), 1, "ab")).unwrap());
+    });
+}
+
+#[test]
+fn a_stated_id_needs_a_key_to_span_machines() {
+    let id = UniqueId::at("the job", "127.0.0.1", free_port()).unwrap();
+    for error in on_threads(2, |_, rank| Session::join(request(id, rank, "ab")).unwrap_err()) {
+        assert_error(&error, ErrorKind::InvalidUsage, None, &["without UNISONO_SECRET"]);
+    }
+}
+
+#[test]
+fn a_wrong_key_fails_only_the_rank_that_brings_it_and_the_port_closes_after_the_join() {
+    let port = free_port();
+    let plain = UniqueId::at("the job", "127.0.0.1", port).unwrap();
+    let id = |key: &str| plain.with_key(key.parse().unwrap());
+    std::thread::scope(|scope| {
+        let root = scope.spawn(|| Session::join(request(id("right"), 0, "ab")).unwrap());
+        for wrong in [plain, id("wrong")] {
+            let error = Session::join(request(wrong, 1, "ab")).unwrap_err();
+            assert_error(&error, ErrorKind::InvalidUsage, None, &["rank 1", "UNISONO_SECRET differs"]);
+        }
+        let _sessions = (Session::join(request(id("right"), 1, "ab")).unwrap(), root.join().unwrap());
+        assert!(TcpStream::connect(("127.0.0.1", port)).is_err());
     });
 }

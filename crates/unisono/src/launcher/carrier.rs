@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use unisono_transport::SlowWait;
 
-use super::{number, pmix, torch_store};
+use super::variables::{Variables, number};
+use super::{pmix, torch_store};
 use crate::settings::Settings;
 use crate::{Config, Error, Result, UniqueId};
 
@@ -23,7 +24,7 @@ pub enum Carrier {
 }
 
 impl Carrier {
-    pub fn find(rank: usize, variable: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+    pub fn find(rank: usize, variable: Variables) -> Result<Option<Self>> {
         if variable("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|text| text == "True")
             && let Some((host, port)) = variable("MASTER_ADDR").zip(variable("MASTER_PORT"))
         {
