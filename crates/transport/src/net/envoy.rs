@@ -89,6 +89,11 @@ impl Envoy {
             (self.journey, self.sets_out) = (None, Instant::now() + GLANCE);
             // Even where the root is here, missing ranks may be elsewhere, so only a brief shortage is borne.
             let is_starved = error.kind() == ErrorKind::System && self.began.elapsed() >= SHORTAGE_PATIENCE;
+            if error.kind() == ErrorKind::Remote && self.id.root().site == super::Site::here() {
+                self.board.trouble.write(
+                    b"\n  the process that made the unique id does not answer; if it was a rank, its own output may say why",
+                );
+            }
             let has_wrong_key = error.kind() == ErrorKind::InvalidUsage;
             let may_be_early = error.kind() == ErrorKind::Remote && self.id.may_find_port_closed();
             if self.is_needed && !may_be_early || is_starved || has_wrong_key {

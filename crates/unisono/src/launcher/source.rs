@@ -11,9 +11,8 @@ use super::variables::{Place, Variables, number};
 use crate::settings::Settings;
 use crate::{Config, Error, ErrorKind, Result, UniqueId, refuse};
 
-/// What tells batch jobs apart, the tasks of an array too, under Slurm, PBS, LSF and Grid Engine.
-const BATCH_JOB: [&str; 6] =
-    ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "LSB_JOBINDEX", "SGE_TASK_ID", "JOB_ID"];
+/// What tells batch jobs apart, the tasks of an array too, under Slurm, PBS and LSF.
+const BATCH_JOB: [&str; 4] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "LSB_JOBINDEX"];
 const MASTER: [&str; 2] = ["MASTER_ADDR", "MASTER_PORT"];
 
 #[derive(Debug, PartialEq)]
