@@ -28,6 +28,11 @@ enum Task {
     ///
     /// It needs Rust's target aarch64-unknown-linux-gnu, and Debian's gcc-aarch64-linux-gnu and qemu-user.
     Aarch64,
+    /// Check every algorithm's plan of every collective for a large job
+    Plans {
+        #[arg(default_value_t = 1024)]
+        ranks: usize,
+    },
     /// Inject faults into seeded random programs, and judge how they end
     #[command(disable_help_flag = true)]
     Chaos {
@@ -47,6 +52,7 @@ fn main() -> ExitCode {
         Task::Dist => dist::dist(),
         Task::WheelPrefix { profile } => dist::wheel_prefix(&profile),
         Task::Aarch64 => aarch64(),
+        Task::Plans { ranks } => plans(ranks),
         Task::Chaos { simulated, arguments } => chaos(simulated, &arguments),
     };
     outcome.map_or_else(
@@ -70,6 +76,11 @@ fn aarch64() -> Result {
             .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
             .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER", "qemu-aarch64 -L /usr/aarch64-linux-gnu"))
     })
+}
+
+fn plans(ranks: usize) -> Result {
+    let mut test = cargo("test --locked --release --package unisono-plan every_collective_of_many_ranks");
+    run(test.env("TEST_RANKS", ranks.to_string()))
 }
 
 fn chaos(simulated: bool, arguments: &[String]) -> Result {

@@ -14,8 +14,7 @@ import unisono
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 DEADLINE = float(os.environ.get("TEST_DEADLINE", "240"))
-on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="it tests the CPU alone")
-on_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="it needs a GPU: set TEST_DEVICE=cuda")
+on_cpu, on_gpu = pytest.mark.on_cpu, pytest.mark.on_gpu
 
 
 def launch(ranks, body, killed=()):

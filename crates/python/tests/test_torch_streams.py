@@ -95,7 +95,8 @@ def test_ranks_that_disagree(job):
 
 def libraries():
     """How each makes a stream current, holds it up, and fills an array."""
-    cupy = pytest.importorskip("cupy")
+    import cupy
+
     spin = cupy.RawKernel(
         f'extern "C" __global__ void spin() {{ auto t = clock64(); while (clock64() - t < {CYCLES}); }}',
         "spin",
@@ -135,10 +136,10 @@ def test_pytorch_and_cupy_arrays_on_their_current_streams(on):
 @on_gpu
 @heaps(2, device="cuda")
 def test_a_heap_on_the_gpu(heap):
+    import cupy
+
     inbox, arrived = heap.zeros(1000, torch.float32), heap.zeros(1, "int64")
     heap.put(torch.from_dlpack(inbox)[10:], torch.ones(990, device="cuda"), 1 - heap.rank, signal=arrived)
     heap.wait_until(arrived, "==", 1)
-    assert (
-        torch.from_dlpack(inbox).sum() == pytest.importorskip("cupy").from_dlpack(inbox).sum().item() == 990
-    )
+    assert torch.from_dlpack(inbox).sum() == cupy.from_dlpack(inbox).sum().item() == 990
     heap.barrier()

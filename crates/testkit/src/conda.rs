@@ -8,7 +8,7 @@ use crate::setup::{once, run, target};
 /// The prefix that holds the packages. Without micromamba it says that the test is skipped, and is `None`.
 pub fn environment(directory: &str, packages: &[&str]) -> Option<PathBuf> {
     if Command::new("micromamba").arg("--version").output().is_err() {
-        eprintln!("skipped: {} is installed with micromamba, which is not on the PATH", packages[0]);
+        crate::skip(format!("{} is installed with micromamba, which is not on the PATH", packages[0]));
         return None;
     }
     let root = target().join(directory);

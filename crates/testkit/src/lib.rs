@@ -15,6 +15,7 @@ mod rerun;
 mod rocm;
 mod setup;
 mod simulator;
+mod skip;
 mod system;
 mod tools;
 
@@ -26,5 +27,6 @@ pub use pytorch::pytorch;
 pub use rerun::{rerun, rerun_output};
 pub use rocm::{hip_clang, hip_include, real_hip, rocm};
 pub use setup::{repository, run};
+pub use skip::{relay_skips, skip};
 pub use system::{assert_in_c, debian};
 pub use tools::{Tools, real_nvrtc, tools};

@@ -27,8 +27,16 @@ pub struct Cable {
 }
 
 impl Namespace {
-    /// `None` where this user may not make one.
+    /// `None`, and the test is skipped, where this user may not make one.
     pub fn new() -> Option<Self> {
+        crate::debian(&["iproute2"]).then_some(())?;
+        Self::make().or_else(|| {
+            crate::skip("making network namespaces takes root");
+            None
+        })
+    }
+
+    fn make() -> Option<Self> {
         let mut command = Command::new("unshare");
         command.args(["--net", "cat"]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut namespace = Self { holder: command.spawn().ok()? };
@@ -69,12 +77,9 @@ impl Drop for Namespace {
 }
 
 impl Switch {
-    /// `None`, with a line that says so, where namespaces cannot be made.
+    /// `None`, and the test is skipped, where namespaces cannot be made.
     pub fn new() -> Option<Self> {
-        let Some(namespace) = crate::debian(&["iproute2"]).then(Namespace::new).flatten() else {
-            eprintln!("skipped: making network namespaces takes root and iproute2");
-            return None;
-        };
+        let namespace = Namespace::new()?;
         let steps = [
             // Left alone it takes its ports' lowest address, and machines lose it whenever that changes.
             "link add name switch address 02:00:00:00:00:01 up type bridge",

@@ -31,10 +31,11 @@ pub fn rerun_output(prepare: impl FnOnce(&mut Command)) -> Option<Output> {
         return None;
     }
     let mut command = Command::new(env::current_exe().expect("the test binary has a path"));
-    command.args([test, "--exact", "--nocapture", "--include-ignored"]).env(INSIDE, test);
+    command.args([test, "--exact", "--nocapture"]).env(INSIDE, test);
     prepare(&mut command);
     let output = command.output().expect("the test binary can be started");
     let printed = String::from_utf8_lossy(&output.stdout);
     assert!(!printed.contains("running 0 tests"), "the child found no test named {test}");
+    crate::relay_skips(&String::from_utf8_lossy(&output.stderr));
     Some(output)
 }

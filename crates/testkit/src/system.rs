@@ -15,7 +15,7 @@ pub fn debian(packages: &[&str]) -> bool {
         return true;
     }
     if run(Command::new("id").arg("-u")) != "0" || !succeeds(Command::new("apt-get").arg("--version")) {
-        eprintln!("skipped: this test needs Debian's packages {packages:?}");
+        crate::skip(format!("it needs Debian's packages {packages:?}"));
         return false;
     }
     // A recipe that is never the last one makes the tests take turns.

@@ -118,9 +118,7 @@ fn a_job_listens_only_where_it_may_and_until_it_has_joined() {
 
 #[test]
 fn one_machine_needs_no_network() {
-    let Some(machine) = Namespace::new() else {
-        return eprintln!("skipped: this test needs a network namespace");
-    };
+    let Some(machine) = Namespace::new() else { return };
     machine.ip("link set lo down");
     let script = "[ $UNISONO_RANK = 1 ] && sleep 0.3; exec \"$0\" bench --device host -b 1K -e 1K -i 1";
     succeeds(machine.command(EXECUTABLE).args(["run", "-n", "2", "sh", "-c", script, EXECUTABLE]));

@@ -59,7 +59,7 @@ fn middle_sized_parts_of_plain_buffers_are_fetched() {
     assert!(in_two_processes(|mut rank| {
         let case = Case::new(Collective::AllToAll, 300_001);
         if !rank.executor.selector().choose(&case.signature).unwrap().fetches {
-            return eprintln!("skipped: processes may not read each other's memory here");
+            return unisono_testkit::skip("processes may not read each other's memory here");
         }
         for collective in [Collective::AllToAll, Collective::Gather, Collective::Scatter] {
             let case = case.with(|signature| signature.collective = collective);

@@ -96,8 +96,10 @@ fn programs_build_as_c_and_cxx_with_and_without_cuda() {
 
 #[test]
 fn cmake_finds_the_library() {
-    if Command::new("cmake").arg("--version").output().is_err() {
-        return eprintln!("skipped: cmake is not installed");
+    if Command::new("cmake").arg("--version").output().is_err()
+        && !unisono_testkit::debian(&["cmake", "make"])
+    {
+        return;
     }
     let scratch = tempfile::tempdir().unwrap();
     let project = "cmake_minimum_required(VERSION 3.16)\nproject(user C)\nfind_package(NCCL 2.18 REQUIRED)\n\

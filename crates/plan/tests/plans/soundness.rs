@@ -131,10 +131,11 @@ fn every_algorithm_is_sound_for_1024_ranks_on_uneven_machines() {
     assert_eq!(check_large(&uneven(1024, 5), 1, |_| true), ["nvls"]);
 }
 
+/// `cargo xtask plans` runs it for 1,024 ranks, which takes a minute in a release build.
 #[test]
-#[ignore = "it takes a minute, even in a release build"]
-fn every_algorithm_is_sound_for_every_collective_of_1024_ranks() {
-    for topology in [Topology::one_machine(1024), blocks(1024, 8), uneven(1024, 5)] {
+fn every_algorithm_is_sound_for_every_collective_of_many_ranks() {
+    let ranks = std::env::var("TEST_RANKS").map_or(64, |ranks| ranks.parse().unwrap());
+    for topology in [Topology::one_machine(ranks), blocks(ranks, 8), uneven(ranks, 5)] {
         assert!(check_large(&topology, Collective::ALL.len(), |_| true).len() < ALGORITHMS.len() / 2);
     }
 }

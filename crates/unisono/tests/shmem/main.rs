@@ -71,13 +71,14 @@ fn assert_fails<T: std::fmt::Debug>(outcome: Result<T>, kind: ErrorKind, words: 
     assert!(error.kind() == kind && words.iter().all(|word| error.to_string().contains(word)), "{error:?}");
 }
 
-/// Start it once for each PE: `unisono run -n 2 BINARY --ignored on_real_gpus`.
+/// It is one PE on the simulator. For real GPUs, with MPS where PEs share one: `unisono run -n 2 BINARY as_launched`.
 #[test]
-#[ignore = "it needs a GPU, and MPS where PEs share one"]
-fn on_real_gpus() {
+fn as_launched() {
+    if std::env::var_os("UNISONO_RANK").is_none() && !unisono_testkit::Double::new().rerun() {
+        return;
+    }
     let device = Device::auto(unisono::local_rank().unwrap());
-    let options = Options::new().config(Config::new().timeout(Duration::from_secs(10)));
-    let heap = Heap::from_env_with(device, &options).unwrap();
+    let heap = Heap::from_env_with(device, &options()).unwrap();
     calls::all(&heap);
     kernels::all(&heap);
     heap.world().barrier().unwrap();
