@@ -8,7 +8,8 @@
 //     context.wait_until(flag, unisono::shmem::Compare::kEqual, 1);
 //   }
 //
-// With UNISONO_SHMEM_CHECKS defined, each call checks its PE, its address and its context.
+// Each call checks its PE, its context, and that a remote address is in the heap's range. With
+// UNISONO_SHMEM_CHECKS defined, it must be in the part that has memory, as must a word that is waited for.
 #pragma once
 
 #include "unisono/shmem/context.h"

@@ -171,7 +171,7 @@ class Calls {
   // A word of this PE's, with what its writer did before it.
   template <class T>
   UNISONO_DEVICE T load(const T* word) const {
-    return admits(word, sizeof(T), 0) ? copy_bits<T>(arch::acquire_word(address_of(word), sizeof(T))) : T();
+    return admits_own(word, sizeof(T)) ? copy_bits<T>(arch::acquire_word(address_of(word), sizeof(T))) : T();
   }
 
   template <class T>
@@ -193,7 +193,7 @@ class Calls {
 
   UNISONO_DEVICE bool wait_until_bits(const void* word, Type type, Compare compare, u64 value,
                                       u64& seen) const {
-    if (!admits(word, bytes_of(type), 0)) return false;
+    if (!admits_own(word, bytes_of(type))) return false;
     return detail::await(pe_, {address_of(word), type, compare, value, detail::kAnyPe}, seen);
   }
 
@@ -295,13 +295,17 @@ class Calls {
     Threads::sync();
   }
 
+  UNISONO_DEVICE void stop_before_init() const {
+    if (pe_.status == 0) arch::stop("a kernel made a one-sided call before the library was initialised");
+  }
+
   UNISONO_DEVICE bool is_current() const {
-    if (kChecksArguments && pe_.status == 0)
-      arch::stop("a kernel made a one-sided call before the library was initialised");
+    if (kChecksMore) stop_before_init();
     return is_current_;
   }
 
   UNISONO_DEVICE bool refuse(Fault fault, u64 seen, u64 bytes = 0) const {
+    stop_before_init();
     detail::report(pe_, fault, {0, Type::kU64, Compare::kEqual, bytes, detail::kAnyPe}, seen);
     return false;
   }
@@ -310,20 +314,35 @@ class Calls {
     return is_current() && (is_valid() || refuse(Fault::kBadTeam, team_));
   }
 
+  // A wrong PE or address would reach another PE's heap, or memory that is in no heap. The test loads nothing
+  // that the call does not: past what is allocated, an address is in its PE's own part or is not mapped.
   UNISONO_DEVICE bool admits(const void* symmetric, u64 bytes, i32 pe) const {
-    if (!kChecksArguments) return is_current();
-    if (!is_usable()) return false;
-    if (u32(pe) >= u32(members().size)) return refuse(Fault::kBadPe, pe, members().size);
+    if (!is_current()) return false;
+    const u32 size = members().size;
     const u64 offset = address_of(symmetric) - pe_.heap,
-              mapped = arch::load<u64>(pe_.heap + kHeader_mapped_bytes);
-    const bool is_symmetric = offset >= sizeof(Header) && offset < mapped && bytes <= mapped - offset;
-    return is_symmetric || bytes == 0 || refuse(Fault::kNotSymmetric, address_of(symmetric), bytes);
+              end = kChecksMore ? arch::load<u64>(pe_.heap + kHeader_mapped_bytes) : pe_.stride;
+    const bool is_pe = u32(pe) < size,
+               is_symmetric = offset >= sizeof(Header) && offset < end && bytes <= end - offset;
+    if (is_pe && (is_symmetric || bytes == 0)) return true;
+    // One report, since it is inlined in every call.
+    return refuse(is_pe       ? Fault::kNotSymmetric
+                  : size != 0 ? Fault::kBadPe
+                              : Fault::kBadTeam,
+                  is_pe       ? address_of(symmetric)
+                  : size != 0 ? u64(pe)
+                              : u64(team_),
+                  is_pe ? bytes : size);
+  }
+
+  // A word that is only read here can do no harm elsewhere.
+  UNISONO_DEVICE bool admits_own(const void* word, u64 bytes) const {
+    return kChecksMore ? admits(word, bytes, 0) : is_current();
   }
 
 #if defined(UNISONO_SHMEM_CHECKS)
-  static constexpr bool kChecksArguments = true;
+  static constexpr bool kChecksMore = true;
 #else
-  static constexpr bool kChecksArguments = false;
+  static constexpr bool kChecksMore = false;
 #endif
 
   const Pe& pe_;

@@ -1,5 +1,4 @@
 // Kernels that wait in vain, make mistakes, and print.
-#define UNISONO_SHMEM_CHECKS
 #include "prelude.h"
 
 UNISONO_KERNEL(wait, Arguments, 128) {

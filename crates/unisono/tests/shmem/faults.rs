@@ -55,6 +55,7 @@ fn mistakes_are_named() {
     }
     let mistakes = [
         ([0, 1, 0], 0, "named PE 1, which is out of range"),
+        ([0, u64::MAX, 0], 0, "named PE -1, which is out of range"),
         ([1 << 40, 0, 0], 0, "not in the symmetric heap"),
         ([0, 0, 7], 0, "a context or a team (7) that is not valid"),
         ([0, 0, 0], 1, "of the device header, but the library has version"),
@@ -65,6 +66,17 @@ fn mistakes_are_named() {
             bytemuck::bytes_of_mut(&mut launcher.handle)[0] += newer;
             let outcome = launcher.run("set", (1, 1), &[word.address() + shift, pe, team]);
             assert_fails(outcome, InvalidUsage, &["a kernel on PE 0", words]);
+        });
+    }
+}
+
+#[test]
+fn a_macro_also_checks_the_word_of_a_wait() {
+    if Double::new().rerun() {
+        BACKENDS[0].run_with(1, &options(), |heap| {
+            let launcher =
+                Launcher::new(&heap, concat!("#define UNISONO_SHMEM_CHECKS\n", include_str!("faults.cu")));
+            assert_fails(launcher.run("wait", (1, 1), &[64]), InvalidUsage, &["not in the symmetric heap"]);
         });
     }
 }
