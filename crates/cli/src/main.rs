@@ -12,6 +12,7 @@ mod plan;
 mod preload;
 mod report;
 mod run;
+mod signals;
 mod stretch;
 mod text;
 mod trace;
@@ -49,7 +50,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+    let command = Command::parse();
+    // That one becomes the user's program, which must find what it would have inherited.
+    if !matches!(command, Command::Preload(_)) {
+        signals::prepare_for_children();
+    }
+    let outcome = match command {
         Command::Bench(arguments) => bench::main(*arguments),
         Command::Verify(arguments) => verify::main(arguments),
         Command::Run(arguments) => run::main(arguments),
@@ -62,7 +68,7 @@ fn main() -> ExitCode {
     };
     outcome.map_or_else(
         |failure| {
-            eprintln!("unisono: {failure}");
+            output::complain(&failure);
             ExitCode::from(failure.status())
         },
         |()| ExitCode::SUCCESS,

@@ -1,15 +1,21 @@
 //! Writes results to standard output, and progress to standard error.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use unisono_transport::standard::write_all;
 
 use crate::failure::{Context, Result};
 
 /// Prints a line. Unlike `println!`, it does not panic when the reader has gone.
 pub fn say(line: impl Display) -> Result<()> {
-    writeln!(io::stdout(), "{line}").context("cannot write to standard output")
+    write_all(io::stdout(), format!("{line}\n").as_bytes()).context("cannot write to standard output")
+}
+
+/// Names a problem on standard error. Unlike `eprintln!`, it does not panic when the reader has gone.
+pub fn complain(problem: impl Display) {
+    let _ = write_all(io::stderr(), format!("unisono: {problem}\n").as_bytes());
 }
 
 /// A bar that shows only on a terminal.

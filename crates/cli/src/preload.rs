@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::failure::{Context, Failure, Result};
+use crate::signals::pass_on;
 
 const TORCH_DELAY: &str = "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC";
 
@@ -39,7 +40,7 @@ pub fn main(Arguments { command }: Arguments) -> Result<()> {
     if env::var_os(TORCH_DELAY).is_none() {
         process.env(TORCH_DELAY, "1000");
     }
-    Err(process.exec()).context(format!("cannot start {:?}", command[0]))
+    Err(pass_on(&mut process).exec()).context(format!("cannot start {:?}", command[0]))
 }
 
 /// The library of the installation or the build that this executable belongs to.

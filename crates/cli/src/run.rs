@@ -17,9 +17,10 @@ use crate::children::tie;
 use crate::failure::{Context, Failure, Result};
 use crate::hosts::Layout;
 use crate::job::rank_count;
+use crate::signals::{is_ignored, pass_on};
 
 const POLL: Duration = Duration::from_millis(10);
-/// How long a process has between being asked to end and being killed.
+/// How long the other ranks have to end by themselves after one has failed, and again once they are asked to.
 const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args, Debug)]
@@ -42,21 +43,13 @@ pub fn main(arguments: Arguments) -> Result<()> {
     // What a rank has started then passes to this process when the rank ends, and can be ended too.
     set_child_subreaper(Some(getpid())).context("cannot adopt the ranks' children")?;
     let interrupted = Arc::new(AtomicBool::new(false));
+    // `nohup` and a shell's background jobs ignore some, and the ranks must inherit that.
     for signal in [SIGHUP, SIGINT, SIGTERM].into_iter().filter(|&signal| !is_ignored(signal)) {
         signal_hook::flag::register(signal, interrupted.clone()).context("cannot handle signals")?;
     }
     let outcome = start(&arguments).and_then(|ranks| supervise(&ranks, &interrupted, arguments.same_status));
     end_descendants();
     outcome
-}
-
-/// `nohup` and a shell's background jobs ask for this, and the ranks must inherit it.
-fn is_ignored(signal: i32) -> bool {
-    // SAFETY: an action may be all zeros, and with no new action the call only reads.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
-    }
 }
 
 fn start(Arguments { ranks, hosts, command, .. }: &Arguments) -> Result<Vec<Pid>> {
@@ -69,7 +62,7 @@ fn start(Arguments { ranks, hosts, command, .. }: &Arguments) -> Result<Vec<Pid>
         process.env("UNISONO_ID", &id).env("UNISONO_RANK", rank.to_string());
         process.env("UNISONO_RANKS", ranks.to_string());
         hosts.iter().for_each(|hosts| hosts.place(&mut process, rank));
-        let child = tie(&mut process).spawn().context(format!("cannot start {:?}", command[0]))?;
+        let child = tie(pass_on(&mut process)).spawn().context(format!("cannot start {:?}", command[0]))?;
         Ok(Pid::from_child(&child))
     };
     (0..ranks).map(start_rank).collect()
@@ -94,12 +87,25 @@ fn supervise(ranks: &[Pid], interrupted: &AtomicBool, same_status: bool) -> Resu
             return Err(Failure::Run("interrupted; the ranks were ended".into()));
         }
         if !failures.is_empty() {
-            let rest = if running > 0 { "; the other ranks were ended" } else { "" };
+            let have_ended = let_end(ranks, running, interrupted);
+            let rest = if have_ended { "" } else { "; the other ranks were ended" };
             let status = first_status.filter(|_| same_status).unwrap_or(1);
             return Err(Failure::Program(failures.join("; ") + rest, status as u8));
         }
     }
     Ok(())
+}
+
+/// Lets the `running` ranks write their results, or their side of the failure. Says whether all have ended.
+fn let_end(ranks: &[Pid], mut running: usize, interrupted: &AtomicBool) -> bool {
+    let deadline = Instant::now() + GRACE;
+    while running > 0 && Instant::now() < deadline && !interrupted.load(Ordering::Relaxed) {
+        match wait(WaitOptions::NOHANG) {
+            Ok(Some((process, _))) => running -= usize::from(ranks.contains(&process)),
+            _ => sleep(POLL),
+        }
+    }
+    running == 0
 }
 
 fn end_descendants() {

@@ -1,7 +1,6 @@
 //! Ends the process when the job fails or when some PE asks for a global exit, whatever the program is doing.
 
 use std::ffi::c_int;
-use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -11,9 +10,10 @@ use std::time::{Duration, Instant};
 use unisono::internal::Launch;
 use unisono::shmem::raw::Pe;
 use unisono::{Error, ErrorKind, Result};
-use unisono_transport::{Alarm, SharedMemory};
+use unisono_transport::{Alarm, SharedMemory, standard};
 
 use crate::job::{GPU, HOST, Job};
+use crate::output::flush_all;
 
 /// In this time a call that is in progress reports a failure under its own name, and kernels leave their waits.
 const GRACE: Duration = Duration::from_millis(150);
@@ -74,7 +74,7 @@ impl Ending {
 
     /// A launcher kills the other PEs when one fails, so none leaves before all have flushed.
     fn flush_with_the_others(&self) {
-        flush();
+        flush_all(FLUSH_PATIENCE / 2);
         let (ready, began) = (&self.words()[1], Instant::now());
         ready.fetch_add(1, AcqRel);
         while ready.load(Acquire) < self.pes && began.elapsed() < FLUSH_PATIENCE {
@@ -140,8 +140,8 @@ fn take_charge() {
 
 fn exit_with(pe: Option<usize>, message: &str) -> ! {
     let who = pe.map_or_else(String::new, |pe| format!("PE {pe}: "));
-    let _ = std::io::stderr().write_all(format!("unisono: {who}{message}\n").as_bytes());
-    flush();
+    let _ = standard::write_all(std::io::stderr(), format!("unisono: {who}{message}\n").as_bytes());
+    flush_all(FLUSH_PATIENCE / 2);
     let_kernels_leave();
     // The program's exit handlers are not run, since its other threads still are.
     // SAFETY: the call has no precondition.
@@ -152,15 +152,5 @@ fn exit_with(pe: Option<usize>, message: &str) -> ! {
 fn let_kernels_leave() {
     if GPU.find().is_some() {
         sleep(GRACE);
-    }
-}
-
-/// Another thread may hold a stream for ever, as one that waits for input does.
-fn flush() {
-    // SAFETY: null asks for every stream.
-    let flusher = std::thread::spawn(|| unsafe { libc::fflush(std::ptr::null_mut()) });
-    let began = Instant::now();
-    while !flusher.is_finished() && began.elapsed() < FLUSH_PATIENCE / 2 {
-        sleep(Duration::from_millis(1));
     }
 }

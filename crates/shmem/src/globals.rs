@@ -13,6 +13,7 @@ use rustix::fs::{MemfdFlags, SeekFrom, ftruncate, memfd_create, seek};
 use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mremap_fixed, munmap};
 use unisono::shmem::raw::Globals;
 use unisono::{Error, Result};
+use unisono_transport::{check_file_size, standard};
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -91,6 +92,8 @@ pub fn share() -> Result<Option<Globals<'static>>> {
 }
 
 fn move_to_memfd(pages: Range<usize>) -> rustix::io::Result<Moved> {
+    standard::occupy_closed();
+    check_file_size(pages.len() as u64)?;
     let (memory, page) = (memfd_create("unisono-globals", MemfdFlags::CLOEXEC)?, rustix::param::page_size());
     ftruncate(&memory, pages.len() as u64)?;
     // SAFETY: the pages are the program's, and are replaced by a copy. The handlers only map and copy.

@@ -9,7 +9,7 @@ use unisono::shmem::raw::{Globals, Meeting, Pe, Span, Team};
 use unisono::{Device, Error, ErrorKind, Result};
 
 use crate::ending::Ending;
-use crate::{invalid, lock};
+use crate::{invalid, lock, output};
 
 /// OpenSHMEM's job, with its heap on the host, and the device header's, with its heap on a GPU.
 pub static HOST: Current = Current::new();
@@ -55,6 +55,8 @@ impl Current {
 
     /// Meets the other PEs for the last time, and frees everything.
     pub fn finish(&self) -> Result<()> {
+        // Once the PEs have met, one may fail and have this one killed.
+        output::flush_standard();
         self.get()?.pe.finish()?;
         // SAFETY: the pointer came from a box, and no other call is in progress.
         drop(unsafe { Box::from_raw(self.0.swap(std::ptr::null_mut(), Ordering::AcqRel)) });

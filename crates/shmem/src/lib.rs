@@ -16,6 +16,7 @@ mod globals;
 mod gpu;
 mod job;
 mod mpi;
+mod output;
 mod types;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -36,6 +36,7 @@ mod session;
 mod share;
 mod span;
 mod stalls;
+pub mod standard;
 mod stopwatch;
 mod terms;
 mod text;

@@ -2,12 +2,11 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::Write;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
 
-use crate::lock;
 pub use crate::{info, warn};
+use crate::{lock, standard};
 
 /// How much is logged. Each level includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,8 +44,8 @@ pub fn write(level: Level, message: fmt::Arguments<'_>) {
     let file = lock(&FILE).clone();
     // One write keeps the lines of different ranks apart. A log that cannot be written must not fail the job.
     let _ = match file {
-        Some(file) => (&*file).write_all(text.as_bytes()),
-        None => std::io::stderr().write_all(text.as_bytes()),
+        Some(file) => standard::write_all(file, text.as_bytes()),
+        None => standard::write_all(std::io::stderr(), text.as_bytes()),
     };
 }
 

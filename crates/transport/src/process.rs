@@ -10,7 +10,7 @@ use crate::board::Board;
 use crate::net::{self, Reactor, Switchboard};
 use crate::stalls::Stall;
 use crate::watcher::Watcher;
-use crate::{Error, Result, first_bytes, log};
+use crate::{Error, Result, first_bytes, log, standard};
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 static FORKS: AtomicU64 = AtomicU64::new(0);
@@ -30,6 +30,8 @@ pub(crate) struct Process {
 
 pub(crate) fn current() -> &'static Process {
     if CURRENT.load(Ordering::Acquire).is_null() {
+        // A daemon closes them after the library has been loaded.
+        standard::occupy_closed();
         notice_forks();
         let process = Process { identity: identity(), ..Process::default() };
         let fresh = Box::into_raw(Box::new(process));

@@ -70,3 +70,9 @@ fn a_program_with_its_own_rccl_gets_this_library() {
     unisono_testkit::c_library("nccl");
     succeeds(crate::unisono("preload").arg(program));
 }
+
+#[test]
+fn the_library_leaves_no_standard_descriptor_free_for_its_own_use() {
+    unisono_testkit::c_library("nccl");
+    succeeds(crate::unisono("preload sh -c").arg("exec env test /dev/stdout -ef /dev/null >&-"));
+}

@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{eventually, fails, is_running, succeeds, unisono};
+use crate::{EXECUTABLE, ends_with, eventually, fails, is_running, succeeds, unisono};
 
 /// Three ranks of a shell script, in `directory`.
 fn script(directory: &Path, script: &str) -> Command {
@@ -62,6 +63,57 @@ fn no_rank_outlives_the_launcher() {
         assert!(!launcher.wait().unwrap().success());
         eventually(|| !written(directory.path()).iter().any(|rank| is_running(rank)));
     }
+}
+
+#[test]
+fn the_other_ranks_may_finish_after_one_has_failed() {
+    let directory = tempfile::tempdir().unwrap();
+    let ranks = "if [ $UNISONO_RANK = 1 ]; then echo $$ > 1; exit 1; fi
+        until [ -s 1 ] && ! kill -0 $(cat 1); do sleep 0.01; done; sleep 0.1; echo result";
+    assert_eq!(ends_with(1, &mut script(directory.path(), ranks)).0, "result\nresult\n");
+}
+
+/// Starts it with SIGCHLD and SIGPIPE ignored, and every signal blocked.
+fn deaf(command: &mut Command) -> &mut Command {
+    // SAFETY: between fork and exec, the closure only makes system calls, with a set that it has filled.
+    unsafe {
+        command.pre_exec(|| {
+            let mut all = std::mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::sigprocmask(libc::SIG_BLOCK, &all, std::ptr::null_mut());
+            libc::signal(libc::SIGCHLD, libc::SIG_IGN);
+            libc::signal(libc::SIGPIPE, libc::SIG_IGN);
+            Ok(())
+        })
+    }
+}
+
+#[test]
+fn inherited_signal_settings_do_not_matter() {
+    succeeds(deaf(&mut unisono("bench -n 2 -e 64 --placement processes")));
+    fails(1, deaf(&mut script(Path::new("/"), "exit 7")), &["status: 7"]);
+    // The ranks still ignore SIGPIPE.
+    succeeds(deaf(&mut script(Path::new("/"), "kill -PIPE $$")));
+    fails(1, &mut script(Path::new("/"), "kill -PIPE $$"), &["SIGPIPE"]);
+    fails(1, deaf(&mut unisono("run -n 1 sh -c")).arg("kill $PPID; exec sleep 60"), &["interrupted"]);
+}
+
+#[test]
+fn preload_passes_on_the_signal_settings() {
+    unisono_testkit::c_library("nccl");
+    let grep = ["-E", "Sig(Ign|Blk)", "/proc/self/status"];
+    assert_eq!(
+        succeeds(deaf(&mut unisono("preload grep")).args(grep)),
+        succeeds(deaf(&mut Command::new("grep")).args(grep))
+    );
+}
+
+#[test]
+fn closed_descriptors_and_readers_change_no_status() {
+    let bench = "\"$0\" run -n 2 \"$0\" bench --device host -e 64 <&- >&- 2>&-";
+    succeeds(Command::new("sh").args(["-c", bench, EXECUTABLE]));
+    let (_, unread) = std::io::pipe().unwrap();
+    ends_with(1, unisono("run -n 1 false").stderr(unread));
 }
 
 #[test]

@@ -69,6 +69,17 @@ fn jobs_end_with_their_cause_and_leave_no_pe_behind() {
 }
 
 #[test]
+fn output_arrives_whatever_the_pes_inherit() {
+    let program = prefix().join("inherited");
+    run(tool("oshc++").args(STRICT).arg(sources().join("inherited.cc")).arg("-o").arg(&program));
+    for state in ["closed", "closed anew", "unread anew", "deaf anew", "interrupted"] {
+        run(oshrun_apart(3, 2, &program).args(state.split(' ')).env("UNISONO_LOG", "info"));
+    }
+    let printed = text(&oshrun(3, &program).arg("killed").output().unwrap().stdout);
+    assert_eq!(["printf of", "cout of"].map(|words| printed.matches(words).count()), [3, 3], "{printed}");
+}
+
+#[test]
 fn oshrun_keeps_text_as_text_and_explains_its_usage() {
     let script = ["sh", "-c", "printf '%s|%s' \"$NOTE\" \"$0\"", "a 'b' $(c) *"];
     assert_eq!(
