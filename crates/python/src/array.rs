@@ -9,6 +9,7 @@ use unisono::Device;
 use unisono::raw::StreamHandle;
 
 use crate::elements::Elements;
+use crate::views::{self, LazyView};
 use crate::{buffer, devices, dlpack};
 
 /// Contiguous elements, which stay allocated for as long as this lives.
@@ -20,6 +21,10 @@ pub struct Array {
     /// The stream that its library would use for it now.
     pub stream: StreamHandle,
     pub is_writable: bool,
+    /// Whether it was borrowed to be written.
+    pub is_output: bool,
+    /// What it is a copy of, if anything.
+    pub view: Option<LazyView>,
     pub _owner: Owner,
 }
 
@@ -32,6 +37,8 @@ pub enum Owner {
 /// Why an object cannot be borrowed.
 pub enum Refusal {
     NotContiguous,
+    /// It has elements and no memory, as PyTorch's zero and fake tensors do.
+    NoMemory,
     /// The name of what its elements are.
     Elements(String),
     /// DLPack's number for its kind of device.
@@ -62,6 +69,11 @@ impl Argument<'_> {
     pub fn read(self, object: &Bound<PyAny>) -> PyResult<Array> {
         // The cheapest way first. A GPU's array may have the buffer protocol only to refuse it.
         let borrowed = match buffer::borrow(object) {
+            None if views::is_lazy(object)? => {
+                let (values, view) =
+                    views::resolve(object).map_err(|refusal| self.explain(object.py(), refusal))?;
+                return Ok(Array { view: Some(view), ..self.read(&values)? });
+            }
             refused @ (Some(Err(Refusal::Raised(_))) | None) => dlpack::exchange(object).or(refused),
             borrowed => borrowed,
         };
@@ -80,8 +92,9 @@ impl Argument<'_> {
         borrowed.map_err(|refusal| self.explain(object.py(), refusal))
     }
 
+    /// Afterwards the caller passes the array to [`views::write_back`].
     pub fn write(self, object: &Bound<PyAny>) -> PyResult<Array> {
-        let array = self.read(object)?;
+        let array = Array { is_output: true, ..self.read(object)? };
         if array.is_writable { Ok(array) } else { Err(self.error::<PyValueError>("is read-only")) }
     }
 
@@ -107,6 +120,7 @@ impl Argument<'_> {
             Refusal::NotContiguous => {
                 self.error::<PyValueError>("is not contiguous in C order; pass a copy that is")
             }
+            Refusal::NoMemory => self.error::<PyValueError>("has no memory of its own; pass a copy that has"),
             Refusal::Elements(name) => {
                 self.error::<PyTypeError>(format_args!("has an unsupported dtype: {name}"))
             }

@@ -85,6 +85,8 @@ fn view(object: &Bound<PyAny>) -> Result<Array, Refusal> {
         device: Device::Host,
         stream: Default::default(),
         is_writable: raw.read_only == 0,
+        is_output: false,
+        view: None,
         _owner: Owner::Buffer(view),
     })
 }

@@ -13,8 +13,8 @@ use unisono::{Collective, Op};
 use crate::array::{Argument, Array};
 use crate::elements::{self, Elements};
 use crate::errors::{exception, misuse, natural, parse};
-use crate::lock;
 use crate::rank::{Batch, Rank};
+use crate::{lock, views};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -305,9 +305,9 @@ impl Group {
     #[pyo3(signature = (kind, _error, _traceback, /))]
     fn __exit__(this: Bound<Self>, kind: Option<Object>, _error: Object, _traceback: Object) -> PyResult<()> {
         let batch = lock(Self::collected(&this)).take();
-        batch
-            .filter(|_| kind.is_none())
-            .map_or(Ok(()), |batch| this.as_super().get().rank.submit(this.py(), batch))
+        let Some(batch) = batch.filter(|_| kind.is_none()) else { return Ok(()) };
+        views::check_apart(&batch.arrays)?;
+        this.as_super().get().rank.submit(this.py(), batch)
     }
 }
 

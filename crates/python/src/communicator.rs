@@ -6,7 +6,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use unisono::internal::session;
 use unisono::raw::Call;
-use unisono::{Collective, DType, UniqueId};
+use unisono::{Collective, DType, Error, ErrorKind, UniqueId};
 
 use crate::collectives::{Collectives, Group};
 use crate::errors::{exception, natural};
@@ -175,6 +175,23 @@ impl Communicator {
     /// Closes it, and aborts calls that are still queued after `patience` seconds.
     fn _close_within(this: &Bound<Self>, patience: Option<f64>) -> PyResult<()> {
         state(this).close(this.py(), patience.map(std::time::Duration::from_secs_f64))
+    }
+
+    /// Raises if it has failed. Unlike `check`, it does not take the failure, so a held stream stays held.
+    fn _peek(this: &Bound<Self>) -> PyResult<()> {
+        session(&*state(this).member.get()?).alarm().check().map_err(exception)
+    }
+
+    /// Takes any failure, and leaves it to `close` to raise.
+    fn _release(this: &Bound<Self>) {
+        let _ = state(this).member.get().map(|communicator| communicator.status());
+    }
+
+    /// Fails it with a timeout that the caller has measured.
+    fn _time_out(this: &Bound<Self>, message: &str, culprit: Option<usize>) -> PyResult<()> {
+        let error = culprit.into_iter().fold(Error::new(ErrorKind::Timeout, message), Error::blaming);
+        session(&*state(this).member.get()?).alarm().raise(error);
+        Ok(())
     }
 
     /// Whether `rank` has closed its communicator.

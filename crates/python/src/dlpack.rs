@@ -113,10 +113,6 @@ pub fn exchange(object: &Bound<PyAny>) -> Option<Result<Array, Refusal>> {
     // SAFETY: the tensor stays valid until its owner is dropped.
     let (Versioned { tensor, flags, .. }, owner) = (unsafe { lent.as_ref() }, Owner::Tensor(Managed(lent)));
     let [kind, number] = tensor.device;
-    if tensor.code == COMPLEX {
-        // Only PyTorch's long way refuses a tensor that is to be read as its conjugate.
-        return None;
-    }
     let is_on_gpu = device(tensor.device).is_ok_and(|device| device != Device::Host);
     // SAFETY: the device is one that the library has just named, and the output is live.
     if is_on_gpu && unsafe { (table.current_stream)(kind, number, &mut stream) } != 0 {
@@ -167,13 +163,19 @@ impl Tensor {
         // SAFETY: the shape has an entry for each dimension, and so have the strides unless they are null.
         let dimension =
             |at| unsafe { (*self.shape.add(at), (!self.strides.is_null()).then(|| *self.strides.add(at))) };
+        let len = contiguous_len((0..self.dimensions as usize).map(dimension), 1)?;
+        if self.data.is_null() && len > 0 {
+            return Err(Refusal::NoMemory);
+        }
         Ok(Array {
             address: self.data as usize + self.byte_offset as usize,
             elements: elements(code, bits, lanes).ok_or_else(name)?,
-            len: contiguous_len((0..self.dimensions as usize).map(dimension), 1)?,
+            len,
             device: device(self.device)?,
             stream: stream.into(),
             is_writable: flags & READ_ONLY_OR_COPIED == 0,
+            is_output: false,
+            view: None,
             _owner,
         })
     }

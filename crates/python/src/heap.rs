@@ -10,11 +10,11 @@ use unisono::shmem::{self, Compare, Options};
 use unisono::{DType, Device, raw};
 
 use crate::array::{Argument, Array};
-use crate::devices;
 use crate::elements::Elements;
 use crate::errors::{natural, parse};
 use crate::member::{self, Close, Member};
 use crate::symmetric::{Block, Symmetric};
+use crate::{devices, views};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -131,7 +131,8 @@ impl Heap {
             settle(&output)?;
             // SAFETY: the output is held, and has this many bytes.
             unsafe { heap.raw().get(output.at(0), source.address, output.bytes(), peer) }
-        })
+        })?;
+        views::write_back(py, [&output])
     }
 
     /// Changes `word` on `peer` atomically, and gives what it held.

@@ -16,6 +16,7 @@ mod pattern;
 mod pending;
 mod rank;
 mod symmetric;
+mod views;
 mod waiting;
 
 #[pyo3::pymodule]

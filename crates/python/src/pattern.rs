@@ -52,7 +52,8 @@ impl Pattern {
             }
             Ok(())
         })
-        .map_err(exception)
+        .map_err(exception)?;
+        crate::views::write_back(py, [&array])
     }
 
     /// Counts the elements that differ from the reduction, or from the input of `rank`, from its element `start` on.

@@ -13,7 +13,7 @@ use crate::array::Array;
 use crate::errors::exception;
 use crate::member::{Close, Member, close_at_exit};
 use crate::pending::Pending;
-use crate::{lock, waiting};
+use crate::{lock, views, waiting};
 
 /// Calls that run together, with the memory that they use.
 #[derive(Default)]
@@ -57,18 +57,24 @@ impl Rank {
                 streams.push(array.stream);
             }
         }
-        let outcome = self.member.call(py, |communicator| {
+        self.member.call(py, |communicator| {
             // SAFETY: the calls lie within the arrays, which are held until they have run. Their library has just
             // named the streams.
-            unsafe { raw::submit(communicator, &calls, &streams) }
-        });
-        outcome.inspect_err(|_| _ = self.check())?;
+            unsafe { raw::submit(communicator, &calls, &streams) }.map_err(|error| {
+                // Asking takes the failure and lets a held stream go on, so a bad argument must not hide it.
+                let Err(failure) = communicator.status() else { return error };
+                self.has_reported.store(true, Relaxed);
+                if failure.kind() == error.kind() { error } else { failure }
+            })
+        })?;
+        let written_back = views::write_back(py, &arrays);
         match (streams.first(), &mut *lock(&self.pending)) {
             // SAFETY: as above. The arrays that come back are dropped after the lock, since that runs Python code.
             (Some(&stream), Some(pending)) => unsafe { pending.exchange(stream, &mut arrays) },
             _ => Ok(()),
         }
-        .map_err(exception)
+        .map_err(exception)?;
+        written_back
     }
 
     pub fn check(&self) -> PyResult<()> {

@@ -126,6 +126,46 @@ def test_any_layout_blocking_or_not(job):
         whole = strided(torch.zeros_like(own))
         call(dist.gather, result[0], list(whole) if job.rank == 1 else None, 1)
         expect_equal(whole, own * (job.rank == 1))
+        options = dist.GatherOptions()
+        options.rootRank, options.asyncOp = 2, is_async
+        dist.group.WORLD.gather_single(whole, own[0], options).wait()
+        expect_equal(whole, everyones[:, 0] if job.rank == 2 else own * (job.rank == 1))
+
+
+@jobs(2)
+def test_negated_and_conjugated_views_count_with_their_values(job):
+    real, peer = job.everyones(5, 2, 3), 1 - job.rank
+    for everyones, flip in [(real, torch._neg_view), (torch.complex(real, real + 1), torch.conj)]:
+        for layout in (torch.clone, lambda values: torch.stack([values, values], -1)[..., 0]):
+
+            def view(values, flip=flip, layout=layout):
+                """Rank 0 alone has views, so that two mistakes cannot cancel."""
+                return flip(layout(flip(values).clone())) if job.rank == 0 else values.clone()
+
+            # The functions of torch.distributed refuse some conjugated views before a back end sees them.
+            world, own, total = dist.group.WORLD, everyones[job.rank], everyones.sum(0)
+            result, options = view(own), dist.BroadcastOptions()
+            world.allreduce([result]).wait()
+            expect_equal(result, total)
+            for options.rootRank in (0, 1):
+                result = view(own)
+                world.broadcast([result], options).wait()
+                expect_equal(result, everyones[options.rootRank])
+            world.allgather([list(result)], [view(own[0])]).wait()
+            expect_equal(result, everyones[:, 0])
+            world._allgather_base(result, view(own[1])).wait()
+            expect_equal(result, everyones[:, 1])
+            world._reduce_scatter_base(result[0], view(own)).wait()
+            world.reduce_scatter([result[1]], [list(view(own))]).wait()
+            expect_equal(result, total[job.rank].expand(2, 3))
+            world.alltoall_base(result, view(own), [], []).wait()
+            expect_equal(result, everyones[:, job.rank])
+            world.alltoall(list(result), list(view(2 * own))).wait()
+            expect_equal(result, 2 * everyones[:, job.rank])
+            for sender in (0, 1):
+                result = view(own)
+                (world.send if job.rank == sender else world.recv)([result], peer, 0).wait()
+                expect_equal(result, everyones[sender])
 
 
 @jobs(3)

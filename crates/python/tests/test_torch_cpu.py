@@ -1,6 +1,7 @@
 """The PyTorch back end's progress, matching and failures on the CPU."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -128,13 +129,125 @@ def test_a_peer_that_leaves_without_sending(job):
 
 @jobs(2)
 def test_timeouts_name_the_late_rank(job):
-    dist.barrier()
-    group = dist.new_group(timeout=timedelta(seconds=2))
+    group = hasty_group()
     if job.rank == 0:
         for call in (lambda: dist.recv(torch.zeros(1), 1, group), lambda: dist.barrier(group)):
             with blames(unisono.Timeout, 1):
                 call()
     dist.barrier()
+
+
+def poll(work):
+    while not work.is_completed():
+        time.sleep(0.01)
+    raise work.exception()
+
+
+ASKS = [lambda work: work.wait(), poll, lambda work: work.get_future().wait()]
+
+
+def hasty_group():
+    dist.barrier()
+    return dist.new_group(timeout=timedelta(seconds=2))
+
+
+@jobs(2)
+def test_a_receive_that_has_failed_takes_no_message(job):
+    group, abandoned, retry = hasty_group(), torch.zeros(5), torch.zeros(2)
+    if job.rank == 0:
+        for at, ask in enumerate([*ASKS, lambda work: work.wait(timedelta(milliseconds=10))]):
+            with pytest.raises(RuntimeError, match="timed out after .* waiting for rank 1"):
+                ask(dist.irecv(abandoned[at : at + 1], 1, group))
+        with interrupted():
+            dist.recv(abandoned[4:], 1, group)
+    dist.barrier()
+    for at in range(2):
+        dist.send(torch.tensor([at + 1.0]), 0, group) if job.rank else dist.recv(retry[at : at + 1], 1, group)
+    assert job.rank or (abandoned.tolist(), retry.tolist()) == ([0] * 5, [1, 2])
+
+
+@jobs(2)
+def test_a_call_that_cannot_be_withdrawn_fails_its_group(job):
+    groups, values, soon = [dist.new_group() for _ in range(2)], torch.zeros(2), timedelta(milliseconds=10)
+    if job.rank == 0:
+        first, second = (dist.irecv(value, 1, groups[0]) for value in values)
+        for work in (first, second, dist.isend(torch.ones(1), 1, groups[1])):
+            with blames(unisono.Timeout, 1):
+                work.wait(soon)
+    dist.barrier()
+    with pytest.raises(unisono.Error, match="timed out"):
+        dist.recv(values[:1], 1 - job.rank, groups[1])
+    assert values.tolist() == [0, 0]
+
+
+@jobs(2)
+def test_a_barrier_that_timed_out_is_not_taken_for_the_next(job):
+    group, options = dist.new_group(), dist.BarrierOptions()
+    options.timeout, options.asyncOp = timedelta(milliseconds=10), False
+    if job.rank == 0:
+        with pytest.raises(unisono.Timeout):
+            group.barrier(options)
+    dist.barrier()
+    with pytest.raises(unisono.Error, match="timed out"):
+        for _ in range(2):
+            dist.barrier(group)
+
+
+@jobs(2)
+def test_polling_and_futures_end_when_the_peer_has_left(job):
+    if job.rank == 0:
+        works = [(ask, start(torch.zeros(1), 1)) for ask in ASKS for start in (dist.irecv, dist.isend)]
+        for _, work in works[2:]:
+            work.is_completed()
+        for ask, work in works:
+            with pytest.raises(RuntimeError, match="rank 1 left"):
+                ask(work)
+
+
+@jobs(2)
+def test_time_before_the_first_wait_or_while_stopped_does_not_count(job):
+    group, value = hasty_group(), torch.full([1], job.rank)
+    processes = [None, None]
+    dist.all_gather_object(processes, os.getpid())
+    if job.rank == 0:
+        work = dist.irecv(value, 1, group)
+        time.sleep(2.2)
+        work.is_completed()
+        dist.barrier()
+        assert work.wait() and value == 1
+        return
+    dist.barrier()
+    for number, pause in [(signal.SIGSTOP, 2.5), (signal.SIGCONT, 0.2)]:
+        os.kill(processes[0], number)
+        time.sleep(pause)
+    dist.send(value, 0, group)
+
+
+@jobs(2)
+def test_a_message_that_waited_fills_a_negated_view(job):
+    values = torch.tensor([1.0, 2.0])
+    if job.rank == 0:
+        return [dist.send(values[:1], 1, tag=tag) for tag in (1, 2)]
+    for tag in (2, 1):
+        view = torch._neg_view(values.clone())
+        dist.recv(view, 0, tag=tag)
+        assert view.tolist() == [1, -2]
+
+
+@jobs(2)
+def test_an_interrupted_call_that_was_queued_writes_nothing(job):
+    group, values = dist.new_group(), torch.ones(2)
+    if job.rank == 0:
+        dist.all_reduce(values[:1], group=group, async_op=True)
+        with interrupted():
+            dist.all_reduce(values[1:], group=group)
+    dist.barrier()
+    if job.rank == 1:
+        with blames(unisono.RemoteError, 0):
+            for value in values:
+                dist.all_reduce(value, group=group)
+    dist.barrier()
+    assert values[1] == 1
 
 
 @jobs(2)

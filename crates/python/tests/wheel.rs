@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use unisono_testkit::{Double, pytorch, repository, tools};
+use unisono_testkit::{Double, pytorch, relay_skips, repository, tools};
 
 struct Installed {
     python: PathBuf,
@@ -60,6 +60,7 @@ fn succeeds(command: &mut Command) {
     let output = command.output().unwrap();
     let [printed, errors] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
     assert!(output.status.success(), "{command:?} failed:\n{printed}{errors}");
+    relay_skips(&printed);
     print!("{printed}");
 }
 
@@ -72,7 +73,7 @@ fn the_api_and_the_package() {
 #[test]
 fn the_pytorch_back_end() {
     let Some(installed) = installed() else { return };
-    succeeds(&mut installed.pytest(&["torch", "torch_cpu", "torch_streams"]));
+    succeeds(&mut installed.pytest(&["torch", "torch_cpu", "torch_streams", "torch_views"]));
 }
 
 #[test]

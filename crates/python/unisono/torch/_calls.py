@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from .._native import Collectives, Communicator
+from .._views import copy
 
 Copies: TypeAlias = list[tuple[Tensor, Tensor]]
 Body: TypeAlias = Callable[..., None]
@@ -52,27 +53,21 @@ def perform(on: Communicator, body: Body, arguments: tuple[Any, ...]) -> None:
         copy(target, source)
 
 
-def copy(target: Tensor, source: Tensor) -> None:
-    """Like a collective, it is unseen by autograd, and works on any thread."""
-    with torch.inference_mode():
-        target.data.copy_(source.view(target.shape))
-
-
 def read(tensor: Tensor) -> Tensor:
     """The tensor or a copy, contiguous and free of autograd."""
     if type(tensor) is Tensor and tensor.is_contiguous() and not tensor.requires_grad:
         return tensor
-    return _settled(tensor).detach().contiguous()
+    return settled(tensor).detach().contiguous()
 
 
 def written(copies: Copies, tensor: Tensor) -> Tensor:
     dense = read(tensor)
     if dense is not tensor and not tensor.is_contiguous():
-        copies.append((_settled(tensor), dense))
+        copies.append((settled(tensor), dense))
     return dense
 
 
-def _settled(tensor: Any) -> Tensor:
+def settled(tensor: Any) -> Tensor:
     """A functional collective's result is a wrapper, which has no memory of its own."""
     return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
 
@@ -84,7 +79,7 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
 def _parts(copies: Copies, tensors: Sequence[Tensor]) -> Tensor:
     """One tensor whose parts will be copied to these."""
     whole = torch.empty(len(tensors), tensors[0].numel(), dtype=tensors[0].dtype, device=tensors[0].device)
-    copies.extend(zip(map(_settled, tensors), whole, strict=True))
+    copies.extend(zip(map(settled, tensors), whole, strict=True))
     return whole
 
 
@@ -106,10 +101,13 @@ def all_reduce_sparse(on: Communicator, copies: Copies, tensor: Tensor) -> None:
     own = tensor.detach().coalesce()
     counts = torch.empty(on.ranks, dtype=torch.int64, device=own.device)
     on.all_gather(counts.new_tensor([len(own.values())]), counts)
+    # A failed call would hold the stream, for which reading the results waits.
+    on.synchronize()
     lengths, gathered = counts.tolist(), []
     for part in (own.indices().t(), own.values()):
         gathered.append(part.new_empty(sum(lengths), *part.shape[1:]))
         all_to_all(on, copies, [part] * on.ranks, gathered[-1].split(lengths))
+    on.synchronize()
     total = torch.sparse_coo_tensor(gathered[0].t(), gathered[1], own.shape, check_invariants=False)
     with torch.no_grad():
         tensor.copy_(total.coalesce())
@@ -155,6 +153,10 @@ def reduce_scatter_list(
 
 def gather(on: Collectives, copies: Copies, input: Tensor, outputs: Sequence[Tensor], root: int) -> None:
     on.gather(read(input), _parts(copies, outputs) if outputs else None, root=root)
+
+
+def gather_single(on: Collectives, copies: Copies, input: Tensor, output: Tensor | None, root: int) -> None:
+    on.gather(read(input), None if output is None else written(copies, output), root=root)
 
 
 def scatter(on: Collectives, copies: Copies, inputs: Sequence[Tensor], output: Tensor, root: int) -> None:

@@ -2,11 +2,15 @@
 
 A blocking call runs on the current stream. Any other runs on a stream of its own, which first waits for the current one,
 and `wait` makes the then current stream wait for it. Neither holds the host.
+
+A failed call holds its stream until a communicator's `check` has taken the failure. So that is called only to hand the
+failure to the program, and the host never waits for a stream without calling it.
 """
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -16,7 +20,7 @@ from torch import Tensor
 from .._errors import Error, UsageError
 from .._native import Communicator
 from . import _calls
-from ._work import DONE, Work, expired, seconds
+from ._work import DONE, Work, clock, expired, seconds
 
 GLANCE = 1e-4
 
@@ -24,7 +28,15 @@ GLANCE = 1e-4
 class Line:
     """A communicator on a GPU, with the stream for its asynchronous calls."""
 
-    def __init__(self, communicator: Communicator, device: torch.device, members: Sequence[int]) -> None:
+    def __init__(
+        self,
+        communicator: Communicator,
+        device: torch.device,
+        members: Sequence[int],
+        lines: Collection["Line"],
+    ) -> None:
+        self._lines = lines
+        """All of the process group's, this one included."""
         self.communicator, self.device, self.members = communicator, device, members
         self.stream = torch.cuda.Stream(device)
         self._shelf: deque[tuple[torch.cuda.Event, list[Any]]] = deque()
@@ -51,14 +63,34 @@ class Line:
         try:
             self.communicator.check()
         except Error as error:
+            # The program hears of one failure for the group, and may then use any of its streams.
+            for line in list(self._lines):
+                with suppress(Error):
+                    line.communicator.check()
             return self._renumbered(error)
         return None
+
+    def has_run(self, event: torch.cuda.Event) -> bool:
+        """Raises if the group has failed, since the event might then never be reached."""
+        has_run = bool(event.query())
+        for line in [self] if has_run else list(self._lines):
+            if failure := line.failure():
+                raise failure
+        return has_run
+
+    def synchronize(self) -> None:
+        """Holds the host until the current stream, and this communicator's calls on any, have run."""
+        for stream in (torch.cuda.current_stream(self.device), self.stream):
+            event = stream.record_event()
+            while not self.has_run(event):
+                time.sleep(GLANCE)
+        self.communicator.synchronize()
 
     def _perform(self, body: _calls.Body, arguments: tuple[Any, ...]) -> None:
         try:
             _calls.perform(self.communicator, body, arguments)
         except Error as error:
-            raise self._renumbered(error) from None
+            raise self.failure() or self._renumbered(error) from None
 
     def _renumbered(self, error: Error) -> Error:
         if error.rank is None or self.members[-1] == len(self.members) - 1:
@@ -77,9 +109,9 @@ class StreamWork(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """With a timeout it holds the host too."""
         if patience := seconds(timeout):
-            deadline = time.monotonic() + patience
-            while not self._ended.query():
-                if time.monotonic() > deadline:
+            deadline = clock() + patience
+            while not self.is_completed():
+                if clock() > deadline:
                     raise expired(patience)
                 time.sleep(GLANCE)
         torch.cuda.current_stream(self._line.device).wait_event(self._ended)
@@ -89,7 +121,7 @@ class StreamWork(Work):
         return True
 
     def is_completed(self) -> bool:
-        return bool(self._ended.query())
+        return self._line.has_run(self._ended)
 
     def exception(self) -> BaseException | None:
         return self._line.failure()

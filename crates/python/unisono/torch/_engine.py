@@ -6,12 +6,14 @@ import os
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._errors import Timeout
 from .._native import Communicator, unique_id
 from . import _calls
 from ._cuda import Batch, Line
@@ -59,7 +61,7 @@ class Engine:
             outcome = self._queue.submit(_calls.perform, self._host, body, arguments)
             work = HostWork(results, outcome, self._queue.help)
         else:
-            self._queue.run(_calls.perform, self._host, body, arguments)
+            self._queue.run(self.abort, _calls.perform, self._host, body, arguments)
             return DONE
         return self._noted(work)
 
@@ -103,8 +105,17 @@ class Engine:
     def synchronize(self) -> None:
         """Holds the host until the group's calls on the GPU, and the current stream, have run."""
         if line := self._lines.get(("collectives", self._everyone)):
-            line.communicator.synchronize()
-            torch.cuda.current_stream(line.device).synchronize()
+            line.synchronize()
+
+    def barrier_within(self, timeout: timedelta) -> None:
+        """One that times out fails the group, or it would be taken for the peers' next."""
+        work = self.run([], None, _calls.barrier)
+        try:
+            work.wait(timeout)
+        except Timeout:
+            waited = f"{timeout.total_seconds():g} s"
+            self._host._time_out(f"rank {self._host.rank} timed out after {waited} at a barrier", None)
+            work.wait()
 
     def abort(self) -> None:
         """The other communicators fail with the host's."""
@@ -120,6 +131,8 @@ class Engine:
             last.callback(self._host.abort)
             last.callback(self._host.close)
             for line in self._lines.values():
+                # One's queued calls may stand behind another's that has failed.
+                line.communicator._release()
                 last.callback(line.communicator._close_within, patience)
             self._queue.stop(patience)
             self._mail.flush(GRACE)
@@ -141,7 +154,7 @@ class Engine:
         if line := self._lines.get((label, members)):
             return line
         communicator = self._host._branch(label, members, tensor.device, self._timeout)
-        line = self._lines[label, members] = Line(communicator, tensor.device, members)
+        line = self._lines[label, members] = Line(communicator, tensor.device, members, self._lines.values())
         return line
 
 

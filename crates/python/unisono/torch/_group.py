@@ -1,5 +1,6 @@
 """The process group: takes PyTorch's calls under the names of each of its versions, and checks their lists."""
 
+import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -92,6 +93,12 @@ class Group(dist.ProcessGroup):
         outputs = self._parts("output", _only(output_tensors), input) if is_root else []
         return self._run(outputs or [input], opts, _calls.gather, input, outputs, opts.rootRank)
 
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        whole = output if opts.rootRank == self._rank else None
+        return self._run(
+            [input if whole is None else whole], opts, _calls.gather_single, input, whole, opts.rootRank
+        )
+
     def scatter(self, output_tensors: Tensors, input_tensors: Sequence[Tensors], opts: Any) -> Work:
         output, is_root = _only(output_tensors), opts.rootRank == self._rank
         inputs = self._parts("input", _only(input_tensors), output) if is_root else []
@@ -117,7 +124,7 @@ class Group(dist.ProcessGroup):
     def barrier(self, opts: Any = None) -> Work:
         self._engine.synchronize()
         if opts and not getattr(opts, "asyncOp", True) and seconds(opts.timeout):
-            self._run([], None, _calls.barrier).wait(opts.timeout)
+            self._engine.barrier_within(opts.timeout)
             return DONE
         return self._run([], opts, _calls.barrier)
 
@@ -135,6 +142,10 @@ class Group(dist.ProcessGroup):
 
     def _end_coalescing(self, device: torch.device) -> Work:
         return self._engine.end_coalescing()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """PyTorch's own would do nothing, silently."""
+        warnings.warn(f"a {NAME} group keeps the timeout that it was made with", stacklevel=3)
 
     def shutdown(self) -> None:
         self._engine.close(None)
@@ -169,7 +180,9 @@ class Group(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        # A group that has devices while it is being made gets a flight recorder, which needs a C++ back end.
+        is_made = self in dist.distributed_c10d._world.pg_map
+        return [torch.device("cpu"), torch.device("cuda")] if is_made else []
 
     def get_group_store(self) -> dist.Store:
         return self._store

@@ -4,11 +4,10 @@ A communicator's transfers block, and are matched in order. So each direction be
 use: a communicator of its own with a thread at each end. A message is its tag and size, and then its bytes.
 """
 
-import concurrent.futures
 import threading
 import time
 from array import array
-from collections.abc import Sequence
+from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,15 +15,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._errors import Error, RemoteError, Timeout, UsageError
+from .._errors import Error, UsageError
 from .._native import Communicator
+from .._views import copy
 from . import _calls
 from ._queue import Queue
-from ._work import HostWork, Outcome
-
-GLANCE = 0.1
-LAST_WORDS = 2.0
-"""How many seconds a lane's thread gets to deliver what a rank sent before it left."""
+from ._transfer import Transfer, TransferWork, Watcher
+from ._work import Outcome
 
 
 @dataclass
@@ -54,23 +51,24 @@ class Mail:
     def __init__(self, host: Communicator) -> None:
         self._host, self._rank = host, host.rank
         self._lanes: dict[tuple[int, int], _Lane] = {}
-        self._lock = threading.Lock()
+        self._lock, self._watcher = threading.Lock(), Watcher()
         self._posted: list[_Receive] = []
         self._early: list[_Message] = []
         """Messages that stood in the way of another tag's."""
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> HostWork:
-        data = _calls.read(tensor)
+    def send(self, tensor: Tensor, peer: int, tag: int) -> TransferWork:
+        data, outcome = _calls.read(tensor), Outcome()
         if peer == self._rank:
-            self._deliver(_Message(_bytes(data).clone(), peer, tag))
-            outcome = Outcome()
+            self._deliver(_Message(_bytes(data.clone()), peer, tag))
             outcome.set_result(None)
         else:
             lane = self._lane(self._rank, peer)
-            outcome = lane.queue.submit(self._send, lane, data, tag)
-        return HostWork([tensor], outcome, partial(self._attend, [peer], f"a send with tag {tag}"))
+            lane.queue.submit(self._send, lane, data, tag, outcome)
+        withdraw = partial(self._withdraw_send, peer, outcome)
+        transfer = Transfer(tensor, outcome, [peer], f"a send with tag {tag}", withdraw)
+        return TransferWork(transfer, self._host, self._watcher)
 
-    def receive(self, tensor: Tensor, source: int | None, tag: int) -> HostWork:
+    def receive(self, tensor: Tensor, source: int | None, tag: int) -> TransferWork:
         receive = _Receive(tensor, source, tag)
         peers = [peer for peer in range(self._host.ranks) if source in (None, peer) and peer != self._rank]
         with self._lock:
@@ -84,7 +82,9 @@ class Mail:
         else:
             for lane in (self._lane(peer, self._rank) for peer in peers):
                 lane.queue.submit(self._listen, lane, receive)
-        return HostWork([tensor], receive.outcome, partial(self._attend, peers, f"a receive with tag {tag}"))
+        withdraw = partial(self._withdraw_receive, receive)
+        transfer = Transfer(tensor, receive.outcome, peers, f"a receive with tag {tag}", withdraw)
+        return TransferWork(transfer, self._host, self._watcher)
 
     def flush(self, patience: float) -> None:
         """Gives the sends time to end, and leaves the lanes, in which what they have written stays."""
@@ -99,6 +99,27 @@ class Mail:
         """Waits for the threads, once the host's communicator has been aborted."""
         for lane in list(self._lanes.values()):
             lane.queue.stop(patience)
+        self._watcher.stop(patience)
+
+    def _withdraw_send(self, peer: int, outcome: Outcome, error: Error, is_final: bool) -> bool:
+        """A lane that is open ends its sends itself. One that is not may wait for its receiver for ever."""
+        if not is_final or self._lane(self._rank, peer).communicator:
+            return False
+        with suppress(InvalidStateError):
+            outcome.set_exception(error)
+        return True
+
+    def _withdraw_receive(self, receive: _Receive, error: Error, is_final: bool) -> bool:
+        with self._lock:
+            if receive not in self._posted:
+                return False
+            # One that was posted later must not get the message that was meant for this.
+            later = self._posted[self._posted.index(receive) + 1 :]
+            if not is_final and any(_compete(receive, other) for other in later):
+                return False
+            self._posted.remove(receive)
+        receive.outcome.set_exception(error)
+        return True
 
     def _lane(self, sender: int, receiver: int) -> _Lane:
         key = sender, receiver
@@ -109,13 +130,15 @@ class Mail:
         lane.communicator = lane.communicator or self._host._branch("lane", lane.members, "cpu", 0)
         return lane.communicator
 
-    def _send(self, lane: _Lane, data: Tensor, tag: int) -> None:
+    def _send(self, lane: _Lane, data: Tensor, tag: int, outcome: Outcome) -> None:
         try:
             with self._open(lane).group() as group:
                 group.send(array("q", [tag, data.nbytes]), 1)
                 group.send(data, 1)
-        except Error as error:
-            raise self._blame(error, lane.members[1]) from None
+        except Exception as error:  # noqa: BLE001
+            outcome.set_exception(self._blame(error, lane.members[1]) if isinstance(error, Error) else error)
+        else:
+            outcome.set_result(None)
 
     def _listen(self, lane: _Lane, receive: _Receive) -> None:
         """Takes messages from the lane until `receive` has been matched, here or elsewhere."""
@@ -161,7 +184,7 @@ class Mail:
 
     def _failure(self) -> Error | None:
         try:
-            self._host.check()
+            self._host._peek()
         except Error as error:
             return error
         return None
@@ -172,28 +195,13 @@ class Mail:
         )
         return self._failure() or type(error)(message, None if error.rank is None else peer)
 
-    def _attend(self, peers: Sequence[int], what: str, outcome: Outcome) -> None:
-        """Waits for a transfer, and gives up when its peers have all left, or at the group's timeout."""
-        began = last_seen = time.monotonic()
-        while not outcome.done():
-            with suppress(concurrent.futures.TimeoutError):
-                outcome.exception(GLANCE)
-                return
-            now, timeout = time.monotonic(), self._host._timeout()
-            culprit = peers[0] if len(peers) == 1 else None
-            whom = "every other rank" if culprit is None else f"rank {culprit}"
-            if not all(map(self._host._has_left, peers)):
-                last_seen = now
-            if now - last_seen > LAST_WORDS:
-                raise RemoteError(f"{whom} left while rank {self._rank} needed it for {what}", culprit)
-            if timeout and now - began > timeout:
-                raise Timeout(
-                    f"rank {self._rank} timed out after {timeout:g} s waiting for {whom} at {what}", culprit
-                )
-
 
 def _wants(receive: _Receive, source: int, tag: int) -> bool:
     return receive.tag == tag and receive.source in (None, source)
+
+
+def _compete(one: _Receive, other: _Receive) -> bool:
+    return one.tag == other.tag and (one.source == other.source or None in (one.source, other.source))
 
 
 def _bytes(dense: Tensor) -> Tensor:
@@ -207,8 +215,9 @@ def _fill(receive: _Receive, message: _Message) -> None:
         problem = f"rank {message.source} sent {size} bytes with tag {message.tag}, but the receive has room for {room}"
         receive.outcome.set_exception(UsageError(problem, message.source))
         return
-    copies: _calls.Copies = []
-    dense = _calls.written(copies, receive.tensor)
-    for target, source in [(_bytes(dense)[:size], message.data), *copies]:
-        _calls.copy(target, source)
+    tensor = _calls.settled(receive.tensor)
+    values = _calls.read(tensor).resolve_conj().resolve_neg()
+    copy(_bytes(values)[:size], message.data)
+    if values.data_ptr() != tensor.data_ptr():
+        copy(tensor, values)
     receive.outcome.set_result(message.source)

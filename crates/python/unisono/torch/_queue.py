@@ -25,9 +25,16 @@ class Queue:
         self._bell: SimpleQueue[bool] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def run(self, job: Callable[..., Any], *arguments: Any) -> None:
+    def run(self, abort: Callable[[], None], job: Callable[..., Any], *arguments: Any) -> None:
+        """If a signal handler raises meanwhile, `abort` ends the job, which would otherwise write later."""
         if self._jobs or not self._turn.acquire(False):
-            self.submit(job, *arguments).result()
+            future = self.submit(job, *arguments)
+            try:
+                future.result()
+            finally:
+                if not future.done():
+                    abort()
+                    future.exception()
             return
         try:
             self._runner = get_ident()

@@ -1,6 +1,7 @@
 """The handles that `torch.distributed` gives for calls on the CPU, and what all handles share."""
 
 import concurrent.futures
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -15,6 +16,18 @@ Outcome: TypeAlias = concurrent.futures.Future[Any]
 
 GRACE = 5.0
 """How many seconds pending calls get when their peers may never come, as at exit."""
+
+
+LONGEST_STEP = 1.0
+_last_reading = (time.monotonic(), 0.0)
+
+
+def clock() -> float:
+    """Seconds for a waiter that reads it often. It hardly moves while the process is stopped."""
+    global _last_reading
+    (then, reading), now = _last_reading, time.monotonic()
+    _last_reading = now, reading + min(now - then, LONGEST_STEP)
+    return _last_reading[1]
 
 
 def seconds(timeout: timedelta | None) -> float | None:
@@ -73,8 +86,13 @@ class HostWork(Work):
         patience = seconds(timeout)
         if patience is None:
             self._attend(self._outcome)
-        elif not concurrent.futures.wait([self._outcome], patience).done:
-            raise expired(patience)
+        else:
+            deadline = clock() + patience
+            while not concurrent.futures.wait(
+                [self._outcome], min(deadline - clock(), LONGEST_STEP / 10)
+            ).done:
+                if clock() > deadline:
+                    raise expired(patience)
         self._outcome.result()
         return True
 
@@ -84,19 +102,21 @@ class HostWork(Work):
     def exception(self) -> BaseException | None:
         return self._outcome.exception() if self._outcome.done() else None
 
+    def result(self) -> list[Tensor]:
+        if self._outcome.done():
+            self._outcome.result()
+        return super().result()
+
     def _source_rank(self) -> int:
+        self.wait()
         return int(self._outcome.result())
 
     source_rank = _source_rank
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
-        def unwrap(_: object) -> list[Tensor]:
-            self._outcome.result()
-            return self.result()
-
         # An exception that is set on a future is a mere value to C++, but one that a callback raises is an error.
         ended: torch.futures.Future[None] = torch.futures.Future()
-        future = ended.then(unwrap)
+        future = ended.then(lambda _: self.result())
         self._outcome.add_done_callback(lambda _: ended.set_result(None))
         return future
 
