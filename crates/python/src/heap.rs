@@ -1,5 +1,6 @@
 //! The class `Heap`: one-sided calls on arrays that lie in the symmetric heap.
 
+use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -171,9 +172,21 @@ impl Heap {
         self.member.call(py, |heap| heap.context().quiet())
     }
 
-    /// Completes this rank's puts, and waits until every rank has. It does not wait for the program's own kernels.
+    /// Completes this rank's puts and the work on its current streams, and waits until every rank has.
     fn barrier(&self, py: Python) -> PyResult<()> {
-        self.member.call(py, |heap| heap.world().barrier())
+        let streams: Vec<usize> = match self.place {
+            Device::Cuda(number) | Device::Hip(number) => {
+                py.import("unisono._streams")?.call_method1("in_use", (number,))?.extract()?
+            }
+            _ => Vec::new(),
+        };
+        self.member.call(py, |heap| {
+            for stream in streams {
+                // SAFETY: its library has just named the stream.
+                unsafe { raw::synchronize(self.place, (stream as *mut c_void).into()) }?;
+            }
+            heap.world().barrier()
+        })
     }
 
     /// Fails the job, from any thread: its waits end, and the peers get an error that names this rank.

@@ -28,7 +28,7 @@ mod _native {
     #[pymodule_export]
     use crate::heap::Heap;
     #[pymodule_export]
-    use crate::member::close_all;
+    use crate::member::{close_all, has_raised};
     #[pymodule_export]
     use crate::pattern::Pattern;
     #[pymodule_export]

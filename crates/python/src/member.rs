@@ -10,13 +10,18 @@ use unisono::{AbortHandle, Config, UniqueId};
 use crate::errors::{exception, misuse, natural};
 use crate::{lock, waiting};
 
-/// How long queued calls are waited for when the program is on its way out, so that their peers may never come.
+/// How long queued calls are waited for when the program has raised an exception, so that their peers may never come.
 pub const GRACE: Duration = Duration::from_secs(5);
 
 static OPEN: Mutex<Vec<Weak<dyn Close>>> = Mutex::new(Vec::new());
 
 pub trait Close: Send + Sync {
     fn close(&self, py: Python, patience: Option<Duration>) -> PyResult<()>;
+
+    /// Whether closing would wait for queued calls.
+    fn is_busy(&self) -> bool {
+        false
+    }
 }
 
 /// Has it closed before the interpreter is taken apart.
@@ -31,10 +36,19 @@ pub fn close_at_exit<T: Close + 'static>(new: T) -> Arc<T> {
 #[pyfunction]
 pub fn close_all(py: Python) {
     let (open, began) = (std::mem::take(&mut *lock(&OPEN)), std::time::Instant::now());
-    for open in open.iter().rev().filter_map(Weak::upgrade) {
-        let patience = GRACE.saturating_sub(began.elapsed()).max(GRACE / 10);
-        open.close(py, Some(patience)).unwrap_or_else(|error| error.write_unraisable(py, None));
+    let mut open: Vec<_> = open.iter().rev().filter_map(Weak::upgrade).collect();
+    // A peer that waits on one of the idle ones then gets an error.
+    open.sort_by_cached_key(|open| open.is_busy());
+    for open in open {
+        let patience = has_raised(py).then(|| GRACE.saturating_sub(began.elapsed()).max(GRACE / 10));
+        open.close(py, patience).unwrap_or_else(|error| error.write_unraisable(py, None));
     }
+}
+
+/// Whether the interpreter has reported an exception that nothing caught. If not, a peer may merely be late.
+#[pyfunction]
+pub fn has_raised(py: Python) -> bool {
+    py.import("sys").and_then(|sys| sys.hasattr("last_value")).unwrap_or(true)
 }
 
 pub struct Member<T> {

@@ -38,6 +38,10 @@ impl Pending {
         self.release(arrays, 1)
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.calls.back().is_some_and(|(event, _)| event.is_done().is_ok_and(|is_done| !is_done))
+    }
+
     /// Adds the arrays of calls that have ended to `ended`, without asking about the `newest` few.
     pub fn release(&mut self, ended: &mut Vec<Array>, newest: usize) -> Result<()> {
         while self.calls.len() > newest && self.calls[0].0.is_done()? {

@@ -103,6 +103,10 @@ impl Rank {
 }
 
 impl Close for Rank {
+    fn is_busy(&self) -> bool {
+        !self.member.is_inherited() && lock(&self.pending).as_ref().is_some_and(Pending::is_busy)
+    }
+
     /// Raises a failure of queued calls that nothing else has.
     fn close(&self, py: Python, patience: Option<Duration>) -> PyResult<()> {
         let Some(communicator) = self.member.take() else { return Ok(()) };

@@ -5,8 +5,10 @@ import gc
 import os
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -31,6 +33,12 @@ def made_by(name, *arguments):
 def use(card):
     cuda("cuInit", 0)
     cuda("cuCtxSetCurrent", made_by("cuDevicePrimaryCtxRetain", card))
+
+
+def tensor_in(capsule):
+    pointer = ctypes.pythonapi.PyCapsule_GetPointer
+    pointer.restype, pointer.argtypes = Handle, [ctypes.py_object, ctypes.c_char_p]
+    return pointer(capsule, b"dltensor")
 
 
 class Array:
@@ -60,9 +68,7 @@ class Array:
     def __dlpack__(self, *, stream):
         """NumPy's capsule, which holds `values`, is pointed at the card."""
         assert stream == self.stream.value
-        capsule, pointer = self.values.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
-        pointer.restype, pointer.argtypes = Handle, [ctypes.py_object, ctypes.c_char_p]
-        tensor = pointer(capsule, b"dltensor")
+        tensor = tensor_in(capsule := self.values.__dlpack__())
         Handle.from_address(tensor).value = self.address.value
         (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = self.__dlpack_device__()
         return capsule
@@ -130,8 +136,25 @@ def test_leaving_the_interpreter_with_a_call_queued():
     program = "from test_simulated import *; both = join_both(); both[1].all_reduce(Array(1, [1]))"
     options = {"cwd": os.path.dirname(__file__), "capture_output": True, "text": True, "timeout": DEADLINE}
     report = subprocess.run([sys.executable, "-c", program], check=True, **options).stderr
-    # Threads made the two, so either may be closed first.
-    assert "still queued" in report or "destroyed its communicator while rank 1 needed it" in report
+    assert "rank 1 needed it" in report
+
+
+@heaps(2, device="cuda")
+def test_a_heaps_barrier_waits_for_the_current_stream(heap):
+    inbox, seen, own = heap.zeros(1, "float32"), np.zeros(1, "float32"), Array(heap.rank, [7])
+    gate = made_by("cuMemHostAlloc", ctypes.c_size_t(4), 2)
+    ctypes.c_int.from_address(gate.value).value = 0
+    capsule = inbox.__dlpack__()
+    address = Handle.from_address(tensor_in(capsule))
+    cuda("cuStreamWaitValue32_v2", own.stream, gate, 1, 0)
+    cuda("cuMemcpyAsync", address, own.address, own.size, own.stream)
+    threading.Timer(0.3, setattr, [ctypes.c_int.from_address(gate.value), "value", 1]).start()
+    cupy = mock.MagicMock(**{"cuda.get_current_stream.return_value.ptr": own.stream.value})
+    with mock.patch.dict(sys.modules, cupy=cupy):
+        heap.barrier()
+    heap.get(seen, inbox, 1 - heap.rank)
+    assert seen == 7
+    heap.barrier()
 
 
 @heaps(2, device="cuda")

@@ -278,6 +278,21 @@ def test_a_store_serves_one_group_after_another_and_nothing_is_left():
     launch(2, body)
 
 
+def test_a_rank_that_is_done_waits_at_exit_for_a_late_peer(tmp_path):
+    program = f"""
+import os, time, torch, torch.distributed as dist, unisono.torch
+rank, value = int(os.environ["UNISONO_RANK"]), torch.ones(1)
+unisono.torch._engine.GRACE = 0.01
+dist.init_process_group("unisono", "file://{tmp_path}/store", rank=rank, world_size=2)
+time.sleep(rank)
+dist.all_reduce(value, async_op=rank == 0)
+assert rank == 0 or value == 2
+"""
+    subprocess.run(
+        ["unisono", "run", "-n", "2", "--", sys.executable, "-c", program], timeout=DEADLINE, check=True
+    )
+
+
 def test_leaving_the_interpreter_with_calls_pending(tmp_path):
     program = f"""
 import os, torch, torch.distributed as dist, unisono.torch

@@ -14,6 +14,7 @@ __all__ = [
     "Pattern",
     "Symmetric",
     "close_all",
+    "has_raised",
     "unique_id",
 ]
 
@@ -34,6 +35,7 @@ VERSION: str
 
 def unique_id() -> bytes: ...
 def close_all() -> None: ...
+def has_raised() -> bool: ...
 
 @disjoint_base
 class Collectives:

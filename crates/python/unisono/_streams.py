@@ -13,3 +13,14 @@ def current(array: Any) -> int:
         with array.device:
             return int(cupy.cuda.get_current_stream().ptr)
     return getattr(array, "__cuda_array_interface__", {}).get("stream") or 0
+
+
+def in_use(device: int) -> list[int]:
+    """The current streams that the libraries have on a GPU, or else its default stream."""
+    torch, cupy, streams = sys.modules.get("torch"), sys.modules.get("cupy"), []
+    if torch and torch.cuda.is_initialized():
+        streams.append(int(torch.cuda.current_stream(device).cuda_stream))
+    if cupy:
+        with cupy.cuda.Device(device):
+            streams.append(int(cupy.cuda.get_current_stream().ptr))
+    return streams or [0]

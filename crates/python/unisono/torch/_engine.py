@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._errors import Timeout
-from .._native import Communicator, unique_id
+from .._native import Communicator, has_raised, unique_id
 from . import _calls
 from ._cuda import Batch, Line
 from ._mail import Mail
@@ -29,8 +29,9 @@ os.register_at_fork(after_in_child=_OPEN.clear)
 def _close_all() -> None:
     """Threads that are inside PyTorch while the interpreter is taken apart would crash it."""
     with ExitStack() as stack:
-        for engine in list(_OPEN):
-            stack.callback(engine.close, GRACE)
+        # The idle groups close first, so that a peer that waits on one of them gets an error.
+        for engine in sorted(_OPEN, key=lambda engine: engine._queue.is_idle()):
+            stack.callback(engine.close, GRACE if has_raised() else None)
 
 
 class Engine:

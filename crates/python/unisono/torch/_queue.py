@@ -63,6 +63,9 @@ class Queue:
         elif self._turn.acquire(False):
             self._use_turn(future)
 
+    def is_idle(self) -> bool:
+        return not self._jobs and self._runner is None
+
     def stop(self, patience: float | None) -> None:
         """Lets the jobs end, and waits for that. It may be called again."""
         self._bell.put(False)

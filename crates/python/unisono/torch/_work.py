@@ -15,7 +15,7 @@ from .._errors import Timeout
 Outcome: TypeAlias = concurrent.futures.Future[Any]
 
 GRACE = 5.0
-"""How many seconds pending calls get when their peers may never come, as at exit."""
+"""How many seconds pending calls get when their peers may never come, as after an exception."""
 
 
 LONGEST_STEP = 1.0
