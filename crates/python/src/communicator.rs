@@ -1,12 +1,13 @@
 //! The class `Communicator`: joining, regrouping, waiting and leaving.
 
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use unisono::internal::session;
 use unisono::raw::Call;
-use unisono::{Collective, DType, Error, ErrorKind, UniqueId};
+use unisono::{AbortHandle, Collective, DType, Error, ErrorKind, UniqueId};
 
 use crate::collectives::{Collectives, Group};
 use crate::errors::{exception, natural};
@@ -166,10 +167,19 @@ impl Communicator {
         let rank = members.iter().position(|&member| member == parent.number).ok_or_else(outsider)?;
         let id =
             session(&*parent.member.get()?).child_id(format!("{label} {members:?}").as_bytes(), &members);
-        let handle = parent.member.handle().clone();
-        let config = member::config(timeout)?.name(label).abort_handle(handle.clone());
-        let join = move || unisono::Communicator::join_with(&id, rank, members.len(), device, &config);
-        Self::wrap(this.py(), waiting::elsewhere(this.py(), &handle, None, join)?, false)
+        // An abort takes a GPU's failure, so this handle only ends the join. The branch then follows the alarm.
+        let (joining, alarm) = (Arc::new(AbortHandle::new()), parent.alarm.clone());
+        let weak = Arc::downgrade(&joining);
+        alarm.on_raise(Box::new(move || _ = weak.upgrade().inspect(|joining| joining.abort())));
+        let config = member::config(timeout)?.name(label).abort_handle((*joining).clone());
+        let join = move || {
+            let branch = unisono::Communicator::join_with(&id, rank, members.len(), device, &config);
+            drop(joining);
+            let branch = branch.map_err(|error| alarm.check().err().unwrap_or(error))?;
+            session(&branch).alarm().follow(&alarm);
+            Ok(branch)
+        };
+        Self::wrap(this.py(), waiting::elsewhere(this.py(), parent.member.handle(), None, join)?, false)
     }
 
     /// Closes it, and aborts calls that are still queued after `patience` seconds.
@@ -179,7 +189,7 @@ impl Communicator {
 
     /// Raises if it has failed. Unlike `check`, it does not take the failure, so a held stream stays held.
     fn _peek(this: &Bound<Self>) -> PyResult<()> {
-        session(&*state(this).member.get()?).alarm().check().map_err(exception)
+        state(this).alarm.check().map_err(exception)
     }
 
     /// Takes any failure, and leaves it to `close` to raise.
@@ -188,10 +198,9 @@ impl Communicator {
     }
 
     /// Fails it with a timeout that the caller has measured.
-    fn _time_out(this: &Bound<Self>, message: &str, culprit: Option<usize>) -> PyResult<()> {
+    fn _time_out(this: &Bound<Self>, message: &str, culprit: Option<usize>) {
         let error = culprit.into_iter().fold(Error::new(ErrorKind::Timeout, message), Error::blaming);
-        session(&*state(this).member.get()?).alarm().raise(error);
-        Ok(())
+        state(this).alarm.raise(error);
     }
 
     /// Whether `rank` has closed its communicator.

@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use unisono::internal::open_gpu;
+use unisono::internal::{open_gpu, session};
 use unisono::raw::{self, Call, StreamHandle};
 use unisono::{Communicator, Device};
+use unisono_transport::Alarm;
 
 use crate::array::Array;
 use crate::errors::exception;
@@ -27,6 +28,8 @@ pub struct Rank {
     pub number: usize,
     pub count: usize,
     pub device: Device,
+    /// Outlives the communicator, so that an abort after its close still reaches its branches.
+    pub alarm: Alarm,
     /// `None` on the host, and where the caller keeps its arrays alive.
     pending: Mutex<Option<Pending>>,
     /// Whether the program has heard of a failure.
@@ -37,12 +40,14 @@ impl Rank {
     pub fn new(communicator: Communicator, holds_arrays: bool) -> PyResult<Arc<Self>> {
         let (number, count, device) = (communicator.rank(), communicator.ranks(), communicator.device());
         let pending = open_gpu(device).map_err(exception)?.filter(|_| holds_arrays).map(Pending::new);
+        let alarm = session(&communicator).alarm().clone();
         let member = Member::new(communicator, Communicator::abort_handle);
         Ok(close_at_exit(Self {
             member,
             number,
             count,
             device,
+            alarm,
             pending: pending.into(),
             has_reported: false.into(),
         }))

@@ -18,7 +18,7 @@ class Elsewhere(OnlyDLPack):
 def test_arguments_of_calls(on):
     good, memory, frozen = np.ones(4, "float32"), np.ones(8, "float32"), np.ones(4, "float32")
     frozen.flags.writeable = False
-    tensor, conjugate = torch.from_numpy(memory), torch.ones(2, dtype=torch.complex64).conj()
+    tensor, conjugate = torch.from_numpy(memory), torch.ones(4, dtype=torch.complex64).conj()
     for kind, message, call in [
         (ValueError, "the input is not contiguous", lambda: on.all_reduce(memory[::2], good)),
         (ValueError, "the output is not contiguous", lambda: on.all_reduce(good, tensor[::2])),
@@ -32,7 +32,7 @@ def test_arguments_of_calls(on):
         (TypeError, "the input has an unsupported dtype", lambda: on.send(good.astype(np.longdouble), 0)),
         (TypeError, "the input cannot be borrowed", lambda: on.all_reduce(np.zeros(2, "datetime64[s]"))),
         (TypeError, "the input cannot be borrowed", lambda: on.all_reduce(tensor.to_sparse())),
-        (TypeError, "the input cannot be borrowed.*conjugate", lambda: on.all_reduce(conjugate)),
+        (ValueError, "the input is not contiguous", lambda: on.all_reduce(conjugate[::2])),
         (TypeError, "the input must be an array.*not list", lambda: on.all_reduce([1.0])),
         (
             TypeError,

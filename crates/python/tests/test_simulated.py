@@ -6,15 +6,20 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from datetime import timedelta
 from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 import unisono
 from ranks import DEADLINE, heaps, launch
 from test_failures import await_failure, blames, interrupted
+from unisono.torch._engine import Engine
 
 pytestmark = pytest.mark.skipif("TEST_SIMULATED" not in os.environ, reason="it needs the simulator's driver")
 Handle = ctypes.c_void_p
@@ -130,6 +135,53 @@ def test_ctrl_c_ends_a_wait_for_queued_calls(first, second):
     array.read()
     with blames(unisono.RemoteError, 0):
         await_failure(second)
+
+
+def stream_of(array):
+    """What the back end uses of PyTorch's streams and events."""
+
+    def record_event():
+        use(array.card)
+        event = made_by("cuEventCreate", 2)
+        cuda("cuEventRecord", event, array.stream)
+        return mock.Mock(query=lambda: ctypes.CDLL("libcuda.so.1").cuEventQuery(event) == 0)
+
+    return mock.Mock(record_event=record_event)
+
+
+ASKS = {
+    "wait": lambda _, work: work.wait(timedelta(seconds=DEADLINE)),
+    "poll": lambda _, work: work.is_completed(),
+    "barrier": lambda engine, _: engine.synchronize(),
+    "destroy": lambda engine, _: engine.close(None),
+}
+
+
+@pytest.mark.parametrize("ask", ASKS)
+def test_the_back_end_holds_a_stream_until_it_raises_the_failure(ask):
+    def body(rank, ranks, directory):
+        engine = Engine(torch.distributed.FileStore(f"{directory}/store", ranks), rank, ranks, None)
+        array, tensor = Array(rank, [1]), mock.Mock(is_cpu=False, device=f"cuda:{rank}")
+        stream = stream_of(array)
+        streams = {name: lambda _: stream for name in ("Stream", "current_stream")}
+        with mock.patch.multiple(torch.cuda, stream=nullcontext, is_current_stream_capturing=bool, **streams):
+            engine.run([tensor], None, lambda on, _: on.all_reduce(array)).wait(timedelta(seconds=DEADLINE))
+            if rank == 1:
+                engine.transfer(False, torch.ones(1), 0, 0).wait()
+                return engine.abort()
+            work = engine.run([tensor], None, lambda on, _: on.all_reduce(array))
+            # Threads of the back end's meet the failure first.
+            future = engine.transfer(False, torch.ones(1), 1, 0).get_future()
+            engine.transfer(True, torch.ones(1), 1, 0)
+            with pytest.raises(RuntimeError, match="rank 1"):
+                future.wait()
+            time.sleep(0.5)
+            assert not stream.record_event().query()
+            with blames(unisono.RemoteError, 1):
+                ASKS[ask](engine, work)
+            assert np.isnan(array.read())
+
+    launch(2, body)
 
 
 def test_leaving_the_interpreter_with_a_call_queued():
