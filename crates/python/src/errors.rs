@@ -16,7 +16,8 @@ pub fn exception(error: Error) -> PyErr {
     };
     Python::attach(|py| {
         let classes = py.import("unisono._errors");
-        let made = classes.and_then(|classes| classes.call_method1(class, (error.to_string(), error.rank())));
+        let made = classes
+            .and_then(|classes| classes.call_method1(class, (error.to_string(), error.rank(), error.lost())));
         made.map_or_else(|problem| problem, PyErr::from_value)
     })
 }

@@ -1,5 +1,7 @@
 """The exceptions for failures. A bad argument raises TypeError or ValueError instead."""
 
+from collections.abc import Iterable
+
 
 class Error(RuntimeError):
     """A failure. It is of none of the subclasses if a resource ran out or a GPU failed."""
@@ -9,9 +11,13 @@ class Error(RuntimeError):
     rank: int | None
     """The rank at fault, where one is known."""
 
-    def __init__(self, message: str, rank: int | None = None) -> None:
+    lost: list[int]
+    """Every rank that was known to be dead, unreachable or done with the communicator. A shrink must exclude them."""
+
+    def __init__(self, message: str, rank: int | None = None, lost: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.rank = rank
+        self.lost = list(lost)
 
 
 class UsageError(Error):

@@ -38,6 +38,7 @@ mod span;
 mod stalls;
 pub mod standard;
 mod stopwatch;
+mod survivors;
 mod terms;
 mod text;
 mod watcher;
@@ -59,6 +60,7 @@ pub use seat::Member;
 pub use session::Session;
 pub use stalls::now;
 pub use stopwatch::Stopwatch;
+pub use survivors::Absence;
 
 /// The most ranks that a communicator can have.
 pub const MAX_RANKS: usize = 256;

@@ -14,9 +14,8 @@ use crate::net::{Mesh, Switchboard};
 use crate::patience::SlowWait;
 use crate::seat::{Member, Occupant, Seat};
 use crate::stalls::{Chain, Wait};
-use crate::{
-    Alarm, CallNamer, Error, ErrorKind, Interface, Join, Result, UniqueId, history, lock, process, watcher,
-};
+use crate::watcher::{self, Watcher};
+use crate::{Alarm, CallNamer, Error, ErrorKind, Interface, Join, Result, UniqueId, history, lock, process};
 
 /// A wait for a rank on another machine that lasts this long opens a line to it.
 const WATCH_AFTER: Duration = Duration::from_millis(200);
@@ -271,6 +270,10 @@ impl Session {
     #[inline]
     pub(crate) fn board(&self) -> &Board {
         &self.watched.board
+    }
+
+    pub(crate) fn watcher(&self) -> &Watcher {
+        &self.occupant.watcher
     }
 
     /// Like the alarm's check, but without waiting for the next tick to learn of a peer's failure.

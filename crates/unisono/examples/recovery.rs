@@ -74,15 +74,28 @@ impl Model {
                 self.step += 1;
                 continue;
             };
-            let (ErrorKind::Remote, Some(lost)) = (error.kind(), error.rank()) else { return Err(error) };
-            if communicator.rank() == 0 {
-                println!("{error}");
-            }
-            *communicator = communicator.shrink(&[lost])?;
-            // Some survivors may have finished the step that failed on others.
-            self.take_from_rank_0(communicator)?;
+            self.recover(communicator, error)?;
         }
         Ok(())
+    }
+
+    /// More ranks may be lost at any point of it.
+    fn recover(&mut self, communicator: &mut Communicator, error: unisono::Error) -> unisono::Result<()> {
+        if error.kind() != ErrorKind::Remote {
+            return Err(error);
+        }
+        if communicator.rank() == 0 {
+            println!("{error}");
+        }
+        let mut lost = error.lost().to_vec();
+        *communicator = loop {
+            match communicator.shrink(&lost) {
+                Err(error) if error.lost().len() > lost.len() => lost = error.lost().to_vec(),
+                outcome => break outcome?,
+            }
+        };
+        // Some survivors may have finished the step that failed on others.
+        self.take_from_rank_0(communicator).or_else(|error| self.recover(communicator, error))
     }
 
     fn take_from_rank_0(&mut self, communicator: &Communicator) -> unisono::Result<()> {

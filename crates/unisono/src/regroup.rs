@@ -1,9 +1,14 @@
 //! Makes communicators from some of another's ranks.
 
-use unisono_transport::{Alarm, Session};
+use std::time::Duration;
+
+use unisono_transport::{Absence, Alarm, Session, Stopwatch};
 
 use crate::start::start;
 use crate::{Communicator, Config, Error, ErrorKind, Result, refuse};
+
+/// How long a shrink that has failed waits to hear of a loss that explains it.
+const INQUIRY: Duration = Duration::from_secs(1);
 
 impl Communicator {
     /// Divides the ranks by `color` into new communicators, numbered by `key` and then by their rank here.
@@ -30,8 +35,9 @@ impl Communicator {
             let (bridge, alarm) = (Alarm::new(), Alarm::new());
             bridge.follow(session.alarm());
             alarm.follow(&bridge);
-            start(id, rank, members.len(), self.device(), &self.placed(config), alarm).map_err(|error| {
-                let error = renumber(error, session, &members);
+            let join = || start(id, rank, members.len(), self.device(), &self.placed(config), alarm.clone());
+            session.watch_members(&members, Absence::Silent, &alarm, join).map_err(|error| {
+                let error = renumber(error, "split", session, &members);
                 // The culprit may have been unable to tell the child's ranks, or be holding up the parent's too.
                 if matches!(error.kind(), ErrorKind::System | ErrorKind::Timeout) {
                     session.alarm().raise(error.clone());
@@ -47,8 +53,23 @@ impl Communicator {
 
     /// A new communicator without the `excluded` ranks, in which the others keep their order.
     ///
-    /// Only those others call it, all with the same list. It works whether or not this communicator has failed,
-    /// and [`Error::rank`](crate::Error::rank) says whom a failure came from.
+    /// Only those others call it, and it works whether or not this communicator has failed. They get one new
+    /// communicator once all give the same list, and it holds every lost rank. While it does not, the call fails on
+    /// all of them, and [`Error::lost`] says what to add. So survivors of any number of deaths do this:
+    ///
+    /// ```
+    /// use unisono::{Communicator, Error, Result};
+    ///
+    /// fn recover(failed: &Communicator, error: &Error) -> Result<Communicator> {
+    ///     let mut lost = error.lost().to_vec();
+    ///     loop {
+    ///         match failed.shrink(&lost) {
+    ///             Err(error) if error.lost().len() > lost.len() => lost = error.lost().to_vec(),
+    ///             outcome => return outcome,
+    ///         }
+    ///     }
+    /// }
+    /// ```
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
         self.shrink_with(excluded, &self.core.config)
     }
@@ -56,6 +77,8 @@ impl Communicator {
     /// Like [`shrink`](Self::shrink), with other options.
     pub fn shrink_with(&self, excluded: &[usize], config: &Config) -> Result<Self> {
         self.core.check_process()?;
+        // Takes the failure, which lets the streams that it holds go on.
+        let _ = self.status();
         let (rank, ranks) = (self.rank(), self.ranks());
         if let Some(stranger) = excluded.iter().find(|&&excluded| excluded >= ranks) {
             refuse!(
@@ -67,8 +90,15 @@ impl Communicator {
         let Ok(new_rank) = survivors.binary_search(&rank) else {
             refuse!(InvalidArgument, "shrink: rank {rank} excludes itself; only the ranks that stay call it")
         };
-        let id = self.core.session.child_id(format!("shrink to {survivors:?}").as_bytes(), &survivors);
-        start(id, new_rank, survivors.len(), self.device(), &self.placed(config), Alarm::new())
+        let (session, alarm) = (&self.core.session, Alarm::new());
+        check_survivors(session, &survivors)?;
+        let id = session.child_id(format!("shrink to {survivors:?}").as_bytes(), &survivors);
+        let explain = |error| explain(error, session, &survivors);
+        let join =
+            || start(id, new_rank, survivors.len(), self.device(), &self.placed(config), alarm.clone());
+        let child = session.watch_members(&survivors, Absence::Lost, &alarm, || join().map_err(explain))?;
+        let confirmed = child.core.session.confirm(&config.abort_handle.clone().unwrap_or_default().0);
+        confirmed.map(|()| child).map_err(explain)
     }
 
     /// A child's rank is where its parent's is, whatever its other options.
@@ -77,15 +107,36 @@ impl Communicator {
     }
 }
 
-/// Turns a child's error into one that blames the same rank by its number in the parent.
-fn renumber(error: Error, parent: &Session, members: &[usize]) -> Error {
+/// Fails if one of those who are to stay is lost.
+fn check_survivors(parent: &Session, survivors: &[usize]) -> Result<()> {
+    let lost = parent.lost();
+    let Some(&gone) = lost.iter().find(|rank| survivors.contains(rank)) else { return Ok(()) };
+    let message = format!(
+        "{} is lost, but rank {} has not excluded it; shrink again, and exclude all lost ranks",
+        parent.describe(gone),
+        parent.rank()
+    );
+    Err(Error::new(ErrorKind::Remote, message).blaming(gone).with_lost(lost))
+}
+
+/// Puts a shrink's error in the parent's terms. The child may blame a rank that only gave up because of a loss.
+fn explain(error: Error, parent: &Session, survivors: &[usize]) -> Error {
+    let began = Stopwatch::start();
+    while error.kind() == ErrorKind::Remote && began.elapsed() < INQUIRY {
+        if let Err(loss) = check_survivors(parent, survivors) {
+            return loss;
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    renumber(error, "shrink", parent, survivors)
+}
+
+/// Turns a child's error into one that gives ranks their numbers in the parent.
+fn renumber(error: Error, call: &str, parent: &Session, members: &[usize]) -> Error {
     let Some((inside, &outside)) = error.rank().and_then(|rank| Some((rank, members.get(rank)?))) else {
-        return error;
+        return error.with_lost(parent.lost());
     };
     let culprit = parent.describe(outside);
-    Error::new(
-        error.kind(),
-        format!("a split failed, in which {culprit} was to be rank {inside}: {}", error.message()),
-    )
-    .blaming(outside)
+    let message = format!("a {call} failed, in which {culprit} was to be rank {inside}: {}", error.message());
+    Error::new(error.kind(), message).blaming(outside).with_lost(parent.lost())
 }

@@ -23,7 +23,8 @@ macro_rules! scenarios {
 scenarios! {
     host on 0:
         types_and_operators rccl_spellings disagreement_is_an_error survivors_shrink hints_change_nothing
-        comm_id_needs_no_exchange debug_output newer_calls unserved_calls the_last_one_out_is_not_ended;
+        comm_id_needs_no_exchange debug_output newer_calls unserved_calls the_last_one_out_is_not_ended
+        survivors_of_two_deaths_shrink;
     separate_gpus on 2:
         types_and_operators rccl_spellings disagreement_is_an_error survivors_shrink block_limits
         the_last_one_out_is_not_ended;

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import socket
 import struct
 import sys
@@ -103,6 +104,23 @@ def survivors_shrink() -> None:
         assert me.all_reduce(pack("i", [me.rank + 1]), 1, INT32) == pack("i", [4])
 
     on_processes(3, body)
+
+
+def survivors_of_two_deaths_shrink() -> None:
+    def body(me: Rank) -> None:
+        assert me.all_reduce(pack("i", [1]), 1, INT32) == pack("i", [4])
+        if me.rank % 2:
+            os._exit(0)
+        failed, me.comm = me.comm, c_void_p()
+        lost: list[int] = []
+        while result := nccl.ncclCommShrink(failed, (c_int * 4)(*lost), len(lost), byref(me.comm), None, 1):
+            listed = re.search("lost ranks: (.*)", last_error())
+            assert result == REMOTE_ERROR and listed, last_error()
+            lost = [int(rank) for rank in listed[1].split(",")]
+        ok(nccl.ncclCommAbort(failed))
+        assert lost == [1, 3] and me.all_reduce(pack("i", [me.rank + 1]), 1, INT32) == pack("i", [4])
+
+    on_processes(4, body)
 
 
 def the_last_one_out_is_not_ended() -> None:

@@ -1,5 +1,6 @@
 //! Aborts, panics and disagreements reach every rank.
 
+use std::process::Command;
 use std::sync::Barrier;
 use std::time::Duration;
 
@@ -56,6 +57,33 @@ fn a_missing_rank_is_named_at_the_timeout() {
     let impatient = Config::new().timeout(Duration::from_millis(50));
     let outcome = Communicator::join_with(&UniqueId::new().unwrap(), 0, 2, Device::Host, &impatient);
     assert_eq!(assert_fails(outcome, ErrorKind::Timeout, "rank 1").rank(), Some(1));
+}
+
+#[test]
+fn a_job_that_is_stopped_for_longer_than_its_timeout_goes_on() {
+    if !unisono_testkit::rerun(|_| {}) {
+        return;
+    }
+    let (id, is_waiting, is_resumed) = (UniqueId::new().unwrap(), Barrier::new(5), Barrier::new(3));
+    // One job on one machine and one on two, in each of which rank 1 waits for rank 0.
+    let ranks = [(b"1", 0, "a"), (b"1", 1, "a"), (b"2", 0, "a"), (b"2", 1, "b")];
+    let run = |(job, rank, host): (&[u8; 1], usize, &str)| {
+        let config = Config::new().timeout(Duration::from_secs(3)).host(host);
+        let communicator = Communicator::join_with(&id.derive(job), rank, 2, Device::Host, &config);
+        is_waiting.wait();
+        if rank == 0 {
+            is_resumed.wait();
+        }
+        communicator?.barrier()
+    };
+    std::thread::scope(|scope| {
+        let threads = ranks.map(|rank| scope.spawn(move || run(rank)));
+        is_waiting.wait();
+        let script = "sleep 0.1; kill -STOP $PPID; sleep 3.2; kill -CONT $PPID; sleep 0.3";
+        assert!(Command::new("sh").args(["-c", script]).status().unwrap().success());
+        is_resumed.wait();
+        threads.into_iter().for_each(|thread| thread.join().unwrap().unwrap());
+    });
 }
 
 #[test]
