@@ -64,7 +64,9 @@ impl Call {
             Fault::Root => collective.has_root(),
             _ => true,
         };
-        let kind = match fault == Fault::Size || !fault.is_mismatch() && random.u8(..5) == 0 {
+        let kind = match matches!(fault, Fault::Size | Fault::Leave)
+            || !fault.is_mismatch() && random.u8(..5) == 0
+        {
             true => Kind::Shift(random.usize(1..ranks.max(2))),
             false => Kind::Collective(pick(random, Collective::ALL, suits)),
         };
@@ -155,15 +157,16 @@ impl Call {
         self.kind == Kind::Collective(AllReduce) && self.salt % 2 == 1
     }
 
-    pub fn to_raw(self, place: Place, input: *mut u8, output: *mut u8) -> Vec<raw::Call> {
+    /// `ranks` are those that make the call, by their places.
+    pub fn to_raw(self, place: Place, ranks: &[usize], input: *mut u8, output: *mut u8) -> Vec<raw::Call> {
         let Self { count, sent, dtype, op, root, .. } = self;
         match self.kind {
             Kind::Collective(collective) => {
                 vec![raw::Call::collective(collective, input, output, count, dtype).op(op).root(root)]
             }
             Kind::Shift(distance) => vec![
-                raw::Call::send(input, sent, dtype, (place.rank + distance) % place.ranks),
-                raw::Call::receive(output, count, dtype, self.sources(place)[0]),
+                raw::Call::send(input, sent, dtype, ranks[(place.rank + distance) % place.ranks]),
+                raw::Call::receive(output, count, dtype, ranks[self.sources(place)[0]]),
             ],
         }
     }

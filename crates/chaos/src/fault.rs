@@ -50,6 +50,12 @@ pub enum Fault {
     Descriptors,
     /// The disk fills up under a rank's trace
     Disk,
+    /// A rank is killed, and another is killed, exits or aborts: at the same step, or in the shrink that follows
+    Two,
+    /// All processes are stopped for longer than the timeout, while ranks wait
+    Suspend,
+    /// Through NCCL's interface, a rank exits, aborts or destroys its communicators while the others work on
+    Leave,
     /// A rank's machine loses every packet (with --machines namespaces only)
     Cut,
 }
@@ -82,12 +88,12 @@ impl Fault {
     }
 
     pub fn is_death(self) -> bool {
-        matches!(self, Self::Kill | Self::Exit)
+        matches!(self, Self::Kill | Self::Exit | Self::Two)
     }
 
     /// Whether the victim takes no further part.
     pub fn silences(self) -> bool {
-        self.is_death() || self == Self::Stop
+        self.is_death() || matches!(self, Self::Stop | Self::Leave)
     }
 
     /// Whether it would strike any other rank of the victim's process too.

@@ -22,7 +22,7 @@ struct Expectation {
 
 /// Gives the longest that any error took.
 pub fn judge(trial: &Trial, evidence: &Evidence) -> Result<Option<Duration>> {
-    let is_silenced = |rank: usize| rank == trial.victim && trial.fault.silences();
+    let is_silenced = |rank: usize| trial.silences(rank);
     let mut slowest = None;
     for rank in (0..trial.ranks()).filter(|&rank| !is_silenced(rank)) {
         let ending = evidence.endings.get(&rank).ok_or(format!("rank {rank} has not reported"))?;
@@ -37,7 +37,7 @@ pub fn judge(trial: &Trial, evidence: &Evidence) -> Result<Option<Duration>> {
     let failures = || evidence.endings.values().flat_map(|ending| &ending.failures);
     let has_failed = |rank| evidence.endings.get(&rank).is_some_and(|ending| !ending.failures.is_empty());
     let flaw = match trial.fault {
-        Fault::None => None,
+        Fault::None | Fault::Suspend => None,
         Fault::Late => {
             let place = trial.program.place(trial.program.steps[trial.at].communicator, trial.victim);
             let names =
@@ -66,14 +66,24 @@ pub fn judge(trial: &Trial, evidence: &Evidence) -> Result<Option<Duration>> {
 }
 
 fn expect(trial: &Trial, evidence: &Evidence, rank: usize, failure: &Failure) -> Result<Expectation> {
-    let (fault, is_victim) = (trial.fault, rank == trial.victim);
-    let number = trial.program.place(failure.communicator, trial.victim).map(|place| place.rank);
-    let [name, pid] =
-        [format!("rank {} (", number.unwrap_or(0)), format!("pid {})", evidence.pids[&trial.victim])];
+    let number = |rank| trial.program.place(failure.communicator, rank).map(|place| place.rank);
+    // Of two faults, either may be the first cause.
+    let is_cause = |&victim: &usize| match failure.kind {
+        Aborted => victim == rank,
+        _ => failure.blamed.is_some() && failure.blamed == number(victim),
+    };
+    let victim = trial.second.map(|second| second.victim).filter(is_cause).unwrap_or(trial.victim);
+    let (fault, is_victim, number) =
+        (trial.fault_of(victim).expect("it is a victim"), rank == victim, number(victim));
+    let [name, pid] = [format!("rank {} (", number.unwrap_or(0)), format!("pid {})", evidence.pids[&victim])];
     // The fault can be known once it has struck and the ranks have come that far.
     let began = evidence.endings.values().filter_map(|ending| ending.began).chain(evidence.struck).max();
     let began = began.ok_or("the fault has not struck")?;
-    let struck = if trial.at == 0 || fault.is_mismatch() { began } else { evidence.struck.unwrap_or(began) };
+    let struck = if trial.at == 0 || fault.is_mismatch() || fault == Fault::Leave {
+        began
+    } else {
+        evidence.struck.unwrap_or(began)
+    };
     let timeout = began + trial.timeout().as_nanos() as u64;
     let expected = |kind, blamed, words: &[&str], due| {
         Ok(Expectation { kind, blamed, words: words.iter().map(|&words| words.to_owned()).collect(), due })
@@ -84,7 +94,12 @@ fn expect(trial: &Trial, evidence: &Evidence, rank: usize, failure: &Failure) ->
         _ => "disk space ran out",
     };
     match fault {
-        Fault::None | Fault::Late => Err("no error was due".to_owned()),
+        Fault::None | Fault::Late | Fault::Suspend => Err("no error was due".to_owned()),
+        Fault::Two => unreachable!("each victim has one fault"),
+        Fault::Leave => expected(Remote, number, &[&name, &pid, "barrier"], (struck, 2)),
+        Fault::Abort if is_victim && failure.kind == Aborted => {
+            expected(Aborted, None, &["aborted"], (struck, 1))
+        }
         Fault::Stop | Fault::Skip if failure.kind == Timeout => {
             expected(Timeout, None, &[&pid, " at "], (timeout, 2))
         }

@@ -1,6 +1,7 @@
 //! `cargo xtask chaos`: runs seeded random programs with a fault in each, and judges how they end.
 
 mod call;
+mod canary;
 mod equipment;
 mod fault;
 mod judge;

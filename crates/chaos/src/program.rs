@@ -23,6 +23,8 @@ pub enum Action {
     /// Makes each rank's buffer a window.
     Register,
     Group(Vec<Call>),
+    /// A rank leaves. The others idle, and then make a shift among themselves.
+    Without(usize, Call),
 }
 
 pub struct Program {
@@ -97,6 +99,7 @@ impl fmt::Display for Program {
                 Action::Join => "join".to_owned(),
                 Action::Split(children) => format!("split into {children:?}"),
                 Action::Register => "register".to_owned(),
+                Action::Without(rank, call) => format!("{call}, without rank {rank}"),
                 Action::Group(calls) => calls.iter().map(Call::to_string).collect::<Vec<_>>().join(" + "),
             };
             writeln!(

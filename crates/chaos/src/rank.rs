@@ -15,6 +15,9 @@ use crate::report::{Ending, Failure, Report};
 use crate::resources::{Limit, fill_the_disk};
 use crate::trial::Trial;
 
+/// How long ranks idle after one has left, in which the news must fail none of them.
+const IDLING: Duration = Duration::from_millis(500);
+
 pub struct Rank<'a> {
     trial: &'a Trial,
     rank: usize,
@@ -25,13 +28,14 @@ pub struct Rank<'a> {
     communicators: BTreeMap<usize, Communicator>,
     /// The thread that brings a sudden fault.
     striker: Option<JoinHandle<()>>,
+    has_struck: bool,
     ending: Ending,
 }
 
 impl<'a> Rank<'a> {
     pub fn new(trial: &'a Trial, rank: usize, id: UniqueId, equipment: &'a mut Equipment) -> Self {
-        let (abort_handle, windows, communicators, striker, ending) = Default::default();
-        Self { trial, rank, id, equipment, abort_handle, windows, communicators, striker, ending }
+        let (abort_handle, windows, communicators, striker, has_struck, ending) = Default::default();
+        Self { trial, rank, id, equipment, abort_handle, windows, communicators, striker, has_struck, ending }
     }
 
     pub fn run(mut self) {
@@ -47,6 +51,11 @@ impl<'a> Rank<'a> {
             Some(Failure::new(trial.program.steps[number].communicator, &error))
         });
         self.ending.failures.extend(failure);
+        if trial.fault == Fault::Two && self.is_due() && !self.has_struck {
+            // The other fault has kept this rank from its step.
+            drop(self.strike());
+        }
+        self.striker.take().filter(|_| trial.fault == Fault::Two).map(JoinHandle::join);
         self.await_the_news();
         let has_failed = !self.ending.failures.is_empty();
         Report::Ended(self.rank, std::mem::take(&mut self.ending)).send();
@@ -71,13 +80,13 @@ impl<'a> Rank<'a> {
         if number + 1 == program.steps.len() {
             self.striker.take().into_iter().for_each(|striker| _ = striker.join());
         }
-        let is_struck = number == trial.at && self.rank == trial.victim;
+        let is_struck = number == trial.at && self.is_due();
         if number == trial.at {
             self.ending.began = Some(now());
         }
         let _limit = if is_struck { self.strike()? } else { None };
         let config = Config::new().timeout(trial.timeout()).abort_handle(self.abort_handle.clone());
-        let config = config.name(format!("chaos {communicator}"));
+        let config = config.interface(trial.interface).name(format!("chaos {communicator}"));
         match action {
             Action::Join => {
                 let ranks = place.ranks + usize::from(is_struck && trial.fault == Fault::Ranks);
@@ -98,6 +107,21 @@ impl<'a> Rank<'a> {
             Action::Register => {
                 self.windows.push(self.communicators[communicator].register(&self.equipment.buffer)?)
             }
+            Action::Without(gone, call) => {
+                thread::sleep(IDLING);
+                let (world, others) =
+                    (&self.communicators[communicator], (0..place.ranks).filter(|rank| rank != gone));
+                let outcome = (self.communicators.values().try_for_each(Communicator::status))
+                    .and_then(|()| self.equipment.run_among(world, &Vec::from_iter(others), &[*call]));
+                if let Err(error) = outcome {
+                    Report::Problem(format!(
+                        "rank {} failed without needing rank {gone}: {error}",
+                        self.rank
+                    ))
+                    .send();
+                }
+                self.ending.began = Some(now());
+            }
             Action::Group(calls) => {
                 let altered = trial.altered.filter(|_| is_struck);
                 let calls = altered.as_ref().map_or(&calls[..], std::slice::from_ref);
@@ -112,6 +136,15 @@ impl<'a> Rank<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Whether a fault strikes this rank at the trial's step.
+    fn is_due(&self) -> bool {
+        self.trial.fault_of(self.rank).is_some() && !self.dies_in_shrink()
+    }
+
+    fn dies_in_shrink(&self) -> bool {
+        self.trial.second.is_some_and(|second| second.victim == self.rank && second.in_shrink)
     }
 
     /// A call in a mismatch may succeed only on a rank that needs nothing from one that disagrees with it.
@@ -129,11 +162,14 @@ impl<'a> Rank<'a> {
 
     /// Injects the faults that are not in a call's arguments. A limit lasts for the step.
     fn strike(&mut self) -> Result<Option<Limit>> {
-        let (Trial { fault, delay, allowance, .. }, handle) = (self.trial, self.abort_handle.clone());
+        let (Trial { seed, delay, allowance, .. }, handle) = (self.trial, self.abort_handle.clone());
+        let fault = self.trial.fault_of(self.rank).expect("only victims are struck");
+        self.has_struck = true;
         // SAFETY: the call takes no pointer.
-        let (fault, signal) = (*fault, |signal| _ = unsafe { libc::raise(signal) });
+        let signal = |signal| _ = unsafe { libc::raise(signal) };
+        let is_timed = !self.dies_in_shrink();
         let blow = move || {
-            Report::Struck(now()).send();
+            is_timed.then(|| Report::Struck(now()).send());
             match fault {
                 Fault::Kill => signal(libc::SIGKILL),
                 Fault::Stop => signal(libc::SIGSTOP),
@@ -149,6 +185,15 @@ impl<'a> Rank<'a> {
         }
         match fault {
             Fault::Late => thread::sleep(self.trial.timeout().mul_f64(0.7)),
+            // In steps, so that the others are still waiting for it when the job is resumed.
+            Fault::Suspend => (0..30).for_each(|_| thread::sleep(Duration::from_millis(10))),
+            Fault::Leave => {
+                // Its seed says whether it aborts, whether it destroys its communicators, or does both or neither.
+                let mut random = fastrand::Rng::with_seed((*seed).into());
+                random.bool().then(|| self.abort_handle.abort());
+                random.bool().then(|| (self.windows, self.communicators) = Default::default());
+                std::process::exit(0)
+            }
             Fault::Skip => loop {
                 thread::sleep(Duration::from_millis(5));
                 self.communicators[&WORLD].status()?;
@@ -180,12 +225,43 @@ impl<'a> Rank<'a> {
         }
     }
 
-    /// Shows that the ranks that are left, and their device, are still of use.
-    fn recover(&mut self, world: Communicator) -> Result<()> {
-        let lost =
-            (self.trial.fault.silences() || self.trial.fault == Fault::Cut).then_some(self.trial.victim);
-        let fresh = world.shrink_with(lost.as_slice(), &Config::new())?;
-        drop(world);
-        self.equipment.run(&fresh, &[Call::of(Collective::AllReduce, Equipment::RECOVERY_COUNT)])
+    /// Shows that the ranks that are left, and their device, are still of use. It follows the manual.
+    fn recover(&mut self, mut communicator: Communicator) -> Result<()> {
+        let trial = self.trial;
+        // Only the program can give up on a rank that is stopped.
+        let mut lost = Vec::from_iter((trial.fault == Fault::Stop).then_some(trial.victim));
+        lost.extend(communicator.status().err().iter().flat_map(|error| error.lost()));
+        if self.dies_in_shrink() {
+            self.strike()?;
+            let _outcome = shrink(&communicator, lost, trial);
+            thread::sleep(Duration::MAX);
+            return Ok(());
+        }
+        let survivors = (0..trial.ranks()).filter(|&rank| !trial.silences(rank)).count()
+            - usize::from(trial.fault == Fault::Cut);
+        loop {
+            communicator = shrink(&communicator, lost, trial)?;
+            let call = Call::of(Collective::AllReduce, Equipment::RECOVERY_COUNT);
+            match self.equipment.run(&communicator, &[call]) {
+                Err(error) if communicator.ranks() > survivors => lost = error.lost().to_vec(),
+                Ok(()) if communicator.ranks() != survivors => {
+                    Report::Problem(format!(
+                        "{survivors} ranks survive, but {communicator:?} is what they made"
+                    ))
+                    .send();
+                    return Ok(());
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
+fn shrink(failed: &Communicator, mut lost: Vec<usize>, trial: &Trial) -> Result<Communicator> {
+    loop {
+        match failed.shrink_with(&lost, &Config::new().interface(trial.interface)) {
+            Err(error) if error.lost().iter().any(|rank| !lost.contains(rank)) => lost.extend(error.lost()),
+            outcome => return outcome,
+        }
     }
 }

@@ -2,13 +2,14 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Sender};
-use std::time::Instant;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, set_parent_process_death_signal, test_kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal, test_kill_process_group};
 use unisono::UniqueId;
 
 use crate::Result;
@@ -22,6 +23,17 @@ type Line = (usize, Option<String>);
 
 /// Killed when dropped.
 struct Processes(Vec<Child>);
+
+impl Processes {
+    /// Gives the ranks a moment to begin their waits first.
+    fn suspend(&self, time: Duration) -> io::Result<()> {
+        for (pause, signal) in [(Duration::from_millis(100), Signal::STOP), (time, Signal::CONT)] {
+            sleep(pause);
+            self.0.iter().try_for_each(|child| kill_process(Pid::from_child(child), signal))?;
+        }
+        Ok(())
+    }
+}
 
 impl Drop for Processes {
     fn drop(&mut self) {
@@ -56,7 +68,7 @@ fn follow(
         processes.0.push(start(trial, cluster.command(process)?, process, id, home, log, sender.clone())?);
         evidence.pids.extend(ranks.iter().map(|&rank| (rank, processes.0[process].id())));
     }
-    let is_silenced = |process: usize| trial.fault.silences() && trial.processes[process] == [trial.victim];
+    let is_silenced = |process: usize| matches!(trial.processes[process][..], [rank] if trial.silences(rank));
     let deadline = Instant::now() + trial.conditions.seconds(30) + trial.patience();
     let (mut unready, mut running) =
         (processes.0.len(), processes.0.len() - usize::from(trial.fault == Fault::Stop));
@@ -72,9 +84,11 @@ fn follow(
                 inputs.filter(|_| unready == 0).try_for_each(|mut input| writeln!(input))?;
             }
             Some(Report::Struck(time)) => {
-                evidence.struck = Some(time);
-                if trial.fault == Fault::Cut {
-                    cluster.cut(process);
+                evidence.struck = evidence.struck.max(Some(time));
+                match trial.fault {
+                    Fault::Cut => cluster.cut(process),
+                    Fault::Suspend => processes.suspend(trial.timeout() + Duration::from_millis(500))?,
+                    _ => {}
                 }
             }
             Some(Report::Ended(rank, ending)) => _ = evidence.endings.insert(rank, ending),
@@ -83,7 +97,7 @@ fn follow(
                 running -= 1;
                 let child = &mut processes.0[process];
                 let status = child.wait()?;
-                if !(status.success() || is_silenced(process) && evidence.struck.is_some()) {
+                if !(status.success() || is_silenced(process) && status.signal() == Some(libc::SIGKILL)) {
                     return Ok(Err(format!("process {process} ended with {status}")));
                 }
                 if test_kill_process_group(Pid::from_child(child)).is_ok() {

@@ -6,10 +6,12 @@ use std::time::Duration;
 use clap::ValueEnum;
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
+use unisono::internal::Interface;
 use unisono::{Communicator, Device};
 
 use crate::Result;
 use crate::call::Call;
+use crate::canary::Canary;
 use crate::fault::Fault;
 use crate::program::{Action, Program, WORLD};
 
@@ -66,8 +68,20 @@ impl Conditions {
     /// Has the kernels compiled, so that no trial spends its timeout on that.
     pub fn prepare(&self) -> Result {
         let device = if self.gpu { Device::Cuda(0) } else { Device::Host };
-        Communicator::all(&[device]).map(drop).map_err(|error| error.to_string())
+        Communicator::all(&[device])
+            .and_then(|_| Canary::new(device))
+            .map(drop)
+            .map_err(|error| error.to_string())
     }
+}
+
+/// A fault beside the victim's.
+#[derive(Clone, Copy, Debug)]
+pub struct Second {
+    pub victim: usize,
+    pub fault: Fault,
+    /// Whether it strikes in the recovery, and not at the step of the first.
+    pub in_shrink: bool,
 }
 
 pub struct Trial {
@@ -80,6 +94,8 @@ pub struct Trial {
     pub machines: Vec<usize>,
     pub program: Program,
     pub victim: usize,
+    pub second: Option<Second>,
+    pub interface: Interface,
     /// The step at which the fault strikes.
     pub at: usize,
     /// How long after the victim has begun that step. Without one, the fault strikes before it.
@@ -93,7 +109,7 @@ pub struct Trial {
 impl Trial {
     pub fn new(seed: u32, fault: Fault, conditions: Conditions) -> Self {
         let random = &mut Rng::with_seed(seed.into());
-        let ranks = random.usize(2..=conditions.ranks.into());
+        let ranks = random.usize(2..=conditions.ranks.into()).max(if fault == Fault::Two { 3 } else { 2 });
         let is_in_init = match fault {
             Fault::Absent | Fault::Ranks | Fault::Setting => true,
             Fault::Memory | Fault::Descriptors => random.bool(),
@@ -108,17 +124,28 @@ impl Trial {
             Self::compose(random, &mut program, fault)
         };
         program.add_barrier();
+        let second = (fault == Fault::Two).then(|| {
+            let fault = [Fault::Kill, Fault::Kill, Fault::Exit, Fault::Abort][random.usize(..4)];
+            let in_shrink = fault.is_death() && random.bool();
+            Second { victim: (victim + random.usize(1..ranks)) % ranks, fault, in_shrink }
+        });
+        let is_nccl = fault == Fault::Leave
+            || matches!(fault, Fault::Kill | Fault::Exit) && at > 0 && random.u8(..3) == 0;
+        let interface = if is_nccl { Interface::Nccl } else { Interface::Native };
 
         let usual = if random.bool() { Placement::Threads } else { Placement::Processes };
         let usual = if conditions.machines.is_some() { Placement::Processes } else { usual };
         let processes = match conditions.placement.unwrap_or(usual) {
             Placement::Processes => (0..ranks).map(|rank| vec![rank]).collect(),
             _ if fault.strikes_process() => {
-                vec![vec![victim], (0..ranks).filter(|&rank| rank != victim).collect()]
+                let victims = Vec::from_iter([victim].into_iter().chain(second.map(|second| second.victim)));
+                let others = (0..ranks).filter(|rank| !victims.contains(rank)).collect();
+                victims.iter().map(|&victim| vec![victim]).chain([others]).collect()
             }
             _ => vec![(0..ranks).collect()],
         };
-        let is_sudden = matches!(fault, Fault::Kill | Fault::Abort | Fault::Stop) && random.u8(..4) > 0;
+        let is_sudden =
+            matches!(fault, Fault::Kill | Fault::Abort | Fault::Stop | Fault::Two) && random.u8(..4) > 0;
         let delay = is_sudden.then(|| Duration::from_micros(10_000f64.powf(random.f64()) as u64));
         let allowance = random.u64(1..8);
         // The victim of a cut has its machine to itself, and in any case some rank is elsewhere.
@@ -128,27 +155,51 @@ impl Trial {
             false => random.usize(..ranks - 1),
         };
         let machines = (0..ranks).filter(|_| conditions.machines.is_some()).map(machine).collect();
-        Self { seed, machines, fault, conditions, processes, program, victim, at, delay, altered, allowance }
+        Self {
+            seed,
+            machines,
+            fault,
+            conditions,
+            processes,
+            program,
+            victim,
+            second,
+            interface,
+            at,
+            delay,
+            altered,
+            allowance,
+        }
     }
 
     /// Adds random steps, among them one that suits the fault. Gives the victim, that step and the altered call.
     fn compose(random: &mut Rng, program: &mut Program, fault: Fault) -> (usize, usize, Option<Call>) {
         program.add_random_steps(random, 8);
-        if matches!(fault, Fault::Late | Fault::Cycle) {
+        if matches!(fault, Fault::Late | Fault::Cycle | Fault::Suspend | Fault::Leave) {
             program.add_barrier();
+        }
+        if fault == Fault::Leave {
+            let victim = random.usize(..program.members[WORLD].len());
+            program.add(WORLD, Action::Without(victim, program.random_call(random, WORLD, fault)));
+            return (victim, program.steps.len() - 1, None);
         }
         let shared: Vec<_> =
             (0..program.members.len()).filter(|&index| program.members[index].len() > 1).collect();
-        let communicator = if fault == Fault::Cycle { WORLD } else { shared[random.usize(..shared.len())] };
+        let communicator = if matches!(fault, Fault::Cycle | Fault::Two) {
+            WORLD
+        } else {
+            shared[random.usize(..shared.len())]
+        };
         let (members, at) = (program.members[communicator].clone(), program.steps.len());
         let call = program.random_call(random, communicator, fault);
-        if fault.is_limit() || matches!(fault, Fault::Kill | Fault::Abort) && random.u8(..4) == 0 {
+        if fault.is_limit() || matches!(fault, Fault::Kill | Fault::Abort | Fault::Two) && random.u8(..4) == 0
+        {
             program.add_split(random, communicator);
         } else {
             program.add(communicator, Action::Group(vec![call]));
         }
         match fault {
-            Fault::Late => program.add_barrier(),
+            Fault::Late | Fault::Suspend => program.add_barrier(),
             Fault::Cycle => program.add(1, Action::Group(vec![program.random_call(random, 1, fault)])),
             _ => {}
         }
@@ -161,10 +212,26 @@ impl Trial {
         self.program.members[WORLD].len()
     }
 
+    /// What strikes `rank`, if anything does.
+    pub fn fault_of(&self, rank: usize) -> Option<Fault> {
+        match self.second {
+            Some(second) if rank == second.victim => Some(second.fault),
+            Some(_) if rank == self.victim => Some(Fault::Kill),
+            _ => (rank == self.victim).then_some(self.fault),
+        }
+    }
+
+    /// Whether `rank` takes no part in the recovery.
+    pub fn silences(&self, rank: usize) -> bool {
+        self.fault_of(rank).is_some_and(Fault::silences)
+    }
+
     /// Short where the trial may have to wait for it, and otherwise beyond the trial's own deadline.
     pub fn timeout(&self) -> Duration {
-        let is_awaited =
-            matches!(self.fault, Fault::Stop | Fault::Skip | Fault::Late | Fault::Cycle | Fault::Absent);
+        let is_awaited = matches!(
+            self.fault,
+            Fault::Stop | Fault::Skip | Fault::Late | Fault::Cycle | Fault::Absent | Fault::Suspend
+        );
         self.conditions.seconds(if is_awaited || self.fault.is_death() && self.at == 0 { 2 } else { 1000 })
     }
 
@@ -176,6 +243,11 @@ impl Trial {
     /// Whether the fault itself fails this communicator, rather than the ranks that give up because of it.
     pub fn strikes(&self, communicator: usize) -> bool {
         match self.fault {
+            _ if self.interface == Interface::Nccl => false,
+            Fault::Two => self.program.members[communicator].iter().any(|&rank| {
+                rank == self.victim
+                    || self.second.is_some_and(|second| rank == second.victim && !second.in_shrink)
+            }),
             Fault::Kill | Fault::Exit | Fault::Abort => {
                 self.program.members[communicator].contains(&self.victim)
             }
@@ -183,7 +255,7 @@ impl Trial {
                 let members = &self.program.members[communicator];
                 members.contains(&self.victim) && members.len() > 1
             }
-            Fault::None | Fault::Stop | Fault::Skip | Fault::Late | Fault::Cycle => false,
+            Fault::None | Fault::Stop | Fault::Skip | Fault::Late | Fault::Cycle | Fault::Suspend => false,
             _ => communicator == self.program.steps[self.at].communicator,
         }
     }
@@ -215,6 +287,10 @@ impl fmt::Display for Trial {
         if !self.machines.is_empty() {
             write!(formatter, ", on machines {:?}", self.machines)?;
         }
+        if self.interface == Interface::Nccl {
+            write!(formatter, ", through NCCL's interface")?;
+        }
+        self.second.iter().try_for_each(|second| write!(formatter, ", with {second:?}"))?;
         self.delay.iter().try_for_each(|delay| write!(formatter, ", after {delay:?}"))?;
         self.altered.iter().try_for_each(|call| write!(formatter, ", where it calls {call}"))?;
         write!(formatter, "\n{}", self.program)

@@ -37,8 +37,8 @@ fn every_fault_on_the_host() {
 fn every_fault_across_machines() {
     match Switch::new() {
         // A cut takes long to notice, so its trial starts first.
-        Some(_) => is_clean(None, "", "--seed 20 --trials 21 --jobs 8 --machines namespaces"),
-        None => is_clean(None, "", "--trials 20 --jobs 8 --machines pretended"),
+        Some(_) => is_clean(None, "", "--seed 23 --trials 24 --jobs 8 --machines namespaces"),
+        None => is_clean(None, "", "--trials 23 --jobs 8 --machines pretended"),
     }
 }
 
@@ -48,18 +48,23 @@ fn a_rank_that_runs_short_tells_the_other_machines() {
 }
 
 #[test]
+fn survivors_of_two_faults_meet_across_machines() {
+    is_clean(None, "", "--trials 16 --jobs 8 --faults two --ranks 8 --machines pretended");
+}
+
+#[test]
 fn every_fault_while_kernels_wait() {
-    is_clean(Some(&Double::new()), "0,1,2", "--trials 18 --jobs 6");
+    is_clean(Some(&Double::new()), "0,1,2", "--trials 21 --jobs 6");
 }
 
 #[test]
 fn every_fault_while_proxies_wait() {
-    is_clean(Some(&Double::new().mps(true)), "0,1,2", "--trials 18 --jobs 6 --machines pretended");
+    is_clean(Some(&Double::new().mps(true)), "0,1,2", "--trials 21 --jobs 6 --machines pretended");
 }
 
 #[test]
 fn every_fault_while_replayed_streams_wait() {
-    is_clean(Some(&Double::new()), "0", "--trials 18 --jobs 6 --placement processes --graph");
+    is_clean(Some(&Double::new()), "0", "--trials 21 --jobs 6 --placement processes --graph");
 }
 
 #[test]
