@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::board::Board;
 use crate::history::Calls;
@@ -51,10 +51,17 @@ pub(crate) struct Watched {
     names: OnceLock<(String, CallNamer)>,
     /// Set if the watcher compares the ranks' calls: how to name them, and how many it has asked the peers about.
     pub comparison: OnceLock<(CallNamer, AtomicU64)>,
-    checks: Mutex<Vec<Arc<dyn Fn() + Send + Sync>>>,
-    /// Held during a tick.
-    ticking: Mutex<()>,
+    checks: Mutex<Vec<Check>>,
+    /// When the last tick at the usual pace was. Held during any tick.
+    ticking: Mutex<Option<Instant>>,
     dropped: AtomicBool,
+}
+
+#[derive(Clone)]
+struct Check {
+    run: Arc<dyn Fn() + Send + Sync>,
+    /// Whether it also runs between the usual ticks, when the watcher is in a hurry.
+    polls: bool,
 }
 
 impl Session {
@@ -197,8 +204,17 @@ impl Session {
     ///
     /// The drop waits for a running check, so a check must not block.
     pub fn on_tick(&self, check: Box<dyn Fn() + Send + Sync>) {
+        self.add_check(Check { run: check.into(), polls: false });
+    }
+
+    /// Like [`on_tick`](Self::on_tick), but at the [poll interval](Self::poll_interval), for a check that judges waits.
+    pub fn on_poll(&self, check: Box<dyn Fn() + Send + Sync>) {
+        self.add_check(Check { run: check.into(), polls: true });
+    }
+
+    fn add_check(&self, check: Check) {
         if !self.is_inherited() {
-            lock(&self.watched.checks).push(check.into());
+            lock(&self.watched.checks).push(check);
         }
     }
 
@@ -261,7 +277,7 @@ impl Session {
     }
 
     /// How long the process of `rank` has not run, if that is long.
-    pub(crate) fn silence(&self, rank: usize) -> Option<Duration> {
+    pub fn silence(&self, rank: usize) -> Option<Duration> {
         self.watched
             .mesh_to(rank)
             .map_or_else(|| self.board().bulletins[rank].silence(), |mesh| mesh.silence(rank))
@@ -351,19 +367,24 @@ impl Watched {
     }
 
     fn tick(&self) {
-        let _ticking = lock(&self.ticking);
+        let mut last = lock(&self.ticking);
+        let is_due = last.is_none_or(|last| last.elapsed() >= watcher::TICK * 9 / 10);
+        if is_due {
+            *last = Some(Instant::now());
+        }
+        watcher::tick_within(self.board.poll_interval(watcher::TICK));
         let is_live = || !self.dropped.load(Ordering::Acquire);
         // The watcher serves other sessions too, so it must outlive a panic in a hook or a check.
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            if is_live() {
+            if is_due && is_live() {
                 self.notice_failure();
                 self.board.bulletins[self.rank].publish(self.board.communicator(), self.rank);
                 self.mesh.iter().for_each(|mesh| mesh.spread());
                 self.compare_calls();
-                watcher::tick_within(self.board.poll_interval(watcher::TICK));
             }
             let checks = lock(&self.checks).clone();
-            checks.iter().take_while(|_| is_live()).for_each(|check| check());
+            let checks = checks.iter().filter(|check| is_due || check.polls);
+            checks.take_while(|_| is_live()).for_each(|check| (check.run)());
         }));
         if outcome.is_err() {
             let message =

@@ -1,10 +1,12 @@
 //! Joining, control calls and failures across machines.
 
 use std::net::TcpListener;
-use std::sync::Barrier;
-use std::time::Duration;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Barrier};
+use std::time::{Duration, Instant};
 
-use unisono_transport::{Error, ErrorKind, Join, Session, UniqueId};
+use unisono_transport::{Error, ErrorKind, Interface, Join, Session, UniqueId};
 
 use crate::common::{assert_error, await_alarm, eventually, exercise};
 use crate::{on_ranks, on_threads, request};
@@ -121,6 +123,37 @@ fn a_control_call_names_who_differs_has_left_or_is_late() {
         let error =
             if rank == 2 { await_alarm(&session) } else { session.all_gather("skipped", &0).unwrap_err() };
         assert_error(&error, ErrorKind::Timeout, Some(2), &["rank 2 (", "skipped"]);
+    });
+}
+
+#[test]
+fn a_failure_that_passes_from_wait_to_wait_does_not_quicken_the_ticks() {
+    let has_counted = Barrier::new(2);
+    on_threads(2, |id, rank| {
+        let session = Session::join(Join { interface: Interface::Nccl, ..request(id, rank, "ab") }).unwrap();
+        if rank == 0 {
+            session.alarm().raise(Error::new(ErrorKind::Aborted, "it was told to"));
+            has_counted.wait();
+            return;
+        }
+        eventually(|| session.has_left(0));
+        session.alarm().check().unwrap();
+        let (counts, began) = (Arc::new([0, 0].map(AtomicU32::new)), Instant::now());
+        let count = |index: usize| {
+            let counts = counts.clone();
+            Box::new(move || _ = counts[index].fetch_add(1, SeqCst))
+        };
+        session.on_tick(count(0));
+        session.on_poll(count(1));
+        assert_error(
+            &session.fail(session.departure(0, &"a call")),
+            ErrorKind::Remote,
+            Some(0),
+            &["aborted"],
+        );
+        eventually(|| counts[1].load(SeqCst) > counts[0].load(SeqCst) + 20);
+        assert!(Duration::from_millis(50) * counts[0].load(SeqCst).saturating_sub(1) <= began.elapsed());
+        has_counted.wait();
     });
 }
 
