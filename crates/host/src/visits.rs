@@ -12,8 +12,9 @@ use unisono_transport::{Result, Stopwatch};
 use crate::rounds::Rounds;
 use crate::segment::Segment;
 
-/// A visitor in another process may be dead or stopped. It has its own mapping, so it cannot touch freed memory.
-const PATIENCE_WITH_PROCESSES: Duration = Duration::from_millis(250);
+/// A visitor whose process runs is waited for, however slow it is, since it could write after the call has returned.
+/// One that is stopped must not hold up an abort. It has its own mapping, so it cannot touch freed memory.
+const PATIENCE_WITH_THE_STOPPED: Duration = Duration::from_millis(500);
 
 /// While it lives, buffers that were on offer at a [`check`] stay valid.
 pub(crate) struct Visit<'a>(&'a AtomicBool);
@@ -57,13 +58,14 @@ fn withdraw(rounds: &Rounds, failed: usize) -> Result<()> {
 /// Ends all visits for good, and waits for those in progress. The alarm must have been raised.
 #[cold]
 pub(crate) fn end(rounds: &Rounds) {
-    let (segment, members) = (rounds.segment(), rounds.waiter.session.members());
+    let (segment, session) = (rounds.segment(), &rounds.waiter.session);
     segment.common().visits_ended.0.store(segment.rank as u32 + 1, SeqCst);
     let began = Stopwatch::start();
     for peer in segment.peers() {
-        let is_thread = members[peer].process == members[segment.rank].process;
+        let is_thread = session.members()[peer].process == session.members()[segment.rank].process;
+        let is_stopped = || began.elapsed() > PATIENCE_WITH_THE_STOPPED && session.silence(peer).is_some();
         while segment.desk(peer).visiting.0.load(SeqCst)
-            && (is_thread || began.elapsed() < PATIENCE_WITH_PROCESSES)
+            && (is_thread || !(session.lost().contains(&peer) || is_stopped()))
         {
             std::thread::sleep(Duration::from_micros(100));
         }
