@@ -5,12 +5,14 @@ import multiprocessing
 import signal
 import struct
 import sys
+import time
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
 
 SUCCESS, INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR = 0, 4, 5, 6
 INT32, FLOAT32 = 2, 7
 SUM = 0
+NOT_READY = 600
 SECONDS_BEFORE_A_HANG = 300
 
 devices = int(sys.argv[2])
@@ -75,12 +77,17 @@ class Rank:
 
     def try_all_reduce(self, data: bytes, count: int, dtype: int, op: int) -> tuple[int, bytes]:
         """Gives the call's result or, since a GPU fails later, the communicator's."""
-        buffer, state = Buffer(data), ctypes.c_int()
-        result = nccl.ncclAllReduce(buffer, buffer, c_size_t(count), dtype, op, self.comm, None)
-        data = buffer.read()
-        if devices:
+        buffer = Buffer(data)
+        result = nccl.ncclAllReduce(buffer, buffer, c_size_t(count), dtype, op, self.comm, None) or self.wait()
+        return result, b"" if result else buffer.read()
+
+    def wait(self) -> int:
+        """Polls, since a failed call holds its stream."""
+        state = ctypes.c_int()
+        while devices and not state.value and cuda.cuStreamQuery(None) == NOT_READY:
+            time.sleep(0.001)
             ok(nccl.ncclCommGetAsyncError(self.comm, byref(state)))
-        return result or state.value, data
+        return state.value
 
     def all_reduce(self, data: bytes, count: int, dtype: int, op: int = SUM) -> bytes:
         result, data = self.try_all_reduce(data, count, dtype, op)
