@@ -1,6 +1,8 @@
 // Groups, collectives, transfers and operators.
 #include <stddef.h>
 
+#include <unistd.h>
+
 #include "support.h"
 
 enum { COUNT = 100, LARGE = 300000 };
@@ -110,8 +112,11 @@ static void count_zero(Rank* me) {
     ncclSend(NULL, 0, ncclFloat, 1, me->comm, me->stream);
   } else {
     ncclRecv(buffer, COUNT, ncclFloat, 0, me->comm, me->stream);
-    synchronize(me);
+    while (settled(me->comm) == ncclSuccess) usleep(1000);
     EXPECT(settled(me->comm) == ncclInvalidUsage);
+    // The failed call holds its stream until the failure is taken.
+    if (on_gpu) EXPECT(cuStreamQuery(me->stream) == CUDA_ERROR_NOT_READY);
+    OK(ncclCommRevoke(me->comm, NCCL_REVOKE_DEFAULT));
   }
 }
 
