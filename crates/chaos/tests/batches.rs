@@ -90,6 +90,13 @@ fn an_unnoticed_mismatch_is_not_clean() {
 }
 
 #[test]
+fn a_kernel_that_runs_behind_a_failed_call_is_not_clean() {
+    let hasty = Double::new().plant_in("hold.h", "kHold_verdict)) == 0", "kHold_verdict)) == 99");
+    let (is_clean, report) = chaos(Some(&hasty), "0,1,2", "--trials 4 --faults count");
+    assert!(!is_clean && report.contains("the kernel behind it has run"), "{report}");
+}
+
+#[test]
 fn a_link_that_drops_writes_gives_way_to_the_next_best() {
     let lossy = Double::new().lossy_links(true);
     let (is_clean, report) =
