@@ -78,7 +78,8 @@ class Rank:
     def try_all_reduce(self, data: bytes, count: int, dtype: int, op: int) -> tuple[int, bytes]:
         """Gives the call's result or, since a GPU fails later, the communicator's."""
         buffer = Buffer(data)
-        result = nccl.ncclAllReduce(buffer, buffer, c_size_t(count), dtype, op, self.comm, None) or self.wait()
+        result = nccl.ncclAllReduce(buffer, buffer, c_size_t(count), dtype, op, self.comm, None)
+        result = result or self.wait()
         return result, b"" if result else buffer.read()
 
     def wait(self) -> int:
