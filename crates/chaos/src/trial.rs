@@ -244,10 +244,8 @@ impl Trial {
     pub fn strikes(&self, communicator: usize) -> bool {
         match self.fault {
             _ if self.interface == Interface::Nccl => false,
-            Fault::Two => self.program.members[communicator].iter().any(|&rank| {
-                rank == self.victim
-                    || self.second.is_some_and(|second| rank == second.victim && !second.in_shrink)
-            }),
+            // One fault can fail a split on the other's victim alone, which then leaves the child in good order.
+            Fault::Two => communicator == WORLD,
             Fault::Kill | Fault::Exit | Fault::Abort => {
                 self.program.members[communicator].contains(&self.victim)
             }
