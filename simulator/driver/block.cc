@@ -69,6 +69,7 @@ struct Block {
   Fibre thread = nullptr;
   LaneQueue ready = {}, polling = {};
   Barrier barrier = {};
+  Barrier teams[kMostThreads / kNarrowestWave] = {};
   Wave waves[kMostThreads / kNarrowestWave] = {};
 
   bool has_stored = false;
@@ -183,8 +184,6 @@ const Region* copy_region(uint64_t address) {
 }
 
 __attribute__((noinline)) const Region* find_region(uint64_t address, uint32_t bytes) {
-  if (!block->may_access)
-    fault(CUDA_ERROR_LAUNCH_FAILED, "an overlapping kernel touches memory before await_previous_kernel");
   if (uint64_t now = revocations; std::exchange(block->known_revocations, now) != now)
     block->known_regions.clear();
   for (const Region& region : block->known_regions) {
@@ -237,6 +236,8 @@ const Position& position() { return block->running->position; }
 void* resolve(u64 address, u32 bytes, u32 alignment, Access access) {
   if (address & (alignment - 1))
     fault(CUDA_ERROR_MISALIGNED_ADDRESS, "%#llx is not aligned to %u bytes", address, alignment);
+  if (!block->may_access && access != Access::kUpdate)
+    fault(CUDA_ERROR_LAUNCH_FAILED, "an overlapping kernel touches memory before await_previous_kernel");
   const Region* region = block->latest_region;
   if (!region || !region->contains(address, bytes) || block->known_revocations != revocations) {
     region = block->latest_region = find_region(address, bytes);
@@ -271,6 +272,11 @@ void stop(const char* message) { fault(CUDA_ERROR_ASSERT, "%s", message); }
 void trap() { fault(CUDA_ERROR_LAUNCH_FAILED, "it has trapped"); }
 
 bool vote_in_block(bool vote) { return arrive(block->barrier, vote); }
+bool vote_in_team(u32 team, u32 threads, bool vote) {
+  if (position().thread / threads != team) fault(CUDA_ERROR_LAUNCH_FAILED, "it is not of team %u", team);
+  block->teams[team].alive = threads;
+  return arrive(block->teams[team], vote);
+}
 u64 vote_in_wave(bool vote) { return arrive(join_wave(WaveOperation::kVote), vote); }
 
 LineShare* const* gather_lines(WaveOperation operation, LineShare* share) {

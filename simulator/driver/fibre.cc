@@ -70,7 +70,8 @@ char* allocate_stack() {
 }  // namespace
 
 Fibre make_fibre(uint32_t index, void (*start)()) {
-  thread_local char* stacks[kMostThreads];
+  // On the heap, since a library that is opened late has little room for thread-local variables.
+  thread_local char** stacks = new char*[kMostThreads]();
   if (!stacks[index]) stacks[index] = allocate_stack();
   // Staggered, or the tops of all the stacks would compete for the same cache sets.
   void** frame = reinterpret_cast<void**>(stacks[index] + kStackBytes - index * 320) - kFrameWords;

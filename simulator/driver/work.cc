@@ -1,4 +1,5 @@
-// Starts nodes in order, with no more blocks on a device at once than it has multiprocessors.
+// Starts nodes in order, with no more blocks on a device at once than its multiprocessors hold: each takes one of
+// the largest, or two of half that size.
 #include "work.h"
 
 #include <deque>
@@ -24,7 +25,7 @@ namespace {
 struct Schedule {
   std::unordered_set<std::shared_ptr<Node>> unfinished;
   std::deque<std::shared_ptr<Node>> awaiting_room;
-  uint32_t resident_blocks = 0;
+  uint32_t free_halves = 2 * kMultiprocessors;
   uint64_t finished_token;
 };
 
@@ -32,6 +33,8 @@ Schedule* const schedules = new Schedule[kMostCards];
 std::atomic<unsigned long long> kernel_launches;
 
 void finish_block(const std::shared_ptr<Node>& node);
+
+uint32_t halves_of(const Node& node) { return 2 * node.task->threads > kMostThreads ? 2 : 1; }
 
 void start_block(const std::shared_ptr<Node>& node, uint32_t block) {
   auto run = [node = node.get(), block] {
@@ -48,9 +51,9 @@ void start_block(const std::shared_ptr<Node>& node, uint32_t block) {
 }
 
 void admit_blocks(Schedule& schedule) {
-  while (schedule.resident_blocks < kMultiprocessors && !schedule.awaiting_room.empty()) {
+  while (!schedule.awaiting_room.empty() && halves_of(*schedule.awaiting_room.front()) <= schedule.free_halves) {
     std::shared_ptr<Node> node = schedule.awaiting_room.front();
-    schedule.resident_blocks++;
+    schedule.free_halves -= halves_of(*node);
     start_block(node, node->blocks_started++);
     if (node->blocks_started == node->task->blocks) schedule.awaiting_room.pop_front();
   }
@@ -66,7 +69,7 @@ void start_node(const std::shared_ptr<Node>& node) {
 void finish_block(const std::shared_ptr<Node>& node) {
   Schedule& schedule = schedules[node->task->device->ordinal];
   if (node->task->blocks) {
-    schedule.resident_blocks--;
+    schedule.free_halves += halves_of(*node);
     admit_blocks(schedule);
   }
   if (++node->blocks_finished < node->task->blocks) return;

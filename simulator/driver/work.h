@@ -14,6 +14,7 @@ struct Task {
   Device* device;
   uint32_t blocks;  // 0 for work that takes no multiprocessor.
   std::function<void(uint32_t block)> run;
+  uint32_t threads = 0;  // In each block.
 };
 
 struct Node;

@@ -64,7 +64,7 @@ fn no_access_races() {
 #[test]
 fn a_planted_missing_release_is_a_race() {
     let double = Double::new().sanitized(true).plant_in(
-        "rounds.h",
+        "collectives/channel.h",
         "arch::store_release(address, counter)",
         "arch::store_relaxed(address, counter)",
     );
@@ -74,7 +74,8 @@ fn a_planted_missing_release_is_a_race() {
 
 #[test]
 fn a_planted_dropped_tail_is_wrong_data() {
-    let double = Double::new().plant_in("move.h", "if (body.has_edges &&", "if (body.positions == 0 &&");
+    let double =
+        Double::new().plant_in("data/irregular.h", "else if (at.bytes > 0)", "else if (at.bytes > 8)");
     let output = verify(&double, "0", "-n 2 --placement threads");
     assert!(output.status.code() == Some(1) && text(&output).contains("wrong"), "{}", text(&output));
 }

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "unisono/arch.h"
-#include "elements.h"
+#include "unisono/data/elements.h"
 
 namespace unisono::verifier {
 

@@ -1,55 +1,68 @@
 //! Everything whose layout the host and the kernels share. The kernels' `layout.h` is printed from here.
+//!
+//! Kernels name a rank by its *place*: the ranks of this machine come first, in order, and the others after them.
 
-use unisono_numeric::{DType, Op};
-use unisono_plan::{Place, Protocol};
+#![expect(dead_code, reason = "only kernels use some of it")]
 
-use crate::shared::shared;
+use crate::declare::shared;
 
 shared! {
     type Constant = u32;
-    /// A set of ranks fits in a word.
-    const MOST_RANKS = 64;
-    const MOST_CHANNELS = 64;
-    /// The sources and destinations of one phase.
-    const MOST_OPERANDS = 256;
-    /// One thread minds each, and one block may get them all.
-    const MOST_PIPE_ENDS = 256;
-    /// The most ranks that the short cuts serve.
-    const PACKET_RANKS = 8;
-    /// Work up to this many words travels in the kernel's arguments.
-    const INLINE_WORDS = 144;
-    /// A block keeps this much of the work in shared memory.
-    const WORK_WORDS = 3072;
-    /// A channel's outbox is as large as this many staging areas. It holds what one phase sends.
-    const OUTBOX_AREAS = 2;
-    const GREETING_BYTES = 128;
+    /// A set of places fits in a word.
+    const MOST_PLACES = 64;
+    const MOST_BLOCKS = 64;
+    /// A block is divided into teams, each of which runs a channel or some pipes by itself.
+    const MOST_TEAMS = 4;
+    const MOST_CHANNELS = MOST_BLOCKS * MOST_TEAMS;
+    /// The sources and destinations of one phase, and its steps.
+    const MOST_OPERANDS = 192;
+    const MOST_STEPS = MOST_OPERANDS / 2;
+    /// The loads that a lane keeps in flight, and so the most sources that it reduces in one go.
+    const ROWS = 8;
+    /// The most calls in one launch. The ring of headers holds twice as many.
+    const MOST_CALLS = 64;
+    /// Calls are numbered modulo this.
+    const CALL_NUMBERS = 16 * MOST_CALLS;
+    const HEADER_BYTES = 128;
     const COUNTER_BYTES = 32;
     /// A counter holds its round above these, and in them how many phases have ended.
     const PHASE_BITS = 16;
-    /// In words, so that channels do not share a sector.
-    const ROUND_SPACING = 4;
-    /// How many rounds before each multiple of 2^30 packets are scrubbed.
-    const SCRUB_LEAD = 100;
+    /// A block keeps this many words of its work in shared memory.
+    const WORK_WORDS = 1536;
+    /// So many travel in a kernel's arguments. Longer work lies in host memory.
+    const COLLECTIVE_WORDS = 448;
+    const TRANSFER_WORDS = 112;
+    /// A channel's outbox is as large as this many staging areas. It holds what one phase sends.
+    const OUTBOX_AREAS = 2;
 
-    /// `Item::reach`: peers cannot use the buffers in place.
-    const UNREACHABLE = 0;
-    /// They can, at the same addresses.
-    const BY_ADDRESS = 1;
-    /// They can, at the addresses listed in `Item::views`.
-    const BY_VIEWS = 2;
-
-    /// `Operand::crosses`: it comes from another machine, and lies in the inbox.
-    const INBOUND = 1;
-    /// It goes to another machine, and its index is a slot of the outbox.
-    const OUTBOUND = 2;
+    /// The most ranks that an exchange has.
+    const EXCHANGE_RANKS = ROWS;
+    /// A launch of exchanges has at most so many recipes, and so many blocks' worth of work.
+    const MOST_RECIPES = 8;
+    const MOST_UNITS = 128;
+    /// Exchanges take their room in the ring of packets in multiples of this.
+    const RING_UNIT_BYTES = 128;
+    /// In `Recipe`: there is no such hop, or its data is the rank's own input.
+    const NO_HOP = 0xff;
+    const OWN_INPUT = 0xfe;
+    /// The flags of packets start this far below a multiple of 2^30, so that every job passes a scrub early.
+    const FLAG_LEAD = 4;
 
     /// `Status::failure`: `ours` and `theirs` are signatures.
     const CALLS_DIFFER = 1;
     /// They are the sizes of a receive and of its send.
     const SIZES_DIFFER = 2;
+    /// The peer failed while this rank was using its buffers.
+    const PEER_FAILED = 3;
     /// These stand in a signature's second word for a transfer, whose size is in the first.
     const AWAITS_SEND = 0xff;
     const AWAITS_RECEIVE = 0xfe;
+    /// `Status::waits`.
+    const IN_TRANSFER = 1;
+    const IN_COLLECTIVE = 2;
+    /// `Hold::verdict`, which is 0 until the host has decided.
+    const VERDICT_GO_ON = 1;
+    const VERDICT_TRAP = 2;
 
     /// The length of the ring in which kernels leave their marks, and the kinds of those.
     const TRACE_MARKS = 1 << 16;
@@ -59,54 +72,51 @@ shared! {
     /// Its number is the phase.
     const MARK_PHASE = 2;
     const MARK_WAIT = 3;
-    /// Its number is the peer, and its words are the length and whether it was sent.
+    /// Its number is the peer's place, and its words are the length and whether it was sent.
     const MARK_PIECE = 4;
     const MARK_ABORT = 5;
     const MARK_END = 6;
-
-    /// `Hold::verdict`, which is 0 until the host has decided.
-    const VERDICT_GO_ON = 1;
-    const VERDICT_TRAP = 2;
 
     /// The states of a word that a stream waits on. An abort sets both bits.
     const FLAG_CLEAR = 1;
     const FLAG_SET = 2;
     ---
-    /// Where one end of a pipe stands.
-    struct PipeState {
-        count: u64,
-        message: u64,
-        done: u64,
-    }
-
-    /// A rank's own device memory. Its counters let graphs replay.
+    /// The start of a rank's own device memory, which each pipe's `PipeState` follows. Its counters let graphs replay.
     struct State {
         failed: u64,
-        blocks_left: u64,
         /// The address of the ring of marks, and how many have been left in it.
         trace: u64,
         traced: u64,
         /// The multicast address of the arenas, if they have one.
         multicast: u64,
-        padding: [u64; 11],
-        rounds: [u64; (MOST_CHANNELS * ROUND_SPACING) as usize],
-        /// For each step of a direct short cut, the tiles that have been drawn.
-        tickets: [u64; (PACKET_RANKS * ROUND_SPACING) as usize],
-        pipes: [PipeState; MOST_PIPE_ENDS as usize],
+        padding: [u64; 12],
+        /// How many collectives there have been, and how many units of the ring and channels they have taken.
+        calls: u64,
+        ring_units: u64,
+        channels: u64,
+        /// The blocks that may still write an output, and those that have come to hold the stream.
+        active_blocks: u64,
+        holders: u64,
+        /// For a time-sliced launch of transfers, the teams that have left.
+        teams_left: u64,
+        more_padding: [u64; 10],
+        /// Where a launch's first block tells each other one how to go on.
+        mailboxes: [u64; MOST_BLOCKS as usize],
+        rounds: [u64; MOST_CHANNELS as usize],
     }
 
     /// Pinned host memory through which the host and the kernels tell each other of trouble.
     struct Status {
         abort: u64,
-        /// The kind, and the peer in the upper half.
+        /// The kind, and the peer's place in the upper half.
         failure: u64,
         ours: [u64; 2],
         theirs: [u64; 2],
         awaited_call: [u64; 2],
-        /// For each peer that a kernel has long been waiting for, a mark that is not 0.
-        waits: [u64; MOST_RANKS as usize],
-        /// For each peer, set when such a wait ends and cleared by the watcher. Blocks differ in their marks.
-        progress: [u64; MOST_RANKS as usize],
+        /// For each place that a kernel has long been waiting for, the kind of wait.
+        waits: [u64; MOST_PLACES as usize],
+        /// For each place, set when such a wait ends and cleared by the watcher.
+        progress: [u64; MOST_PLACES as usize],
     }
 
     /// Pinned host memory on which a failed kernel waits.
@@ -115,123 +125,170 @@ shared! {
         verdict: u64,
     }
 
-    /// What a block did.
+    /// What a team did.
     struct Mark {
         /// Counts the marks from 1, and publishes the other fields.
         stamp: u64,
         time: u64,
-        /// A byte each for the kind, the channel and the block.
+        /// A byte each for the kind, the channel and the team.
         place: u64,
         number: u64,
         words: [u64; 2],
     }
 
-    /// What the other end of a pipe writes to this one.
-    struct Pipe {
-        /// The slots that it has filled or emptied.
-        counter: u64,
-        /// The value of this end's counter at which it wants its bell rung.
-        wish: u64,
-        /// The size of the message that each slot holds a piece of.
-        sizes: [u64; 2],
-        /// The length of each piece, which only the proxy needs.
-        lengths: [u64; 2],
-        padding: [u64; 2],
-    }
-
-    /// Pinned host memory through which a channel's block and the proxy take turns.
-    struct Gate {
-        /// The round that the block has begun. It publishes the three fields after it.
-        begun: u64,
-        signature: [u64; 2],
-        /// How many of the call's rounds came before.
-        earlier_rounds: u64,
-        scalar: u64,
-        /// Counts the phases that the block has left in the outbox.
-        done: u64,
-        padding: [u64; 9],
-        /// Counts the phases that the block may run, and publishes the inbox and each peer's scalar.
-        ready: u64,
-        scalars: [u64; MOST_RANKS as usize],
-    }
-
-    /// Where kernels meet the proxy. Arrays have what comes in, and then what goes out.
-    struct Border {
-        /// A bit for each rank on another machine.
-        far: u64,
-        gates: u64,
-        inbox: u64,
-        outbox: u64,
-        pipe_controls: [u64; 2],
-        pipe_slots: [u64; 2],
-    }
-
-    /// What every kernel knows of its communicator. Arrays are by protocol.
+    /// What every kernel knows of its communicator, and of its launch.
     struct Context {
         state: u64,
         status: u64,
         hold: u64,
         arena: u64,
-        rank: u32,
-        ranks: u32,
-        control_bytes: u32,
-        area_bytes: [u32; 3],
-        area_start: [u32; 3],
-        padding: u32,
+        /// The word that counts the room which this process's waiting blocks take on the GPU.
+        occupancy: u64,
+        /// This rank's, and how many there are on this machine.
+        place: u16,
+        near: u16,
+        /// The room that a block takes, or 0 if it never waits, and the room that there is.
+        block_room: u16,
+        room: u16,
+        /// How far the launch moves `State::calls`, and its other counter.
+        calls: u32,
+        advance: u32,
     }
 
+    /// How sources are reduced.
+    struct Arithmetic {
+        /// What fills the place of a missing source.
+        identity: u64,
+        /// Inverting these bits before and after turns a minimum into a maximum, and an and into an or.
+        flip: u64,
+        /// For an average of integers, the largest word over `divisor`. For one of floats, the bits of its inverse.
+        inverse: u64,
+        divisor: u16,
+        /// A `Format`, a `Fold` and a `Finish`.
+        format: u8,
+        fold: u8,
+        finish: u8,
+        /// Whether each source is first multiplied by its sender's scalar.
+        weighs: u8,
+        is_signed: u8,
+        element_bytes: u8,
+    }
+
+    /// What exchanges of one kind share. Arrays of sends are by place, and those of receives by row.
+    struct Recipe {
+        arithmetic: Arithmetic,
+        /// The second word of the signature.
+        kind: u64,
+        scalar: u64,
+        send_parts: [u8; EXCHANGE_RANKS as usize],
+        send_slots: [u8; EXCHANGE_RANKS as usize],
+        receive_slots: [u8; EXCHANGE_RANKS as usize],
+        receive_parts: [u8; EXCHANGE_RANKS as usize],
+        /// The place that each row comes from.
+        senders: [u8; EXCHANGE_RANKS as usize],
+        /// The part of the input that stays with this rank.
+        own_part: u8,
+        output_parts: u8,
+        slots: u8,
+        reduces: u8,
+        scalar_is_address: u8,
+        element_shift: u8,
+        padding: [u8; 2],
+    }
+
+    /// One round of packets: `bytes` of each part, from `offset` on. The addresses include that.
+    struct Exchange {
+        input: u64,
+        output: u64,
+        stride: u64,
+        offset: u64,
+        /// Its first unit of the ring, counted from the launch's.
+        ring_unit: u16,
+        first_unit: u8,
+        recipe: u8,
+        bytes: u32,
+    }
+
+    /// The start of the argument of an exchange kernel.
+    struct Exchanges {
+        context: Context,
+        arenas: [u64; EXCHANGE_RANKS as usize],
+        /// The ring's offset in an arena, and the logarithm of its size.
+        ring: u32,
+        ring_shift: u8,
+        /// A unit is a block's worth of one exchange: `span` bytes of each part.
+        units: u8,
+        padding: u16,
+        span: u64,
+    }
+
+    /// The whole argument, for a launch of one call. It is short, since long arguments take longer to launch.
+    struct FewExchanges {
+        common: Exchanges,
+        exchanges: [Exchange; 1],
+        recipes: [Recipe; 1],
+    }
+
+    struct ManyExchanges {
+        common: Exchanges,
+        exchange_of_unit: [u8; MOST_UNITS as usize],
+        exchanges: [Exchange; MOST_CALLS as usize],
+        recipes: [Recipe; MOST_RECIPES as usize],
+    }
+
+    /// `advance` is added to `index` each time that the phase repeats.
     struct Operand {
+        space: u8,
         place: u8,
-        rank: u8,
         index: u8,
-        partial: u8,
+        advance: u8,
+        is_partial: u8,
         sender: u8,
-        crosses: u8,
         padding: [u8; 2],
     }
 
     struct Step {
-        first_operand: u16,
+        first_operand: u8,
         sources: u8,
         destinations: u8,
         part: u8,
+        advance: u8,
         reduces: u8,
-        /// Whether the data loop can hold its sources, none of its operands being partial.
-        is_plain: u8,
+        /// Whether any operand is a partial result.
+        has_partials: u8,
         /// Whether a switch can take the step, which reduces one slot of every rank.
         multicasts: u8,
     }
 
-    /// `steps` and `operands`, like every `u16` position below, count words from the start of the work.
+    /// Its steps follow it, and then its operands.
     struct Phase {
         waits: u64,
         signals: u64,
-        /// 2^16 over `team_waves`, rounded up.
-        team_reciprocal: u32,
-        steps: u16,
-        operands: u16,
-        operand_count: u16,
-        step_count: u16,
-        teams: u8,
-        team_waves: u8,
+        repeats: u16,
+        steps: u8,
+        operands: u8,
         publishes: u8,
-        /// Whether it waits for the proxy.
-        is_gated: u8,
+        /// Whether it waits for the proxy first, and whether it leaves the proxy something to send.
+        awaits_proxy: u8,
+        rings_proxy: u8,
+        is_last: u8,
     }
 
-    /// A plan with its geometry.
+    /// A program with its geometry. Like every `u16` position below, `phases` counts words from the start of the work.
     struct Program {
         total: u64,
         stride: u64,
         span: u64,
-        chunk: u64,
-        /// 0 where there is no such plan.
+        chunk: u32,
         rounds: u32,
         slot_bytes: u32,
-        plane_bytes: u32,
         phases: u16,
-        phase_count: u8,
-        protocol: u8,
+        /// 0 where there is no such program.
+        channels: u16,
+        parts: u16,
+        places: u16,
+        /// Whether its slots hold lines with flags.
+        has_lines: u32,
     }
 
     /// One collective.
@@ -241,24 +298,89 @@ shared! {
         output: u64,
         output_bytes: u64,
         scalar: u64,
-        /// What fills the place of a missing source in a sum.
-        identity: u64,
         staged: Program,
         direct: Program,
-        /// What a plain sum of floats is multiplied by.
-        scale: f32,
-        /// Each rank's addresses for this rank's input and output.
-        views: u16,
-        channels: u8,
-        reach: u8,
-        dtype: u8,
-        op: u8,
-        element_bytes: u8,
-        planes: u8,
+        /// For the input and the output, a word for each place: what it must add to this rank's address. They are 0
+        /// unless peers can use the buffers in place.
+        views: [u16; 2],
+        /// That of the elements, followed by that of their accumulators.
+        arithmetic: u16,
+        /// The channels that it takes, whichever program runs.
+        channels: u16,
         reduces: u8,
-        is_plain_sum: u8,
         scalar_is_address: u8,
-        is_last: u8,
+        /// Whether its buffers are too long to be worth keeping in the cache.
+        streams: u8,
+        padding: [u8; 5],
+    }
+
+    /// Pinned host memory through which a channel's team and the proxy take turns.
+    struct Doorbell {
+        /// Counts the rounds that the team has begun, and publishes the four fields after it.
+        begun: u64,
+        signature: [u64; 2],
+        /// Where the round's chunk begins in each part, and its greatest length.
+        offset: u64,
+        length: u64,
+        scalar: u64,
+        /// Counts the phases that the team has left in the outbox.
+        done: u64,
+        padding: [u64; 9],
+        /// Counts the phases that the team may run, and publishes the inbox and the scalar of each of the program's places.
+        ready: u64,
+        scalars: [u64; MOST_PLACES as usize],
+    }
+
+    /// The argument of `unisono_collectives`. Its words begin with each near place's arena. Offsets are into an arena.
+    struct Collectives {
+        context: Context,
+        /// Where the words are, unless they are in `words`.
+        queue: u64,
+        /// A word for each block to set once it has no more use for the queue, or 0.
+        acknowledgements: u64,
+        /// Where teams meet the proxy, or 0.
+        doorbells: u64,
+        inbox: u64,
+        outbox: u64,
+        /// The largest word over `channels`.
+        channel_inverse: u64,
+        channels: u32,
+        counters: u32,
+        failures: u32,
+        /// Without flags, and with.
+        areas: [u32; 2],
+        area_bytes: [u32; 2],
+        word_count: u32,
+        items: u16,
+        item_count: u16,
+        /// A time-sliced launch runs one phase of one round.
+        only_round: u32,
+        only_phase: u32,
+        is_sliced: u32,
+        words: [u64; COLLECTIVE_WORDS as usize],
+    }
+
+    /// Where one end of a pipe stands.
+    struct PipeState {
+        /// The pieces that it has ever sent or received.
+        count: u64,
+        /// The message that it is at, with its `Stage` in the upper half, and the bytes of it that it has moved.
+        message: u64,
+        done: u64,
+        offer: u64,
+    }
+
+    /// What the other end of a pipe writes to this one.
+    struct Pipe {
+        /// To a sender: the pieces that have been received.
+        received: u64,
+        /// The piece for which the other end wants its bell rung, counted from 1.
+        wish: u64,
+        /// To a receiver, for each slot: the size of the message above 16 bits, and in those the count of pieces.
+        posted: [u64; 2],
+        /// To a sender: two packets, with where a long message is to go and the size that is expected.
+        /// To the proxy: the length of each slot's piece.
+        offer: [u64; 4],
     }
 
     /// A send or a receive, of which each pipe carries `span` bytes.
@@ -266,109 +388,54 @@ shared! {
         address: u64,
         bytes: u64,
         span: u64,
+        /// For a receive: where the sender can write it in place, or 0.
+        view: u64,
+        /// A `Format`, and the `Stage` at which it starts.
+        format: u32,
+        stage: u32,
     }
 
     /// All that a group sends to one peer, or receives from it.
     struct Link {
+        arena: u64,
         messages: u32,
         message_count: u32,
-        peer: u32,
-        pipes: u16,
-        sends: u16,
+        /// The offset of its pipes' slots: in the proxy's for a far peer, and else in the arena for a receive.
+        slots: u32,
+        place: u16,
+        pipes: u8,
+        sends: u8,
     }
 
-    /// What a direct call needs to know of one peer, and the addresses that it tells it.
-    struct Told {
-        arena: u64,
-        input: u64,
-        output: u64,
-    }
-
-    /// A direct plan whose steps are all alike, ready for the short cut.
-    struct Direct {
-        signature: [u64; 2],
-        identity: u64,
-        /// The length of each step.
-        bytes: u64,
-        scale: f32,
-        /// A bit for each operand that is an input.
-        reads: u16,
-        dtype: u8,
-        element_bytes: u8,
-        /// 0 where there is no short cut.
-        steps: u8,
-        sources: u8,
-        destinations: u8,
-        /// The logarithm of the threads for each step.
-        team_shift: u8,
-        waits: u8,
-        signals: u8,
-        publishes: u8,
-        padding: u8,
-        /// For each operand, its rank.
-        owners: [u8; 2 * PACKET_RANKS as usize],
-        /// Its address if it is this rank's own, or else its offset in the buffer.
-        offsets: [u64; 2 * PACKET_RANKS as usize],
-        told: [Told; PACKET_RANKS as usize],
-    }
-
-    /// The argument of `unisono_work`.
-    struct Work {
+    /// The argument of `unisono_transfers`. Its words begin with the links, sends first. Offsets are into an arena.
+    struct Transfers {
         context: Context,
-        direct: Direct,
-        /// Where the words are, unless they are in `words`.
         queue: u64,
-        /// A word for each block to set once it has no more use for the queue, or 0.
         acknowledgements: u64,
-        /// The words on which time-sliced streams wait for their transfers.
+        /// The words on which time-sliced streams wait for their transfers, or 0.
         bells: u64,
+        /// The proxy's side of pipes to other machines: what comes in, and what goes out.
+        far_controls: [u64; 2],
+        far_slots: [u64; 2],
         word_count: u32,
-        items: u32,
-        item_count: u32,
-        links: u32,
-        pipes_in_use: u32,
+        link_count: u32,
+        /// The pipes that this launch uses, and the most that a link has.
+        ends: u32,
         pipes: u32,
-        pipe_controls: u32,
-        pipe_slots: u32,
-        pipe_slot_bytes: u32,
-        /// A sliced launch runs one phase of one round.
-        only_round: u32,
-        only_phase: u32,
-        sliced: u8,
+        controls: u32,
+        /// Each pair's own slots, for packets or else for plain pieces.
+        pair_slots: u32,
+        pair_slot_bytes: u32,
+        pair_pipes: u32,
+        far_slot_bytes: u32,
+        /// The slots that receivers offer in this launch.
+        slot_bytes: u32,
         /// Whether transfers go on from where an earlier launch left them.
-        resumes: u8,
+        resumes: u16,
         /// Whether the kernel ends, rather than waits, when no transfer is ready.
-        may_leave: u8,
-        padding: u8,
-        border: Border,
-        words: [u64; INLINE_WORDS as usize],
-    }
-
-    /// One copy of a packet kernel. Slots are those of the first channel and area, and 0 is nowhere.
-    struct Hop {
-        from: u64,
-        to: u64,
-    }
-
-    /// The argument of the packet kernels.
-    struct Packets {
-        context: Context,
-        signature: [u64; 2],
-        identity: u64,
-        bytes: u32,
-        span: u32,
-        dtype: u32,
-        scale: f32,
-        /// Where in a sum the rank's own input stands.
-        own_position: u32,
-        padding: u32,
-        /// From the rank's input to its output.
-        own: Hop,
-        sends: [Hop; PACKET_RANKS as usize - 1],
-        receives: [Hop; PACKET_RANKS as usize],
-        arenas: [u64; PACKET_RANKS as usize],
-        output: u64,
-        output_bytes: u64,
+        may_leave: u16,
+        streams: u32,
+        words: [u64; TRANSFER_WORDS as usize],
     }
 
     /// The argument of `unisono_probe` and `unisono_start_trace`.
@@ -376,24 +443,63 @@ shared! {
         address: u64,
         value: u64,
     }
-}
+    ---
+    /// How elements are encoded. A kernel knows one encoding of fp8, and integers of either sign are alike to it.
+    enum Format {
+        F32,
+        BF16,
+        F16,
+        F64,
+        E4M3,
+        E5M2,
+        I8,
+        I16,
+        I32,
+        I64,
+    }
 
-/// The first round's number. Every job passes the scrub and the wrap-around of 32-bit flags early.
-pub const FIRST_ROUND: u64 = (1 << 32) - 2 * SCRUB_LEAD as u64;
+    enum Fold {
+        Add,
+        Multiply,
+        Least,
+        And,
+        Xor,
+    }
+
+    /// What turns a sum into an average.
+    enum Finish {
+        Nothing,
+        Scale,
+        Divide,
+    }
+
+    /// The memory that an operand lies in.
+    enum Space {
+        Input,
+        Output,
+        Slot,
+        Inbox,
+        Outbox,
+    }
+
+    /// How a pipe's end moves its message.
+    enum Stage {
+        /// As one piece of packets, in the pair's own slots.
+        Packets,
+        /// As plain pieces, in the pair's own slots.
+        Fixed,
+        /// The receiver has yet to offer room.
+        Offering,
+        /// The sender has yet to say that it has begun, or the receiver to hear that.
+        Announcing,
+        /// The sender has yet to see the offer.
+        AwaitingOffer,
+        /// As plain pieces, where the receiver has offered.
+        Offered,
+    }
+}
 
 /// The text of `layout.h`.
 pub fn header() -> String {
-    // A kernel knows one encoding of fp8, under the plain names.
-    let dtypes = DType::ALL.iter().map(|&dtype| {
-        format!("k{dtype:?} = UNISONO_FNUZ_FP8 ? {} : {}", dtype.with_fp8(true) as u8, dtype as u8)
-    });
-    let ops = Op::ALL.iter().map(|&op| format!("k{op:?} = {}", op as u8));
-    let protocols = Protocol::ALL.map(|protocol| format!("k{protocol:?} = {}", protocol as u8));
-    let places =
-        [Place::Input, Place::Output, Place::Slot].map(|place| format!("k{place:?} = {}", place as u8));
-    let names = dtypes.chain(ops).chain(protocols).chain(places).collect::<Vec<_>>().join(", ");
-    let shared = declarations();
-    format!(
-        "#pragma once\n#include \"unisono/arch.h\"\nnamespace unisono {{\nconstexpr u32 {names};\n{shared}\n}}\n"
-    )
+    format!("#pragma once\n#include \"unisono/arch.h\"\nnamespace unisono {{\n{}\n}}\n", declarations())
 }

@@ -1,38 +1,28 @@
-//! Runs plans on a GPU.
+//! Runs programs on a GPU.
 //!
 //! The device code is under `kernels/`. It is embedded here, and compiled when it is first needed.
 
-mod arena;
 pub mod compiler;
-mod costs;
-mod direct;
+mod declare;
 pub mod driver;
-mod encode;
 mod executor;
-mod hold;
-mod kernels;
+mod failure;
+mod launch;
 mod layout;
-mod links;
-mod monitor;
+mod memory;
 pub mod one_sided;
-mod ordering;
-mod packets;
-mod placement;
 mod proxy;
-mod queue;
-mod rank_set;
-mod residency;
-mod shared;
-mod slicing;
-mod switch;
+mod topology;
 mod trace;
 mod verifier;
-mod windows;
 
-pub use executor::{Executor, Options};
-pub use hold::{Hold, Waiter};
-pub use kernels::{compile_all, each_source};
-pub use monitor::Monitor;
-pub use switch::compile_multicast;
+pub use compiler::kernels::{compile_all, compile_multicast, each_source};
+pub use executor::Executor;
+pub use failure::{Hold, Monitor, Waiter};
+pub use topology::Options;
 pub use trace::{KernelEvent, KernelRecord, KernelTrace};
 pub use verifier::Verifier;
+
+pub(crate) fn knob(name: &str, default: f64) -> f64 {
+    std::env::var(format!("K_{name}")).map_or(default, |text| text.parse().unwrap())
+}

@@ -70,13 +70,16 @@ pub struct KernelTrace {
     clock_offset: u64,
     /// The marks that have been read or lost.
     taken: AtomicU64,
+    /// The rank at each place.
+    ranks: Vec<usize>,
 }
 
 impl KernelTrace {
     /// Tells the rank's kernels where the ring is, and compares the clocks.
-    pub(crate) fn start(gpu: &Gpu, kernel: Kernel, state: u64) -> Result<Self> {
+    pub(crate) fn start(gpu: &Gpu, kernel: Kernel, state: u64, ranks: &[usize]) -> Result<Self> {
         let ring = PinnedMemory::allocate(gpu, MARKS as usize * size_of::<Mark>())?;
-        let (stream, mut trace) = (OwnedStream::new(gpu)?, Self { ring, clock_offset: 0, taken: 0.into() });
+        let (stream, mut trace) =
+            (OwnedStream::new(gpu)?, Self { ring, clock_offset: 0, taken: 0.into(), ranks: ranks.to_vec() });
         // The fastest of several launches brackets the GPU's time most tightly.
         let mut narrowest = u64::MAX;
         for _ in 0..8 {
@@ -132,7 +135,9 @@ impl KernelTrace {
             layout::MARK_PHASE => KernelEvent::Phase { phase: number },
             layout::MARK_WAIT => KernelEvent::Wait,
             layout::MARK_PIECE => {
-                KernelEvent::Piece { channel, peer: number, bytes: words[0], sends: words[1] != 0 }
+                // A mark that is being overwritten may hold anything.
+                let peer = self.ranks.get(number as usize).map_or(number, |&rank| rank as u64);
+                KernelEvent::Piece { channel, peer, bytes: words[0], sends: words[1] != 0 }
             }
             layout::MARK_ABORT => KernelEvent::Abort,
             _ => KernelEvent::End,

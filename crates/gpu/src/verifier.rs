@@ -9,8 +9,8 @@ use unisono_numeric::exact::{Mismatch, Values, Verdict};
 use unisono_transport::Result;
 
 use crate::{
-    driver::{DeviceMemory, Gpu, Kernel, Launch, Module, Stream},
-    kernels,
+    compiler::kernels,
+    driver::{DeviceMemory, Gpu, Kernel, Launch, Stream},
 };
 
 /// The exact verifier's kernels on one GPU.
@@ -25,14 +25,7 @@ pub struct Verifier {
 impl Verifier {
     /// Loads the kernels, which waits for the GPU's running ones: call it before any rank can be waiting.
     pub fn new(gpu: &Gpu, cache: Option<&Path>) -> Result<Self> {
-        let image = kernels::compile(
-            kernels::VERIFIER,
-            gpu.info().architecture,
-            kernels::block_threads(gpu),
-            false,
-            cache,
-        )?;
-        let module = Module::load(gpu, &image)?;
+        let module = kernels::load(kernels::VERIFIER, gpu, false, cache)?;
         let (fill, check) = (module.kernel("unisono_fill")?, module.kernel("unisono_check")?);
         Ok(Self { gpu: gpu.clone(), fill, check, spare: Mutex::default() })
     }

@@ -71,7 +71,7 @@ impl Exchanges {
 
     /// Says whether the choice has a short cut, which is then known.
     pub fn learn(&mut self, signature: &Signature, choice: &Choice, segment: &Segment) -> bool {
-        let Chosen { plan, geometry } = &choice.staged;
+        let Chosen { plan, geometry, .. } = &choice.staged;
         let (variant, bytes) = (plan.variant, geometry.stride as usize);
         let is_short = (variant.protocol, variant.route) == (Protocol::LL128, Route::Pull)
             && segment.ranks > 1

@@ -105,6 +105,8 @@ pub(crate) fn machine(ranks: usize, crowded: bool, fetched_bytes: Range<u64>) ->
     Machine {
         topology: Topology::one_machine(ranks),
         most_slots: usize::MAX,
+        most_flagged_sources: None,
+        registers_alone: false,
         switches: Default::default(),
         routes: Route::ALL.to_vec(),
         fetched_bytes,

@@ -34,7 +34,7 @@ pub(crate) struct Staging {
 
 impl Staging {
     #[inline]
-    pub fn new(ranks: usize, collective: Collective, Chosen { plan, geometry }: &Chosen) -> Self {
+    pub fn new(ranks: usize, collective: Collective, Chosen { plan, geometry, .. }: &Chosen) -> Self {
         let ring = match plan.variant.protocol {
             Protocol::LL => return Self { ring: Ring::LL, trades: false },
             Protocol::LL128 => return Self { ring: Ring::LL128, trades: false },

@@ -118,4 +118,6 @@ pub struct Transfer {
     pub address: u64,
     /// The buffer's length.
     pub bytes: u64,
+    /// The type of its elements, which the two ends do not compare.
+    pub dtype: DType,
 }

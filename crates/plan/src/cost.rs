@@ -5,6 +5,7 @@ use std::ops::Range;
 use crate::{
     Area, Geometry, Phase, Place, Plan, Protocol, Route, Shape, Topology, Variant,
     crossing::{self, Crossing},
+    program::Exchange,
 };
 
 /// What selection knows of the executor and the links. It must be the same on every rank.
@@ -14,6 +15,11 @@ pub struct Machine {
     pub topology: Topology,
     /// The most slots that the executor can tell apart, and the most operands that it holds for one phase.
     pub most_slots: usize,
+    /// For an executor whose flagged data stays in registers: the most sources of a step. Such data then holds no
+    /// partial results, and packets run only as an [`Exchange`].
+    pub most_flagged_sources: Option<usize>,
+    /// Whether a rank can open its buffers to its peers by itself, so that any call may turn out to be direct.
+    pub registers_alone: bool,
     /// What switches do for the ranks.
     pub switches: Switches,
     /// The routes that every link within a machine offers.
@@ -45,7 +51,16 @@ impl Machine {
     fn can_run(&self, plan: &Plan) -> bool {
         let operands =
             |phase: &Phase| phase.steps.iter().map(|step| step.sources.len() + step.destinations.len()).sum();
-        plan.phases.iter().map(operands).fold(plan.slots, usize::max) <= self.most_slots
+        let suits_flags = |most| match plan.variant.protocol {
+            Protocol::LL => Exchange::of(plan).is_some_and(|exchange| exchange.receives.len() <= most),
+            Protocol::LL128 => {
+                let mut steps = plan.phases.iter().flat_map(|phase| &phase.steps);
+                !plan.carries_partials && steps.all(|step| step.sources.len() <= most)
+            }
+            Protocol::Simple => true,
+        };
+        self.most_flagged_sources.is_none_or(suits_flags)
+            && plan.phases.iter().map(operands).fold(plan.slots, usize::max) <= self.most_slots
             && self.areas[plan.variant.protocol as usize].is_some_and(|area| area.holds(plan))
             && (self.switches.multicast || !plan.multicasts())
             && (self.switches.reducer.is_some()
@@ -98,8 +113,8 @@ impl Default for Network {
 pub struct Costs {
     /// The start of a call.
     pub start: [f64; 3],
-    /// Added to the start of a staged call, unless it is *short*: one round of a plan that
-    /// [is one exchange](Plan::is_one_exchange).
+    /// Added to the start of a staged call, unless it is *short*: one round of a plan that lowers to an
+    /// [`Exchange`].
     pub long_start: f64,
     /// Added to the start of a direct plan, which first learns its peers' addresses.
     pub direct_start: f64,
@@ -141,6 +156,7 @@ pub(crate) struct Load {
     /// Traffic in elements and in partial results.
     traffic: [f64; 2],
     operands: usize,
+    pub is_exchange: bool,
     pub crossing: Crossing,
 }
 
@@ -149,11 +165,13 @@ impl Load {
     pub fn new(variant: Variant, shape: Shape, machine: &Machine) -> Option<Self> {
         let (topology, plan_of) = (&machine.topology, |rank| variant.plan(shape, &machine.topology, rank));
         let plan = plan_of(shape.root).filter(|plan| machine.can_run(plan))?;
-        let mut load = Self { plan, traffic: [0.0; 2], operands: 0, crossing: Crossing::default() };
+        let is_exchange = Exchange::of(&plan).is_some();
+        let mut load =
+            Self { plan, traffic: [0.0; 2], operands: 0, is_exchange, crossing: Crossing::default() };
         if topology.machines() == 1 {
             // The root and its two neighbours play every role that there is.
             for rank in [0, 1, shape.ranks - 1].map(|distance| (shape.root + distance) % shape.ranks) {
-                load.include(rank, &plan_of(rank)?, &machine.costs);
+                load.include(rank, &plan_of(rank).filter(|plan| machine.can_run(plan))?, &machine.costs);
             }
         } else {
             let planned = |ranks: Vec<_>| {
@@ -201,15 +219,8 @@ impl Load {
         self.plan.variant
     }
 
-    /// The geometry for parts of `bytes`, on the given channels or the best number, and its time.
-    pub fn predict(
-        &self,
-        machine: &Machine,
-        shape: Shape,
-        bytes: u64,
-        widening: u64,
-        channels: Option<u32>,
-    ) -> (Geometry, f64) {
+    /// The geometry for parts of `bytes`, on the best number of channels, and its time.
+    pub fn predict(&self, machine: &Machine, shape: Shape, bytes: u64, widening: u64) -> (Geometry, f64) {
         let (costs, variant) = (&machine.costs, self.variant());
         let protocol = variant.protocol as usize;
         let area = machine.areas[protocol].expect("loads are made only for protocols with an area");
@@ -217,14 +228,13 @@ impl Load {
         let traffic = stride * (self.traffic[0] + self.traffic[1] * widening as f64);
 
         let cut = |channels| Geometry::new(&self.plan, shape, bytes, widening, channels, area);
-        let geometry = cut(channels.unwrap_or_else(|| {
-            let worthwhile = (traffic / costs.channel_traffic[protocol]).ceil() as u32;
-            let for_one_round = cut(1).rounds().min(u32::MAX.into()) as u32;
-            worthwhile.max(for_one_round).max(machine.least_channels).min(machine.most_channels)
-        }));
+        let worthwhile = (traffic / costs.channel_traffic[protocol]).ceil() as u32;
+        let for_one_round = cut(1).rounds().min(u32::MAX.into()) as u32;
+        let geometry =
+            cut(worthwhile.max(for_one_round).max(machine.least_channels).min(machine.most_channels));
 
         let (rounds, hops) = (geometry.rounds(), self.plan.phases.len() - 1);
-        let is_short = rounds == 1 && self.plan.is_one_exchange();
+        let is_short = rounds == 1 && self.is_exchange;
         let (start, hop) = match variant.route {
             Route::Read => (costs.direct_start, costs.read_hop),
             Route::Write => (costs.direct_start, costs.write_hop),

@@ -5,8 +5,8 @@ use crate::{Plan, Shape};
 /// Parts, channels and slots begin on multiples of this, so that ranks never share a cache line.
 const LINE: u64 = 128;
 
-/// Executors may count a chunk's vectors in 32 bits.
-const LARGEST_CHUNK: u64 = 1 << 34;
+/// Executors may count a chunk's bytes in 32 bits.
+const LARGEST_CHUNK: u64 = 1 << 30;
 
 /// One channel's staging for one protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,8 @@
 //! The step language, the algorithms, their selection and their checker.
 //!
 //! A [`Plan`] says what one rank does with one chunk of a message, and a [`Geometry`] says how a
-//! message of some size is cut into channels and chunks. Neither knows what will run it.
+//! message of some size is cut into channels and chunks. Neither knows what will run it. A plan is
+//! lowered once to a [`program::Program`], which is what runs.
 #![forbid(unsafe_code)]
 
 mod algorithms;
@@ -13,6 +14,7 @@ mod cost;
 mod crossing;
 mod geometry;
 mod pattern;
+pub mod program;
 mod selection;
 mod step;
 mod topology;

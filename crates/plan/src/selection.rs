@@ -6,7 +6,7 @@ use unisono_numeric::Op;
 
 use crate::{
     Algorithm, Collective, Geometry, Machine, Plan, Protocol, Route, Scope, Shape, Signature, Variant,
-    cost::Load,
+    cost::Load, program::Program,
 };
 
 /// How much slower than the best a hinted algorithm may be, and still be chosen.
@@ -66,6 +66,8 @@ pub struct Rule {
 pub struct Chosen {
     /// The steps.
     pub plan: Arc<Plan>,
+    /// The same, lowered.
+    pub program: Arc<Program>,
     /// The sizes.
     pub geometry: Geometry,
 }
@@ -74,7 +76,7 @@ pub struct Chosen {
 ///
 /// A rank cannot know whether its peers' buffers are within reach. So where a direct plan would be the
 /// faster one, every rank holds both, says at the start whether its own buffers are, and all of them
-/// take the direct plan only if all said yes. Both use the same channels.
+/// take the direct plan only if all said yes.
 #[derive(Clone, Debug)]
 pub struct Choice {
     /// Works on any buffers.
@@ -136,7 +138,7 @@ pub struct Selector {
     peers_reachable: bool,
     log: Option<fn(String)>,
     loads: HashMap<Collective, Vec<(Variant, LazyLoad)>>,
-    plans: HashMap<(Variant, Shape), Arc<Plan>>,
+    plans: HashMap<(Variant, Shape), (Arc<Plan>, Arc<Program>)>,
     choices: Vec<Option<(Signature, Choice)>>,
 }
 
@@ -190,14 +192,14 @@ impl Selector {
     pub fn predict(&mut self, signature: &Signature) -> Option<f64> {
         let variant = self.choose(signature)?.staged.plan.variant;
         let load = self.loads(signature.collective, |other| other == variant).next()?;
-        Some(self.weigh(signature, load, None).1)
+        Some(self.weigh(signature, load).1)
     }
 
     /// Every variant that can run the call here, with what selection makes of it.
     pub fn candidates(&mut self, signature: &Signature) -> Vec<Candidate> {
         self.prepare(signature.collective);
         let candidate = |load: &Load| {
-            let (variant, (geometry, microseconds)) = (load.variant(), self.weigh(signature, load, None));
+            let (variant, (geometry, microseconds)) = (load.variant(), self.weigh(signature, load));
             let objections = [
                 (variant.route.is_direct() && !self.may_be_direct(), Objection::Unreachable),
                 (!self.is_in_scope(variant), Objection::NotNamed),
@@ -243,9 +245,9 @@ impl Selector {
         Shape { collective, ranks: self.machine.topology.ranks(), root: root as usize }
     }
 
-    fn weigh(&self, signature: &Signature, load: &Load, channels: Option<u32>) -> (Geometry, f64) {
+    fn weigh(&self, signature: &Signature, load: &Load) -> (Geometry, f64) {
         let shape = self.shape(signature.collective, 0);
-        load.predict(&self.machine, shape, signature.bytes(), widening(signature), channels)
+        load.predict(&self.machine, shape, signature.bytes(), widening(signature))
     }
 
     fn may_be_direct(&self) -> bool {
@@ -257,7 +259,7 @@ impl Selector {
         self.prepare(signature.collective);
         let may_be_direct = self.may_be_direct();
         let may_fetch = !may_be_direct && self.may_fetch(signature);
-        let first = self.best(signature, may_be_direct, None, |variant| match signature.variant {
+        let first = self.best(signature, may_be_direct, |variant| match signature.variant {
             Some(forced) => variant == forced,
             None => {
                 let route = variant.route;
@@ -268,15 +270,31 @@ impl Selector {
         self.remark_on_order(signature, first.0);
         if !first.0.route.is_direct() {
             // What is best among all plans is also best among the staged ones.
-            return Some(Choice { staged: self.chosen(signature, first), direct: None, fetches: false });
+            let direct =
+                self.for_registered_buffers(signature, first.0).map(|direct| self.chosen(signature, direct));
+            return Some(Choice { staged: self.chosen(signature, first), direct, fetches: false });
         }
-        let staged = self.best(signature, false, Some(first.1.channels), |variant| {
-            !variant.route.is_direct() && self.keeps_bits(signature, variant)
+        let staged = self.best(signature, false, |variant| {
+            !variant.route.is_direct() && self.keeps_bits(signature, variant) && self.can_stand_in(variant)
         })?;
-        // Cutting again can leave the last channels empty, but they still take part.
-        let staged = (staged.0, Geometry { channels: first.1.channels, ..staged.1 });
         let (staged, direct) = (self.chosen(signature, staged), Some(self.chosen(signature, first)));
         Some(Choice { staged, direct, fetches: may_fetch && first.0.route == Route::Read })
+    }
+
+    /// Whether a call can turn to the variant once it has begun. An exchange may have a kernel of its own.
+    fn can_stand_in(&self, variant: Variant) -> bool {
+        variant.protocol != Protocol::LL || self.machine.most_flagged_sources.is_none()
+    }
+
+    /// The direct plan to hold beside `staged`, in case every rank has registered its buffers by itself.
+    fn for_registered_buffers(&self, signature: &Signature, staged: Variant) -> Option<(Variant, Geometry)> {
+        let may_differ = self.machine.registers_alone && !self.may_be_direct() && signature.variant.is_none();
+        let best = (may_differ && self.can_stand_in(staged)).then(|| {
+            self.best(signature, true, |variant| {
+                self.keeps_bits(signature, variant) && self.can_stand_in(variant)
+            })
+        });
+        best?.filter(|(variant, _)| variant.route.is_direct())
     }
 
     /// A fetch only copies. Where a part has several readers, they are better served by one slot, and so is a
@@ -294,7 +312,7 @@ impl Selector {
         if self.log.is_none() || self.machine.topology.machines() == 1 || signature.variant.is_some() {
             return;
         }
-        let Some((free, _)) = self.best(signature, false, None, |variant| self.is_in_scope(variant)) else {
+        let Some((free, _)) = self.best(signature, false, |variant| self.is_in_scope(variant)) else {
             return;
         };
         let traffic = |variant| {
@@ -317,7 +335,6 @@ impl Selector {
         &self,
         signature: &Signature,
         reachable: bool,
-        channels: Option<u32>,
         is_admitted: impl Fn(Variant) -> bool,
     ) -> Option<(Variant, Geometry)> {
         let (collective, bytes) = (signature.collective, signature.bytes());
@@ -332,7 +349,7 @@ impl Selector {
         });
         let ranked = admitted.map(|load| {
             let variant = load.variant();
-            let (geometry, time) = self.weigh(signature, load, channels);
+            let (geometry, time) = self.weigh(signature, load);
             let demerits = [
                 self.policy.algorithm.is_some_and(|wanted| wanted != variant.algorithm()),
                 self.policy.protocol.is_some_and(|wanted| wanted != variant.protocol),
@@ -375,14 +392,14 @@ impl Selector {
 
     fn chosen(&mut self, signature: &Signature, (variant, geometry): (Variant, Geometry)) -> Chosen {
         let (shape, rank) = (self.shape(signature.collective, signature.root), self.rank);
-        let plan = self.plans.entry((variant, shape)).or_insert_with(|| {
-            Arc::new(
-                variant
-                    .plan(shape, &self.machine.topology, rank)
-                    .expect("a variant serves every root and rank, or none"),
-            )
+        let topology = &self.machine.topology;
+        let (plan, program) = self.plans.entry((variant, shape)).or_insert_with(|| {
+            let plan =
+                variant.plan(shape, topology, rank).expect("a variant serves every root and rank, or none");
+            let program = Program::lower(&plan, shape, topology, rank);
+            (Arc::new(plan), Arc::new(program))
         });
-        Chosen { plan: plan.clone(), geometry }
+        Chosen { plan: plan.clone(), program: program.clone(), geometry }
     }
 }
 

@@ -12,7 +12,7 @@
 //! over a network link. It writes a peer's slots only in a phase that signals the peer, and the peer waits for it
 //! in its next phase, so that one message can carry the data and the signal.
 
-use crate::{Protocol, Route, Variant};
+use crate::{Route, Variant};
 
 /// A kind of memory that steps read and write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -130,16 +130,6 @@ impl Plan {
     pub fn multicasts(&self) -> bool {
         let mut steps = self.phases.iter().flat_map(|phase| &phase.steps);
         steps.any(Step::multicasts)
-    }
-
-    /// Whether it only sends packets of elements and then receives them, which executors have a short cut for.
-    pub fn is_one_exchange(&self) -> bool {
-        let [sending, _] = &self.phases[..] else { return false };
-        let only_sends =
-            |step: &Step| !step.reduces && step.destinations.iter().all(|to| to.place == Place::Slot);
-        self.variant.protocol == Protocol::LL
-            && !self.carries_partials
-            && sending.steps.iter().all(only_sends)
     }
 
     /// Whether the peers that the phase signals go on to read what it wrote.

@@ -14,6 +14,7 @@
 #define UNISONO_KERNEL(name, Args, most_threads) \
   extern "C" __global__ void __launch_bounds__(most_threads, 1) name(const __grid_constant__ Args args)
 
+#define UNISONO_NATIVE_LEAST 1
 #if __CUDA_ARCH__ >= 890
 #define UNISONO_NATIVE_FP8 1
 #endif
@@ -32,6 +33,21 @@ UNISONO_DEVICE void sync_block() { __syncthreads(); }
 UNISONO_DEVICE bool block_any(bool vote) { return __syncthreads_or(vote); }
 UNISONO_DEVICE bool wave_any(bool vote) { return __any_sync(~0u, vote); }
 UNISONO_DEVICE u32 first_in_wave(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+UNISONO_DEVICE void sync_wave() { __syncwarp(); }
+
+// The same for the block's `team`th run of so many threads. The block must first have passed `start_teams`,
+// which is also a barrier.
+UNISONO_DEVICE void start_teams() { __syncthreads(); }
+UNISONO_DEVICE bool team_any(u32 team, u32 threads, bool vote) {
+  u32 any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(u32(vote)), "r"(team + 1), "r"(threads)
+      : "memory");
+  return any;
+}
 
 // Called once in each turn of a loop that polls.
 UNISONO_DEVICE void pause() {}
@@ -68,6 +84,9 @@ UNISONO_DEVICE void admit_next_kernel() {
 #endif
 }
 
+// Lets an outlined function use the quicker instructions for shared memory.
+UNISONO_DEVICE void assume_shared(const void* pointer) { __builtin_assume(__isShared(pointer)); }
+
 // Ordinary accesses, naturally aligned.
 template <class T>
 UNISONO_DEVICE T load(u64 address) {
@@ -79,21 +98,41 @@ UNISONO_DEVICE void store(u64 address, T value) {
   *static_cast<T*>(__cvta_global_to_generic(address)) = value;
 }
 
-// For data that should be the first to leave the caches.
-UNISONO_DEVICE Vector load_streaming(u64 address) {
-  Vector data;
-  asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(data.word[0]), "=r"(data.word[1]), "=r"(data.word[2]), "=r"(data.word[3])
-               : "l"(address)
+// An aligned word, of which only what lies in the `bytes` from `first` on means anything.
+UNISONO_DEVICE u32 load_word_within(u64 address, u64, u32) { return load<u32>(address); }
+
+// A word of the kernel's argument, at another address in each lane. The constant cache would serve them in
+// turn.
+UNISONO_DEVICE u64 load_argument(const u64* word) {
+  u64 value;
+  asm volatile("ld.u64 %0, [%1];" : "=l"(value) : "l"(word));
+  return value;
+}
+
+// These do nothing unless `is_active`, and take no branch for that. Data that `streams` is the first to leave
+// the caches.
+#define UNISONO_EITHER_ACCESS(instruction, operands, active, streams)                                    \
+  "{ .reg .pred a, s, k; setp.ne.u32 a, " active ", 0; setp.ne.and.u32 s|k, " streams                    \
+  ", 0, a; @s " instruction ".global.cs.v4.u32 " operands "; @k " instruction ".global.v4.u32 " operands \
+  "; }"
+
+UNISONO_DEVICE Vector load_if(bool is_active, u64 address, bool streams) {
+  Vector data = {};
+  asm volatile(UNISONO_EITHER_ACCESS("ld", "{%0,%1,%2,%3}, [%4]", "%5", "%6")
+               : "+r"(data.word[0]), "+r"(data.word[1]), "+r"(data.word[2]), "+r"(data.word[3])
+               : "l"(address), "r"(u32(is_active)), "r"(u32(streams))
                : "memory");
   return data;
 }
 
-UNISONO_DEVICE void store_streaming(u64 address, Vector data) {
-  asm volatile("st.global.cs.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(address), "r"(data.word[0]),
-               "r"(data.word[1]), "r"(data.word[2]), "r"(data.word[3])
+UNISONO_DEVICE void store_if(bool is_active, u64 address, Vector data, bool streams) {
+  asm volatile(UNISONO_EITHER_ACCESS("st", "[%4], {%0,%1,%2,%3}", "%5", "%6")::"r"(data.word[0]),
+               "r"(data.word[1]), "r"(data.word[2]), "r"(data.word[3]), "l"(address), "r"(u32(is_active)),
+               "r"(u32(streams))
                : "memory");
 }
+
+#undef UNISONO_EITHER_ACCESS
 
 UNISONO_DEVICE u64 load_relaxed(u64 address) {
   u64 value;
@@ -122,9 +161,25 @@ UNISONO_DEVICE void fence() { asm volatile("fence.sc.sys;" ::: "memory"); }
 // barrier has been performed, so this needs no fence.
 UNISONO_DEVICE void store_after_reads(u64 address, u64 value) { store_relaxed(address, value); }
 
-// Relaxed, on memory of this device. Both return the old value.
+// Relaxed, on memory of this device. All but the first return the old value.
+UNISONO_DEVICE void add(u64 address, u64 value) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+UNISONO_DEVICE u64 exchange(u64 address, u64 value) {
+  u64 old;
+  asm volatile("atom.relaxed.gpu.global.exch.b64 %0, [%1], %2;"
+               : "=l"(old)
+               : "l"(address), "l"(value)
+               : "memory");
+  return old;
+}
 UNISONO_DEVICE u64 fetch_add(u64 address, u64 value) {
-  return atomicAdd(reinterpret_cast<u64*>(address), value);
+  u64 old;
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
+               : "=l"(old)
+               : "l"(address), "l"(value)
+               : "memory");
+  return old;
 }
 UNISONO_DEVICE u64 fetch_min(u64 address, u64 value) {
   return atomicMin(reinterpret_cast<u64*>(address), value);
@@ -158,21 +213,37 @@ UNISONO_DEVICE Vector load_packet_acquire(u64 address) {
   return packet;
 }
 
-// The whole wave calls these together. Each run of eight lanes covers one aligned 128-byte line and agrees
-// on `active`; its last lane holds the flag. A load that sees the new flag sees the whole new line, but
-// only on one GPU and over NVLink.
-UNISONO_DEVICE Vector load_line(u64 address, bool active) {
-  __syncwarp();
-  return active ? load_packet(address) : Vector{};
+// Leaves `packet` as it is unless `is_active`, and takes no branch for that.
+UNISONO_DEVICE void load_packet_if(bool is_active, u64 address, u32 (&packet)[4]) {
+  asm volatile("{ .reg .pred a; setp.ne.u32 a, %5, 0; @a ld.volatile.global.v4.u32 {%0,%1,%2,%3}, [%4]; }"
+               : "+r"(packet[0]), "+r"(packet[1]), "+r"(packet[2]), "+r"(packet[3])
+               : "l"(address), "r"(u32(is_active))
+               : "memory");
 }
 
-UNISONO_DEVICE void store_line(u64 address, Vector share, bool active) {
-  __syncwarp();
-  if (active) store_packet(address, share);
+// The whole wave calls these together, with no branch that parts its lanes since it last met. Each run of
+// eight lanes covers one aligned 128-byte line and agrees on `is_active`; its last lane holds the flag. A
+// load that sees the new flag sees the whole new line, but only on one GPU and over NVLink.
+UNISONO_DEVICE void load_line(bool is_active, u64 address, u32 (&share)[4]) {
+  load_packet_if(is_active, address, share);
+}
+
+UNISONO_DEVICE void store_line(bool is_active, u64 address, Vector share) {
+  asm volatile(
+      "{ .reg .pred a; setp.ne.u32 a, %5, 0; @a st.volatile.global.v4.u32 [%4], {%0,%1,%2,%3}; }" ::"r"(
+          share.word[0]),
+      "r"(share.word[1]), "r"(share.word[2]), "r"(share.word[3]), "l"(address), "r"(u32(is_active))
+      : "memory");
 }
 
 // The low word of (high:low) >> shift, for a shift under 32.
 UNISONO_DEVICE u32 funnel_shift(u32 low, u32 high, u32 shift) { return __funnelshift_r(low, high, shift); }
+
+UNISONO_DEVICE u32 high_product(u32 a, u32 b) { return __umulhi(a, b); }
+UNISONO_DEVICE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
+
+// It ignores NaN, and puts -0 below +0.
+UNISONO_DEVICE float least(float a, float b) { return fminf(a, b); }
 
 UNISONO_DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 UNISONO_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }

@@ -143,6 +143,44 @@ UNISONO_DEVICE bool block_any(bool vote) {
   return first_in_wave(any);
 }
 
+UNISONO_DEVICE void sync_wave() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+// The hardware has one barrier for a block, so a team's waves meet in shared memory. Each counts the meetings
+// that it has come to, above its last two votes.
+namespace detail {
+UNISONO_DEVICE u32* arrivals() {
+  static UNISONO_SHARED u32 words[1024 / 32];
+  return words;
+}
+}  // namespace detail
+
+UNISONO_DEVICE void start_teams() {
+  detail::arrivals()[thread_index() / kWave] = 0;
+  sync_block();
+}
+
+UNISONO_DEVICE bool team_any(u32 team, u32 threads, bool vote) {
+  u32 *const own = detail::arrivals() + thread_index() / kWave, *const first = detail::arrivals() +
+                                                                               team * (threads / kWave);
+  const u32 last = __hip_atomic_load(own, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+  const u32 meeting = (last & ~3u) + 4, bit = 1u << (meeting >> 2 & 1);
+  const u32 arrival = meeting | (last & 3 & ~bit) | (wave_any(vote) ? bit : 0);
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  detail::drain();
+  __hip_atomic_store(own, arrival, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+  u32 seen;
+  do {
+    seen = __hip_atomic_load(first + lane_index() % (threads / kWave), __ATOMIC_RELAXED,
+                             __HIP_MEMORY_SCOPE_WORKGROUP);
+  } while (wave_any(i32(seen - meeting) < 0));
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+  return wave_any(seen & bit);
+}
+
 // Leaves the compute unit and the memory to other waves for some 64 cycles.
 UNISONO_DEVICE void pause() { __builtin_amdgcn_s_sleep(1); }
 
@@ -178,13 +216,15 @@ UNISONO_DEVICE void store(u64 address, T value) {
   *detail::global<Carried>(address) = __builtin_bit_cast(Carried, value);
 }
 
-UNISONO_DEVICE Vector load_streaming(u64 address) {
-  return __builtin_bit_cast(Vector, __builtin_nontemporal_load(detail::global<detail::Words>(address)));
-}
+UNISONO_DEVICE u32 load_word_within(u64 address, u64, u32) { return load<u32>(address); }
+UNISONO_DEVICE u64 load_argument(const u64* word) { return *word; }
 
-UNISONO_DEVICE void store_streaming(u64 address, Vector data) {
-  __builtin_nontemporal_store(__builtin_bit_cast(detail::Words, data),
-                              detail::global<detail::Words>(address));
+// A hint for the caches would take a branch in each row.
+UNISONO_DEVICE Vector load_if(bool is_active, u64 address, bool) {
+  return is_active ? load<Vector>(address) : Vector{};
+}
+UNISONO_DEVICE void store_if(bool is_active, u64 address, Vector data, bool) {
+  if (is_active) store<Vector>(address, data);
 }
 
 UNISONO_DEVICE u64 load_relaxed(u64 address) {
@@ -216,6 +256,11 @@ UNISONO_DEVICE u64 fetch_add(u64 address, u64 value) {
   return __hip_atomic_fetch_add(detail::global<u64>(address), value, __ATOMIC_RELAXED,
                                 __HIP_MEMORY_SCOPE_AGENT);
 }
+UNISONO_DEVICE void add(u64 address, u64 value) { fetch_add(address, value); }
+UNISONO_DEVICE u64 exchange(u64 address, u64 value) {
+  return __hip_atomic_exchange(detail::global<u64>(address), value, __ATOMIC_RELAXED,
+                               __HIP_MEMORY_SCOPE_AGENT);
+}
 UNISONO_DEVICE u64 fetch_min(u64 address, u64 value) {
   return __hip_atomic_fetch_min(detail::global<u64>(address), value, __ATOMIC_RELAXED,
                                 __HIP_MEMORY_SCOPE_AGENT);
@@ -244,9 +289,15 @@ UNISONO_DEVICE Vector load_packet_acquire(u64 address) {
   return packet;
 }
 
+UNISONO_DEVICE void load_packet_if(bool is_active, u64 address, u32 (&packet)[4]) {
+  if (!is_active) return;
+  const Vector loaded = load_packet(address);
+  for (u32 i = 0; i < 4; i++) packet[i] = loaded.word[i];
+}
+
 // AMD does not say that 128 bytes arrive whole on any link, so no plan with lines is ever selected.
-UNISONO_DEVICE Vector load_line(u64, bool) { __builtin_trap(); }
-UNISONO_DEVICE void store_line(u64, Vector, bool) { __builtin_trap(); }
+UNISONO_DEVICE void load_line(bool, u64, u32 (&)[4]) { __builtin_trap(); }
+UNISONO_DEVICE void store_line(bool, u64, Vector) { __builtin_trap(); }
 
 UNISONO_DEVICE u32 funnel_shift(u32 low, u32 high, u32 shift) {
   return __builtin_amdgcn_alignbit(high, low, shift);

@@ -59,6 +59,7 @@ __attribute__((const)) const Position& position();
 void* resolve(u64 address, u32 bytes, u32 alignment, Access access);
 
 bool vote_in_block(bool vote);
+bool vote_in_team(u32 team, u32 threads, bool vote);
 // A bit for each lane that votes for it.
 u64 vote_in_wave(bool vote);
 
@@ -155,6 +156,11 @@ UNISONO_DEVICE u32 grid_size() { return simulator::position().grid_size; }
 
 UNISONO_DEVICE void sync_block() { simulator::vote_in_block(false); }
 UNISONO_DEVICE bool block_any(bool vote) { return simulator::vote_in_block(vote); }
+UNISONO_DEVICE void sync_wave() { wave_any(false); }
+UNISONO_DEVICE void start_teams() { sync_block(); }
+UNISONO_DEVICE bool team_any(u32 team, u32 threads, bool vote) {
+  return simulator::vote_in_team(team, threads, vote);
+}
 template <class Word>
 UNISONO_DEVICE Word first_in_wave(Word value) {
   static thread_local Word firsts[1024 / kWave];
@@ -172,7 +178,7 @@ UNISONO_DEVICE void trap() { simulator::trap(); }
 
 UNISONO_DEVICE u64 nanoseconds() { return simulator::nanoseconds(); }
 
-// Kernels never overlap here, but one that might have must not touch memory before it has waited.
+// Kernels never overlap here, but one that might have may only update counters before it has waited.
 UNISONO_DEVICE void await_previous_kernel() { simulator::await_previous_kernel(); }
 inline void await_previous_kernel_after(u64) { await_previous_kernel(); }
 UNISONO_DEVICE void admit_next_kernel() {}
@@ -186,6 +192,17 @@ template <class T>
 UNISONO_ACCESS void store(u64 address, T value) {
   *static_cast<T*>(simulator::resolve(address, sizeof(T), alignof(T), detail::Access::kStore)) = value;
 }
+
+// The other bytes may be another rank's to write, or lie past the end of the memory.
+UNISONO_ACCESS u32 load_word_within(u64 address, u64 first, u32 bytes) {
+  if (address >= first && address + 4 <= first + bytes) return load<u32>(address);
+  u32 word = 0;
+  for (u32 i = 0; i < 4; i++)
+    word |= u32(address + i - first < bytes ? load<u8>(address + i) : 0xa5) << 8 * i;
+  return word;
+}
+
+UNISONO_DEVICE u64 load_argument(const u64* word) { return *word; }
 
 UNISONO_ACCESS u64 load_relaxed(u64 address) {
   return __atomic_load_n(detail::words_at(address, 1, detail::Access::kLoad), __ATOMIC_RELAXED);
@@ -210,6 +227,11 @@ UNISONO_ACCESS u64 fetch_add(u64 address, u64 value) {
   return __atomic_fetch_add(detail::words_at(address, 1, detail::Access::kUpdate), value, __ATOMIC_RELAXED);
 }
 
+UNISONO_ACCESS void add(u64 address, u64 value) { fetch_add(address, value); }
+UNISONO_ACCESS u64 exchange(u64 address, u64 value) {
+  return __atomic_exchange_n(detail::words_at(address, 1, detail::Access::kUpdate), value, __ATOMIC_RELAXED);
+}
+
 UNISONO_ACCESS u64 fetch_min(u64 address, u64 value) {
   u64* word = detail::words_at(address, 1, detail::Access::kUpdate);
   u64 old = __atomic_load_n(word, __ATOMIC_RELAXED);
@@ -224,8 +246,12 @@ UNISONO_ACCESS Vector load_packet_acquire(u64 address) {
   return detail::load_halves<__ATOMIC_ACQUIRE>(address);
 }
 
-UNISONO_ACCESS Vector load_streaming(u64 address) { return load<Vector>(address); }
-UNISONO_ACCESS void store_streaming(u64 address, Vector data) { store<Vector>(address, data); }
+UNISONO_ACCESS Vector load_if(bool is_active, u64 address, bool) {
+  return is_active ? load<Vector>(address) : Vector{};
+}
+UNISONO_ACCESS void store_if(bool is_active, u64 address, Vector data, bool) {
+  if (is_active) store<Vector>(address, data);
+}
 
 // A locked update orders as a fence does, and ThreadSanitizer accepts it.
 UNISONO_ACCESS void fence() {
@@ -241,8 +267,14 @@ UNISONO_ACCESS void store_packet_after_reads(u64 address, Vector packet) {
   detail::store_halves<__ATOMIC_RELEASE>(address, packet);
 }
 
+UNISONO_DEVICE void load_packet_if(bool is_active, u64 address, u32 (&packet)[4]) {
+  if (!is_active) return;
+  const Vector loaded = load_packet(address);
+  for (u32 i = 0; i < 4; i++) packet[i] = loaded.word[i];
+}
+
 // A line's last 8 bytes hold its flag, so they are stored last and loaded first.
-UNISONO_DEVICE Vector load_line(u64 address, bool active) {
+UNISONO_DEVICE void load_line(bool active, u64 address, u32 (&into)[4]) {
   simulator::LineShare share = {address, active, {}};
   simulator::LineShare* const* wave = gather_lines(simulator::WaveOperation::kLoadLine, &share);
   for (u32 first = 0; wave && first < kWave; first += simulator::kLineLanes) {
@@ -252,10 +284,10 @@ UNISONO_DEVICE Vector load_line(u64 address, bool active) {
     line[7]->half[1] = __atomic_load_n(words + 15, __ATOMIC_ACQUIRE);
     for (u32 i = 0; i < 15; i++) line[i / 2]->half[i % 2] = __atomic_load_n(words + i, __ATOMIC_RELAXED);
   }
-  return detail::cast_bits<Vector>(detail::Halves{share.half[0], share.half[1]});
+  for (u32 i = 0; active && i < 4; i++) into[i] = u32(share.half[i / 2] >> i % 2 * 32);
 }
 
-UNISONO_DEVICE void store_line(u64 address, Vector data, bool active) {
+UNISONO_DEVICE void store_line(bool active, u64 address, Vector data) {
   detail::Halves halves = detail::cast_bits<detail::Halves>(data);
   simulator::LineShare share = {address, active, {halves.low, halves.high}};
   simulator::LineShare* const* wave = gather_lines(simulator::WaveOperation::kStoreLine, &share);

@@ -2,6 +2,7 @@
 
 mod cache;
 mod hiprtc;
+pub(crate) mod kernels;
 mod nvrtc;
 pub(crate) mod program;
 mod search;

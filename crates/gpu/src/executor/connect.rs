@@ -5,24 +5,16 @@ use std::sync::Arc;
 use unisono_plan::{Policy, Selector, Topology};
 use unisono_transport::{Result, Session};
 
-use super::{Executor, Memory, Options};
+use super::Executor;
 use crate::{
-    arena::Arena,
-    costs,
+    compiler::kernels::Kernels,
     driver::Gpu,
-    encode::Encoder,
-    kernels::Kernels,
-    layout::Context,
-    links::Connector,
-    monitor::{Monitor, Signals},
-    ordering::Ordering,
-    placement::Placement,
-    proxy::{Border, Proxy},
-    queue::Queue,
-    residency::Residency,
-    switch::Switch,
+    failure::{Monitor, Signals},
+    launch::{Encoder, Launcher, Ordering, Residency},
+    memory::{Arena, Connector, Switch, Windows},
+    proxy::{Proxy, ProxyBuffers},
+    topology::{Options, Placement, costs},
     trace::KernelTrace,
-    windows::Windows,
 };
 
 impl Executor {
@@ -37,9 +29,9 @@ impl Executor {
         let placement = Placement::agree(&session, &gpu, options)?;
         let (loader, traces, cache) = (gpu.clone(), options.traces, options.cache.clone());
         let kernels = session.alarm().interrupt(move || Kernels::of(&loader, traces, cache.as_deref()))?;
-        let arena = Arena::new(ranks, &placement);
-        let signals = Arc::new(Signals::new(&session, &gpu, placement.sliced)?);
-        let residency = Residency::claim(&gpu, if ranks == 1 { 0 } else { placement.processes_here });
+        let arena = Arena::new(&placement);
+        let signals = Arc::new(Signals::new(&session, &gpu, &placement)?);
+        let residency = Residency::new(&gpu, &placement)?;
         let connector = Connector {
             session: &session,
             gpu: &gpu,
@@ -50,14 +42,16 @@ impl Executor {
         let links = Arc::new(connector.connect()?);
         let connect_switch = || Switch::connect(&connector, &links, options).map(Arc::new);
         let switch = (policy.wants_multicast() && ranks > 1).then(connect_switch).transpose()?;
-        let start_trace = |kernel| KernelTrace::start(&gpu, kernel, links.state).map(Arc::new);
+        let start_trace =
+            |kernel| KernelTrace::start(&gpu, kernel, links.state, &placement.ranks).map(Arc::new);
         let trace = kernels.start_trace.map(start_trace).transpose()?;
 
         let all_threads = placement.far == 0
             && session.members().iter().all(|member| member.process == session.members()[rank].process);
-        let threads_on =
-            (all_threads && links.direct).then(|| Self::open_peers(&gpu, &placement)).transpose()?;
-        let windows = Windows::new(&gpu, threads_on);
+        let threads_on = (ranks == 1 || all_threads && links.direct)
+            .then(|| Self::open_peers(&gpu, &placement))
+            .transpose()?;
+        let windows = Windows::new(&gpu, &placement, threads_on);
         let link = (placement.far != 0).then(|| session.open_link("GPU proxy")).transpose()?;
         let link_name = link.as_ref().map(|link| link.name());
         let topology = Topology::new(session.members().iter().map(|member| member.machine));
@@ -65,25 +59,13 @@ impl Executor {
         machine.switches.multicast = switch.is_some();
         let new_selector = || Selector::new(machine.clone(), policy.clone(), rank);
         let proxy = link.map(|mut link| -> Result<_> {
-            let border = Arc::new(Border::new(&gpu, &mut *link, &placement, &arena)?);
-            Ok((Proxy::start(&session, link, &border, &signals, new_selector())?, border))
+            let buffers = Arc::new(ProxyBuffers::new(&gpu, &mut *link, &placement, &arena)?);
+            Ok((Proxy::start(&session, link, &buffers, &signals, new_selector())?, buffers))
         });
-        let (proxy, border) = proxy.transpose()?.unzip();
+        let (proxy, buffers) = proxy.transpose()?.unzip();
         let mut selector = new_selector();
         selector.set_peers_reachable(windows.any_in_reach());
-        let context = Context {
-            state: links.state,
-            status: signals.status_address(),
-            hold: signals.hold.address(),
-            arena: links.arenas[rank],
-            rank: rank as u32,
-            ranks: ranks as u32,
-            control_bytes: arena.control_bytes,
-            area_bytes: arena.area_bytes,
-            area_start: arena.area_start,
-            padding: 0,
-        };
-        let advice = match placement.shares_context {
+        let advice = match placement.ranks_in_context > 1 {
             true => {
                 " (ranks in one process can also block each other, by sharing a stream or a hardware queue: \
                      see CUDA_DEVICE_MAX_CONNECTIONS, or GPU_MAX_HW_QUEUES on AMD)"
@@ -91,28 +73,23 @@ impl Executor {
             false => "",
         };
         let (monitor, _watch) = Monitor::start(&session, &signals, advice);
-        let (memory, encoder, queue) =
-            (Memory { links, signals, trace, switch, border }, Encoder::new(placement.far), Queue::default());
-        let ordering = Ordering::new(&gpu, memory.clone(), !options.unordered_graphs)?;
-        Ok(Self {
-            session,
-            proxy: proxy.zip(link_name),
+        // All the memory that kernels use, which a graph keeps alive after its communicator has gone.
+        let memory = (links.clone(), signals.clone(), trace.clone(), switch.clone(), buffers.clone());
+        let ordering = Ordering::new(&gpu, memory, !options.unordered_graphs)?;
+        let launcher = Launcher {
+            collective_kernel: switch.map_or(kernels.collectives, |switch| switch.kernel),
             gpu,
             kernels,
             placement,
             arena,
-            memory,
-            context,
-            monitor,
-            _watch,
+            links,
+            signals,
+            proxy: buffers,
             residency,
-            selector,
-            windows,
-            ordering,
-            encoder,
-            queue,
-            returned: None,
-        })
+            queue: Default::default(),
+        };
+        let (proxy, encoder) = (proxy.zip(link_name), Encoder::default());
+        Ok(Self { session, proxy, launcher, trace, monitor, _watch, selector, windows, ordering, encoder })
     }
 
     /// The other GPUs that threads of this process use, each with access to this one's plain allocations.

@@ -1,83 +1,74 @@
 //! One rank of a GPU communicator: what it holds, and its windows.
 
 mod connect;
-mod launch;
 
-use std::{path::PathBuf, sync::Arc, time::Instant};
+use std::sync::Arc;
 
-use unisono_plan::Selector;
+use unisono_plan::{Call, Selector, Transfer};
 use unisono_transport::{Result, Session};
 
 use crate::{
-    arena::Arena,
-    driver::Gpu,
-    encode::Encoder,
-    kernels::Kernels,
-    layout::Context,
-    links::Links,
-    monitor::{Monitor, Signals, Watch},
-    ordering::Ordering,
-    placement::Placement,
-    proxy::{Border, Proxy},
-    queue::Queue,
-    residency::Residency,
-    switch::Switch,
+    driver::Stream,
+    failure::{Monitor, Watch},
+    launch::{Encoder, Launcher, Ordering},
+    memory::Windows,
+    proxy::Proxy,
     trace::KernelTrace,
-    windows::Windows,
 };
-
-/// What a rank may ask of its executor. Where ranks differ, the stricter wish wins.
-#[derive(Clone, Debug, Default)]
-pub struct Options {
-    /// Where compiled kernels are kept.
-    pub cache: Option<PathBuf>,
-    /// The fewest blocks that a large enough call takes.
-    pub least_blocks: Option<u32>,
-    /// The most blocks that a call takes.
-    pub most_blocks: Option<u32>,
-    /// Whether to stage through host memory even where GPUs can reach each other.
-    pub host_staging: bool,
-    /// Whether to leave it to the program to order graphs' replays against other launches.
-    pub unordered_graphs: bool,
-    /// Whether to use kernels that record what they do.
-    pub traces: bool,
-}
-
-/// All the memory that kernels use, which a graph keeps alive after its communicator has gone.
-#[derive(Clone)]
-struct Memory {
-    links: Arc<Links>,
-    signals: Arc<Signals>,
-    trace: Option<Arc<KernelTrace>>,
-    switch: Option<Arc<Switch>>,
-    /// Present across machines.
-    border: Option<Arc<Border>>,
-}
 
 /// Queues one rank's collectives and transfers on a GPU.
 pub struct Executor {
     session: Arc<Session>,
     /// Present across machines, with the name of its link.
     proxy: Option<(Proxy, String)>,
-    gpu: Gpu,
-    kernels: Arc<Kernels>,
-    placement: Placement,
-    arena: Arena,
-    memory: Memory,
-    context: Context,
+    launcher: Launcher,
+    trace: Option<Arc<KernelTrace>>,
     monitor: Monitor,
     _watch: Watch,
-    residency: Residency,
     selector: Selector,
     windows: Windows,
     ordering: Ordering,
     encoder: Encoder,
-    queue: Queue,
-    /// When the last call returned, if ranks are time-sliced.
-    returned: Option<Instant>,
 }
 
 impl Executor {
+    /// Queues the collectives in order and then the transfers, on the first stream, which waits for the
+    /// others and holds them. It does not depend on any peer to return.
+    ///
+    /// # Safety
+    /// The buffers must be within this GPU's reach, and stay valid until the work has run.
+    pub unsafe fn enqueue(
+        &mut self,
+        streams: &[Stream],
+        calls: &[Call],
+        transfers: &[Transfer],
+    ) -> Result<()> {
+        self.monitor.check()?;
+        if calls.is_empty() && transfers.is_empty() {
+            return Ok(());
+        }
+        self.proxy.iter().for_each(|(proxy, _)| proxy.wake());
+        let default = [Stream::default()];
+        let streams = if streams.is_empty() { &default } else { streams };
+        let _entered = self.launcher.gpu.enter()?;
+        let capture = self.ordering.capture(streams)?;
+        let mut launch = || {
+            self.ordering.before(streams, capture.as_ref())?;
+            let mut target = self.launcher.target(streams[0], capture.as_ref());
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.encoder.launch(&mut target, (&mut self.selector, &mut self.windows), calls, transfers)
+            }?;
+            self.ordering.after(streams, capture.as_ref())
+        };
+        launch().inspect_err(|cause| self.session.alarm().raise(cause.clone()))?;
+        // A transfer's peer is often late on purpose, and one thread may drive several ranks of a process.
+        if capture.is_none() && transfers.is_empty() && self.launcher.placement.ranks_in_context == 1 {
+            self.launcher.signals.flags.iter().for_each(|flags| flags.await_meetings());
+        }
+        Ok(())
+    }
+
     /// This rank's selection.
     pub fn selector(&mut self) -> &mut Selector {
         &mut self.selector
@@ -86,10 +77,10 @@ impl Executor {
     /// Collective. Lets peers use a buffer in place, and gives its window's id, or `None` on every rank if
     /// some rank's memory cannot be shared.
     pub fn register(&mut self, address: u64, bytes: u64) -> Result<Option<u64>> {
-        if self.placement.far != 0 {
+        if self.launcher.placement.far != 0 {
             return Ok(None);
         }
-        if self.placement.sliced || !self.memory.links.direct {
+        if self.launcher.placement.sliced || !self.launcher.links.direct {
             // No plan here touches a peer's buffers, so any will do as they are.
             return self.session.all_gather("window", &()).map(|_| Some(0));
         }
@@ -125,22 +116,27 @@ impl Executor {
 
     /// The kernels' marks, if the options asked for them.
     pub fn trace(&self) -> Option<Arc<KernelTrace>> {
-        self.memory.trace.clone()
+        self.trace.clone()
     }
 
     /// The GPU, the links and the way of waiting.
     pub fn description(&self) -> String {
-        let links = self.memory.links.describe(&self.placement);
+        let links = self.launcher.links.describe(&self.launcher.placement);
         let machines = self.session.machines();
         let between = (self.proxy.as_ref()).map_or_else(String::new, |(_, link)| {
             format!("{link} between its {machines} machines, and within each ")
         });
-        format!("{}, {between}{links}; up to {} blocks", self.gpu.info().name, self.placement.channels)
+        format!(
+            "{}, {between}{links}; up to {} blocks",
+            self.launcher.gpu.info().name,
+            self.launcher.placement.blocks
+        )
     }
 
     /// The device memory that this rank has allocated.
     pub fn device_bytes(&self) -> u64 {
-        self.memory.links.device_bytes + self.memory.border.as_ref().map_or(0, |border| border.device_bytes())
+        self.launcher.links.device_bytes
+            + self.launcher.proxy.as_ref().map_or(0, |proxy| proxy.device_bytes())
     }
 }
 

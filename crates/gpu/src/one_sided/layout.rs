@@ -3,7 +3,7 @@
 
 use unisono_numeric::DType;
 
-use crate::shared::shared;
+use crate::declare::shared;
 
 shared! {
     type Constant = usize;

@@ -9,7 +9,7 @@ use unisono_transport::{Error, ErrorKind, Result, Session};
 
 use super::layout::MOST_PES;
 use crate::driver::{DeviceMemory, Export, Gpu, OwnedStream};
-use crate::links::local_arenas;
+use crate::memory::local_arenas;
 
 pub struct WholeHeaps {
     /// Each PE's, if it is mapped here.

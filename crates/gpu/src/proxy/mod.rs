@@ -3,9 +3,8 @@
 //! Kernels leave what they send in an outbox, and find what they receive in an inbox. They also post each round's
 //! signature, from which the proxy picks the same plan. So it needs no word from the host, and graphs replay.
 
-mod border;
+mod buffers;
 mod channels;
-mod crossings;
 mod pipes;
 mod wire;
 
@@ -21,10 +20,9 @@ use unisono_plan::Selector;
 use unisono_transport::link::Link;
 use unisono_transport::{Error, ErrorKind, Result, Session};
 
-use crate::monitor::Signals;
-pub use border::Border;
+use crate::failure::Signals;
+pub use buffers::ProxyBuffers;
 use channels::Channels;
-pub use crossings::{Crossings, parcels};
 use pipes::Pipes;
 use wire::{Arrival, Wire};
 
@@ -52,7 +50,7 @@ impl Proxy {
     pub fn start(
         session: &Arc<Session>,
         link: Box<dyn Link>,
-        border: &Arc<Border>,
+        buffers: &Arc<ProxyBuffers>,
         signals: &Arc<Signals>,
         selector: Selector,
     ) -> Result<Self> {
@@ -60,9 +58,9 @@ impl Proxy {
             .map_err(|cause| Error::system("making the proxy's bell", cause))?;
         let bell = Arc::new(Bell { descriptor, is_napping: false.into(), must_stop: false.into() });
         let mut worker = Worker {
-            wire: Wire::new(session, link, border)?,
-            channels: Channels::new(session, border, selector),
-            pipes: Pipes::new(border),
+            wire: Wire::new(session, link, buffers)?,
+            channels: Channels::new(session, buffers, selector),
+            pipes: Pipes::new(buffers),
             session: session.clone(),
             signals: signals.clone(),
             bell: bell.clone(),
@@ -120,8 +118,8 @@ impl Worker {
                 thread::yield_now();
             } else {
                 if reported.is_empty() {
-                    self.channels.each_wait(|peer, round, call| {
-                        self.signals.report_wait(peer, round, call);
+                    self.channels.each_wait(|peer, call| {
+                        self.signals.report_wait(peer, call);
                         reported.push(peer);
                     });
                 }
@@ -137,10 +135,10 @@ impl Worker {
         let Self { wire, channels, pipes, .. } = self;
         let sent = channels.advance(wire)? | pipes.advance(wire)?;
         let arrived = wire.poll(|peer, arrival| match arrival {
-            Arrival::Greeting { channel, greeting } => channels.note_greeting(channel, peer, greeting),
+            Arrival::Header { channel, header } => channels.note_header(channel, peer, header),
             Arrival::Signal { channel } => channels.note_signal(channel, peer),
             Arrival::Sent { channel } => channels.note_sent(channel),
-            Arrival::Filled { pipe, size } => pipes.note_filled(pipe, peer, size),
+            Arrival::Filled { pipe, posted } => pipes.note_filled(pipe, peer, posted),
             Arrival::Emptied { pipe, count } => pipes.note_emptied(pipe, peer, count),
         })?;
         Ok(sent | arrived)

@@ -6,60 +6,63 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use unisono_transport::Result;
 
-use super::border::{Border, End};
+use super::buffers::{End, ProxyBuffers};
 use super::wire::{Load, Wire};
 use crate::layout::Pipe;
-use crate::rank_set::members;
-
-const COUNTER: usize = offset_of!(Pipe, counter);
+use crate::topology::rank_set::members;
 
 pub struct Pipes {
-    border: Arc<Border>,
+    buffers: Arc<ProxyBuffers>,
     /// Each end, with the count of its slots that the other end has been told of.
     ends: Vec<(End, u64)>,
 }
 
 impl Pipes {
-    pub fn new(border: &Arc<Border>) -> Self {
-        let pipes = members(border.far).flat_map(|peer| (0..border.pipes).map(move |pipe| (peer, pipe)));
+    pub fn new(buffers: &Arc<ProxyBuffers>) -> Self {
+        let pipes = members(buffers.far).flat_map(|peer| (0..buffers.pipes).map(move |pipe| (peer, pipe)));
         let ends = pipes.flat_map(|(peer, pipe)| [true, false].map(|sends| (End { peer, pipe, sends }, 0)));
-        Self { border: border.clone(), ends: ends.collect() }
+        Self { buffers: buffers.clone(), ends: ends.collect() }
     }
 
     /// Says whether there was anything to pass on.
     pub fn advance(&mut self, wire: &mut Wire) -> Result<bool> {
-        let (border, mut any) = (&*self.border, false);
+        let (buffers, mut any) = (&*self.buffers, false);
         for (end, told) in &mut self.ends {
-            let (End { peer, pipe, sends }, count) = (*end, border.pipe(*end, true, COUNTER).load(Acquire));
-            if count == *told {
+            let (End { peer, pipe, sends }, word) = (*end, |field| buffers.pipe(*end, true, field));
+            if !sends {
+                let count = word(offset_of!(Pipe, received)).load(Acquire);
+                if std::mem::replace(told, count) != count {
+                    wire.report_emptied(peer, pipe, count)?;
+                    any = true;
+                }
                 continue;
             }
-            for slot in (*told..count).filter(|_| sends) {
-                let [size, bytes] = [offset_of!(Pipe, sizes), offset_of!(Pipe, lengths)]
-                    .map(|field| border.pipe(*end, true, of_slot(field, slot)).load(Relaxed));
+            loop {
+                let posted = word(of_slot(offset_of!(Pipe, posted), *told)).load(Acquire);
+                if posted as u16 != (*told + 1) as u16 {
+                    break;
+                }
+                let bytes = word(of_slot(offset_of!(Pipe, offer), *told)).load(Relaxed);
                 let (from, to) = (
-                    border.pipe_slot(true, peer, pipe, slot),
-                    border.pipe_slot(false, wire.rank(), pipe, slot),
+                    buffers.pipe_slot(true, peer, pipe, *told),
+                    buffers.pipe_slot(false, wire.rank(), pipe, *told),
                 );
-                wire.fill(peer, pipe, Load { from, to, bytes }, size)?;
+                wire.fill(peer, pipe, Load { from, to, bytes }, posted)?;
+                (*told, any) = (*told + 1, true);
             }
-            if !sends {
-                wire.report_emptied(peer, pipe, count)?;
-            }
-            (*told, any) = (count, true);
         }
         Ok(any)
     }
 
-    pub fn note_filled(&self, pipe: usize, peer: usize, size: u64) {
-        let word = |field| self.border.pipe(End { peer, pipe, sends: false }, false, field);
-        let slot = word(COUNTER).load(Relaxed);
-        word(of_slot(offset_of!(Pipe, sizes), slot)).store(size, Relaxed);
-        word(COUNTER).store(slot + 1, Release);
+    pub fn note_filled(&self, pipe: usize, peer: usize, posted: u64) {
+        let field = of_slot(offset_of!(Pipe, posted), posted.wrapping_sub(1));
+        self.buffers.pipe(End { peer, pipe, sends: false }, false, field).store(posted, Release);
     }
 
     pub fn note_emptied(&self, pipe: usize, peer: usize, count: u64) {
-        self.border.pipe(End { peer, pipe, sends: true }, false, COUNTER).store(count, Release);
+        self.buffers
+            .pipe(End { peer, pipe, sends: true }, false, offset_of!(Pipe, received))
+            .store(count, Release);
     }
 }
 

@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use unisono_transport::link::{Event, Link, Region, Write};
 use unisono_transport::{Error, ErrorKind, Result, Session};
 
-use super::Border;
+use super::ProxyBuffers;
 
 /// A write's word is a channel, perhaps with this bit, which ends a phase's writes to the peer.
 const SIGNALS: u16 = 1 << 8;
@@ -16,7 +16,7 @@ const SIGNALS: u16 = 1 << 8;
 const PIECE: u16 = u16::MAX;
 
 /// The kinds of note.
-const GREETING: u32 = 0;
+const HEADER: u32 = 0;
 const FILLED: u32 = 1;
 const EMPTIED: u32 = 2;
 
@@ -27,13 +27,13 @@ struct Note {
     /// A channel or a pipe.
     lane: u32,
     /// What a pipe's note says stands in `round`.
-    greeting: Greeting,
+    header: Header,
 }
 
 /// Says that the sender has begun a round, so that its inbox is free.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Greeting {
+pub struct Header {
     pub round: u64,
     pub signature: [u64; 2],
     pub scalar: u64,
@@ -41,9 +41,9 @@ pub struct Greeting {
 
 /// Its channel or pipe is in range.
 pub enum Arrival {
-    Greeting {
+    Header {
         channel: usize,
-        greeting: Greeting,
+        header: Header,
     },
     /// All that the peer sent in a phase is in the inbox.
     Signal {
@@ -53,10 +53,10 @@ pub enum Arrival {
     Sent {
         channel: usize,
     },
-    /// The peer has filled a pipe's next slot, with a piece of a message of `size`.
+    /// The peer has filled a pipe's next slot, and posted this word of its `Pipe`.
     Filled {
         pipe: usize,
-        size: u64,
+        posted: u64,
     },
     /// The peer has emptied `count` slots of a pipe in all.
     Emptied {
@@ -65,7 +65,7 @@ pub enum Arrival {
     },
 }
 
-/// A copy from this rank's cargo to a peer's.
+/// A copy from this rank's payload to a peer's.
 pub struct Load {
     pub from: u64,
     pub to: u64,
@@ -73,27 +73,27 @@ pub struct Load {
 }
 
 pub struct Wire {
-    /// Before the border, whose cargo it uses until it is dropped.
+    /// Before the buffers, whose payload it uses until it is dropped.
     link: Box<dyn Link>,
-    border: Arc<Border>,
+    buffers: Arc<ProxyBuffers>,
     session: Arc<Session>,
-    /// Each rank's cargo.
+    /// Each rank's payload.
     regions: Vec<Region>,
 }
 
 impl Wire {
     /// A control call.
-    pub fn new(session: &Arc<Session>, link: Box<dyn Link>, border: &Arc<Border>) -> Result<Self> {
-        let regions = session.all_gather("cargo", &border.region)?;
-        Ok(Self { link, border: border.clone(), session: session.clone(), regions })
+    pub fn new(session: &Arc<Session>, link: Box<dyn Link>, buffers: &Arc<ProxyBuffers>) -> Result<Self> {
+        let regions = session.all_gather("payload", &buffers.region)?;
+        Ok(Self { link, buffers: buffers.clone(), session: session.clone(), regions })
     }
 
     pub fn rank(&self) -> usize {
         self.session.rank()
     }
 
-    pub fn greet(&mut self, peer: usize, channel: usize, greeting: Greeting) -> Result<()> {
-        self.link.send(peer, bytemuck::bytes_of(&Note { kind: GREETING, lane: channel as u32, greeting }))
+    pub fn send_header(&mut self, peer: usize, channel: usize, header: Header) -> Result<()> {
+        self.link.send(peer, bytemuck::bytes_of(&Note { kind: HEADER, lane: channel as u32, header }))
     }
 
     /// The source must be left alone until its [`Arrival::Sent`].
@@ -102,9 +102,9 @@ impl Wire {
     }
 
     /// The source must be left alone until the peer has emptied the slot.
-    pub fn fill(&mut self, peer: usize, pipe: usize, load: Load, size: u64) -> Result<()> {
+    pub fn fill(&mut self, peer: usize, pipe: usize, load: Load, posted: u64) -> Result<()> {
         self.write(peer, load, PIECE)?;
-        self.tell(peer, FILLED, pipe, size)
+        self.tell(peer, FILLED, pipe, posted)
     }
 
     pub fn report_emptied(&mut self, peer: usize, pipe: usize, count: u64) -> Result<()> {
@@ -112,22 +112,22 @@ impl Wire {
     }
 
     fn tell(&mut self, peer: usize, kind: u32, pipe: usize, number: u64) -> Result<()> {
-        let greeting = Greeting { round: number, ..Greeting::default() };
-        self.link.send(peer, bytemuck::bytes_of(&Note { kind, lane: pipe as u32, greeting }))
+        let header = Header { round: number, ..Header::default() };
+        self.link.send(peer, bytemuck::bytes_of(&Note { kind, lane: pipe as u32, header }))
     }
 
     fn write(&mut self, peer: usize, Load { from, to, bytes }: Load, word: u16) -> Result<()> {
         let (own, target) = (self.regions[self.rank()], self.regions[peer]);
-        assert!(own.holds(from, bytes), "a load lies in the cargo");
-        let (source, bytes) = (self.border.cargo().wrapping_add(from as usize), bytes as usize);
+        assert!(own.holds(from, bytes), "a load lies in the payload");
+        let (source, bytes) = (self.buffers.payload().wrapping_add(from as usize), bytes as usize);
         let write = Write { head: &[], source, bytes, registered: Some(own), target, offset: to, word };
-        // SAFETY: the source is in the cargo, which outlives the link, and kernels are kept from it meanwhile.
+        // SAFETY: the source is in the payload, which outlives the link, and kernels are kept from it meanwhile.
         unsafe { self.link.write(peer, &write) }
     }
 
     /// Hands over what has arrived from each peer, and says whether anything happened.
     pub fn poll(&mut self, mut each: impl FnMut(usize, Arrival)) -> Result<bool> {
-        let (Border { channels, pipes, .. }, mut garbler) = (&*self.border, None);
+        let (ProxyBuffers { channels, pipes, .. }, mut garbler) = (&*self.buffers, None);
         let any = self.link.poll(None, &mut |event| {
             let channel_of =
                 |word: u16| Some(usize::from(word & !SIGNALS)).filter(|channel| channel < channels);
@@ -159,11 +159,11 @@ impl Wire {
 }
 
 fn read(bytes: &[u8], channels: usize, pipes: usize) -> Option<Arrival> {
-    let Note { kind, lane, greeting } = bytemuck::try_pod_read_unaligned(bytes).ok()?;
+    let Note { kind, lane, header } = bytemuck::try_pod_read_unaligned(bytes).ok()?;
     match (kind, lane as usize) {
-        (GREETING, channel) if channel < channels => Some(Arrival::Greeting { channel, greeting }),
-        (FILLED, pipe) if pipe < pipes => Some(Arrival::Filled { pipe, size: greeting.round }),
-        (EMPTIED, pipe) if pipe < pipes => Some(Arrival::Emptied { pipe, count: greeting.round }),
+        (HEADER, channel) if channel < channels => Some(Arrival::Header { channel, header }),
+        (FILLED, pipe) if pipe < pipes => Some(Arrival::Filled { pipe, posted: header.round }),
+        (EMPTIED, pipe) if pipe < pipes => Some(Arrival::Emptied { pipe, count: header.round }),
         _ => None,
     }
 }
@@ -174,11 +174,9 @@ mod tests {
 
     #[test]
     fn notes_out_of_range_are_refused() {
-        let note =
-            |kind, lane| bytemuck::bytes_of(&Note { kind, lane, greeting: Greeting::default() }).to_vec();
-        assert!(matches!(read(&note(GREETING, 7), 8, 2), Some(Arrival::Greeting { channel: 7, .. })));
-        for junk in
-            [note(GREETING, 8), note(FILLED, 2), note(EMPTIED, 2), note(3, 0), note(0, 0)[1..].to_vec()]
+        let note = |kind, lane| bytemuck::bytes_of(&Note { kind, lane, header: Header::default() }).to_vec();
+        assert!(matches!(read(&note(HEADER, 7), 8, 2), Some(Arrival::Header { channel: 7, .. })));
+        for junk in [note(HEADER, 8), note(FILLED, 2), note(EMPTIED, 2), note(3, 0), note(0, 0)[1..].to_vec()]
         {
             assert!(read(&junk, 8, 2).is_none());
         }

@@ -11,7 +11,13 @@ use unisono_transport::ErrorKind::{InvalidUsage, Remote};
 use crate::rank::{Rank, Runner, assert_error, on_machines, on_ranks};
 
 pub fn transfer(direction: Direction, peer: usize, buffer: &mut [u8]) -> Transfer {
-    Transfer { direction, peer, address: buffer.as_mut_ptr() as u64, bytes: buffer.len() as u64 }
+    Transfer {
+        direction,
+        peer,
+        address: buffer.as_mut_ptr() as u64,
+        bytes: buffer.len() as u64,
+        dtype: unisono_numeric::DType::U8,
+    }
 }
 
 fn contents(sender: usize, receiver: usize, number: usize) -> Values {

@@ -26,6 +26,8 @@ fn machine(topology: &Topology) -> Machine {
     };
     Machine {
         topology: topology.clone(),
+        most_flagged_sources: None,
+        registers_alone: false,
         most_slots: usize::MAX,
         switches: Switches::default(),
         routes: vec![Route::Push],

@@ -72,13 +72,14 @@ UNISONO_KERNEL(lines, Args, 128) {
   for (u32 round = 1; round <= args.value; round++) {
     if (block_index() == 0) {
       await_value(args.flag, round - 1);
-      store_line(share, {{round, 0, 0, round}}, active);
+      store_line(active, share, {{round, 0, 0, round}});
       continue;
     }
-    Vector got = load_line(share, active);
+    Vector got = {};
+    load_line(active, share, got.word);
     while (wave_any(active && has_flag && got.word[3] != round)) {
       pause();
-      got = load_line(share, active);
+      load_line(active, share, got.word);
     }
     fetch_add(args.flag + 8, got.word[0]);
     sync_block();

@@ -49,7 +49,7 @@ impl Checker<'_> {
                 };
                 let bytes = self.part_bytes(1)?;
                 self.buffer(role, address, bytes)?;
-                Ok(Checked::Transfer(Transfer { direction, peer, address, bytes }))
+                Ok(Checked::Transfer(Transfer { direction, peer, address, bytes, dtype: self.call.dtype }))
             }
         }
     }

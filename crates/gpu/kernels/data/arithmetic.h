@@ -1,0 +1,208 @@
+// Every operator on every type: picks the fold that an `Arithmetic` names, with its hooks.
+#pragma once
+
+#include "layout.h"
+#include "unisono/data/fold.h"
+
+namespace unisono {
+
+// The rows that a true division can leave. It is long code, so steps that divide are laid out to need no
+// more.
+constexpr u32 kMostQuotients = 2;
+
+// `inverse` is the largest word over the divisor.
+template <class T>
+UNISONO_DEVICE T quotient(T dividend, u32 divisor, T inverse) {
+  const T estimate = arch::high_product(dividend, inverse);
+  return estimate + (dividend - estimate * divisor >= divisor);
+}
+
+template <class T>
+UNISONO_DEVICE T accumulator_from_bits(u64 bits) {
+  if constexpr (T(0.5) == 0)
+    return T(bits);
+  else if constexpr (sizeof(T) == 4)
+    return arch::float_from_bits(u32(bits));
+  else
+    return arch::double_from_bits(bits);
+}
+
+// Outlined, since compiling takes as long as the code is.
+template <class T>
+UNISONO_DEVICE_OUTLINED T divide(T dividend, u32 divisor) {
+  return dividend / T(divisor);
+}
+
+// The scalars by which this wave's rows are to be multiplied.
+UNISONO_DEVICE u64* row_weights() {
+  static UNISONO_SHARED u64 weights[UNISONO_BLOCK / arch::kWave][kRows];
+  return weights[arch::thread_index() / arch::kWave];
+}
+
+// Pre-multiplies the sources of a sum, and turns it into an average.
+struct SumHooks {
+  const Arithmetic& arithmetic;
+  bool weighs;
+  Finish finish;
+
+  template <class Codec, u32 kRowCount, u32 kGroup>
+  UNISONO_DEVICE void before(typename Codec::Accumulator (&terms)[kRowCount][kGroup]) const {
+    if (!weighs) return;
+    UNISONO_UNROLL
+    for (u32 row = 0; row < kRowCount; row++) {
+      const auto factor = accumulator_from_bits<typename Codec::Accumulator>(row_weights()[row]);
+      UNISONO_UNROLL
+      for (u32 i = 0; i < kGroup; i++) terms[row][i] *= factor;
+    }
+  }
+
+  template <class Codec, u32 kResults>
+  UNISONO_DEVICE void after(typename Codec::Accumulator (&sums)[kResults][Codec::kCount]) const {
+    using T = typename Codec::Accumulator;
+    if (finish == Finish::kNothing) return;
+    if (Codec::kIsFloat && finish == Finish::kScale) {
+      const T scale = accumulator_from_bits<T>(arithmetic.inverse);
+      UNISONO_UNROLL
+      for (u32 i = 0; i < kResults * Codec::kCount; i++) sums[i / Codec::kCount][i % Codec::kCount] *= scale;
+      return;
+    }
+    UNISONO_UNROLL
+    for (u32 i = 0; i < (kResults < kMostQuotients ? kResults : kMostQuotients) * Codec::kCount; i++) {
+      T& sum = sums[i / Codec::kCount][i % Codec::kCount];
+      if constexpr (Codec::kIsFloat) {
+        sum = divide(sum, arithmetic.divisor);
+      } else {
+        // Toward zero.
+        const bool is_negative = sum >> (8 * Codec::kElementBytes - 1) & arithmetic.is_signed;
+        const T magnitude = (is_negative ? 0 - sum : sum) & Codec::kMask;
+        const T average = quotient(magnitude, arithmetic.divisor, T(arithmetic.inverse));
+        sum = is_negative ? 0 - average : average;
+      }
+    }
+  }
+};
+
+// The bits by which a sum leaves a source as it is.
+UNISONO_DEVICE u64 unit_weight(const Arithmetic& arithmetic) {
+  const Format format = Format(arithmetic.format);
+  return format >= Format::kI8 ? 1 : format == Format::kF64 ? arch::bits_of(1.0) : arch::bits_of(1.0f);
+}
+
+template <u32 kCount, u32 kRowCount, u32 kWords>
+UNISONO_DEVICE void flip_rows(u32 (&rows)[kRowCount][kWords], const Arithmetic& arithmetic) {
+  // FNUZ has no -0, and its NaN lies in that place.
+  const bool spares_zero = UNISONO_FNUZ_FP8 && (Format(arithmetic.format) == Format::kE4M3 ||
+                                                Format(arithmetic.format) == Format::kE5M2);
+  UNISONO_UNROLL
+  for (u32 i = 0; i < kCount * kWords; i++) {
+    u32& word = rows[i / kWords][i % kWords];
+    word ^= u32(arithmetic.flip >> i % 2 * 32) & (spares_zero ? (word & 0x7f7f7f7fu) + 0x7f7f7f7fu : ~0u);
+  }
+}
+
+template <u32 kWords>
+UNISONO_DEVICE void fill_row(u32 (&row)[kWords], u64 pattern) {
+  UNISONO_UNROLL
+  for (u32 i = 0; i < kWords; i++) row[i] = u32(pattern >> i % 2 * 32);
+}
+
+template <class Codec, u32 kResults, u32 kRowCount, u32 kWords, class Hooks>
+UNISONO_DEVICE void fold_format(u32 (&rows)[kRowCount][kWords], u32 results, Fold fold, const Hooks& hooks) {
+  if (fold == Fold::kAdd) return fold_as<Codec, Add, kResults>(rows, results, hooks);
+  if (fold == Fold::kLeast) return fold_as<Codec, Least, kResults>(rows, results, NoHooks{});
+  fold_as<Codec, Multiply, kResults>(rows, results, NoHooks{});
+}
+
+// Reduces the rows into the first `results` of them.
+template <u32 kResults, u32 kRowCount, u32 kWords>
+UNISONO_DEVICE void fold_rows(u32 (&rows)[kRowCount][kWords], u32 results, const SumHooks& hooks) {
+  const Arithmetic& arithmetic = hooks.arithmetic;
+  const Fold fold = Fold(arithmetic.fold);
+  const Format format = Format(arithmetic.format);
+  const bool flips = arithmetic.flip != 0;
+  if (flips) flip_rows<kRowCount>(rows, arithmetic);
+  if (format == Format::kF32) {
+    fold_format<Float32, kResults>(rows, results, fold, hooks);
+  } else if (format == Format::kBF16) {
+    fold_format<BFloat16, kResults>(rows, results, fold, hooks);
+  } else if (fold == Fold::kAnd) {
+    fold_as<Integer32, And, kResults>(rows, results, NoHooks{});
+  } else if (fold == Fold::kXor) {
+    fold_as<Integer32, Xor, kResults>(rows, results, NoHooks{});
+  } else {
+    switch (format) {
+#define UNISONO_FOLD(name, Codec)                             \
+  case Format::name:                                          \
+    fold_format<Codec, kResults>(rows, results, fold, hooks); \
+    break
+      UNISONO_FOLD(kF16, Float16);
+      UNISONO_FOLD(kF64, Float64);
+      UNISONO_FOLD(kE4M3, Float8E4M3);
+      UNISONO_FOLD(kE5M2, Float8E5M2);
+      UNISONO_FOLD(kI8, Integer8);
+      UNISONO_FOLD(kI16, Integer16);
+      UNISONO_FOLD(kI32, Integer32);
+#undef UNISONO_FOLD
+      default:
+        fold_format<Integer64, kResults>(rows, results, fold, hooks);
+    }
+  }
+  if (flips) flip_rows<kResults>(rows, arithmetic);
+}
+
+template <u32 kCount>
+struct HalfRows {
+  u32 row[kCount][2];
+};
+
+// The data loop calls this for each half of its rows. That halves the code, and leaves it registers of its
+// own.
+UNISONO_DEVICE_OUTLINED HalfRows<kRows / 2> fold_half(HalfRows<kRows> half, const Arithmetic* arithmetic,
+                                                      u32 results, bool weighs, bool finishes) {
+  arch::assume_shared(arithmetic);
+  fold_rows<kRows / 2>(half.row, results,
+                       {*arithmetic, weighs, finishes ? Finish(arithmetic->finish) : Finish::kNothing});
+  HalfRows<kRows / 2> folded;
+  UNISONO_UNROLL
+  for (u32 i = 0; i < kRows; i++) folded.row[i / 2][i % 2] = half.row[i / 2][i % 2];
+  return folded;
+}
+
+// Turns the four narrow floats at the start of a row into float32. Other formats are their own accumulators.
+UNISONO_DEVICE_OUTLINED Vector widen(u32 low, u32 high, Format format) {
+  float values[4];
+  if (format == Format::kBF16 || format == Format::kF16) {
+    format == Format::kF16 ? Float16::unpack(low, values) : BFloat16::unpack(low, values);
+    format == Format::kF16 ? Float16::unpack(high, values + 2) : BFloat16::unpack(high, values + 2);
+  } else if (format == Format::kE4M3 || format == Format::kE5M2) {
+    format == Format::kE4M3 ? Float8E4M3::unpack(low, values) : Float8E5M2::unpack(low, values);
+  } else {
+    return {{low, high}};
+  }
+  return {{arch::bits_of(values[0]), arch::bits_of(values[1]), arch::bits_of(values[2]),
+           arch::bits_of(values[3])}};
+}
+
+// The other way, for a format of narrow floats.
+UNISONO_DEVICE_OUTLINED u64 narrow(Vector row, Format format) {
+  float values[4];
+  UNISONO_UNROLL
+  for (u32 i = 0; i < 4; i++) values[i] = arch::float_from_bits(row.word[i]);
+  if (format == Format::kF16) return Float16::pack(values) | u64(Float16::pack(values + 2)) << 32;
+  if (format == Format::kBF16) return BFloat16::pack(values) | u64(BFloat16::pack(values + 2)) << 32;
+  return format == Format::kE4M3 ? Float8E4M3::pack(values) : Float8E5M2::pack(values);
+}
+
+// A rank's pre-multiplier, as the bits of an accumulator.
+UNISONO_DEVICE_OUTLINED u64 weight_of(u64 scalar, bool is_address, u32 bytes, Format format) {
+  if (is_address) {
+    scalar = bytes == 8   ? arch::load<u64>(scalar)
+             : bytes == 4 ? arch::load<u32>(scalar)
+             : bytes == 2 ? arch::load<u16>(scalar)
+                          : arch::load<u8>(scalar);
+  }
+  const Vector row = widen(u32(scalar), u32(scalar >> 32), format);
+  return row.word[0] | u64(row.word[1]) << 32;
+}
+
+}  // namespace unisono

@@ -1,0 +1,250 @@
+// One end of a pipe: an ordered queue of pieces between two ranks, with two of them in flight.
+//
+// A short message is one piece of packets, in slots that belong to the pair. For a long one the receiver
+// offers room: slots that it shares out among the receives of its launch, or its buffer itself. So staging
+// shrinks with the peers of a group, and not with the communicator. Where kernels cannot wait for each
+// other's words, between time-sliced processes and through the proxy, every piece goes through the pair's
+// slots.
+#pragma once
+
+#include "data/loop.h"
+#include "launch/trace.h"
+
+namespace unisono {
+
+// An offer is an address with this bit, or else the slots' offset in the arena above their size.
+constexpr u64 kInPlace = 1ull << 63;
+constexpr u32 kLongestPiece = 1u << 30;
+
+// A launch's work, of which only the start may be in shared memory.
+struct TransferList {
+  const Transfers& work;
+  const u64* words;
+
+  UNISONO_DEVICE const Link* links() const { return reinterpret_cast<const Link*>(words); }
+  UNISONO_DEVICE u64 field(const Link& link, u32 message, u32 offset) const {
+    const u32 index = link.messages + message * (sizeof(Message) / 8) + offset / 8;
+    return index < kWorkWords ? words[index] : arch::load<u64>(work.queue + 8ull * index);
+  }
+};
+
+class PipeEnd {
+ public:
+  UNISONO_DEVICE explicit PipeEnd(const TransferList& list)
+      : list_(list), work_(list.work), context_(list.work.context) {}
+
+  // Takes up the launch's end `number`, if it has that many.
+  UNISONO_DEVICE void open(u32 number, bool resumes) {
+    link_ = nullptr;
+    if (number >= work_.ends) return;
+    link_ = list_.links();
+    for (pipe_ = number; pipe_ >= link_->pipes; link_++) pipe_ -= link_->pipes;
+    count_ = arch::load<u64>(saved(kPipeState_count));
+    const u64 message = resumes ? arch::load<u64>(saved(kPipeState_message)) : 0;
+    message_ = u32(message);
+    open_message();
+    if (!resumes) return;
+    stage_ = Stage(message >> 32);
+    done_ = arch::load<u64>(saved(kPipeState_done));
+    offer_ = arch::load<u64>(saved(kPipeState_offer));
+  }
+
+  UNISONO_DEVICE void save() const {
+    if (!link_) return;
+    arch::store<u64>(saved(kPipeState_count), count_);
+    arch::store<u64>(saved(kPipeState_message), message_ | u64(stage_) << 32);
+    arch::store<u64>(saved(kPipeState_done), done_);
+    arch::store<u64>(saved(kPipeState_offer), offer_);
+  }
+
+  UNISONO_DEVICE bool is_pending() const { return link_ && message_ < link_->message_count; }
+
+  enum class Poll { kIdle, kReady, kFailed };
+
+  // Looks once, and goes as far as it can without moving data.
+  UNISONO_DEVICE Poll poll() {
+    if (!is_pending()) return Poll::kIdle;
+    return link_->sends ? poll_sender() : poll_receiver();
+  }
+
+  // Describes the piece that `poll` has found ready, with two endpoints from `first` on.
+  UNISONO_DEVICE Move prepare(Endpoint* endpoints, u32 first) const {
+    const Endpoint buffer{address_ + done_, 0, 0, false, false, work_.streams != 0};
+    const bool is_in_place = stage_ == Stage::kOffered && offer_ & kInPlace;
+    const Endpoint slot{is_in_place ? offer_ - kInPlace + done_ : slot_address(),
+                        packet_flag(count_ / 2),
+                        u8(link_->place),
+                        false,
+                        stage_ == Stage::kPackets,
+                        is_in_place && buffer.streams};
+    endpoints[first] = link_->sends ? buffer : slot;
+    endpoints[first + 1] = link_->sends ? slot : buffer;
+    Move move{is_in_place && !link_->sends ? 0 : piece_bytes(), 0, u8(first), 1, 1};
+    move.is_flagged = slot.is_flagged;
+    move.is_ragged = (buffer.address | slot.address) % kCacheLine != 0;
+    lay_out<Frame::kPacket>(move, endpoints, nullptr);
+    return move;
+  }
+
+  // The team has moved that piece.
+  UNISONO_DEVICE void complete(const Tracer& tracer) {
+    const u32 bytes = piece_bytes();
+    Tracer{tracer.state, tracer.team, true}.mark(kMarkPiece, pipe_, link_->place, bytes, link_->sends);
+    if (!link_->sends) {
+      acknowledge();
+    } else if (stage_ == Stage::kPackets) {
+      count_++;
+    } else {
+      if (is_far()) arch::store_relaxed(outgoing(kPipe_offer) + count_ % 2 * 8, bytes);
+      arch::store_release(outgoing(kPipe_posted) + count_ % 2 * 8, posting());
+      count_++;
+    }
+    if (work_.bells != 0) {
+      // Pairs with the fence in `ask_for_bell`: either the peer sees the piece, or this sees its wish.
+      arch::fence();
+      if (arch::load_relaxed(incoming(kPipe_wish)) == count_) ring_bell(work_, link_->place);
+    }
+    done_ += bytes;
+    if (done_ < share_) return;
+    message_++;
+    open_message();
+  }
+
+  UNISONO_DEVICE void ask_for_bell() const {
+    if (!is_pending()) return;
+    arch::store_relaxed(outgoing(kPipe_wish), link_->sends ? count_ - 1 : count_ + 1);
+    arch::fence();
+  }
+
+  UNISONO_DEVICE void report_wait() const {
+    if (is_pending())
+      unisono::report_wait(context_, link_->place, kInTransfer,
+                           {bytes_, link_->sends ? kAwaitsSend : kAwaitsReceive});
+  }
+  UNISONO_DEVICE void report_progress() const { unisono::report_progress(context_, link_->place); }
+
+  static UNISONO_DEVICE void ring_bell(const Transfers& work, u32 place) {
+    arch::fence();
+    arch::store<u32>(work.bells + place * kCounterBytes, kFlagSet);
+  }
+
+ private:
+  UNISONO_DEVICE bool has_room() const {
+    return count_ < 2 || arch::load_acquire(incoming(kPipe_received)) >= count_ - 1;
+  }
+  UNISONO_DEVICE u64 posting() const { return bytes_ << 16 | u16(count_ + 1); }
+
+  UNISONO_DEVICE Poll poll_sender() {
+    if (stage_ != Stage::kAwaitingOffer && !has_room()) return Poll::kIdle;
+    if (stage_ == Stage::kPackets || stage_ == Stage::kAnnouncing)
+      arch::store_after_reads(outgoing(kPipe_posted) + count_ % 2 * 8, posting());
+    if (stage_ == Stage::kAnnouncing) {
+      count_++;
+      stage_ = Stage::kAwaitingOffer;
+    }
+    if (stage_ != Stage::kAwaitingOffer) return Poll::kReady;
+    const u64 address = incoming(kPipe_offer);
+    const Vector size = arch::load_packet(address + 16), offer = arch::load_packet_acquire(address);
+    // A receiver that expects another size finds that out from the announcement.
+    if (!has_arrived(offer, 1) || !has_arrived(size, 1) || data_of(size) != bytes_) return Poll::kIdle;
+    arch::store_packet(address, {});
+    arch::store_packet(address + 16, {});
+    offer_ = data_of(offer);
+    stage_ = Stage::kOffered;
+    // The receiver made its offer after all earlier pieces, so only the announcement is in flight.
+    return Poll::kReady;
+  }
+
+  UNISONO_DEVICE Poll poll_receiver() {
+    if (stage_ == Stage::kOffering) {
+      const u64 view = list_.field(*link_, message_, kMessage_view);
+      const u64 slots = link_->slots + 2 * pipe_ * work_.slot_bytes;
+      offer_ = view != 0 ? (view + pipe_ * list_.field(*link_, message_, kMessage_span)) | kInPlace
+                         : slots << 32 | work_.slot_bytes;
+      arch::store_packet_after_reads(outgoing(kPipe_offer), make_packet(offer_, 1));
+      arch::store_packet(outgoing(kPipe_offer) + 16, make_packet(bytes_, 1));
+      stage_ = Stage::kAnnouncing;
+    }
+    const u64 posted = arch::load_acquire(incoming(kPipe_posted) + count_ % 2 * 8);
+    if (u16(posted) != u16(count_ + 1)) return Poll::kIdle;
+    if (posted != posting()) {
+      fail(context_, kSizesDiffer, link_->place, {bytes_, 0}, {posted >> 16, 0});
+      return Poll::kFailed;
+    }
+    if (stage_ != Stage::kAnnouncing) return Poll::kReady;
+    acknowledge();
+    stage_ = Stage::kOffered;
+    return Poll::kIdle;
+  }
+
+  UNISONO_DEVICE bool is_far() const { return link_->arena == 0; }
+  UNISONO_DEVICE u32 end_index(bool sends, u32 place) const {
+    return (2 * place + sends) * work_.pipes + pipe_;
+  }
+  UNISONO_DEVICE u64 saved(u32 field) const {
+    return context_.state +
+           (sizeof(State) + end_index(link_->sends, link_->place) * sizeof(PipeState) + field);
+  }
+  // Each end polls its own arena, and writes to the other end's. The proxy has both for a far peer.
+  UNISONO_DEVICE u64 incoming(u32 field) const {
+    const u64 controls = is_far() ? work_.far_controls[0] : context_.arena + work_.controls;
+    return controls + (end_index(link_->sends, link_->place) * sizeof(Pipe) + field);
+  }
+  UNISONO_DEVICE u64 outgoing(u32 field) const {
+    if (is_far())
+      return work_.far_controls[1] + (end_index(link_->sends, link_->place) * sizeof(Pipe) + field);
+    return link_->arena + (work_.controls + end_index(!link_->sends, context_.place) * sizeof(Pipe) + field);
+  }
+
+  UNISONO_DEVICE u32 slot_bytes() const {
+    if (stage_ == Stage::kOffered) return offer_ & kInPlace ? kLongestPiece : u32(offer_);
+    return is_far() ? work_.far_slot_bytes : work_.pair_slot_bytes;
+  }
+  UNISONO_DEVICE u32 piece_bytes() const {
+    return share_ - done_ < slot_bytes() ? u32(share_ - done_) : slot_bytes();
+  }
+
+  UNISONO_DEVICE u64 receivers_arena() const { return link_->sends ? link_->arena : context_.arena; }
+  UNISONO_DEVICE u64 pair_slot() const {
+    const u32 sender = link_->sends ? context_.place : link_->place;
+    return receivers_arena() + work_.pair_slots +
+           (2 * (sender * work_.pair_pipes + pipe_) + count_ % 2) * work_.pair_slot_bytes;
+  }
+  UNISONO_DEVICE u64 slot_address() const {
+    if (stage_ == Stage::kOffered) return receivers_arena() + (offer_ >> 32) + count_ % 2 * slot_bytes();
+    if (!is_far()) return pair_slot();
+    return work_.far_slots[link_->sends] + link_->slots + (2 * pipe_ + count_ % 2) * slot_bytes();
+  }
+
+  // Any kind of piece may fall in the uses that scrub, so each of them does it for its slot's packets.
+  UNISONO_DEVICE void acknowledge() {
+    const u32 flag = packet_flag(count_ / 2);
+    if (stage_ == Stage::kFixed || pipe_ >= work_.pair_pipes || !must_scrub(flag))
+      return arch::store_after_reads(outgoing(kPipe_received), ++count_);
+    scrub(pair_slot(), work_.pair_slot_bytes, flag, 0, 1);
+    arch::store_release(outgoing(kPipe_received), ++count_);
+  }
+
+  // Skips the messages that do not use this pipe. The first pipe carries even an empty one.
+  UNISONO_DEVICE void open_message() {
+    for (done_ = 0; is_pending(); message_++) {
+      const u64 span = list_.field(*link_, message_, kMessage_span), start = pipe_ * span;
+      bytes_ = list_.field(*link_, message_, kMessage_bytes);
+      if (pipe_ > 0 && start >= bytes_) continue;
+      address_ = list_.field(*link_, message_, kMessage_address) + start;
+      share_ = bytes_ - start < span ? bytes_ - start : span;
+      stage_ = Stage(list_.field(*link_, message_, kMessage_format) >> 32);
+      return;
+    }
+  }
+
+  const TransferList& list_;
+  const Transfers& work_;
+  const Context& context_;
+  const Link* link_ = nullptr;
+  u32 pipe_ = 0, message_ = 0;
+  Stage stage_ = Stage::kFixed;
+  u64 count_ = 0, address_ = 0, bytes_ = 0, share_ = 0, done_ = 0, offer_ = 0;
+};
+
+}  // namespace unisono

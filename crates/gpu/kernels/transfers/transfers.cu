@@ -1,0 +1,163 @@
+// The kernel for a group's sends and receives. A message is spread over as many pipes as its size is worth,
+// and the pipes' ends are dealt out over the teams. One lane minds each, and the team moves the pieces of
+// whichever are ready, so no transfer blocks another.
+
+#include "launch/launch.h"
+#include "transfers/pipe.h"
+
+namespace unisono {
+
+// The ends that a team minds at once. If it has more, it turns to the next whenever these must wait.
+constexpr u32 kEndsAtOnce = 32;
+
+// What the data loop needs of a transfer.
+struct Copy {
+  static constexpr bool kReduces = false;
+  static constexpr Frame kFrame = Frame::kPacket;
+  const Context& context;
+
+  UNISONO_DEVICE u64 flag(const Endpoint& slot) const { return slot.flag; }
+  UNISONO_DEVICE Signature call() const { return {0, kAwaitsReceive}; }
+};
+
+// Finds a team's next pieces. The team's first wave runs it.
+class Scheduler {
+ public:
+  enum class Outcome { kPieces, kFinished, kUnfinished, kFailed };
+
+  UNISONO_DEVICE Scheduler(const TransferList& list, Team team) : work_(list.work), team_(team), end_(list) {
+    own_ends_ = team.number < work_.ends ? (work_.ends - team.number - 1) / team.count + 1 : 0;
+    windows_ = (own_ends_ + kEndsAtOnce - 1) / kEndsAtOnce;
+    has_reported_ = work_.resumes;
+  }
+
+  UNISONO_DEVICE u32 moves() const { return own_ends_ < kEndsAtOnce ? own_ends_ : kEndsAtOnce; }
+
+  UNISONO_DEVICE void open() {
+    const u32 lane = team_thread(), own = window_ * kEndsAtOnce + lane;
+    end_.open(lane < kEndsAtOnce ? team_.number + own * team_.count : ~0u, work_.resumes || has_turned_);
+  }
+
+  UNISONO_DEVICE Outcome find(Move* moves, Endpoint* endpoints) {
+    const u32 lane = team_thread();
+    Polling polling;
+    for (u32 idle = 0, finished = 0;; idle++) {
+      if (work_.may_leave && idle >= windows_) end_.ask_for_bell();
+      const PipeEnd::Poll poll = end_.poll();
+      if (arch::wave_any(poll == PipeEnd::Poll::kFailed)) return Outcome::kFailed;
+      is_ready_ = poll == PipeEnd::Poll::kReady;
+      if (arch::wave_any(is_ready_)) {
+        if (lane < kEndsAtOnce) moves[lane] = is_ready_ ? end_.prepare(endpoints, 2 * lane) : Move{};
+        return Outcome::kPieces;
+      }
+      finished = arch::wave_any(end_.is_pending()) ? 0 : finished + 1;
+      const bool leaves = work_.may_leave && idle >= windows_;
+      const bool checks = polling.is_time_to_check();
+      if (checks && arch::wave_any(must_give_up(work_.context))) return Outcome::kFailed;
+      reports_ = checks ? windows_ : reports_;
+      if (leaves || reports_ > 0) {
+        end_.report_wait();
+        has_reported_ = true;
+        reports_ -= reports_ > 0;
+      }
+      const bool is_over = finished >= windows_ || (leaves && idle + 1 >= 2 * windows_);
+      if (is_over || windows_ > 1) end_.save();
+      if (is_over) return finished >= windows_ ? Outcome::kFinished : Outcome::kUnfinished;
+      if (windows_ == 1) continue;
+      has_turned_ |= ++window_ == windows_;
+      window_ %= windows_;
+      open();
+    }
+  }
+
+  UNISONO_DEVICE void complete(const Tracer& tracer) {
+    if (is_ready_ && has_reported_) end_.report_progress();
+    if (is_ready_) end_.complete(tracer);
+    // With one window, every end that was reported is among these lanes.
+    if (windows_ == 1 && is_ready_) has_reported_ = false;
+  }
+
+ private:
+  const Transfers& work_;
+  const Team team_;
+  PipeEnd end_;
+  u32 own_ends_, windows_, window_ = 0, reports_ = 0;
+  bool is_ready_ = false, has_turned_ = false, has_reported_;
+};
+
+// The last team to leave rings the rank's own bell if nothing is left, so that the stream goes on.
+UNISONO_DEVICE void leave_time_slice(const Transfers& work, u32 teams, bool is_unfinished) {
+  const u64 address = work.context.state + kState_teams_left, vote = 1 | u64(is_unfinished) << 32;
+  const u64 votes = arch::fetch_add(address, vote) + vote;
+  if (u32(votes) != teams) return;
+  arch::store_relaxed(address, 0);
+  if (votes >> 32 == 0) PipeEnd::ring_bell(work, work.context.place);
+}
+
+UNISONO_DEVICE void poison_receives(const TransferList& list) {
+  UNISONO_NO_UNROLL
+  for (const Link* link = list.links(); link < list.links() + list.work.link_count; link++) {
+    UNISONO_NO_UNROLL
+    for (u32 i = 0; !link->sends && i < link->message_count; i++) {
+      poison(list.field(*link, i, kMessage_address), list.field(*link, i, kMessage_bytes),
+             Format(u32(list.field(*link, i, kMessage_format))));
+    }
+  }
+}
+
+UNISONO_DEVICE void run_transfers(const Transfers& args) {
+  using Outcome = Scheduler::Outcome;
+  static UNISONO_SHARED u64 words[kWorkWords];
+  static UNISONO_SHARED Endpoint endpoints[kBlockTeams][2 * kEndsAtOnce];
+  static UNISONO_SHARED Move moves[kBlockTeams][kEndsAtOnce];
+  static UNISONO_SHARED Outcome outcomes[kBlockTeams];
+  const Context& context = args.context;
+  fetch_words(args, words, kWorkWords);
+  Launch launch(context, kState_channels, [](u64) { return 0ull; });
+  if (!launch.is_admitted()) return release_words(args);
+  const Team team(launch.blocks());
+  const TransferList list{args, words};
+  const u32 own = team_in_block();
+  const bool schedules = team_thread() < arch::kWave;
+  Scheduler scheduler(list, team);
+  launch.begin();
+  const Tracer tracer{context.state, team.number, team_thread() == 0};
+  tracer.mark(kMarkLaunch);
+
+  // A buffer may hold what a failed call has left, so no peer may get it then.
+  bool is_fine = !schedules || !has_failed(context);
+  if (schedules) scheduler.open();
+  Outcome outcome;
+  do {
+    if (schedules) {
+      outcome = arch::wave_any(!is_fine) ? Outcome::kFailed : scheduler.find(moves[own], endpoints[own]);
+      if (team_thread() == 0) outcomes[own] = outcome;
+    }
+    team_any(false);
+    outcome = outcomes[own];
+    if (outcome != Outcome::kPieces) break;
+    is_fine = !team_any(!run_moves(Copy{context}, moves[own], scheduler.moves(), endpoints[own]));
+    if (schedules && is_fine) scheduler.complete(tracer);
+  } while (true);
+
+  if (args.may_leave && team_thread() == 0)
+    leave_time_slice(args, team.count, outcome == Outcome::kUnfinished);
+  tracer.end(outcome == Outcome::kFailed);
+  if (launch.end(outcome == Outcome::kFailed, [] {})) poison_receives(list);
+  release_words(args);
+}
+
+UNISONO_KERNEL(unisono_transfers, Transfers, UNISONO_BLOCK) { run_transfers(args); }
+
+// Proves a link at start-up.
+UNISONO_KERNEL(unisono_probe, Probe, UNISONO_BLOCK) { arch::store_release(args.address, args.value); }
+
+#if UNISONO_TRACES
+// Tells a rank's state where its ring is, and leaves the time in the first mark.
+UNISONO_KERNEL(unisono_start_trace, Probe, UNISONO_BLOCK) {
+  arch::store<u64>(args.address + kState_trace, args.value);
+  arch::store_release(args.value + kMark_time, arch::nanoseconds());
+}
+#endif
+
+}  // namespace unisono

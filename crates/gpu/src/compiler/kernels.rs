@@ -1,0 +1,161 @@
+//! The embedded device code: compiling it, and loading it once for each GPU.
+
+use std::{
+    collections::HashMap,
+    path::Path,
+    sync::{Arc, LazyLock, Mutex, PoisonError},
+    thread,
+};
+
+use unisono_transport::Result;
+
+use super::Source;
+use crate::{
+    driver::{Architecture, Gpu, Kernel, Module},
+    layout::{self, MOST_TEAMS},
+};
+
+const MOST_THREADS: u32 = 512;
+
+macro_rules! embedded {
+    ($directory:literal: $($name:literal),*) => { [$(($name, include_str!(concat!($directory, $name)))),*] };
+}
+
+/// A file, and the macros that it is compiled with.
+#[derive(Clone, Copy)]
+pub struct Unit {
+    name: &'static str,
+    text: &'static str,
+    defines: &'static [&'static str],
+}
+
+macro_rules! unit {
+    ($name:literal from $file:literal $(, $define:literal)*) => {
+        Unit { name: $name, text: include_str!(concat!("../../kernels/", $file)), defines: &[$($define),*] }
+    };
+}
+
+/// They are compiled side by side, so the first run takes as long as the longest.
+const UNITS: [Unit; 8] = [
+    unit!("collectives.cu" from "collectives/collectives.cu"),
+    unit!("transfers.cu" from "transfers/transfers.cu"),
+    unit!("exchange_2.cu" from "collectives/exchange.cu", "UNISONO_WIDTH=2", "UNISONO_EXCHANGES=FewExchanges"),
+    unit!("exchange_4.cu" from "collectives/exchange.cu", "UNISONO_WIDTH=4", "UNISONO_EXCHANGES=FewExchanges"),
+    unit!("exchange_8.cu" from "collectives/exchange.cu", "UNISONO_WIDTH=8", "UNISONO_EXCHANGES=FewExchanges"),
+    unit!("exchanges_2.cu" from "collectives/exchange.cu", "UNISONO_WIDTH=2", "UNISONO_EXCHANGES=ManyExchanges"),
+    unit!("exchanges_4.cu" from "collectives/exchange.cu", "UNISONO_WIDTH=4", "UNISONO_EXCHANGES=ManyExchanges"),
+    unit!("exchanges_8.cu" from "collectives/exchange.cu", "UNISONO_WIDTH=8", "UNISONO_EXCHANGES=ManyExchanges"),
+];
+pub const VERIFIER: Unit = unit!("verifier.cu" from "verifier.cu");
+/// The same kernel with steps for a switch, which leaves the usual one as it is.
+const MULTICAST: Unit = unit!("multicast.cu" from "collectives/collectives.cu", "UNISONO_MULTICAST");
+
+/// Hands `work` all that a compiler needs for a unit.
+fn with_source<T>(unit: Unit, threads: u32, traces: bool, work: impl FnOnce(&Source) -> T) -> T {
+    let layout = layout::header();
+    let public = embedded!("../../../../include/": "unisono/arch.h", "unisono/arch/cuda.h", "unisono/arch/hip.h",
+        "unisono/arch/lanes.h", "unisono/arch/multicast.h", "unisono/data/elements.h", "unisono/data/fold.h");
+    let private = embedded!("../../kernels/": "collectives/channel.h", "collectives/header.h",
+        "collectives/multicast.h", "data/arithmetic.h", "data/flags.h", "data/irregular.h", "data/loop.h", "data/move.h", "data/ragged.h", "data/regular.h", "data/rows.h", "launch/hold.h",
+        "launch/launch.h", "launch/team.h", "launch/trace.h", "launch/waiting.h", "transfers/pipe.h", "verifier_rules.h");
+    let headers = [&public[..], &private, &[("layout.h", layout.as_str())]].concat();
+    let sizes = [("BLOCK", threads), ("TEAM", threads / MOST_TEAMS), ("TRACES", traces.into())];
+    let sizes = sizes.map(|(name, value)| format!("UNISONO_{name}={value}"));
+    let defines: Vec<_> = sizes.into_iter().chain(unit.defines.iter().map(ToString::to_string)).collect();
+    work(&Source { name: unit.name, text: unit.text, headers: &headers, defines: &defines })
+}
+
+/// Compiles a unit for a GPU, and loads it. That waits for the GPU's running kernels.
+pub fn load(unit: Unit, gpu: &Gpu, traces: bool, cache: Option<&Path>) -> Result<Module> {
+    let build = |source: &Source| super::build(gpu.info().architecture, source, cache);
+    Module::load(gpu, &with_source(unit, block_threads(gpu), traces, build)?)
+}
+
+/// Hands `work` the source of each of the executor's and the verifier's units, as a real card would get it.
+pub fn each_source<T>(traces: bool, mut work: impl FnMut(&Source) -> T) -> Vec<T> {
+    UNITS
+        .into_iter()
+        .chain([VERIFIER])
+        .map(|unit| with_source(unit, MOST_THREADS, traces, &mut work))
+        .collect()
+}
+
+/// Machine code for every kernel, with each unit's name, as a card of that architecture would get it.
+pub fn compile_all(architecture: impl Into<Architecture>, traces: bool) -> Result<Vec<(String, Vec<u8>)>> {
+    let architecture = architecture.into();
+    let build = |source: &Source| Ok((source.name.to_owned(), super::build(architecture, source, None)?));
+    each_source(traces, build).into_iter().collect()
+}
+
+/// Machine code for the kernel that multicasts, as a card of that architecture would get it.
+pub fn compile_multicast(architecture: impl Into<Architecture>) -> Result<Vec<u8>> {
+    with_source(MULTICAST, MOST_THREADS, false, |source| super::build(architecture, source, None))
+}
+
+/// The threads of the largest block that is launched on this GPU.
+pub fn block_threads(gpu: &Gpu) -> u32 {
+    gpu.info().max_block.min(MOST_THREADS)
+}
+
+/// Every kernel that a communicator may need. Loading waits for running kernels, so none comes later.
+pub struct Kernels {
+    pub collectives: Kernel,
+    pub transfers: Kernel,
+    pub probe: Kernel,
+    /// Only where the kernels were compiled for tracing.
+    pub start_trace: Option<Kernel>,
+    /// For one call and for many; for 2, 4 and 8 ranks.
+    exchanges: Vec<Kernel>,
+}
+
+type Loaded<T> = LazyLock<Mutex<HashMap<(usize, bool), T>>>;
+
+/// Makes something once for each GPU, with tracing and without.
+fn once<T: Clone>(
+    loaded: &Loaded<T>,
+    gpu: &Gpu,
+    traces: bool,
+    make: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let (mut loaded, key) = (loaded.lock().unwrap_or_else(PoisonError::into_inner), (gpu.ordinal(), traces));
+    let made = loaded.get(&key).cloned().map_or_else(make, Ok)?;
+    Ok(loaded.entry(key).or_insert(made).clone())
+}
+
+impl Kernels {
+    pub fn of(gpu: &Gpu, traces: bool, cache: Option<&Path>) -> Result<Arc<Self>> {
+        static LOADED: Loaded<Arc<Kernels>> = LazyLock::new(Mutex::default);
+        once(&LOADED, gpu, traces, || Self::load(gpu, traces, cache).map(Arc::new))
+    }
+
+    /// Takes the place of `collectives` where a switch reduces.
+    pub fn multicast(gpu: &Gpu, traces: bool, cache: Option<&Path>) -> Result<Kernel> {
+        static LOADED: Loaded<Kernel> = LazyLock::new(Mutex::default);
+        once(&LOADED, gpu, traces, || load(MULTICAST, gpu, traces, cache)?.kernel("unisono_collectives"))
+    }
+
+    fn load(gpu: &Gpu, traces: bool, cache: Option<&Path>) -> Result<Self> {
+        let modules: Vec<_> = thread::scope(|scope| {
+            let threads = UNITS.map(|unit| scope.spawn(move || load(unit, gpu, traces, cache)));
+            threads
+                .into_iter()
+                .map(|thread| thread.join().expect("compiling does not panic"))
+                .collect::<Result<_>>()
+        })?;
+        Ok(Self {
+            collectives: modules[0].kernel("unisono_collectives")?,
+            transfers: modules[1].kernel("unisono_transfers")?,
+            probe: modules[1].kernel("unisono_probe")?,
+            start_trace: traces.then(|| modules[1].kernel("unisono_start_trace")).transpose()?,
+            exchanges: modules[2..]
+                .iter()
+                .map(|module| module.kernel("unisono_exchange"))
+                .collect::<Result<_>>()?,
+        })
+    }
+
+    /// `width` is 2, 4 or 8.
+    pub fn exchange(&self, width: usize, takes_many: bool) -> Kernel {
+        self.exchanges[3 * usize::from(takes_many) + width.ilog2() as usize - 1]
+    }
+}

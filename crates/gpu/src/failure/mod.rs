@@ -1,0 +1,8 @@
+//! How a failure passes between the host and the kernels.
+
+mod hold;
+mod monitor;
+
+pub use hold::{Hold, Waiter};
+pub use monitor::Monitor;
+pub(crate) use monitor::{Signals, Watch, calls_differ};

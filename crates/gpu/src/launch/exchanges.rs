@@ -1,0 +1,156 @@
+//! Puts exchanges of packets together into a launch.
+
+use bytemuck::{Zeroable, bytes_of};
+use unisono_plan::{Call, Chosen, program};
+use unisono_transport::Result;
+
+use super::{Target, arithmetic};
+use crate::layout::{
+    EXCHANGE_RANKS, Exchange, Exchanges, FewExchanges, MOST_CALLS, MOST_RECIPES, MOST_TEAMS, ManyExchanges,
+    NO_HOP, OWN_INPUT, RING_UNIT_BYTES, Recipe,
+};
+
+/// The data in a packet, which is half of it.
+const PACKET_DATA: u32 = 8;
+
+#[derive(Default)]
+pub struct ExchangeLaunch {
+    exchanges: Vec<Exchange>,
+    recipes: Vec<Recipe>,
+    ring_units: u32,
+    /// The least that selection has thought worth a block.
+    span: Option<u32>,
+}
+
+impl ExchangeLaunch {
+    pub fn len(&self) -> usize {
+        self.exchanges.len()
+    }
+
+    /// Adds a call, in as many rounds as the ring needs.
+    pub fn add(
+        &mut self,
+        target: &mut Target,
+        call: &Call,
+        chosen: &Chosen,
+        form: &program::Exchange,
+    ) -> Result<()> {
+        let (recipe, stride) = (recipe(call, form, target.launcher.placement.near), call.signature.bytes());
+        let room = target.launcher.arena.ring_bytes_in_a_launch() / RING_UNIT_BYTES;
+        let longest = u64::from(room / form.slots as u32 * RING_UNIT_BYTES / 2);
+        for offset in (0..stride).step_by(longest as usize) {
+            let bytes = (stride - offset).min(longest) as u32;
+            let units = form.slots as u32 * (2 * bytes).div_ceil(RING_UNIT_BYTES);
+            let find =
+                |recipes: &[Recipe]| recipes.iter().position(|known| bytes_of(known) == bytes_of(&recipe));
+            let lacks_recipe = self.recipes.len() == MOST_RECIPES as usize && find(&self.recipes).is_none();
+            if lacks_recipe || self.len() == MOST_CALLS as usize || self.ring_units + units > room {
+                self.launch(target)?;
+            }
+            let index = find(&self.recipes).unwrap_or_else(|| {
+                self.recipes.push(recipe);
+                self.recipes.len() - 1
+            });
+            self.exchanges.push(Exchange {
+                input: call.input + offset,
+                output: call.output + offset,
+                stride,
+                offset,
+                ring_unit: self.ring_units as u16,
+                first_unit: 0,
+                recipe: index as u8,
+                bytes,
+            });
+            self.ring_units += units;
+            let span = chosen.geometry.span.min(bytes.into()) as u32;
+            self.span = Some(self.span.map_or(span, |least| least.max(span)));
+        }
+        Ok(())
+    }
+
+    /// Launches what has been added, if anything.
+    pub fn launch(&mut self, target: &mut Target) -> Result<()> {
+        let Some(worthwhile) = self.span.take() else { return Ok(()) };
+        let (launcher, blocks) = (&*target.launcher, target.room.blocks);
+        let wave = launcher.gpu.info().wave;
+        // Each exchange's last unit may be short, so there are as few as can be more than the blocks.
+        let spare = blocks.saturating_sub(self.len() as u32 - 1).max(blocks.div_ceil(2));
+        let all: u32 = self.exchanges.iter().map(|exchange| exchange.bytes).sum();
+        let span = worthwhile.max(all.div_ceil(spare)).next_multiple_of(PACKET_DATA * wave);
+        let mut units = 0;
+        for exchange in &mut self.exchanges {
+            exchange.first_unit = units as u8;
+            units += exchange.bytes.div_ceil(span);
+        }
+        let most_threads = target.room.teams.min(MOST_TEAMS) * launcher.placement.team_threads;
+        let grid = (units.min(blocks), (span / PACKET_DATA + wave).min(most_threads));
+
+        let mut common = Exchanges {
+            context: target.context(self.len(), self.ring_units),
+            ring: launcher.arena.ring,
+            ring_shift: launcher.arena.ring_bytes.ilog2() as u8,
+            units: units as u8,
+            span: span.into(),
+            ..Exchanges::zeroed()
+        };
+        let arenas = &launcher.links.arenas;
+        common.arenas[..arenas.len()].copy_from_slice(arenas);
+        let kernel = launcher.kernels.exchange(width(arenas.len()), self.len() > 1);
+        let outcome = if let ([exchange], [recipe]) = (&self.exchanges[..], &self.recipes[..]) {
+            target.launch(kernel, grid, &FewExchanges { common, exchanges: [*exchange], recipes: [*recipe] })
+        } else {
+            let mut many = ManyExchanges { common, ..ManyExchanges::zeroed() };
+            many.exchanges[..self.len()].copy_from_slice(&self.exchanges);
+            many.recipes[..self.recipes.len()].copy_from_slice(&self.recipes);
+            for (index, exchange) in self.exchanges.iter().enumerate() {
+                many.exchange_of_unit[exchange.first_unit.into()..].fill(index as u8);
+            }
+            target.launch(kernel, grid, &many)
+        };
+        self.exchanges.clear();
+        self.recipes.clear();
+        self.ring_units = 0;
+        outcome
+    }
+}
+
+/// The rows of the kernel that serves so many ranks.
+fn width(ranks: usize) -> usize {
+    ranks.next_power_of_two()
+}
+
+fn recipe(call: &Call, form: &program::Exchange, ranks: usize) -> Recipe {
+    let (signature, none) = (&call.signature, [NO_HOP as u8; EXCHANGE_RANKS as usize]);
+    let mut recipe = Recipe {
+        arithmetic: arithmetic::of(signature.dtype, signature.op, ranks),
+        kind: signature.to_words()[1],
+        scalar: call.scalar,
+        send_parts: none,
+        receive_slots: none,
+        receive_parts: none,
+        own_part: NO_HOP as u8,
+        output_parts: (call.output_bytes / signature.bytes()) as u8,
+        slots: form.slots as u8,
+        reduces: form.reduces.into(),
+        scalar_is_address: call.scalar_is_address.into(),
+        element_shift: signature.dtype.size().ilog2() as u8,
+        ..Recipe::zeroed()
+    };
+    for send in &form.sends {
+        (recipe.send_parts[send.place], recipe.send_slots[send.place]) = (send.part as u8, send.slot as u8);
+    }
+    for (number, receive) in form.receives.iter().enumerate() {
+        // A reduction's sources lie in the rows' order of `fold.h`, and leave one result.
+        let reversed = number.reverse_bits() >> (usize::BITS - width(ranks).ilog2());
+        let (row, result) = if form.reduces { (reversed, 0) } else { (number, number) };
+        recipe.receive_slots[row] = match receive.source {
+            program::Source::Slot(slot) => slot as u8,
+            program::Source::Input(part) => {
+                recipe.own_part = part as u8;
+                OWN_INPUT as u8
+            }
+        };
+        (recipe.senders[row], recipe.receive_parts[result]) = (receive.sender as u8, receive.part as u8);
+    }
+    recipe
+}

@@ -1,0 +1,125 @@
+//! What every launch of a communicator needs, and the launch itself.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use unisono_transport::Result;
+
+use super::{
+    queue::Queue,
+    residency::{Residency, Room},
+};
+use crate::{
+    compiler::kernels::Kernels,
+    driver::{Capture, Gpu, Kernel, Launch, Stream},
+    failure::Signals,
+    layout::Context,
+    memory::{Arena, Links},
+    proxy::ProxyBuffers,
+    topology::Placement,
+};
+
+pub struct Launcher {
+    pub gpu: Gpu,
+    pub kernels: Arc<Kernels>,
+    /// The usual one, or the one that multicasts.
+    pub collective_kernel: Kernel,
+    pub placement: Placement,
+    pub arena: Arena,
+    pub links: Arc<Links>,
+    pub signals: Arc<Signals>,
+    /// Present across machines.
+    pub proxy: Option<Arc<ProxyBuffers>>,
+    pub residency: Residency,
+    pub queue: Queue,
+}
+
+/// Where one group's launches go.
+pub struct Target<'a> {
+    pub(super) launcher: &'a mut Launcher,
+    pub(super) stream: Stream,
+    capture: Option<&'a Capture>,
+    pub(super) room: Room,
+}
+
+/// Where a launch's words lie if they are too many for its argument, and where its blocks say that they are done.
+#[derive(Clone, Copy, Default)]
+pub struct Queued {
+    pub words: u64,
+    pub acknowledgements: u64,
+}
+
+impl Launcher {
+    pub fn target<'a>(&'a mut self, stream: Stream, capture: Option<&'a Capture>) -> Target<'a> {
+        Target { room: self.residency.room(), launcher: self, stream, capture }
+    }
+}
+
+impl Target<'_> {
+    pub(super) fn is_captured(&self) -> bool {
+        self.capture.is_some()
+    }
+
+    /// For a launch of so many collectives, which moves its other counter by `advance`.
+    pub(super) fn context(&self, calls: usize, advance: u32) -> Context {
+        let Launcher { links, signals, placement, residency, .. } = &*self.launcher;
+        Context {
+            state: links.state,
+            status: signals.status_address(),
+            hold: signals.hold.address(),
+            arena: links.arenas[placement.place],
+            occupancy: residency.occupancy(),
+            place: placement.place as u16,
+            near: placement.near as u16,
+            block_room: self.room.block_room,
+            room: self.room.room,
+            calls: calls as u32,
+            advance,
+        }
+    }
+
+    /// The blocks and threads for so many teams. They spread over multiprocessors before they share one.
+    pub(super) fn grid(&self, teams: u32) -> (u32, u32) {
+        let blocks = teams.clamp(1, self.room.blocks);
+        (blocks, teams.div_ceil(blocks).clamp(1, self.room.teams) * self.launcher.placement.team_threads)
+    }
+
+    /// Whether buffers of this length would only push staging out of the cache.
+    pub(super) fn streams(&self, bytes: u64) -> bool {
+        let Launcher { gpu, placement, .. } = &*self.launcher;
+        bytes * u64::from(placement.ranks_per_gpu) > gpu.info().l2_bytes as u64 * placement.stream_knob / 100
+    }
+
+    /// Puts the words in the argument, or else in the queue.
+    pub(super) fn pass(&mut self, words: &[u64], argument: &mut [u64], blocks: u32) -> Result<Queued> {
+        if let Some(start) = argument.get_mut(..words.len()) {
+            start.copy_from_slice(words);
+            return Ok(Queued::default());
+        }
+        let Launcher { gpu, queue, .. } = &mut *self.launcher;
+        let slot = queue.fill(gpu, words, blocks)?;
+        let mut queued = Queued { words: slot.words(), acknowledgements: 0 };
+        match self.capture {
+            Some(capture) => gpu.keep_alive(capture, Box::new(slot))?,
+            None => {
+                queued.acknowledgements = slot.acknowledgements();
+                queue.await_acknowledgement(slot);
+            }
+        }
+        Ok(queued)
+    }
+
+    pub(super) fn launch<A: Pod>(
+        &self,
+        kernel: Kernel,
+        (blocks, threads): (u32, u32),
+        args: &A,
+    ) -> Result<()> {
+        let Launcher { gpu, placement, .. } = &*self.launcher;
+        // Only a kernel that hears from every peer's kernel knows when the next one may start.
+        let overlap = !placement.sliced && placement.far == 0;
+        // SAFETY: each kernel's encoder passes its own argument. The group's caller vouches for the buffers, and the
+        // executor waits for its kernels before it frees anything.
+        unsafe { gpu.launch(kernel, self.stream, Launch { blocks, threads, overlap }, args) }
+    }
+}

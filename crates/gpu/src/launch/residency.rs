@@ -1,0 +1,114 @@
+//! How much of a GPU the waiting blocks of this process may take together.
+//!
+//! Kernels share that room out among themselves as they start (`kernels/launch/launch.h`), so only communicators
+//! that are busy count. It is measured in halves of a multiprocessor, which is what a block of two teams takes.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, LazyLock, Mutex, PoisonError,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use unisono_transport::Result;
+
+use crate::{
+    driver::{DeviceMemory, Gpu, OwnedStream},
+    layout::MOST_TEAMS,
+    topology::Placement,
+};
+
+/// So many launches of each rank can be waiting at once, however little room is left.
+const FIRST_BLOCKS: u32 = 16;
+
+/// What this process's ranks on one GPU share. It lasts as long as the process, since graphs may.
+struct Shared {
+    /// The room that running launches have claimed.
+    occupancy: DeviceMemory,
+    /// The most processes that any communicator has had running at once on the GPU.
+    processes: AtomicU32,
+    /// The live ranks whose blocks take half a multiprocessor.
+    small_ranks: AtomicU32,
+}
+
+/// One rank's use of its GPU.
+pub struct Residency {
+    shared: Arc<Shared>,
+    multiprocessors: u32,
+    blocks: u32,
+    teams: u32,
+    ranks_in_context: u32,
+    waits: bool,
+}
+
+/// The largest launch that a rank may make now.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub blocks: u32,
+    /// In each block.
+    pub teams: u32,
+    /// What `Context` says of it.
+    pub block_room: u16,
+    pub room: u16,
+}
+
+impl Residency {
+    pub fn new(gpu: &Gpu, placement: &Placement) -> Result<Self> {
+        static GPUS: LazyLock<Mutex<HashMap<usize, Arc<Shared>>>> = LazyLock::new(Mutex::default);
+        let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
+        let shared = gpus.get(&gpu.ordinal()).cloned().map_or_else(|| Shared::new(gpu).map(Arc::new), Ok)?;
+        gpus.insert(gpu.ordinal(), shared.clone());
+        let residency = Self {
+            shared,
+            multiprocessors: gpu.info().multiprocessors,
+            blocks: placement.blocks,
+            teams: placement.teams,
+            ranks_in_context: placement.ranks_in_context,
+            waits: placement.ranks.len() > 1 && !placement.sliced,
+        };
+        residency.shared.processes.fetch_max(placement.processes_here, Relaxed);
+        residency.shared.small_ranks.fetch_add(residency.is_small().into(), Relaxed);
+        Ok(residency)
+    }
+
+    fn is_small(&self) -> bool {
+        self.waits && self.teams < MOST_TEAMS
+    }
+
+    /// The address of the word in which launches claim their room.
+    pub fn occupancy(&self) -> u64 {
+        self.shared.occupancy.address()
+    }
+
+    pub fn room(&self) -> Room {
+        if !self.waits {
+            return Room { blocks: self.blocks, teams: self.teams, block_room: 0, room: 0 };
+        }
+        // One small block on every multiprocessor would leave no room for a large one, with half the GPU free.
+        let block_room = if self.shared.small_ranks.load(Relaxed) > 0 { 1 } else { 2 };
+        let all = 2 * self.multiprocessors / self.shared.processes.load(Relaxed);
+        let room = all - (all / 3).min(FIRST_BLOCKS * block_room * self.ranks_in_context);
+        Room {
+            blocks: self.blocks.min(room / block_room).max(1),
+            teams: block_room * MOST_TEAMS / 2,
+            block_room: block_room as u16,
+            room: room as u16,
+        }
+    }
+}
+
+impl Shared {
+    fn new(gpu: &Gpu) -> Result<Self> {
+        let (occupancy, stream) = (DeviceMemory::allocate(gpu, size_of::<u64>())?, OwnedStream::new(gpu)?);
+        gpu.fill(stream.handle(), occupancy.address(), 0, occupancy.len())?;
+        gpu.synchronize(stream.handle())?;
+        Ok(Self { occupancy, processes: 1.into(), small_ranks: 0.into() })
+    }
+}
+
+impl Drop for Residency {
+    fn drop(&mut self) {
+        self.shared.small_ranks.fetch_sub(self.is_small().into(), Relaxed);
+    }
+}

@@ -1,0 +1,151 @@
+//! Puts a group's sends and receives into one launch.
+
+use bytemuck::Zeroable;
+use unisono_plan::{Direction, Transfer};
+use unisono_transport::Result;
+
+use super::{Launcher, Target, arithmetic, words::append};
+use crate::{
+    layout::{Link, Message, Stage, Transfers},
+    memory::Windows,
+};
+
+/// Spans begin on cache lines.
+const LINE: u64 = 128;
+
+#[derive(Default)]
+pub struct TransferLaunch {
+    words: Vec<u64>,
+    links: Vec<Link>,
+    messages: Vec<Message>,
+    order: Vec<usize>,
+}
+
+/// How a message travels, which both ends know from its size: its first stage, and how much of it a pipe carries.
+fn route(Launcher { placement, arena, .. }: &Launcher, transfer: &Transfer, place: usize) -> (Stage, u64) {
+    let span =
+        |pipes: u32, least: u64| transfer.bytes.div_ceil(pipes.into()).next_multiple_of(LINE).max(least);
+    let in_packets = u64::from(arena.pair_pipes * arena.pair_slot_bytes / 2).min(placement.transfer_knobs[0]);
+    if placement.sliced || place >= placement.near {
+        (Stage::Fixed, span(arena.pipes, 16 << 10))
+    } else if transfer.bytes <= in_packets {
+        (Stage::Packets, span(arena.pair_pipes, placement.transfer_knobs[1]))
+    } else {
+        let stage = if transfer.direction == Direction::Send { Stage::Announcing } else { Stage::Offering };
+        (stage, span(arena.pipes, placement.transfer_knobs[2]))
+    }
+}
+
+impl TransferLaunch {
+    pub fn launch(
+        &mut self,
+        target: &mut Target,
+        transfers: &[Transfer],
+        windows: &mut Windows,
+    ) -> Result<()> {
+        if transfers.is_empty() {
+            return Ok(());
+        }
+        let slot_bytes = self.encode(target.launcher, transfers, windows);
+        let (launcher, arena) = (&*target.launcher, &target.launcher.arena);
+        let [far_controls, far_slots] =
+            launcher.proxy.as_ref().map_or([[0; 2]; 2], |proxy| proxy.for_transfers());
+        let mut work = Transfers {
+            context: target.context(0, 0),
+            far_controls,
+            far_slots,
+            word_count: self.words.len() as u32,
+            link_count: self.links.len() as u32,
+            ends: self.links.iter().map(|link| u32::from(link.pipes)).sum(),
+            pipes: arena.pipes,
+            controls: arena.pipe_controls,
+            pair_slots: arena.pair_slots,
+            pair_slot_bytes: arena.pair_slot_bytes,
+            pair_pipes: arena.pair_pipes,
+            far_slot_bytes: arena.far_slot_bytes,
+            slot_bytes,
+            streams: target.streams(transfers.iter().map(|transfer| transfer.bytes / 2).sum()).into(),
+            ..Transfers::zeroed()
+        };
+        let (kernel, grid) = (launcher.kernels.transfers, target.grid(work.ends));
+        let queued = target.pass(&self.words, &mut work.words, grid.0)?;
+        (work.queue, work.acknowledgements) = (queued.words, queued.acknowledgements);
+        let Some(flags) = &target.launcher.signals.flags else { return target.launch(kernel, grid, &work) };
+
+        // Each launch moves whatever is ready, and a peer rings when more is. That is nearly always a piece on every
+        // pipe of a link; should the launches run out anyway, the last one waits for the rest.
+        let pieces =
+            |message: &Message| message.bytes.min(message.span).div_ceil(work.pair_slot_bytes.into()).max(1);
+        let last: u64 = self.messages.iter().map(pieces).sum();
+        for number in 0..=last {
+            flags.await_bell(&target.launcher.gpu, target.stream, number == 0)?;
+            let acknowledgements = if number == last { work.acknowledgements } else { 0 };
+            let (resumes, may_leave) = ((number > 0).into(), (number < last).into());
+            target.launch(
+                kernel,
+                grid,
+                &Transfers { bells: flags.bells(), acknowledgements, resumes, may_leave, ..work },
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Writes the words, and gives the size of the slots that receivers offer.
+    fn encode(&mut self, launcher: &Launcher, transfers: &[Transfer], windows: &mut Windows) -> u32 {
+        let Launcher { placement, arena, links, .. } = launcher;
+        // Sends come first, so that no wave waits for packets before it has sent its own.
+        let link_of = |&index: &usize| (transfers[index].direction, transfers[index].peer);
+        self.order.clear();
+        self.order.extend(0..transfers.len());
+        self.order.sort_unstable_by_key(|index| (link_of(index), *index));
+        let by_link = || self.order.chunk_by(|a, b| link_of(a) == link_of(b));
+
+        self.links.clear();
+        self.messages.clear();
+        let (first_message, mut staged_pipes) = (by_link().count() * size_of::<Link>() / 8, 0);
+        for indices in by_link() {
+            let (direction, peer) = link_of(&indices[0]);
+            let (place, start) = (placement.place_of(peer), self.messages.len());
+            self.messages.extend(indices.iter().map(|&index| {
+                let transfer @ Transfer { address, bytes, dtype, .. } = &transfers[index];
+                let (stage, span) = route(launcher, transfer, place);
+                let view =
+                    (stage == Stage::Offering).then(|| windows.locate_at(place, *address, *bytes)).flatten();
+                let format = arithmetic::format(*dtype) as u32;
+                Message {
+                    address: *address,
+                    bytes: *bytes,
+                    span,
+                    view: view.unwrap_or(0),
+                    format,
+                    stage: stage as u32,
+                }
+            }));
+            let own = &self.messages[start..];
+            let pipes = own.iter().map(|message| message.bytes.div_ceil(message.span)).fold(1, u64::max);
+            self.links.push(Link {
+                arena: links.arenas.get(place).copied().unwrap_or(0),
+                messages: (first_message + start * size_of::<Message>() / 8) as u32,
+                message_count: indices.len() as u32,
+                slots: staged_pipes,
+                place: place as u16,
+                pipes: pipes as u8,
+                sends: (direction == Direction::Send).into(),
+            });
+            if own.iter().any(|message| message.stage == Stage::Offering as u32 && message.view == 0) {
+                staged_pipes += pipes as u32;
+            }
+        }
+        let slot_bytes = (arena.pool_bytes / 2 / staged_pipes.max(1)).min(arena.pool_slot_bytes)
+            / LINE as u32
+            * LINE as u32;
+        self.words.clear();
+        let slots = |link: &Link| match link.arena {
+            0 => 2 * placement.ranks[usize::from(link.place)] as u32 * arena.pipes * arena.far_slot_bytes,
+            _ => arena.pool + 2 * link.slots * slot_bytes,
+        };
+        append(&mut self.words, self.links.iter().map(|link| Link { slots: slots(link), ..*link }));
+        append(&mut self.words, self.messages.iter().copied());
+        slot_bytes
+    }
+}

@@ -1,0 +1,138 @@
+//! How the memory that peers write to is divided. It is the same on every rank of a machine, whatever the message.
+
+use unisono_plan::Area;
+
+use crate::{
+    knob,
+    layout::{COUNTER_BYTES, EXCHANGE_RANKS, HEADER_BYTES, MOST_CALLS, Pipe, PipeState, State},
+    topology::Placement,
+};
+
+const KIB: u32 = 1 << 10;
+const MIB: u32 = 1 << 20;
+
+/// Offsets and sizes in bytes. The ring of headers comes first.
+pub struct Arena {
+    /// A word for each peer to prove its link with, and one in which it says that it has failed.
+    pub probes: u32,
+    pub failures: u32,
+    /// For each channel, one from each peer.
+    pub counters: u32,
+    /// The most pipes between two ranks, each way, and their controls.
+    pub pipes: u32,
+    pub pipe_controls: u32,
+    /// The ring of packets that exchanges use. Its size is a power of two, or 0.
+    pub ring: u32,
+    pub ring_bytes: u32,
+    /// Each channel's two staging areas: without flags, and for lines.
+    pub areas: [u32; 2],
+    pub area_bytes: [u32; 2],
+    /// The slots that belong to a pair, for the first `pair_pipes` of its pipes.
+    pub pair_slots: u32,
+    pub pair_slot_bytes: u32,
+    pub pair_pipes: u32,
+    /// Those of a pair that the proxy serves.
+    pub far_slot_bytes: u32,
+    /// What the receives of a launch share out, and the largest slot that they make of it.
+    pub pool: u32,
+    pub pool_bytes: u32,
+    pub pool_slot_bytes: u32,
+    /// Everything before this is polled, and must start as zeros.
+    pub flagged_bytes: u32,
+    pub bytes: u32,
+    /// The size of the rank's own [`State`], with its pipes'.
+    pub state_bytes: usize,
+    channels: u32,
+}
+
+impl Arena {
+    pub fn new(placement: &Placement) -> Self {
+        let (ranks, near, channels) =
+            (placement.ranks.len() as u32, placement.near as u32, placement.channels);
+        let (spins, is_one_machine) = (!placement.sliced, placement.far == 0);
+        let has_flags = spins && is_one_machine && ranks > 1;
+        // Ranks that share a GPU also share its cache, and staging that stays there costs little.
+        let cached = |all: u32| if spins { all / placement.ranks_per_gpu } else { all };
+        let least = Area::least_bytes(ranks as usize) as u32;
+        let area = |all: u32, most: u32| ((all / 2 / channels).min(most) / (4 * KIB) * 4 * KIB).max(least);
+        let plain = match (is_one_machine, spins) {
+            (true, true) => {
+                area(cached(knob("STAGING", 24.0) as u32 * MIB), knob("AREA", 256.0) as u32 * KIB)
+            }
+            (true, false) => area(32 * MIB, 512 * KIB),
+            // Across a network each round pays the latency of every hop.
+            (false, _) => area(24 * MIB, 2 * MIB),
+        };
+        let area_bytes =
+            [plain, if has_flags { area(knob("LINES", 8.0) as u32 * MIB, 128 * KIB) } else { 0 }];
+        let ring_bytes =
+            if has_flags && ranks <= EXCHANGE_RANKS { knob("RING", 8.0) as u32 * MIB } else { 0 };
+
+        let pipes = match spins && is_one_machine {
+            true => (channels / 2).clamp(1, knob("PIPES", 64.0) as u32),
+            false => (128 / ranks).clamp(1, channels.min(32)),
+        };
+        let far_slot_bytes = (8 * MIB / 2 / ranks / pipes).min(128 * KIB) / KIB * KIB;
+        let (pair_pipes, pair_slot_bytes) = match spins {
+            true => ((4 * MIB / 2 / near / (32 * KIB)).clamp(1, pipes), 32 * KIB),
+            false => (pipes, far_slot_bytes),
+        };
+        let pool_bytes = if spins {
+            cached(knob("POOL", 24.0) as u32 * MIB).min(knob("POOLMAX", 12.0) as u32 * MIB)
+        } else {
+            0
+        };
+
+        let mut end = 2 * MOST_CALLS * near * HEADER_BYTES;
+        let mut take = |bytes: u32| {
+            let start = end;
+            end = (end + bytes).next_multiple_of(4 * KIB);
+            start
+        };
+        let (probes, failures) = (take(8 * near), take(8 * near));
+        let counters = take(channels * near * COUNTER_BYTES);
+        let pipe_controls = take(2 * near * pipes * size_of::<Pipe>() as u32);
+        let (ring, lines) = (take(ring_bytes), take(2 * channels * area_bytes[1]));
+        let pair_slots = take(2 * near * pair_pipes * pair_slot_bytes);
+        let (areas, pool) = ([take(2 * channels * plain), lines], take(pool_bytes));
+        Self {
+            probes,
+            failures,
+            counters,
+            pipes,
+            pipe_controls,
+            ring,
+            ring_bytes,
+            areas,
+            area_bytes,
+            pair_slots,
+            pair_slot_bytes,
+            pair_pipes,
+            far_slot_bytes,
+            pool,
+            pool_bytes,
+            pool_slot_bytes: knob("SLOT", 128.0) as u32 * KIB,
+            flagged_bytes: areas[0],
+            bytes: end,
+            state_bytes: size_of::<State>() + (2 * ranks * pipes) as usize * size_of::<PipeState>(),
+            channels,
+        }
+    }
+
+    /// The most of the ring that one launch may take. Its peers may still be in the one before.
+    pub fn ring_bytes_in_a_launch(&self) -> u32 {
+        self.ring_bytes / 2
+    }
+
+    /// Each protocol's staging, as planners see it. LL128 needs links on which a line arrives whole.
+    pub fn areas(&self, whole_lines: bool) -> [Option<Area>; 3] {
+        let area = |bytes: u32, payload, frame| {
+            (bytes > 0).then_some(Area { bytes: bytes.into(), depth: 2, payload, frame })
+        };
+        [
+            area(self.ring_bytes_in_a_launch() / self.channels, 8, 16),
+            area(self.area_bytes[1], 112, 128).filter(|_| whole_lines),
+            area(self.area_bytes[0], 16, 16),
+        ]
+    }
+}

@@ -1,0 +1,13 @@
+//! The memory that ranks share: each one's arena, and the buffers that peers can use in place.
+
+mod arena;
+mod links;
+mod multicast;
+mod stream_flags;
+mod windows;
+
+pub use arena::Arena;
+pub use links::{Connector, Links, local_arenas};
+pub use multicast::Switch;
+pub use stream_flags::StreamFlags;
+pub use windows::{View, Windows};

@@ -1,0 +1,164 @@
+//! The memory that a rank's kernels share with its proxy.
+
+use std::sync::atomic::AtomicU64;
+
+use unisono_transport::link::{Link, Memory, Region};
+use unisono_transport::{Result, warn};
+
+use crate::driver::{DeviceMemory, Gpu, PinnedMemory};
+use crate::layout::{Doorbell, OUTBOX_AREAS, Pipe};
+use crate::memory::Arena;
+use crate::topology::Placement;
+
+/// The words that both sides poll, and the *payload*: an inbox and an outbox for collectives, and for pipes.
+pub struct ProxyBuffers {
+    /// What the proxy tells the pipes' ends, what those tell it, and then a doorbell for each channel.
+    control: PinnedMemory,
+    payload: Payload,
+    pub(super) region: Region,
+    /// The ranks on other machines.
+    pub far: u64,
+    /// How many are on this one.
+    near: usize,
+    /// The size of the pipes' controls, each way.
+    pipe_control_bytes: usize,
+    pub channels: usize,
+    /// For each peer, each way.
+    pub pipes: usize,
+    area_bytes: u64,
+    pub(super) pipe_slot_bytes: u64,
+    /// The size of the pipes' inbox, and of their outbox.
+    pipe_box_bytes: u64,
+}
+
+enum Payload {
+    Host(PinnedMemory),
+    Device(DeviceMemory),
+}
+
+impl Payload {
+    /// `None` unless the link can use the card's memory directly.
+    fn on_card(gpu: &Gpu, link: &mut dyn Link, bytes: usize) -> Option<(Self, Region)> {
+        let kind = Memory::Cuda(gpu.ordinal());
+        // Kernels learn of data through host memory, so the card must order its loads behind a network's writes.
+        if !gpu.info().orders_network_writes || !link.serves(kind) {
+            return None;
+        }
+        let mut register = || -> Result<_> {
+            let (_entered, memory) = (gpu.enter()?, DeviceMemory::allocate_polled(gpu, bytes)?);
+            // SAFETY: the link touches a region only for those who know it, as `ProxyBuffers::new` says.
+            let region = unsafe { link.register(memory.address() as *mut u8, bytes, kind) }?;
+            Ok((Self::Device(memory), region))
+        };
+        register()
+            .inspect_err(|cause| warn!("{cause}; data for other machines passes through host memory"))
+            .ok()
+    }
+
+    fn on_host(gpu: &Gpu, link: &mut dyn Link, bytes: usize) -> Result<(Self, Region)> {
+        let memory = PinnedMemory::allocate(gpu, bytes)?;
+        // SAFETY: as for the card's.
+        let region = unsafe { link.register(memory.host(), bytes, Memory::Host) }?;
+        Ok((Self::Host(memory), region))
+    }
+}
+
+impl ProxyBuffers {
+    /// Registers the payload with the link. No peer may learn the region unless this outlives the link.
+    pub fn new(gpu: &Gpu, link: &mut dyn Link, placement: &Placement, arena: &Arena) -> Result<Self> {
+        let (channels, area_bytes) = (placement.channels, arena.area_bytes[0].into());
+        let ends = 2 * placement.ranks.len() * arena.pipes as usize;
+        let (pipe_control_bytes, pipe_box_bytes) =
+            (ends * size_of::<Pipe>(), ends as u64 * u64::from(arena.far_slot_bytes));
+        let bytes = (u64::from((1 + OUTBOX_AREAS) * channels) * area_bytes + 2 * pipe_box_bytes) as usize;
+        let on_card = if placement.host_staging { None } else { Payload::on_card(gpu, link, bytes) };
+        let (payload, region) = on_card.map_or_else(|| Payload::on_host(gpu, link, bytes), Ok)?;
+        let channels = channels as usize;
+        Ok(Self {
+            control: PinnedMemory::allocate(gpu, 2 * pipe_control_bytes + channels * size_of::<Doorbell>())?,
+            payload,
+            region,
+            far: placement.far,
+            near: placement.near,
+            pipe_control_bytes,
+            channels,
+            pipes: arena.pipes as usize,
+            area_bytes,
+            pipe_slot_bytes: arena.far_slot_bytes.into(),
+            pipe_box_bytes,
+        })
+    }
+
+    fn device_address(&self) -> u64 {
+        match &self.payload {
+            Payload::Host(memory) => memory.address(),
+            Payload::Device(memory) => memory.address(),
+        }
+    }
+
+    /// Where kernels find the doorbells, the inbox and the outbox.
+    pub fn for_collectives(&self) -> [u64; 3] {
+        let (doorbells, payload) =
+            (self.control.address() + 2 * self.pipe_control_bytes as u64, self.device_address());
+        [doorbells, payload + self.inbox(0), payload + self.outbox(0)]
+    }
+
+    /// Where they find the pipes' controls and their slots: what comes in, and what goes out.
+    pub fn for_transfers(&self) -> [[u64; 2]; 2] {
+        let controls = [0, self.pipe_control_bytes as u64].map(|offset| self.control.address() + offset);
+        [controls, [false, true].map(|sends| self.device_address() + self.pipe_slot(sends, 0, 0, 0))]
+    }
+
+    /// The device memory that it holds.
+    pub fn device_bytes(&self) -> u64 {
+        if let Payload::Device(memory) = &self.payload { memory.len() as u64 } else { 0 }
+    }
+
+    /// Where the link finds the payload.
+    pub(super) fn payload(&self) -> *const u8 {
+        match &self.payload {
+            Payload::Host(memory) => memory.host(),
+            Payload::Device(memory) => memory.address() as *const u8,
+        }
+    }
+
+    /// These three are offsets into any rank's payload.
+    pub(super) fn inbox(&self, channel: usize) -> u64 {
+        channel as u64 * self.area_bytes
+    }
+
+    pub(super) fn outbox(&self, channel: usize) -> u64 {
+        self.inbox(self.channels) + u64::from(OUTBOX_AREAS) * self.inbox(channel)
+    }
+
+    pub(super) fn pipe_slot(&self, sends: bool, peer: usize, pipe: usize, count: u64) -> u64 {
+        let slot = (peer * self.pipes + pipe) as u64 * 2 + count % 2;
+        self.outbox(self.channels) + u64::from(sends) * self.pipe_box_bytes + slot * self.pipe_slot_bytes
+    }
+
+    /// A word of a channel's [`Doorbell`].
+    pub(super) fn doorbell(&self, channel: usize, field: usize) -> &AtomicU64 {
+        self.word(2 * self.pipe_control_bytes + channel * size_of::<Doorbell>() + field)
+    }
+
+    /// A word of the [`Pipe`] that the proxy writes to an end, or of the one that it reads from there.
+    pub(super) fn pipe(&self, end: End, from_kernel: bool, field: usize) -> &AtomicU64 {
+        let place = self.near + (self.far & ((1 << end.peer) - 1)).count_ones() as usize;
+        let index = (2 * place + usize::from(end.sends)) * self.pipes + end.pipe;
+        self.word(usize::from(from_kernel) * self.pipe_control_bytes + index * size_of::<Pipe>() + field)
+    }
+
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset < self.control.len());
+        // SAFETY: it is in bounds, all fields are words, and kernels access them atomically.
+        unsafe { &*self.control.host().add(offset).cast() }
+    }
+}
+
+/// This rank's end of a pipe.
+#[derive(Clone, Copy)]
+pub(super) struct End {
+    pub peer: usize,
+    pub pipe: usize,
+    pub sends: bool,
+}

@@ -1,0 +1,72 @@
+//! What selection is told about GPUs and their links.
+
+use unisono_plan::{Costs, Machine, Network, Route, Topology};
+
+use super::Placement;
+use crate::{
+    knob,
+    layout::{MOST_OPERANDS, ROWS},
+    memory::{Arena, Links},
+};
+
+/// A kernel's word to its proxy and the answer, in microseconds.
+const PROXY_ROUND_TRIP: f64 = 3.0;
+
+/// `link` names what joins the machines, if there are several.
+pub fn machine(
+    topology: Topology,
+    link: Option<&str>,
+    placement: &Placement,
+    arena: &Arena,
+    links: &Links,
+) -> Machine {
+    let network = link.map_or_else(Network::default, Network::of_link);
+    let ranks = placement.uuids.len();
+    // How much longer a byte takes over a link than in a GPU's own memory. Only the first is measured:
+    // the others are the ratios of nominal bandwidths.
+    let distance = match (placement.ranks_per_gpu as usize == ranks, links.direct, links.fast.is_some()) {
+        (true, true, _) => 1.0,
+        (false, true, true) => 6.0,
+        _ => 60.0,
+    };
+    let slot_distance = if links.direct { 1.0 } else { distance };
+    let meeting = if placement.sliced { 150.0 * f64::from(placement.ranks_per_gpu) } else { 0.0 };
+    // Fitted to `bench --plan all` on an H100, where a wait grows with the peers that it polls.
+    let wait = |alone: f64, each: f64| alone + each * ranks as f64 + meeting;
+    let costs = Costs {
+        start: [1.5, 4.5, 1.5],
+        long_start: 3.1,
+        direct_start: 0.5,
+        hop: [wait(2.5, 0.6), wait(3.2, 0.1), wait(2.2, 0.26)],
+        // Time-sliced ranks have no short cut.
+        short_hop: if placement.sliced { wait(5.6, 0.6) } else { 0.2 },
+        read_hop: wait(0.5, 0.1),
+        write_hop: wait(0.4, 0.45),
+        operand: 0.0,
+        push_start: 0.0,
+        slot_load: [2.0, 2.0, 0.7].map(|weight| weight * slot_distance),
+        slot_store: [2.0, 2.5, 1.5].map(|weight| weight * distance),
+        // On one GPU, ranks that read the same bytes find them in its cache.
+        peer_load: if distance == 1.0 { 0.25 } else { distance },
+        peer_store: distance * 0.9,
+        channel_rate: 30e3,
+        rank_rate: 4.4e6 / f64::from(placement.ranks_per_gpu),
+        channel_traffic: [knob("T0", 32.0), knob("T1", 32.0), knob("T2", 32.0)].map(|kib| kib * 1024.0),
+        network: Network { latency: network.latency + PROXY_ROUND_TRIP, ..network },
+    };
+    let direct = (links.direct && !placement.sliced) || ranks == 1;
+    Machine {
+        topology,
+        most_slots: MOST_OPERANDS as usize,
+        most_flagged_sources: Some(ROWS as usize),
+        registers_alone: false,
+        switches: Default::default(),
+        routes: if direct { Route::ALL.to_vec() } else { vec![Route::Push, Route::Pull] },
+        fetched_bytes: 0..0,
+        polls_peers: false,
+        areas: arena.areas(links.whole_lines),
+        least_channels: placement.least_channels,
+        most_channels: placement.channels,
+        costs,
+    }
+}

@@ -1,0 +1,183 @@
+//! Where the ranks are, and what follows from that for all of them alike.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use unisono_transport::{Error, ErrorKind, Result, Session, warn};
+
+use super::rank_set;
+use crate::{
+    compiler::kernels,
+    driver::Gpu,
+    knob,
+    layout::{MOST_BLOCKS, MOST_PLACES, MOST_TEAMS},
+};
+
+const MOST_RANKS_ON_A_GPU: usize = 8;
+/// A rank with a GPU of its own leaves the other multiprocessors to the work that it overlaps.
+const BLOCKS_ON_OWN_GPU: u32 = 32;
+/// These outrun any network, and each sends messages of its own.
+const CHANNELS_ACROSS_MACHINES: u32 = 8;
+
+/// What a rank may ask of its executor. Where ranks differ, the stricter wish wins.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Where compiled kernels are kept.
+    pub cache: Option<PathBuf>,
+    /// The fewest blocks that a large enough call takes.
+    pub least_blocks: Option<u32>,
+    /// The most blocks that a call takes.
+    pub most_blocks: Option<u32>,
+    /// Whether to stage through host memory even where GPUs can reach each other.
+    pub host_staging: bool,
+    /// Whether to leave it to the program to order graphs' replays against other launches.
+    pub unordered_graphs: bool,
+    /// Whether to use kernels that record what they do.
+    pub traces: bool,
+}
+
+/// What a rank tells the others of itself.
+#[derive(Serialize, Deserialize)]
+struct DeviceInfo {
+    uuid: [u8; 16],
+    multiprocessors: u32,
+    under_mps: bool,
+    queues: usize,
+    least_blocks: Option<u32>,
+    most_blocks: Option<u32>,
+    host_staging: bool,
+}
+
+pub struct Placement {
+    /// Each rank's GPU.
+    pub uuids: Vec<[u8; 16]>,
+    /// The rank at each place: those of this machine in order, and then the others.
+    pub ranks: Vec<usize>,
+    /// How many are on this machine, and this rank's place among them.
+    pub near: usize,
+    pub place: usize,
+    /// A bit for each rank on another machine.
+    pub far: u64,
+    /// Whether some processes take turns on a GPU, so that a kernel which spins would hold up its peer.
+    pub sliced: bool,
+    /// The ranks on the fullest GPU.
+    pub ranks_per_gpu: u32,
+    /// The processes whose kernels run at once on this rank's GPU.
+    pub processes_here: u32,
+    /// The ranks that use this rank's context, itself included.
+    pub ranks_in_context: u32,
+    /// The most blocks that a launch takes, the teams in each, and their threads.
+    pub blocks: u32,
+    pub teams: u32,
+    pub team_threads: u32,
+    pub least_channels: u32,
+    pub channels: u32,
+    pub host_staging: bool,
+    pub stream_knob: u64,
+    pub transfer_knobs: [u64; 3],
+}
+
+impl Placement {
+    pub fn agree(session: &Session, gpu: &Gpu, options: &Options) -> Result<Self> {
+        let (info, ranks, members) = (gpu.info(), session.ranks(), session.members());
+        let refuse = |message: String| Err(Error::new(ErrorKind::InvalidUsage, message));
+        if ranks > MOST_PLACES as usize {
+            return refuse(format!(
+                "{ranks} ranks are too many: a GPU communicator takes up to {MOST_PLACES}"
+            ));
+        }
+        let (queues_variable, default_queues) = gpu.vendor().hardware_queues();
+        let queues = std::env::var(queues_variable).ok().and_then(|text| text.trim().parse().ok());
+        let devices = session.all_gather(
+            "GPUs",
+            &DeviceInfo {
+                uuid: info.uuid,
+                multiprocessors: info.multiprocessors,
+                under_mps: info.under_mps,
+                queues: queues.filter(|&queues| queues > 0).unwrap_or(default_queues),
+                least_blocks: options.least_blocks,
+                most_blocks: options.most_blocks,
+                host_staging: options.host_staging,
+            },
+        )?;
+
+        let beside = |rank: usize| {
+            let devices = &devices;
+            (0..ranks).filter(move |&peer| devices[peer].uuid == devices[rank].uuid)
+        };
+        let in_context =
+            |rank: usize| beside(rank).filter(|&peer| members[peer].process == members[rank].process).count();
+        for (rank, device) in devices.iter().enumerate() {
+            let (on_gpu, threads) = (beside(rank).count(), in_context(rank));
+            if on_gpu > MOST_RANKS_ON_A_GPU {
+                return refuse(format!(
+                    "{on_gpu} ranks are on the GPU of rank {rank}, and one GPU takes up to {MOST_RANKS_ON_A_GPU}"
+                ));
+            }
+            if threads > device.queues {
+                return refuse(format!(
+                    "{threads} ranks share the process and GPU of rank {rank}, which has {} hardware queues, so \
+                     one would wait behind another for ever; set {queues_variable}=32 before any GPU is used",
+                    device.queues
+                ));
+            }
+        }
+        let far = rank_set::of((0..ranks).filter(|&rank| !session.is_near(rank)));
+        let take_turns = (0..ranks).any(|rank| {
+            in_context(rank) < beside(rank).count() && beside(rank).any(|peer| !devices[peer].under_mps)
+        });
+        // Streams wait on memory that all ranks share, so across machines kernels wait even then.
+        let sliced = take_turns && far == 0;
+        if take_turns && !sliced && session.rank() == 0 {
+            warn!(
+                "processes take turns on a GPU in a job of several machines, so each wait costs milliseconds; start CUDA MPS"
+            );
+        }
+        let sharers = |rank| if take_turns { in_context(rank) } else { beside(rank).count() } as u32;
+        let blocks = devices.iter().enumerate().map(|(rank, device)| {
+            let usual = if beside(rank).count() == 1 { BLOCKS_ON_OWN_GPU } else { MOST_BLOCKS };
+            let wanted = device.most_blocks.unwrap_or(usual.max(device.least_blocks.unwrap_or(0)));
+            wanted.min(device.multiprocessors / sharers(rank)).clamp(1, MOST_BLOCKS)
+        });
+        let (blocks, rank) = (blocks.min().unwrap_or(1), session.rank());
+        // Blocks fill their multiprocessors only where that leaves half of the GPU to others.
+        let is_roomy = (0..ranks).all(|rank| 2 * blocks * sharers(rank) <= devices[rank].multiprocessors);
+        let teams = if is_roomy { MOST_TEAMS } else { MOST_TEAMS / 2 };
+        let channels = if far == 0 { blocks * teams } else { (blocks * teams).min(CHANNELS_ACROSS_MACHINES) };
+        let near = session.near_ranks();
+        Ok(Self {
+            uuids: devices.iter().map(|device| device.uuid).collect(),
+            ranks: near.iter().copied().chain(rank_set::members(far)).collect(),
+            near: near.len(),
+            place: near.partition_point(|&peer| peer < rank),
+            far,
+            sliced,
+            ranks_per_gpu: (0..ranks).map(|rank| beside(rank).count() as u32).max().unwrap_or(1),
+            processes_here: if take_turns {
+                1
+            } else {
+                beside(rank).count().div_ceil(in_context(rank)) as u32
+            },
+            ranks_in_context: in_context(rank) as u32,
+            blocks,
+            teams,
+            team_threads: kernels::block_threads(gpu) / MOST_TEAMS,
+            stream_knob: knob("STREAM", 25.0) as u64,
+            transfer_knobs: [knob("PACKETS", 256.0), knob("PSPAN", 8.0), knob("SPAN", 32.0)]
+                .map(|k| k as u64 * 1024),
+            least_channels: devices
+                .iter()
+                .filter_map(|device| device.least_blocks)
+                .max()
+                .unwrap_or(1)
+                .clamp(1, channels),
+            channels,
+            host_staging: devices.iter().any(|device| device.host_staging),
+        })
+    }
+
+    pub fn place_of(&self, rank: usize) -> usize {
+        let (near, far) = self.ranks.split_at(self.near);
+        near.binary_search(&rank).unwrap_or_else(|_| self.near + far.partition_point(|&peer| peer < rank))
+    }
+}

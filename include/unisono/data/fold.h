@@ -1,0 +1,114 @@
+// Reduces rows of elements in registers, in the canonical order. Every reduction on a GPU ends here.
+//
+// Rows are paired from opposite halves, so that the results gather in the first rows. Neighbouring sources
+// must therefore lie in the order that `source_of_row` gives. Missing ones are filled with the operator's
+// identity, which changes no bit, so the tree is always full.
+#pragma once
+
+#include "unisono/data/elements.h"
+
+namespace unisono {
+
+// The number of the row, with its bits reversed.
+template <u32 kRows>
+UNISONO_DEVICE constexpr u32 source_of_row(u32 row) {
+  return ((row & 1) << 2 | (row & 2) | row >> 2) / (8 / kRows);
+}
+
+struct Add {
+  template <class T>
+  static UNISONO_DEVICE T apply(T a, T b) {
+    return a + b;
+  }
+};
+
+struct Multiply {
+  template <class T>
+  static UNISONO_DEVICE T apply(T a, T b) {
+    return a * b;
+  }
+};
+
+// It ignores NaN, and puts -0 below +0. Integers count as unsigned.
+struct Least {
+  template <class T>
+  static UNISONO_DEVICE T of_floats(T a, T b) {
+    const bool a_is_less = a == b ? arch::bits_of(a) > arch::bits_of(b) : a < b;
+    return a_is_less || b != b ? a : b;
+  }
+#ifdef UNISONO_NATIVE_LEAST
+  static UNISONO_DEVICE float apply(float a, float b) { return arch::least(a, b); }
+#else
+  static UNISONO_DEVICE float apply(float a, float b) { return of_floats(a, b); }
+#endif
+  static UNISONO_DEVICE double apply(double a, double b) { return of_floats(a, b); }
+  static UNISONO_DEVICE u32 apply(u32 a, u32 b) { return a < b ? a : b; }
+  static UNISONO_DEVICE u64 apply(u64 a, u64 b) { return a < b ? a : b; }
+};
+
+struct And {
+  static UNISONO_DEVICE u32 apply(u32 a, u32 b) { return a & b; }
+};
+
+struct Xor {
+  static UNISONO_DEVICE u32 apply(u32 a, u32 b) { return a ^ b; }
+};
+
+// Hooks see the accumulators after they have been loaded, and before they are rounded. These do nothing.
+struct NoHooks {
+  template <class Codec, u32 kRows, u32 kGroup>
+  UNISONO_DEVICE void before(typename Codec::Accumulator (&)[kRows][kGroup]) const {}
+  template <class Codec, u32 kResults>
+  UNISONO_DEVICE void after(typename Codec::Accumulator (&)[kResults][Codec::kCount]) const {}
+};
+
+template <class Operator, u32 kHalf, u32 kResults, class T, u32 kRows, u32 kGroup>
+UNISONO_DEVICE void fold_halves(T (&terms)[kRows][kGroup], u32 results) {
+  if (kHalf < kResults && kHalf < results) return;
+  UNISONO_UNROLL
+  for (u32 i = 0; i < kHalf * kGroup; i++) {
+    T& left = terms[i / kGroup][i % kGroup];
+    left = Operator::apply(left, terms[i / kGroup + kHalf][i % kGroup]);
+  }
+  if constexpr (kHalf > 1) fold_halves<Operator, kHalf / 2, kResults>(terms, results);
+}
+
+// Leaves `results` rows, a power of two that is at most `kResults`.
+template <class Codec, class Operator, u32 kResults, u32 kRows, u32 kWords, class Hooks>
+UNISONO_DEVICE void fold_as(u32 (&rows)[kRows][kWords], u32 results, const Hooks& hooks) {
+  using Unit = typename Codec::Unit;
+  using Accumulator = typename Codec::Accumulator;
+  // Two elements at a time, since all four of eight rows would not fit in registers.
+  constexpr u32 kGroup = Codec::kCount < 2 ? 1 : 2;
+  UNISONO_UNROLL
+  for (u32 at = 0; at < kWords; at += sizeof(Unit) / 4) {
+    Accumulator folded[kResults][Codec::kCount];
+    UNISONO_UNROLL
+    for (u32 first = 0; first < Codec::kCount; first += kGroup) {
+      Accumulator terms[kRows][kGroup];
+      UNISONO_UNROLL
+      for (u32 row = 0; row < kRows; row++) {
+        Unit unit = rows[row][at];
+        if constexpr (sizeof(Unit) == 8) unit |= u64(rows[row][at + 1]) << 32;
+        Accumulator elements[Codec::kCount];
+        Codec::unpack(unit, elements);
+        UNISONO_UNROLL
+        for (u32 i = 0; i < kGroup; i++) terms[row][i] = elements[first + i];
+      }
+      hooks.template before<Codec>(terms);
+      fold_halves<Operator, kRows / 2, kResults>(terms, results);
+      UNISONO_UNROLL
+      for (u32 i = 0; i < kResults * kGroup; i++)
+        folded[i / kGroup][first + i % kGroup] = terms[i / kGroup][i % kGroup];
+    }
+    hooks.template after<Codec>(folded);
+    UNISONO_UNROLL
+    for (u32 row = 0; row < kResults; row++) {
+      const Unit unit = Codec::pack(folded[row]);
+      rows[row][at] = u32(unit);
+      if constexpr (sizeof(Unit) == 8) rows[row][at + 1] = u32(unit >> 32);
+    }
+  }
+}
+
+}  // namespace unisono
