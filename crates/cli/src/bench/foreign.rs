@@ -8,7 +8,7 @@ use unisono::internal::open_gpu;
 use unisono::{Collective, DType, Error, ErrorKind, Op};
 use unisono_gpu::driver::Guard;
 
-use super::subject::{About, Caller, Subject};
+use super::subject::{About, Caller, Member, Subject};
 use crate::exercise::{Buffers, Exercise, Operation, Transfer};
 use crate::failure::{Context, Failure, Result};
 use crate::job::Rank;
@@ -97,58 +97,44 @@ impl Foreign {
         Err(Error::new(ErrorKind::Remote, format!("{name} returned {code}. {cause}").trim_end()))
     }
 
-    /// # Safety
-    /// As for [`Subject::caller`].
-    unsafe fn group(&self, transfers: Vec<Transfer>, dtype: c_int, stream: Handle) -> Result<Caller<'_>> {
-        // SAFETY: these are the functions' signatures, and our caller vouches for the buffers.
+    /// Makes the calls in one group.
+    fn group<'a>(&'a self, callers: Vec<Caller<'a>>) -> Result<Caller<'a>> {
+        // SAFETY: these are the functions' signatures.
         unsafe {
             let (start, end) =
                 (self.function::<Plain>("ncclGroupStart")?, self.function::<Plain>("ncclGroupEnd")?);
-            let (send, receive) = (self.function::<Transferring>("ncclSend")?, self.function("ncclRecv")?);
             Ok(Box::new(move || {
                 self.check("ncclGroupStart", start())?;
-                for &Transfer { sends, peer, address, count } in &transfers {
-                    let (name, function) = if sends { ("ncclSend", send) } else { ("ncclRecv", receive) };
-                    self.check(
-                        name,
-                        function(address, count, dtype, peer as c_int, self.communicator, stream),
-                    )?;
-                }
+                callers.iter().try_for_each(|call| call())?;
                 self.check("ncclGroupEnd", end())
             }))
         }
     }
-}
 
-impl Subject for Foreign {
-    fn about(&self) -> About {
-        let mut version = 0;
-        // SAFETY: this is the function's signature, and the output is live.
-        let known = unsafe { call!(self, "ncclGetVersion", &mut version => *mut c_int) }.is_ok();
-        let version = format!(", version {}.{}.{}", version / 10_000, version / 100 % 100, version % 100);
-        let blocks = std::env::var("NCCL_MAX_CTAS").map(|blocks| format!(", NCCL_MAX_CTAS={blocks}"));
-        let description =
-            format!("{}{}{}", self.path, if known { &version } else { "" }, blocks.unwrap_or_default());
-        About { description, identity: None }
+    /// # Safety
+    /// As for [`Subject::caller`].
+    unsafe fn transfers(&self, transfers: Vec<Transfer>, dtype: c_int, stream: Handle) -> Result<Caller<'_>> {
+        let caller = |Transfer { sends, peer, address, count }| -> Result<Caller<'_>> {
+            let name = if sends { "ncclSend" } else { "ncclRecv" };
+            // SAFETY: this is both functions' signature, and our caller vouches for the buffers.
+            unsafe {
+                let function = self.function::<Transferring>(name)?;
+                Ok(Box::new(move || {
+                    self.check(
+                        name,
+                        function(address, count, dtype, peer as c_int, self.communicator, stream),
+                    )
+                }))
+            }
+        };
+        self.group(transfers.into_iter().map(caller).collect::<Result<_>>()?)
     }
 
-    fn allocate(&mut self, rank: &mut Rank, bytes: usize) -> Result<*mut u8> {
-        if !rank.job.registered {
-            return rank.allocate(bytes);
-        }
-        let (mut address, mut window) = (null_mut(), null_mut());
-        // SAFETY: these are the functions' signatures, and the outputs are live.
-        unsafe {
-            call!(self, "ncclMemAlloc", &mut address => *mut *mut u8, bytes => usize)?;
-            rank.settle()?;
-            call!(self, "ncclCommWindowRegister", self.communicator => Handle, address => *mut u8, bytes => usize,
-                &mut window => *mut Handle, SYMMETRIC_WINDOW => c_int)?;
-        }
-        self.windows.push(window);
-        rank.settle().map(|()| address)
-    }
-
-    unsafe fn caller<'a>(
+    /// The call of one exercise.
+    ///
+    /// # Safety
+    /// As for [`Subject::caller`].
+    unsafe fn single<'a>(
         &'a self,
         rank: &'a Rank,
         exercise: &Exercise,
@@ -183,9 +169,48 @@ impl Subject for Foreign {
                     bind!(Moving, "ncclAlltoAll")
                 }
                 Operation::Collective(_) => None,
-                _ => Some(self.group(exercise.transfers(rank.number, buffers), dtype, stream)?),
+                _ => Some(self.transfers(exercise.transfers(rank.number, buffers), dtype, stream)?),
             }
         })
+    }
+}
+
+impl Subject for Foreign {
+    fn about(&self) -> About {
+        let mut version = 0;
+        // SAFETY: this is the function's signature, and the output is live.
+        let known = unsafe { call!(self, "ncclGetVersion", &mut version => *mut c_int) }.is_ok();
+        let version = format!(", version {}.{}.{}", version / 10_000, version / 100 % 100, version % 100);
+        let blocks = std::env::var("NCCL_MAX_CTAS").map(|blocks| format!(", NCCL_MAX_CTAS={blocks}"));
+        let description =
+            format!("{}{}{}", self.path, if known { &version } else { "" }, blocks.unwrap_or_default());
+        About { description, identity: None }
+    }
+
+    fn allocate(&mut self, rank: &mut Rank, bytes: usize) -> Result<*mut u8> {
+        if !rank.job.registered {
+            return rank.allocate(bytes);
+        }
+        let (mut address, mut window) = (null_mut(), null_mut());
+        // SAFETY: these are the functions' signatures, and the outputs are live.
+        unsafe {
+            call!(self, "ncclMemAlloc", &mut address => *mut *mut u8, bytes => usize)?;
+            rank.settle()?;
+            call!(self, "ncclCommWindowRegister", self.communicator => Handle, address => *mut u8, bytes => usize,
+                &mut window => *mut Handle, SYMMETRIC_WINDOW => c_int)?;
+        }
+        self.windows.push(window);
+        rank.settle().map(|()| address)
+    }
+
+    unsafe fn caller<'a>(&'a self, rank: &'a Rank, group: &[Member]) -> Result<Option<Caller<'a>>> {
+        // SAFETY: our caller vouches for the buffers.
+        let callers =
+            group.iter().map(|(exercise, buffers)| unsafe { self.single(rank, exercise, *buffers) });
+        match callers.collect::<Result<Option<Vec<_>>>>()? {
+            Some(callers) if callers.len() > 1 => self.group(callers).map(Some),
+            callers => Ok(callers.and_then(|mut callers| callers.pop())),
+        }
     }
 
     fn finish(&mut self) -> Result<()> {

@@ -8,12 +8,13 @@ use unisono::{Config, Device, raw};
 use super::Progress;
 use super::foreign::Foreign;
 use super::report::{Row, Timing};
-use super::subject::{Caller, Subject, Unisono};
+use super::subject::{Caller, Member, Subject, Unisono};
 use super::sweep::{Plans, Sweep};
 use crate::exercise::{Buffers, Exercise};
-use crate::failure::{Context, Result};
+use crate::failure::{Context, Failure, Result};
 use crate::job::{Rank, now};
 use crate::stretch::Stretch;
+use crate::text::counted;
 
 const BATCHES: usize = 5;
 /// Long enough to hide the cost of starting and ending a batch.
@@ -23,6 +24,9 @@ const MOST_HOST_CALLS: u32 = 5000;
 const MOST_EAGER_CALLS: u32 = 200;
 const MOST_CALLS_IN_GRAPH: u32 = 50;
 const MOST_REPLAYS: u32 = 20;
+/// What GPU allocators give, so a group's buffers lie as if each had been allocated.
+const ALIGNMENT: usize = 256;
+const IDLE_CALL_BYTES: usize = 1 << 10;
 
 struct Bench<'a> {
     rank: &'a Rank,
@@ -37,19 +41,24 @@ pub fn work(rank: &mut Rank, sweep: &Sweep) -> Result<()> {
     let verifier = (rank.device != Device::Host).then(|| GpuVerifier::new(rank.device)).transpose()?;
     // Freeing it could wait in the same way, and would hold back the report of an error.
     let verifier = verifier.map(|verifier| &*Box::leak(Box::new(verifier)));
-    let mut subject: Box<dyn Subject> = match &sweep.library {
-        Some(path) => Box::new(Foreign::join(rank, path)?),
-        None if sweep.untuned => Box::new(Unisono(rank.join(&Config::new().untuned())?)),
-        None => Box::new(Unisono(rank.join(&Config::new())?)),
-    };
+    let mut subject = join(rank, sweep)?;
     let mut exercises = sweep.exercises(rank.job.ranks);
     for exercise in &mut exercises {
         exercise.dtype = unisono::internal::native_dtype(rank.device, exercise.dtype)?;
     }
-    let bytes =
-        exercises.iter().map(Exercise::bytes).max().unwrap_or(0) + (sweep.offset + 1) * size_of::<u64>();
+    let first_use = Sweep::plain(vec![IDLE_CALL_BYTES]).exercises(rank.job.ranks)[0];
+    let longest = exercises.iter().chain([&first_use]).map(stride).max().unwrap_or(0);
+    let bytes = longest * sweep.conditions.calls_in_group() + (sweep.offset + 1) * size_of::<u64>();
     rank.settle()?;
     let memory = Buffers { input: subject.allocate(rank, bytes)?, output: subject.allocate(rank, bytes)? };
+
+    let mut idle = Vec::new();
+    for number in 1..=sweep.conditions.idle {
+        let name = format!("idle communicator {number} of {}", sweep.conditions.idle);
+        idle.push(join(rank, sweep).context(&name)?);
+        let subject = &*idle[idle.len() - 1];
+        Bench { rank, sweep, subject, verifier, memory }.use_once(&first_use).context(&name)?;
+    }
     if rank.number == 0 {
         rank.tell(Progress::Started(subject.about()))?;
     }
@@ -62,48 +71,88 @@ pub fn work(rank: &mut Rank, sweep: &Sweep) -> Result<()> {
         }
     }
     rank.settle()?;
+    idle.into_iter().rev().try_for_each(|mut subject| subject.finish())?;
     subject.finish()
 }
 
+/// A new communicator of the library under measurement.
+fn join(rank: &mut Rank, sweep: &Sweep) -> Result<Box<dyn Subject>> {
+    if let Some(path) = &sweep.library {
+        return Ok(Box::new(Foreign::join(rank, path)?));
+    }
+    let config = if sweep.untuned { Config::new().untuned() } else { Config::new() };
+    let config = sweep.conditions.max_blocks.into_iter().fold(config, Config::max_blocks);
+    Ok(Box::new(Unisono(rank.join(&config)?)))
+}
+
+/// How far apart the buffers of a group's calls lie.
+fn stride(exercise: &Exercise) -> usize {
+    exercise.bytes().next_multiple_of(ALIGNMENT)
+}
+
 impl Bench<'_> {
+    /// Makes one call and checks it, so that the communicator has set up whatever it leaves to its first use.
+    fn use_once(&self, exercise: &Exercise) -> Result<()> {
+        let group = [(*exercise, self.memory)];
+        self.spoil(self.memory.output, exercise.bytes())?;
+        self.fill_inputs(&group)?;
+        // SAFETY: the memory is long enough for this exercise, and lasts as long as the subject.
+        let call = unsafe { self.subject.caller(self.rank, &group) }?
+            .ok_or_else(|| Failure::Run("the library has no all-reduce to use it with".into()))?;
+        self.rank.settle()?;
+        call()?;
+        self.subject.drain()?;
+        self.rank.settle()?;
+        match self.wrong_elements(&group)? {
+            0 => Ok(()),
+            wrong => Err(Failure::Run(format!("its {exercise} left {}", counted(wrong, "wrong element")))),
+        }
+    }
+
     fn row(&self, exercise: &Exercise) -> Result<Option<Row>> {
-        let apart = self.buffers(exercise, false);
-        self.fill_input(exercise, apart)?;
+        let apart = self.group(exercise, false);
+        self.fill_inputs(&apart)?;
         let Some(out_of_place) = self.measure(exercise, false)? else { return Ok(None) };
         let mut row = Row::new(exercise, out_of_place);
         if let Plans::All = self.sweep.plans {
             for plan in self.subject.plans(exercise.operation) {
                 let exercise = Exercise { plan: Some(plan), ..*exercise };
                 // A direct plan gives way to a staged one where peers cannot reach the buffers.
-                if self.subject.plan_of(&exercise, apart)? == Some(plan) {
+                if self.subject.plan_of(&exercise, apart[0].1)? == Some(plan) {
                     row.plans.extend(self.measure(&exercise, false)?);
                 }
             }
         } else if exercise.operation.works_in_place() {
-            self.fill_input(exercise, self.buffers(exercise, true))?;
+            self.fill_inputs(&self.group(exercise, true))?;
             row.in_place = self.measure(exercise, true)?;
         }
         Ok(Some(row))
     }
 
-    fn buffers(&self, exercise: &Exercise, in_place: bool) -> Buffers {
-        let offset = self.sweep.offset * exercise.dtype.size();
-        let (input, output) =
-            (self.memory.input.wrapping_add(offset), self.memory.output.wrapping_add(offset));
+    /// The calls that are timed as one. Their data differs, so that one which gets another's is found.
+    fn group(&self, exercise: &Exercise, in_place: bool) -> Vec<Member> {
         let (input_start, output_start) = exercise.in_place_starts(self.rank.number);
-        match in_place {
-            true => {
-                Buffers { input: output.wrapping_add(input_start), output: output.wrapping_add(output_start) }
-            }
-            false => Buffers { input, output },
-        }
+        let member = |index: usize| {
+            let offset = index * stride(exercise) + self.sweep.offset * exercise.dtype.size();
+            let (input, output) =
+                (self.memory.input.wrapping_add(offset), self.memory.output.wrapping_add(offset));
+            let buffers = match in_place {
+                true => Buffers {
+                    input: output.wrapping_add(input_start),
+                    output: output.wrapping_add(output_start),
+                },
+                false => Buffers { input, output },
+            };
+            (Exercise { seed: exercise.seed + index as u64, ..*exercise }, buffers)
+        };
+        (0..self.sweep.conditions.calls_in_group()).map(member).collect()
     }
 
-    /// Times an exercise whose input is in place. `None` if the subject has no such call.
+    /// Times an exercise whose inputs have been filled. `None` if the subject has no such call.
     fn measure(&self, exercise: &Exercise, in_place: bool) -> Result<Option<Timing>> {
-        let (rank, buffers) = (self.rank, self.buffers(exercise, in_place));
+        let (rank, group) = (self.rank, self.group(exercise, in_place));
         // SAFETY: the memory is long enough for every exercise, and lasts as long as the subject.
-        let Some(call) = (unsafe { self.subject.caller(rank, exercise, buffers) })? else { return Ok(None) };
+        let Some(call) = (unsafe { self.subject.caller(rank, &group) })? else { return Ok(None) };
         let mut estimate = f64::MAX;
         rank.settle()?;
         for _ in 0..self.sweep.warmup {
@@ -111,22 +160,22 @@ impl Bench<'_> {
         }
         let (calls, replays) = self.batch_size(&call, estimate)?;
 
+        let outputs = self.memory.output.wrapping_add(self.sweep.offset * exercise.dtype.size());
+        let spoil_outputs = || self.spoil(outputs, group.len() * stride(exercise));
         if !in_place {
-            self.spoil_output(exercise)?;
+            spoil_outputs()?;
         }
         let mut times = self.batches(&call, calls, replays, BATCHES)?;
         times.sort_by(f64::total_cmp);
         if in_place {
             // Each call has fed on the one before, so only a fresh one can be checked.
-            self.spoil_output(exercise)?;
-            self.fill_input(exercise, buffers)?;
+            spoil_outputs()?;
+            self.fill_inputs(&group)?;
             self.batches(&call, 1, 1, 1)?;
         }
-        let wrong =
-            exercise.expected(rank.number).into_iter().map(|part| self.count_wrong(part, buffers.output));
-        let wrong = rank.meeting.total(wrong.sum::<Result<u64>>()?)?;
-        let plan = self.subject.plan_of(exercise, buffers)?;
-        Ok(Some(Timing::new(exercise, plan, times[BATCHES / 2] / 1e3, wrong)))
+        let wrong = self.wrong_elements(&group)?;
+        let plan = self.subject.plan_of(exercise, group[0].1)?;
+        Ok(Some(Timing::new(exercise, group.len(), plan, times[BATCHES / 2] / 1e3, wrong)))
     }
 
     /// How many calls to queue or capture, and how often to replay them.
@@ -181,10 +230,21 @@ impl Bench<'_> {
         Ok((end + negated_start).max(1) as f64)
     }
 
-    fn spoil_output(&self, exercise: &Exercise) -> Result<()> {
-        let (rank, output) = (self.rank, self.buffers(exercise, false).output);
+    fn spoil(&self, output: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: the memory is long enough for every exercise, and no call is using it.
-        Ok(unsafe { raw::fill(rank.device, rank.stream(), output, 0xa5, exercise.bytes()) }?)
+        Ok(unsafe { raw::fill(self.rank.device, self.rank.stream(), output, 0xa5, bytes) }?)
+    }
+
+    fn fill_inputs(&self, group: &[Member]) -> Result<()> {
+        group.iter().try_for_each(|(exercise, buffers)| self.fill_input(exercise, *buffers))
+    }
+
+    /// Over all ranks.
+    fn wrong_elements(&self, group: &[Member]) -> Result<u64> {
+        let wrong = group.iter().flat_map(|(exercise, buffers)| {
+            exercise.expected(self.rank.number).into_iter().map(|part| self.count_wrong(part, buffers.output))
+        });
+        self.rank.meeting.total(wrong.sum::<Result<u64>>()?)
     }
 
     fn fill_input(&self, exercise: &Exercise, buffers: Buffers) -> Result<()> {

@@ -1,5 +1,6 @@
 //! `unisono bench`: times collectives over a sweep of sizes, and checks their results.
 
+mod conditions;
 mod foreign;
 mod measure;
 mod plot;
@@ -95,7 +96,7 @@ fn run(arguments: &Arguments, mut table: Option<&mut Table>) -> Result<Report> {
     if let Some(folder) = folder.filter(|folder| !folder.is_dir()) {
         return Err(Failure::Usage(format!("cannot write the plot: {} is no directory", folder.display())));
     }
-    let mut report = Report::new(job);
+    let mut report = Report::new(job, sweep.conditions);
 
     // The other library goes first, so that one that is missing costs no time.
     let mut theirs = Vec::new();

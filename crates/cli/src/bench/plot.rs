@@ -158,7 +158,7 @@ pub fn draw(report: &Report) -> String {
         r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="12">"#
     ));
     picture.add(format_args!(r#"<rect width="100%" height="100%" fill="white"/>"#));
-    let title = format!("unisono {}: {}", report.unisono, report.job);
+    let title = format!("unisono {}: {}{}", report.unisono, report.job, report.conditions);
     picture.text((PANEL_LEFTS[0], 26.0), r#"font-size="16" font-weight="bold""#, &title);
     let subtitle =
         report.against.iter().fold(report.device.clone(), |text, other| format!("{text}; against {other}"));

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use unisono::raw::PlanName;
 use unisono::{Collective, DType, Op};
 
+use super::conditions::Conditions;
 use crate::exercise::{Exercise, Operation};
 use crate::failure::{Context, Failure, Result};
 use crate::job::Job;
@@ -23,6 +24,8 @@ pub struct Report {
     /// The version of the library.
     pub unisono: String,
     pub job: Job,
+    #[serde(flatten)]
+    pub conditions: Conditions,
     /// The product name of rank 0's GPU or CPU.
     pub device: String,
     /// The links between the ranks, and how they wait.
@@ -41,7 +44,7 @@ pub struct Row {
     pub dtype: Named<DType>,
     pub op: Option<Named<Op>>,
     pub root: Option<usize>,
-    /// In a rank's largest buffer.
+    /// In a rank's largest buffer of one call.
     pub bytes: u64,
     /// The elements in one part.
     pub count: u64,
@@ -57,8 +60,9 @@ pub struct Row {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Timing {
     pub plan: Option<String>,
+    /// Of a call, or of a whole group.
     pub time_us: f64,
-    /// The size over the time.
+    /// The size of all its calls over the time.
     pub algorithm_gb_s: f64,
     /// What each rank's link must carry, over the time.
     pub bus_gb_s: f64,
@@ -76,12 +80,13 @@ pub struct Against {
 }
 
 impl Report {
-    pub fn new(job: Job) -> Self {
+    pub fn new(job: Job, conditions: Conditions) -> Self {
         let (device, description, against, rows) = Default::default();
         Self {
             version: VERSION,
             unisono: env!("CARGO_PKG_VERSION").into(),
             job,
+            conditions,
             device,
             description,
             against,
@@ -164,14 +169,14 @@ impl Row {
 }
 
 impl Timing {
-    pub fn new(exercise: &Exercise, plan: Option<PlanName>, time_us: f64, wrong: u64) -> Self {
+    pub fn new(exercise: &Exercise, calls: usize, plan: Option<PlanName>, time_us: f64, wrong: u64) -> Self {
         let from_peers = (exercise.ranks - 1) as f64 / exercise.ranks as f64;
         let bus_share = match exercise.operation.collective() {
             Some(Collective::AllReduce) => 2.0 * from_peers,
             Some(Collective::Reduce | Collective::Broadcast) | None => 1.0,
             Some(_) => from_peers,
         };
-        let algorithm_gb_s = exercise.bytes() as f64 / time_us / 1e3;
+        let algorithm_gb_s = (calls * exercise.bytes()) as f64 / time_us / 1e3;
         let plan = plan.map(|plan| plan.to_string());
         Self { plan, time_us, algorithm_gb_s, bus_gb_s: algorithm_gb_s * bus_share, wrong }
     }

@@ -12,8 +12,11 @@ use crate::failure::Result;
 use crate::job::Rank;
 use crate::text::Named;
 
-/// Queues one call, each time that it is called.
+/// Queues one call or group, each time that it is called.
 pub type Caller<'a> = Box<dyn Fn() -> unisono::Result<()> + 'a>;
+
+/// One call of a group, with its own data and buffers.
+pub type Member = (Exercise, Buffers);
 
 /// What is being measured.
 #[derive(Serialize, Deserialize)]
@@ -34,12 +37,12 @@ pub trait Subject {
     ///
     /// # Safety
     /// The buffers must be long enough, and must stay valid until the calls have run.
-    unsafe fn caller<'a>(
-        &'a self,
-        rank: &'a Rank,
-        exercise: &Exercise,
-        buffers: Buffers,
-    ) -> Result<Option<Caller<'a>>>;
+    unsafe fn caller<'a>(&'a self, rank: &'a Rank, group: &[Member]) -> Result<Option<Caller<'a>>>;
+
+    /// Waits for the queued calls, if a failed one would hold its stream.
+    fn drain(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// The plans that an exercise can name.
     fn plans(&self, _: Operation) -> Vec<PlanName> {
@@ -70,20 +73,22 @@ impl Subject for Unisono {
         let address = rank.allocate(bytes)?;
         if rank.job.registered {
             // SAFETY: this is the range that was just allocated.
-            unsafe { rank.register(address, bytes) }?;
+            unsafe { rank.register(&self.0, address, bytes) }?;
         }
         Ok(address)
     }
 
-    unsafe fn caller<'a>(
-        &'a self,
-        rank: &'a Rank,
-        exercise: &Exercise,
-        buffers: Buffers,
-    ) -> Result<Option<Caller<'a>>> {
-        let calls = exercise.calls(rank.number, buffers, None);
+    unsafe fn caller<'a>(&'a self, rank: &'a Rank, group: &[Member]) -> Result<Option<Caller<'a>>> {
+        let calls: Vec<_> = group
+            .iter()
+            .flat_map(|(exercise, buffers)| exercise.calls(rank.number, *buffers, None))
+            .collect();
         // SAFETY: our caller vouches for the buffers.
         Ok(Some(Box::new(move || unsafe { rank.submit(&self.0, &calls) })))
+    }
+
+    fn drain(&self) -> Result<()> {
+        Ok(self.0.finish()?)
     }
 
     fn plans(&self, operation: Operation) -> Vec<PlanName> {

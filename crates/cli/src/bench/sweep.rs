@@ -1,12 +1,15 @@
 //! What to measure: the flags, and the list of exercises that they stand for.
 
+use std::env;
 use std::fmt::Display;
+use std::num::NonZeroU32;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use unisono::raw::PlanName;
 use unisono::{Collective, DType, Op};
 
+use super::conditions::Conditions;
 use crate::exercise::{Exercise, Operation};
 use crate::failure::{Failure, Result};
 use crate::job::Job;
@@ -26,7 +29,7 @@ pub struct SweepArguments {
     /// The first size, which is that of a rank's largest buffer, such as 8, 64K or 1.5MiB
     #[arg(short = 'b', long, alias = "minbytes", value_name = "SIZE", default_value = "8", value_parser = parse_size)]
     min_bytes: usize,
-    /// The last size [default: 64M]
+    /// The last size [default: 64M, divided by --group]
     #[arg(short = 'e', long, alias = "maxbytes", value_name = "SIZE", value_parser = parse_size)]
     max_bytes: Option<usize>,
     /// How many times larger each size is than the one before, such as 2 or 1.5
@@ -53,6 +56,15 @@ pub struct SweepArguments {
     /// Move both buffers this many elements from their aligned addresses
     #[arg(long, value_name = "ELEMENTS", default_value_t = 0)]
     offset: u32,
+    /// Time groups of so many calls, each of the whole size and on buffers of its own
+    #[arg(long, value_name = "CALLS", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    group: u32,
+    /// Make so many more communicators, and use each once, before the timing starts
+    #[arg(long, value_name = "COMMUNICATORS", default_value_t = 0, value_parser = clap::value_parser!(u32).range(..=1000))]
+    idle: u32,
+    /// The most GPU blocks that a rank's calls may occupy; the host has none to limit
+    #[arg(long, value_name = "BLOCKS", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    max_blocks: Option<u32>,
 }
 
 /// Which plans to time.
@@ -76,6 +88,7 @@ pub struct Sweep {
     pub iterations: Option<u32>,
     pub plans: Plans,
     pub offset: usize,
+    pub conditions: Conditions,
     /// A library to measure in place of this one.
     pub library: Option<String>,
     /// Whether to pass over any tuning file.
@@ -93,7 +106,10 @@ impl SweepArguments {
             Some(name) if is_all(name) => Plans::All,
             Some(name) => Plans::One(parse(name)?),
         };
-        let largest = self.max_bytes.unwrap_or(self.min_bytes.max(USUAL_LARGEST));
+        let group = NonZeroU32::new(self.group).expect("the parser refuses 0");
+        let conditions = Conditions { group, idle: self.idle, max_blocks: self.max_blocks };
+        let largest =
+            self.max_bytes.unwrap_or(self.min_bytes.max(USUAL_LARGEST / conditions.calls_in_group()));
         let smallest = self.min_bytes;
         let operations = Operation::all().filter(|&operation| operation != Operation::AllToAllCounts);
         let sweep = Sweep {
@@ -109,9 +125,16 @@ impl SweepArguments {
             iterations: self.iterations,
             plans,
             offset: self.offset as usize,
+            conditions,
             library: None,
             untuned: false,
         };
+        if largest > LARGEST / conditions.calls_in_group() {
+            let most = text::size(LARGEST as f64);
+            return usage(format!(
+                "{group} calls of {largest} bytes are over {most} together: lower --group or -e"
+            ));
+        }
         if sweep.operations.contains(&Named(Operation::AllToAllCounts)) {
             return usage("all-to-all-v has no single size to time: use all-to-all or sendrecv".into());
         }
@@ -172,6 +195,7 @@ impl Sweep {
             iterations: None,
             plans: Plans::Selected,
             offset: 0,
+            conditions: Conditions::default(),
             library: None,
             untuned: false,
         }
@@ -211,20 +235,29 @@ impl Sweep {
         exercises
     }
 
-    /// What NCCL needs before it lets ranks share a GPU without a deadlock.
+    /// What the other library is told. The user's own variables win, but not over `--max-blocks`.
     pub fn environment(&self, job: &Job) -> Vec<(&'static str, String)> {
-        if self.library.is_none() || job.gpus == 0 || job.ranks <= job.gpus {
+        if self.library.is_none() {
             return Vec::new();
         }
-        // All ranks' blocks must be resident together.
-        let multiprocessors = job.vendor().open(0).map_or(32, |gpu| gpu.info().multiprocessors as usize);
-        let blocks = (multiprocessors / job.ranks.div_ceil(job.gpus)).clamp(1, 64);
-        vec![
-            ("NCCL_MULTI_RANK_GPU_ENABLE", "1".into()),
-            ("NCCL_MAX_CTAS", blocks.to_string()),
-            ("NCCL_NVLS_ENABLE", "0".into()),
-            // Loading a kernel at its first use would wait for the ranks that are already waiting in it.
-            ("CUDA_MODULE_LOADING", "EAGER".into()),
-        ]
+        let mut variables = Vec::new();
+        // NCCL needs all this before it lets ranks share a GPU without a deadlock.
+        let resident_blocks = (1..job.ranks).contains(&job.gpus).then(|| {
+            variables.extend([
+                ("NCCL_MULTI_RANK_GPU_ENABLE", "1".to_owned()),
+                ("NCCL_NVLS_ENABLE", "0".into()),
+                // Loading a kernel at its first use would wait for the ranks that are already waiting in it.
+                ("CUDA_MODULE_LOADING", "EAGER".into()),
+            ]);
+            // All ranks' blocks must be resident together.
+            let blocks = (job.multiprocessors() / job.ranks_per_gpu()).clamp(1, 64) as u32;
+            variables.push(("NCCL_MAX_CTAS", blocks.to_string()));
+            blocks
+        });
+        variables.retain(|(name, _)| env::var_os(name).is_none());
+        if let Some(limit) = self.conditions.max_blocks {
+            variables.push(("NCCL_MAX_CTAS", limit.min(resident_blocks.unwrap_or(limit)).to_string()));
+        }
+        variables
     }
 }

@@ -15,7 +15,7 @@ pub struct Table {
 impl Table {
     pub fn heading(&mut self, report: &Report) -> Result<()> {
         self.compares = report.against.is_some();
-        say(format_args!("# unisono {}: {}", report.unisono, report.job))?;
+        say(format_args!("# unisono {}: {}{}", report.unisono, report.job, report.conditions))?;
         say(format_args!("# {}", report.device))?;
         report.description.lines().try_for_each(|line| say(format_args!("# {line}")))?;
         report.against.iter().try_for_each(|library| say(format_args!("# against {library}")))

@@ -91,19 +91,24 @@ fn start(children: &mut Children, orders: &Orders) -> io::Result<UnixStream> {
     let mut command = Command::new(env::current_exe()?);
     command.arg("worker").stdin(OwnedFd::from(theirs)).stdout(io::stderr());
     let job = &orders.job;
-    let (queues, _) = job.vendor().hardware_queues();
+    let (queues, usual_queues) = job.vendor().hardware_queues();
     if job.gpus == 0 {
         // A library under comparison chooses the host only when it sees no GPU.
         command.env("CUDA_VISIBLE_DEVICES", "").env("HIP_VISIBLE_DEVICES", "-1");
-    } else if job.placement == Placement::Threads && env::var_os(queues).is_none() {
-        // Ranks of one context need a hardware queue each. Processes under MPS would run out with so many.
-        command.env(queues, "32");
+    } else if env::var_os(queues).is_none() {
+        match (job.placement, &orders.task) {
+            // Ranks of one context need a hardware queue each. Processes under MPS would run out with so many.
+            (Placement::Threads, _) => command.env(queues, "32"),
+            // Busy neighbours need one each, and MPS may give a process fewer than usual unless it asks.
+            (Placement::Processes, Task::Verify(_)) => command.env(queues, usual_queues.to_string()),
+            (Placement::Processes, Task::Bench(_)) => &mut command,
+        };
     }
     job.hosts.iter().for_each(|hosts| hosts.0.place(&mut command, orders.ranks.start));
     if job.host_staging {
         command.env("UNISONO_HOST_STAGING", "1");
     }
-    command.envs(orders.task.environment(job).into_iter().filter(|(name, _)| env::var_os(name).is_none()));
+    command.envs(orders.task.environment(job));
     children.0.push(tie(&mut command).spawn()?);
     serde_json::to_writer(&ours, orders)?;
     ours.shutdown(Shutdown::Write)?;

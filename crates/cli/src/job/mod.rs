@@ -188,6 +188,16 @@ impl Job {
         rank.checked_rem(self.gpus).map_or(Device::Host, if self.hip { Device::Hip } else { Device::Cuda })
     }
 
+    /// The ranks on the fullest GPU, or more if a launcher has spread them over several machines.
+    pub fn ranks_per_gpu(&self) -> usize {
+        self.ranks.div_ceil(self.gpus.max(1))
+    }
+
+    /// Those of the first GPU.
+    pub fn multiprocessors(&self) -> usize {
+        self.vendor().open(0).map_or(32, |gpu| gpu.info().multiprocessors as usize)
+    }
+
     pub fn vendor(&self) -> Vendor {
         if self.hip { Vendor::Hip } else { Vendor::Cuda }
     }

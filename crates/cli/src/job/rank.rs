@@ -1,4 +1,4 @@
-//! One rank of a job: its device, its stream, its memory and its communicator.
+//! One rank of a job: its device, its streams, its memory and its communicators.
 
 use std::sync::Arc;
 
@@ -23,18 +23,33 @@ pub struct Rank {
     id: UniqueId,
     parent: &'static Parent,
     windows: Vec<Window>,
-    communicator: Option<Arc<Communicator>>,
+    /// The first is the one under test.
+    communicators: Vec<Arc<Communicator>>,
     allocations: Vec<Allocation>,
-    stream: Option<Stream>,
+    /// The first is the rank's own. The host has none.
+    streams: Vec<Stream>,
 }
 
 impl Rank {
     pub(super) fn new(job: Job, number: usize, id: UniqueId, parent: &'static Parent) -> Result<Self> {
         let device = job.device(number);
-        let stream = (device != Device::Host).then(|| Stream::new(device)).transpose()?;
         let meeting = Meeting::join(&id, number, job.ranks)?;
-        let (windows, communicator, allocations) = Default::default();
-        Ok(Self { job, number, device, meeting, id, parent, windows, communicator, allocations, stream })
+        let (windows, communicators, allocations, streams) = Default::default();
+        let mut rank =
+            Self { job, number, device, meeting, id, parent, windows, communicators, allocations, streams };
+        rank.open_streams(1)?;
+        Ok(rank)
+    }
+
+    /// Brings the rank's streams up to `count`.
+    ///
+    /// A context deals its hardware queues to streams in turn. So that no two share one, all ranks call this before
+    /// they [`join`](Self::join), which makes streams too.
+    pub fn open_streams(&mut self, count: usize) -> Result<()> {
+        while self.device != Device::Host && self.streams.len() < count {
+            self.streams.push(Stream::new(self.device)?);
+        }
+        Ok(())
     }
 
     /// The time, on a clock that all ranks share. A launcher's may be on several machines, so each of them counts
@@ -48,12 +63,17 @@ impl Rank {
         self.parent.send(&Message::Event(event))
     }
 
-    /// Joins the communicator under test.
+    /// Joins a new communicator of all ranks. The first is the one under test.
     pub fn join(&mut self, config: &Config) -> Result<Arc<Communicator>> {
         self.settle()?;
+        let id = match self.communicators.len() {
+            0 => self.id,
+            earlier => self.id.derive(&earlier.to_le_bytes()),
+        };
         let communicator =
-            Communicator::join_with(&self.id, self.number, self.job.ranks, self.device, config)?;
-        Ok(self.communicator.insert(Arc::new(communicator)).clone())
+            Arc::new(Communicator::join_with(&id, self.number, self.job.ranks, self.device, config)?);
+        self.communicators.push(communicator.clone());
+        Ok(communicator)
     }
 
     /// Memory on the rank's device, which lasts as long as the rank.
@@ -64,13 +84,17 @@ impl Rank {
         Ok(address)
     }
 
-    /// Registers an allocation with the communicator, as every rank must at the same point.
+    /// Registers an allocation with a communicator, as every rank must at the same point.
     ///
     /// # Safety
     /// The range must be one that [`allocate`](Self::allocate) gave.
-    pub unsafe fn register(&mut self, address: *mut u8, bytes: usize) -> Result<()> {
+    pub unsafe fn register(
+        &mut self,
+        communicator: &Communicator,
+        address: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
         self.settle()?;
-        let communicator = self.communicator.as_ref().expect("the rank has joined");
         // SAFETY: the allocation outlives the window.
         let window = unsafe { raw::register(communicator, address, bytes) }.context("cannot register")?;
         match window {
@@ -88,7 +112,12 @@ impl Rank {
     }
 
     pub fn stream(&self) -> StreamHandle {
-        self.stream.as_ref().map(Stream::raw).unwrap_or_default()
+        self.streams.first().map(Stream::raw).unwrap_or_default()
+    }
+
+    /// The rank's own stream, and then those that [`open_streams`](Self::open_streams) added.
+    pub fn streams(&self) -> &[Stream] {
+        &self.streams
     }
 
     /// Queues one group of calls.
@@ -112,18 +141,19 @@ impl Rank {
 
     /// Records what `queue` queues.
     pub fn capture(&self, queue: impl FnOnce() -> unisono::Result<()>) -> Result<Graph> {
-        Ok(self.stream.as_ref().expect("only GPU jobs use graphs").capture(queue)?)
+        Ok(self.streams.first().expect("only GPU jobs use graphs").capture(queue)?)
     }
 
     pub fn replay(&self, graph: &Graph) -> Result<()> {
-        Ok(graph.launch(self.stream.as_ref().expect("only GPU jobs use graphs"))?)
+        Ok(graph.launch(self.streams.first().expect("only GPU jobs use graphs"))?)
     }
 
-    /// Waits for this rank's stream, and reports a call that failed in it.
+    /// Waits for this rank's streams, and reports a failed call of the communicator under test.
+    ///
+    /// A failed call holds its stream, so any other communicator in use must [finish](Communicator::finish) first.
     pub fn synchronize(&self) -> Result<()> {
-        self.communicator.as_deref().map(Communicator::finish).transpose()?;
-        self.stream.as_ref().map(Stream::synchronize).transpose()?;
-        Ok(())
+        self.communicators.first().map(|communicator| communicator.finish()).transpose()?;
+        Ok(self.streams.iter().try_for_each(Stream::synchronize)?)
     }
 
     /// Waits for every rank's stream.
@@ -132,11 +162,11 @@ impl Rank {
         self.meeting.wait()
     }
 
-    /// Frees the communicator together with the other ranks.
+    /// Frees the communicators together with the other ranks.
     pub(super) fn leave(&mut self) -> Result<()> {
         self.settle()?;
         self.windows.clear();
-        self.communicator = None;
+        self.communicators.clear();
         self.meeting.wait()
     }
 }

@@ -23,7 +23,7 @@ pub enum Task {
 }
 
 impl Task {
-    /// Variables that the ranks get unless the user has set them.
+    /// Variables that the ranks get.
     pub(super) fn environment(&self, job: &Job) -> Vec<(&'static str, String)> {
         match self {
             Self::Bench(sweep) => sweep.environment(job),

@@ -25,6 +25,15 @@ pub enum Offsets {
     Independent,
 }
 
+/// Whether a case shares a group with the case before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grouped {
+    No,
+    Yes,
+    /// On each rank, by chance.
+    ByRank,
+}
+
 /// A case. It is the same on every rank.
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
@@ -33,8 +42,9 @@ pub struct Case {
     pub offsets: Offsets,
     pub registered: Registered,
     pub scalar_by_address: bool,
-    /// Whether it shares a group with the case before.
-    pub grouped: bool,
+    pub grouped: Grouped,
+    /// Whether other communicators run cases at the same time.
+    pub has_neighbours: bool,
     /// Whether it runs in buffers that the stream fills just before and reuses just after, which shows a
     /// call that touches a peer's buffer too early or too late.
     pub relayed: bool,
@@ -47,6 +57,8 @@ pub struct Placing {
     pub registered: [bool; 2],
     /// Whether a buffer that the rank does not use is given as null.
     pub unused_is_null: bool,
+    /// Whether the rank would have the case share a group with the one before.
+    pub grouped: bool,
 }
 
 impl Case {
@@ -64,7 +76,9 @@ impl Case {
             Registered::Some => random.u8(..3) > 0,
             Registered::All => true,
         });
-        Placing { offsets, registered, unused_is_null: random.bool() && !self.in_place }
+        let unused_is_null = random.bool() && !self.in_place;
+        let grouped = self.grouped == Grouped::Yes || self.grouped == Grouped::ByRank && random.u8(..3) > 0;
+        Placing { offsets, registered, unused_is_null, grouped }
     }
 }
 
@@ -76,7 +90,9 @@ impl fmt::Display for Case {
             (self.registered == Registered::Some, " part-registered"),
             (self.registered == Registered::All, " all-registered"),
             (self.scalar_by_address, " scalar-by-address"),
-            (self.grouped, " grouped"),
+            (self.grouped == Grouped::Yes, " grouped"),
+            (self.grouped == Grouped::ByRank, " grouped-by-rank"),
+            (self.has_neighbours, " busy-neighbours"),
             (self.relayed, " relayed"),
         ];
         notes.iter().filter(|(applies, _)| *applies).try_for_each(|(_, note)| f.write_str(note))

@@ -10,7 +10,7 @@ use unisono::DType;
 use unisono::raw::Call;
 use unisono::verify::Mismatch;
 
-use super::case::Case;
+use super::case::{Case, Grouped};
 use crate::exercise::Buffers;
 use crate::stretch::Stretch;
 
@@ -20,6 +20,9 @@ const ALIGNMENT: usize = 128;
 
 /// One thing for the plain arena, and one for the registered one.
 pub type PerArena<T> = [T; 2];
+
+/// A group of calls, with its last case.
+pub type Group = (Case, Vec<Call>);
 
 /// A buffer with guards on both sides.
 #[derive(Clone, Debug)]
@@ -46,7 +49,7 @@ pub struct Layout {
     placed: Vec<Placed>,
     /// Each arena begins with two spaces of this size, in which relayed cases run.
     relay_bytes: usize,
-    pub used: PerArena<usize>,
+    used: PerArena<usize>,
 }
 
 fn region_bytes(bytes: usize) -> usize {
@@ -121,9 +124,9 @@ impl Layout {
         }
     }
 
-    /// The groups of calls to make in order, each with its last case.
-    pub fn groups(&self, arenas: PerArena<*mut u8>) -> Vec<(Case, Vec<Call>)> {
-        let mut groups: Vec<(Case, Vec<Call>)> = Vec::new();
+    /// The groups of calls to make in order.
+    pub fn groups(&self, arenas: PerArena<*mut u8>) -> Vec<Group> {
+        let mut groups: Vec<Group> = Vec::new();
         for placed in &self.placed {
             let case = placed.case;
             let home = |region: &Region| arenas[region.arena].wrapping_add(region.span.start);
@@ -158,7 +161,7 @@ impl Layout {
             };
             match groups.last_mut() {
                 _ if case.relayed => groups.extend([relay(true), (case, calls), relay(false)]),
-                Some((last, group)) if case.grouped && !last.relayed => {
+                Some((last, group)) if self.joins(&case, last) => {
                     *last = case;
                     group.extend(calls);
                 }
@@ -166,6 +169,14 @@ impl Layout {
             }
         }
         groups
+    }
+
+    /// Whether this rank adds `case` to the group that ends with `last`.
+    fn joins(&self, case: &Case, last: &Case) -> bool {
+        // A group runs its collectives first. A rank that alone put one before a transfer would wait for ever.
+        let is_collective = |case: &Case| case.exercise.operation.collective().is_some();
+        let reorders = case.grouped == Grouped::ByRank && is_collective(case) && !is_collective(last);
+        case.placing(self.rank).grouped && !last.relayed && !reorders
     }
 
     /// Describes each case that left something wrong.

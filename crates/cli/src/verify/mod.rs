@@ -1,7 +1,10 @@
 //! `unisono verify`: checks every collective, type, operator and plan, bit for bit.
 
 mod case;
+mod chain;
+mod groups;
 mod layout;
+mod neighbours;
 mod programme;
 mod trial;
 

@@ -6,18 +6,18 @@ use unisono::raw::{self, PlanName};
 use unisono::{Collective, Communicator, DType, Op};
 
 use super::Scope;
-use super::case::{Case, Offsets, Registered};
+use super::case::{Case, Grouped, Offsets, Registered};
 use crate::exercise::{Exercise, Operation};
 
-const KIB: usize = 1 << 10;
-const MIB: usize = 1 << 20;
+pub(super) const KIB: usize = 1 << 10;
+pub(super) const MIB: usize = 1 << 20;
 const MOST_DISTINCT_ELEMENTS: usize = 200_000;
 const MIXED_CALLS: usize = 1000;
 const SMALL_COUNTS: [usize; 14] = [2, 3, 5, 7, 8, 13, 16, 31, 61, 64, 127, 256, 257, 509];
 
 /// A class of sizes.
 #[derive(Clone, Copy)]
-enum Size {
+pub(super) enum Size {
     /// This many elements in a part.
     Count(usize),
     /// A few packets or lines.
@@ -36,6 +36,8 @@ pub enum Manner {
     Barriers,
     /// All at once, with ranks that pause at random.
     OutOfStep,
+    /// Dealt to several communicators, which run at once.
+    BusyNeighbours,
 }
 
 /// Cases that are reported together.
@@ -46,17 +48,17 @@ pub struct Stage {
 }
 
 /// Deals its cards in a random order, and all of them before any comes again.
-struct Deck<T> {
+pub(super) struct Deck<T> {
     cards: Vec<T>,
     dealt: usize,
 }
 
 impl<T: Copy> Deck<T> {
-    fn new(cards: impl IntoIterator<Item = T>) -> Self {
+    pub fn new(cards: impl IntoIterator<Item = T>) -> Self {
         Self { cards: cards.into_iter().collect(), dealt: 0 }
     }
 
-    fn deal(&mut self, random: &mut Rng) -> T {
+    pub fn deal(&mut self, random: &mut Rng) -> T {
         if self.dealt == 0 {
             random.shuffle(&mut self.cards);
         }
@@ -69,11 +71,11 @@ impl<T: Copy> Deck<T> {
 /// Draws cases for one communicator, the same on each of its ranks.
 pub struct Programme<'a> {
     communicator: &'a Communicator,
-    scope: &'a Scope,
+    pub(super) scope: &'a Scope,
     only_registered: bool,
     /// Whether the settings hold selection to the canonical order.
     selects_canonical: bool,
-    random: Rng,
+    pub(super) random: Rng,
     arithmetic: Deck<(DType, Op)>,
     rounding: Deck<(DType, Op)>,
     dtypes: Deck<DType>,
@@ -120,8 +122,8 @@ impl<'a> Programme<'a> {
         }
     }
 
-    /// Every stage but the splits.
-    pub fn stages(&mut self) -> Vec<Stage> {
+    /// Every stage but the chains and the splits. `busy` is how many communicators can run at once.
+    pub fn stages(&mut self, busy: usize) -> Vec<Stage> {
         let mut stages = Vec::new();
         let mut add = |name: &str, manner, cases| stages.push(Stage { name: name.into(), manner, cases });
         if !self.only_registered {
@@ -140,6 +142,12 @@ impl<'a> Programme<'a> {
         }
         let calls = if self.scope.quick { MIXED_CALLS / 10 } else { MIXED_CALLS };
         add("mixed calls, ranks out of step", Manner::OutOfStep, self.mixed(calls, 0.1));
+        add("groups of every kind of call", Manner::Batched, self.varied_groups());
+        add("a long group", Manner::Batched, self.long_group());
+        add("groups that differ by rank", Manner::Batched, self.groups_by_rank());
+        if busy > 1 {
+            add("busy neighbours", Manner::BusyNeighbours, self.for_neighbours(busy));
+        }
 
         stages.iter_mut().for_each(|stage| stage.cases.retain(|case| self.scope.admits(&case.to_string())));
         stages.retain(|stage| !stage.cases.is_empty());
@@ -242,14 +250,32 @@ impl<'a> Programme<'a> {
             let size = sizes.deal(&mut self.random);
             let arbitrary = plan.is_some_and(|plan| plan.is_canonical()) && self.random.bool();
             let case = self.case(*operation, plan, size, arbitrary);
-            let grouped = self.random.f64() < grouped;
-            Case { grouped, relayed: !grouped && self.random.u8(..3) == 0, ..case }
+            match self.random.f64() < grouped {
+                true => Case { grouped: Grouped::Yes, ..case },
+                false => Case { relayed: self.random.u8(..3) == 0, ..case },
+            }
         };
         (0..calls).map(draw).collect()
     }
 
+    /// Calls long enough to want all their blocks, for each of `busy` communicators in turn.
+    ///
+    /// Each begins with an all-reduce, in which every rank waits for every other.
+    fn for_neighbours(&mut self, busy: usize) -> Vec<Case> {
+        let (calls, size) =
+            if self.scope.quick { (2, self.scaled(MIB / 2)) } else { (4, self.scaled(4 * MIB)) };
+        let mut others = Deck::new(Operation::all().filter(|&operation| operation != Operation::BARRIER));
+        let draw = |index| {
+            let all_reduce = Operation::Collective(Collective::AllReduce);
+            let operation = if index < busy { all_reduce } else { others.deal(&mut self.random) };
+            let case = self.case(operation, None, size, false);
+            Case { exercise: Exercise { repeats: true, ..case.exercise }, has_neighbours: true, ..case }
+        };
+        (0..calls * busy).map(draw).collect()
+    }
+
     /// Keeps the memory of all ranks together within what eight would take.
-    fn scaled(&self, bytes: usize) -> Size {
+    pub(super) fn scaled(&self, bytes: usize) -> Size {
         Size::UpTo(bytes * 8 / self.communicator.ranks().max(8))
     }
 
@@ -259,7 +285,13 @@ impl<'a> Programme<'a> {
         std::iter::once(None).chain(named.into_iter().flatten().map(Some)).collect()
     }
 
-    fn case(&mut self, operation: Operation, plan: Option<PlanName>, size: Size, arbitrary: bool) -> Case {
+    pub(super) fn case(
+        &mut self,
+        operation: Operation,
+        plan: Option<PlanName>,
+        size: Size,
+        arbitrary: bool,
+    ) -> Case {
         let arithmetic = match (operation.reduces(), arbitrary) {
             (true, true) => self.rounding.deal(&mut self.random),
             (true, false) => self.arithmetic.deal(&mut self.random),
@@ -268,7 +300,7 @@ impl<'a> Programme<'a> {
         self.typed_case(operation, plan, size, arithmetic, arbitrary)
     }
 
-    fn typed_case(
+    pub(super) fn typed_case(
         &mut self,
         operation: Operation,
         plan: Option<PlanName>,
@@ -310,7 +342,8 @@ impl<'a> Programme<'a> {
             offsets,
             registered,
             scalar_by_address: op == Op::PreMulSum && self.by_address.deal(random),
-            grouped: false,
+            grouped: Grouped::No,
+            has_neighbours: false,
             relayed: false,
         }
     }

@@ -1,15 +1,17 @@
 //! A rank's part in `verify`: runs the cases in batches, and reports those that went wrong.
 
 use std::cell::Cell;
+use std::fmt::Display;
 use std::thread::sleep;
 use std::time::Duration;
 
 use fastrand::Rng;
-use unisono::raw::Call;
 use unisono::{Communicator, Config, Device, Error};
 
-use super::case::Case;
-use super::layout::{Layout, PerArena, arena_bytes, footprint};
+use super::case::{Case, Grouped};
+use super::chain::{self, Chain};
+use super::layout::{Group, Layout, PerArena, arena_bytes, footprint};
+use super::neighbours::{self, Neighbours};
 use super::programme::{Manner, Programme};
 use super::{Event, Scope};
 use crate::exercise::Operation;
@@ -33,37 +35,67 @@ struct Trial<'a> {
 }
 
 pub fn work(rank: &mut Rank, scope: &Scope) -> Result<()> {
+    let busy = neighbours::make_room(rank)?;
     let communicator = rank.join(&Config::new())?;
-    let stages = Programme::new(&communicator, scope, rank.job.registered).stages();
+    let stages = Programme::new(&communicator, scope, rank.job.registered).stages(busy);
+    let chains = Chain::draw_all(scope, rank.job.ranks, rank.job.registered);
     let sample = Programme::new(&communicator, scope, false).sample();
     let splits = if scope.admits("split") { &SPLITS[..] } else { &[] };
-    let cases = stages.iter().map(|stage| stage.cases.len()).sum::<usize>() + splits.len() * sample.len();
+    let cases = stages.iter().map(|stage| stage.cases.len()).sum::<usize>()
+        + chains.len()
+        + splits.len() * sample.len();
     if rank.number == 0 {
         rank.tell(Event::Started { description: communicator.description(), cases: cases as u64 })?;
+        if busy < 2 {
+            eprintln!(
+                "unisono: busy neighbours are left out, since so many ranks on a GPU leave no room for them"
+            );
+        }
     }
 
     // A part of the communicator draws other sizes, which are at most twice the largest of this sample.
     let for_splits = 2 * sample.len() * sample.iter().map(footprint).max().unwrap_or(0);
     let all_batches = stages.iter().flat_map(|stage| batches(&stage.cases, stage.manner));
-    let bytes = all_batches.map(arena_bytes).fold(for_splits, usize::max);
+    let bytes =
+        all_batches.map(arena_bytes).chain(chains.iter().map(Chain::bytes)).fold(for_splits, usize::max);
     rank.settle()?;
     let arenas = [rank.allocate(bytes)?, rank.allocate(bytes)?];
 
     let (mut registered, mut pictures, failures) = (false, Default::default(), Cell::new(0));
+    // SAFETY: the arena was allocated above with this size.
+    let register = |rank: &mut Rank, communicator: &Communicator| unsafe {
+        rank.register(communicator, arenas[1], bytes)
+    };
     for stage in &stages {
         if stage.manner != Manner::Unregistered && !std::mem::replace(&mut registered, true) {
-            // SAFETY: the arena was allocated above with this size.
-            unsafe { rank.register(arenas[1], bytes) }?;
+            register(rank, &communicator)?;
         }
+        let count = if stage.manner == Manner::BusyNeighbours { busy } else { 1 };
+        let neighbours = Neighbours::join(rank, &communicator, count).context(&stage.name)?;
+        neighbours.0[1..].iter().try_for_each(|neighbour| register(rank, neighbour))?;
         let mut trial = Trial::new(rank, arenas, pictures, &failures);
         trial.announce(Event::Checking { stage: stage.name.clone() })?;
         for batch in batches(&stage.cases, stage.manner) {
             match stage.manner {
                 Manner::Barriers => trial.barriers(&communicator, batch),
+                Manner::BusyNeighbours => trial.busy_neighbours(&neighbours, batch),
                 manner => trial.batch(&communicator, batch, manner == Manner::OutOfStep),
             }
             .context(&stage.name)?;
             trial.announce(Event::Checked { cases: batch.len() as u64 })?;
+        }
+        trial.announce(Event::StageOver)?;
+        pictures = (trial.before, trial.after);
+    }
+    if !chains.is_empty() {
+        if !registered {
+            register(rank, &communicator)?;
+        }
+        let mut trial = Trial::new(rank, arenas, pictures, &failures);
+        trial.announce(Event::Checking { stage: chain::DESCRIPTION.into() })?;
+        for chain in &chains {
+            trial.chain(&communicator, chain)?;
+            trial.announce(Event::Checked { cases: 1 })?;
         }
         trial.announce(Event::StageOver)?;
         pictures = (trial.before, trial.after);
@@ -91,7 +123,9 @@ fn batches(cases: &[Case], manner: Manner) -> impl Iterator<Item = &[Case]> {
     let mut bytes = 0;
     cases.chunk_by(move |last, next| {
         bytes += footprint(last);
-        let fits = manner == Manner::OutOfStep || bytes + footprint(next) <= BATCH_BYTES;
+        let is_inseparable =
+            matches!(manner, Manner::OutOfStep | Manner::BusyNeighbours) || next.grouped == Grouped::Yes;
+        let fits = is_inseparable || bytes + footprint(next) <= BATCH_BYTES;
         if !fits {
             bytes = 0;
         }
@@ -125,7 +159,7 @@ impl<'a> Trial<'a> {
         self.rank.tell(Event::Wrong(failure))
     }
 
-    /// Runs cases back to back. With graphs it does so twice, since a second replay can differ from a first.
+    /// Runs cases back to back.
     fn batch(&mut self, communicator: &Communicator, cases: &[Case], out_of_step: bool) -> Result<()> {
         let rank = self.rank;
         let layout = Layout::new(cases, communicator.rank());
@@ -139,12 +173,8 @@ impl<'a> Trial<'a> {
             turns.push((groups, captured.then(|| rank.capture(queue)).transpose()?));
         }
 
-        for _ in 0..if rank.job.graph { 2 } else { 1 } {
-            for (arena, picture) in self.arenas.into_iter().zip(&self.before) {
-                // SAFETY: the arenas are large enough for every batch.
-                unsafe { rank.copy(arena, picture.as_ptr(), picture.len()) }?;
-            }
-            rank.meeting.wait()?;
+        let mut pauses = self.pauses.fork();
+        let run = || {
             for (turn, (groups, graph)) in turns.iter().enumerate() {
                 if turn > 0
                     && (turn * turn_length).is_multiple_of(LONGEST_LEAD)
@@ -155,20 +185,63 @@ impl<'a> Trial<'a> {
                 match graph {
                     Some(graph) => rank.replay(graph)?,
                     None => groups.iter().try_for_each(|group| {
-                        if out_of_step && self.pauses.u8(..40) == 0 {
-                            sleep(Duration::from_micros(self.pauses.u64(..1000)));
+                        if out_of_step && pauses.u8(..40) == 0 {
+                            sleep(Duration::from_micros(pauses.u64(..1000)));
                         }
                         submit(rank, communicator, group)
                     })?,
                 }
             }
-            rank.settle()?;
-            for ((arena, picture), used) in self.arenas.into_iter().zip(&mut self.after).zip(layout.used) {
-                picture.resize(used, 0);
-                // SAFETY: as above, and the picture has just got this length.
-                unsafe { rank.copy(picture.as_mut_ptr(), arena, used) }?;
+            Ok(communicator.finish()?)
+        };
+        self.run_and_check(run, |before, after| layout.check(before, after))
+    }
+
+    fn busy_neighbours(&mut self, neighbours: &Neighbours, cases: &[Case]) -> Result<()> {
+        let (rank, layout) = (self.rank, Layout::new(cases, self.rank.number));
+        layout.draw(&mut self.before);
+        let groups = layout.groups(self.arenas);
+        let graphs = neighbours.capture(rank, &groups)?;
+        self.run_and_check(
+            || neighbours.run(rank, &groups, &graphs),
+            |before, after| layout.check(before, after),
+        )
+    }
+
+    fn chain(&mut self, communicator: &Communicator, chain: &Chain) -> Result<()> {
+        let rank = self.rank;
+        chain.fill(rank.number, &mut self.before);
+        let calls = chain.calls(rank.number, self.arenas);
+        // SAFETY: the arenas are large enough for every chain, and last as long as the rank.
+        let queue = || unsafe { rank.submit(communicator, &calls) }.map_err(blame(chain));
+        let graph = rank.job.graph.then(|| rank.capture(queue)).transpose()?;
+        let run = || graph.as_ref().map_or_else(|| Ok(queue()?), |graph| rank.replay(graph));
+        self.run_and_check(run, |_, after| chain.check(rank.number, after).into_iter().collect())
+    }
+
+    /// Copies the pictures to the arenas, runs calls on them, and reports what `check` finds in a copy of the result.
+    ///
+    /// With graphs it does so twice, since a second replay can differ from a first.
+    fn run_and_check(
+        &mut self,
+        mut run: impl FnMut() -> Result<()>,
+        check: impl Fn(&PerArena<Vec<u8>>, &PerArena<Vec<u8>>) -> Vec<String>,
+    ) -> Result<()> {
+        let rank = self.rank;
+        for _ in 0..if rank.job.graph { 2 } else { 1 } {
+            for (arena, picture) in self.arenas.into_iter().zip(&self.before) {
+                // SAFETY: the arenas are large enough for every picture.
+                unsafe { rank.copy(arena, picture.as_ptr(), picture.len()) }?;
             }
-            for failure in layout.check(&self.before, &self.after) {
+            rank.meeting.wait()?;
+            run()?;
+            rank.settle()?;
+            for ((arena, picture), before) in self.arenas.into_iter().zip(&mut self.after).zip(&self.before) {
+                picture.resize(before.len(), 0);
+                // SAFETY: as above, and the picture has just got this length.
+                unsafe { rank.copy(picture.as_mut_ptr(), arena, before.len()) }?;
+            }
+            for failure in check(&self.before, &self.after) {
                 self.complain(failure)?;
             }
         }
@@ -220,7 +293,6 @@ impl<'a> Trial<'a> {
                 let cases = Programme::new(part, scope, false).sample();
                 assert!(arena_bytes(&cases) <= arena, "the arenas have room for a sample");
                 self.batch(part, &cases, false)?;
-                part.status()?;
             }
             // A rank that is left out still attends the batch's meetings.
             None => self.batch(whole, &[], false)?,
@@ -231,8 +303,12 @@ impl<'a> Trial<'a> {
     }
 }
 
-fn submit(rank: &Rank, communicator: &Communicator, (case, calls): &(Case, Vec<Call>)) -> Result<(), Error> {
+fn submit(rank: &Rank, communicator: &Communicator, (case, calls): &Group) -> Result<(), Error> {
     // SAFETY: the layout keeps every buffer within the arenas, which last as long as the rank.
-    unsafe { rank.submit(communicator, calls) }
-        .map_err(|error| Error::new(error.kind(), format!("{case}: {error}")))
+    unsafe { rank.submit(communicator, calls) }.map_err(blame(case))
+}
+
+/// Puts the description of what was running before an error.
+pub(super) fn blame(case: impl Display) -> impl FnOnce(Error) -> Error {
+    move |error| Error::new(error.kind(), format!("{case}: {error}"))
 }

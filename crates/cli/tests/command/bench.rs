@@ -24,6 +24,8 @@ fn library_that(directory: &Path, body: &str) -> PathBuf {
         int ncclGetUniqueId() {{ return 0; }}
         int ncclCommInitRank() {{ return 0; }}
         int ncclCommDestroy() {{ return 0; }}
+        int ncclGroupStart() {{ return 0; }}
+        int ncclGroupEnd() {{ return 0; }}
         int ncclAllReduce() {{ {body} }}"
     );
     let (file, library) = (directory.join("other.c"), directory.join("other <library>.so"));
@@ -162,4 +164,71 @@ fn the_manuals_plot_is_that_of_its_saved_run() {
     let (docs, plot) = (unisono_testkit::repository().join("docs"), tempfile::NamedTempFile::new().unwrap());
     succeeds(unisono("bench --from").arg(docs.join("all-reduce.json")).arg("--plot").arg(plot.path()));
     assert!(std::fs::read(plot).unwrap() == std::fs::read(docs.join("all-reduce.svg")).unwrap());
+}
+
+#[test]
+fn groups_idle_communicators_and_a_block_limit_apply_to_both_libraries() {
+    let flags = "bench all -n 3 -b 600 -e 600 --offset 1 --group 5 --idle 2 --max-blocks 3 --against";
+    let mut command = unisono(flags);
+    let document = document(command.arg(unisono_testkit::c_library("nccl")).env("NCCL_MAX_CTAS", "9"));
+    assert_eq!(json!([document["group"], document["idle"], document["max_blocks"]]), json!([5, 2, 3]));
+    assert!(document["against"].as_str().unwrap().ends_with("NCCL_MAX_CTAS=3"), "{document}");
+    for row in rows(&document).iter().filter(|row| row["collective"] != "barrier") {
+        for timing in [&row["out_of_place"], &row["against"]["out_of_place"]] {
+            let number = |name: &str| timing[name].as_f64().unwrap();
+            assert!((number("algorithm_gb_s") * number("time_us") - 3.0).abs() < 1e-9, "{row}");
+            assert_eq!(timing["wrong"], 0, "{row}");
+        }
+    }
+}
+
+#[test]
+fn groups_beside_idle_communicators_replay_on_a_gpu_with_few_blocks() {
+    let flags = "-n 2 -b 1K -e 1K -i 2 -w 1 --graph --registered --group 3 --idle 2 --max-blocks 2";
+    let mut command = unisono(&format!("bench all-reduce,sendrecv {flags}"));
+    Double::new().apply(command.env("CUDA_VISIBLE_DEVICES", "0"));
+    let out = succeeds(&mut command);
+    for words in ["groups of 3 calls, 2 idle communicators, at most 2 blocks", "up to 2 blocks", "0 wrong"] {
+        assert!(out.contains(words), "{out}");
+    }
+}
+
+#[test]
+fn every_call_of_a_group_and_of_an_idle_communicator_is_checked() {
+    let directory = tempfile::tempdir().unwrap();
+    let library = library_that(directory.path(), "return 0;");
+    let document = document(unisono("bench -n 3 -b 400 -e 400 --group 4 --against").arg(&library));
+    assert_eq!(rows(&document)[0]["against"]["out_of_place"]["wrong"], 1200);
+    let causes = ["idle communicator 1 of 2", "512 wrong elements"];
+    fails(1, unisono("bench -n 2 -e 8 --idle 2 --against").arg(&library), &causes);
+}
+
+#[test]
+fn bad_groups_idle_counts_and_block_limits_are_refused() {
+    for (flags, cause) in [
+        ("--group 0", "--group"),
+        ("--group 100001", "--group"),
+        ("--group 4096 -e 1G", "lower --group or -e"),
+        ("--idle=-1", "--idle"),
+        ("--idle 1001", "--idle"),
+        ("--max-blocks 0", "--max-blocks"),
+        ("--max-blocks few", "--max-blocks"),
+        ("--from saved.json --group 2", "cannot be used with"),
+    ] {
+        fails(2, &mut unisono(&format!("bench {flags}")), &[cause]);
+    }
+}
+
+/// The documents in `saved/` were printed before `--group`, `--idle` and `--max-blocks` existed.
+#[test]
+fn documents_of_release_0_1_open_whole() {
+    for name in ["against.json", "plans.json"] {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/command/saved").join(name);
+        let mut saved: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        let shown: Value =
+            serde_json::from_str(&succeeds(unisono("bench --json --from").arg(&path))).unwrap();
+        (saved["group"], saved["idle"], saved["max_blocks"]) = (json!(1), json!(0), Value::Null);
+        assert_eq!(shown, saved);
+        assert!(succeeds(unisono("bench --from").arg(&path)).contains("0 wrong elements"));
+    }
 }

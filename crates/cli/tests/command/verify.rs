@@ -3,13 +3,17 @@
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use crate::{eventually, is_running, succeeds, unisono};
+use unisono_testkit::Double;
+
+use crate::{ends_with, eventually, is_running, succeeds, unisono};
 
 #[test]
 fn quick_runs_pass_with_any_number_of_ranks() {
     for ranks in [1, 2, 3, 5, 8, 16] {
         let out = succeeds(&mut unisono(&format!("verify --quick --device host -n {ranks} --seed {ranks}")));
-        assert!(out.contains("split") && out.contains("Passed"), "{out}");
+        let stages =
+            ["every kind of call", "long group", "differ by rank", "dependent", "neighbours", "split"];
+        assert!(stages.iter().all(|stage| out.contains(stage)) && out.contains("Passed"), "{out}");
     }
 }
 
@@ -23,6 +27,18 @@ fn a_full_run_passes_on_threads() {
 fn words_choose_the_cases() {
     let out = succeeds(unisono("verify --quick --registered --only").arg(" Broadcast  RING/ "));
     assert!(out.contains("broadcast") && !out.contains("all-reduce") && !out.contains("split"), "{out}");
+}
+
+#[test]
+fn busy_neighbours_keep_within_the_hardware_queues() {
+    let verify = |queues: &str, status| {
+        let mut command = unisono("verify --quick -n 2 --placement threads --only busy-neighbours");
+        Double::new()
+            .apply(command.env("CUDA_VISIBLE_DEVICES", "0").env("CUDA_DEVICE_MAX_CONNECTIONS", queues));
+        ends_with(status, &mut command)
+    };
+    assert!(verify("4", 0).0.contains("Passed: 4 cases"));
+    assert!(verify("2", 2).1.contains("busy neighbours are left out"));
 }
 
 #[test]
