@@ -1,6 +1,8 @@
 //! A queue of GPU work that keeps alive whatever that work uses.
 
+use std::collections::HashSet;
 use std::fmt;
+use std::ops::Deref;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
@@ -41,43 +43,75 @@ pub(crate) struct State {
 /// What some work uses, each thing once.
 #[derive(Default)]
 pub(crate) struct Held {
-    windows: Vec<Arc<Registration>>,
-    communicators: Vec<Arc<Core>>,
-    buffers: Vec<Arc<Memory>>,
+    windows: Set<Registration>,
+    communicators: Set<Core>,
+    buffers: Set<Memory>,
 }
 
-/// Whether `item` was new to the list.
-fn insert<T>(list: &mut Vec<Arc<T>>, item: &Arc<T>) -> bool {
-    let is_new = !list.iter().rev().any(|held| Arc::ptr_eq(held, item));
-    if is_new {
-        list.push(item.clone());
+/// Shared things, told apart by their addresses.
+struct Set<T> {
+    items: Vec<Arc<T>>,
+    /// The addresses of the items after the first [`Self::SCANNED`].
+    index: HashSet<usize>,
+}
+
+impl<T> Set<T> {
+    /// Most work uses a few things, which are quicker to scan than to hash.
+    const SCANNED: usize = 16;
+
+    /// Whether `item` was new.
+    fn insert(&mut self, item: &Arc<T>) -> bool {
+        let is_new = !self.items.iter().take(Self::SCANNED).any(|held| Arc::ptr_eq(held, item))
+            && (self.items.len() < Self::SCANNED || self.index.insert(Arc::as_ptr(item).addr()));
+        if is_new {
+            self.items.push(item.clone());
+        }
+        is_new
     }
-    is_new
+
+    fn clear(&mut self) {
+        self.items.clear();
+        self.index.clear();
+    }
+}
+
+impl<T> Default for Set<T> {
+    fn default() -> Self {
+        Self { items: Vec::new(), index: HashSet::new() }
+    }
+}
+
+impl<T> Deref for Set<T> {
+    type Target = [Arc<T>];
+
+    fn deref(&self) -> &[Arc<T>] {
+        &self.items
+    }
 }
 
 impl State {
     /// Holds what a call is about to use.
     pub fn hold<'a>(&mut self, core: &Arc<Core>, buffers: impl Iterator<Item = &'a Arc<Memory>>) {
         if let Some(captured) = &mut self.captured {
-            insert(&mut captured.communicators, core);
-            buffers.for_each(|buffer| _ = insert(&mut captured.buffers, buffer));
+            captured.communicators.insert(core);
+            buffers.for_each(|buffer| _ = captured.buffers.insert(buffer));
             // Replays go on using the peers' mappings that the capture found.
-            core.registrations().iter().for_each(|window| _ = insert(&mut captured.windows, window));
+            core.registrations().iter().for_each(|window| _ = captured.windows.insert(window));
         } else {
-            insert(&mut self.pending.communicators, core);
+            self.pending.communicators.insert(core);
             buffers.for_each(|buffer| self.hold_buffer(buffer));
         }
     }
 
     /// Holds what a graph's replay is about to use.
     pub fn hold_all(&mut self, used: &Held) {
-        used.windows.iter().for_each(|window| _ = insert(&mut self.pending.windows, window));
-        used.communicators.iter().for_each(|core| _ = insert(&mut self.pending.communicators, core));
+        used.windows.iter().for_each(|window| _ = self.pending.windows.insert(window));
+        used.communicators.iter().for_each(|core| _ = self.pending.communicators.insert(core));
         used.buffers.iter().for_each(|buffer| self.hold_buffer(buffer));
     }
 
     fn hold_buffer(&mut self, buffer: &Arc<Memory>) {
-        if insert(&mut self.pending.buffers, buffer) {
+        if self.pending.buffers.insert(buffer) {
             buffer.streams.fetch_add(1, Ordering::Relaxed);
         }
     }
@@ -85,7 +119,7 @@ impl State {
     /// Lets go of what the drained work used, and gives the failure of any of its communicators.
     fn release(&mut self) -> Result<()> {
         let mut outcome = Ok(());
-        for core in &self.pending.communicators {
+        for core in self.pending.communicators.iter() {
             if let (Err(cause), Some(gpu)) = (core.status(), &core.gpu) {
                 gpu.quarantine.keep(&self.pending.buffers);
                 outcome = outcome.and(Err(cause));
@@ -93,7 +127,8 @@ impl State {
         }
         self.pending.windows.clear();
         self.pending.communicators.clear();
-        self.pending.buffers.drain(..).for_each(|buffer| _ = buffer.streams.fetch_sub(1, Ordering::Release));
+        self.pending.buffers.iter().for_each(|buffer| _ = buffer.streams.fetch_sub(1, Ordering::Release));
+        self.pending.buffers.clear();
         outcome
     }
 }
@@ -159,5 +194,22 @@ impl Drop for Stream {
 impl fmt::Debug for Stream {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "Stream({:p} on {})", self.raw().as_ptr(), self.device)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_set_holds_each_thing_once_whether_scanned_or_hashed() {
+        let (things, mut set): (Vec<_>, _) =
+            ((0..3 * Set::<u8>::SCANNED).map(Arc::new).collect(), Set::default());
+        for _ in 0..2 {
+            assert!(things.iter().all(|thing| set.insert(thing) && !set.insert(thing)));
+            assert!(!things.iter().any(|thing| set.insert(thing)));
+            assert_eq!(set[..], things);
+            set.clear();
+        }
     }
 }

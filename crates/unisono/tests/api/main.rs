@@ -11,6 +11,7 @@ mod gpu;
 mod gpu_clusters;
 mod held;
 mod leaks;
+mod long_groups;
 mod processes;
 mod regroup;
 mod same_bits;
