@@ -45,6 +45,8 @@ void get_attribute(CUpointer_attribute attribute, void* output, uint64_t address
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
       return put<unsigned>(output, !region ? 0 : owner ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST);
+    case CU_POINTER_ATTRIBUTE_BUFFER_ID:
+      return put<unsigned long long>(output, region ? region->buffer_id : 0);
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
       return put<int>(output, !region ? CU_DEVICE_INVALID : owner ? owner->ordinal : 0);
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:

@@ -35,6 +35,9 @@ std::shared_ptr<Physical> adopt_physical(int descriptor);
 
 std::shared_ptr<Physical> physical_of(CUmemGenericAllocationHandle handle);
 
+// No two regions of a process ever have the same.
+inline std::atomic<uint64_t> buffer_ids;
+
 struct Region {
   enum Kind { kPlain, kOpened, kVirtual, kPinned, kRegistered } kind;
   uint64_t start, bytes;
@@ -42,6 +45,7 @@ struct Region {
   char* host;
   uint32_t granted = 0;  // The devices that may use it, by `Device::bit`, beside those with peer access.
   int times_opened = 1;
+  uint64_t buffer_id = ++buffer_ids;
 
   bool contains(uint64_t address, uint64_t length) const {
     return address - start < bytes && length <= bytes - (address - start);

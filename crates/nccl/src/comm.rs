@@ -1,6 +1,6 @@
 //! What a handle stands for: a communicator that may still be joining, and the state that NCCL adds to it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 
@@ -57,7 +57,7 @@ struct State {
 /// What the program has registered, by the handles that it was given.
 #[derive(Default)]
 pub struct Registrations {
-    pub buffers: BTreeSet<usize>,
+    pub buffers: BTreeMap<usize, Option<unisono::raw::Registration>>,
     /// With the address of each, and those of the peers' buffers.
     pub windows: BTreeMap<usize, (Option<Window>, usize, Targets)>,
 }

@@ -11,14 +11,15 @@ use rustix::net::{
 };
 
 /// No socket of this crate blocks, since every wait must notice an alarm.
-pub(crate) const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+pub const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// The most descriptors in one message.
 pub(crate) const MOST: usize = 32;
 
 const SPACE: usize = rustix::cmsg_space!(ScmRights(MOST));
 
-pub(crate) fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<()> {
+/// Sends one message. A peer that has gone is an error, and raises no signal.
+pub fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<()> {
     let mut space = [MaybeUninit::uninit(); SPACE];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
@@ -30,7 +31,7 @@ pub(crate) fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd<'_
 /// The next message's length and the `count` descriptors that came with it, or nothing after a hang-up.
 ///
 /// With `RecvFlags::PEEK` they are copies, and the message stays.
-pub(crate) fn receive(
+pub fn receive(
     socket: impl AsFd,
     bytes: &mut [u8],
     count: usize,

@@ -13,7 +13,7 @@ mod board;
 mod claim;
 mod control;
 mod departures;
-mod descriptors;
+pub mod descriptors;
 mod dispute;
 mod door;
 mod error;
@@ -61,6 +61,7 @@ pub use session::Session;
 pub use stalls::now;
 pub use stopwatch::Stopwatch;
 pub use survivors::Absence;
+pub use watcher::leave_signals_to_the_program;
 
 /// The most ranks that a communicator can have.
 pub const MAX_RANKS: usize = 256;

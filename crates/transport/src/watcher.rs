@@ -121,7 +121,8 @@ pub(crate) fn this_thread() -> u32 {
     rustix::thread::gettid().as_raw_nonzero().get() as u32
 }
 
-pub(crate) fn leave_signals_to_the_program() {
+/// Blocks all signals on this thread, which is one of the library's.
+pub fn leave_signals_to_the_program() {
     let mut all = std::mem::MaybeUninit::uninit();
     // SAFETY: `sigfillset` initialises the set before it is read, and the mask affects only this thread.
     unsafe {

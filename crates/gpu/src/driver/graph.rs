@@ -3,6 +3,8 @@
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
+use std::thread;
 
 use unisono_transport::Result;
 
@@ -109,6 +111,22 @@ impl Gpu {
                 .inspect_err(|_| destroy(resource))?;
             call!(api, cuGraphRetainUserObject(capture.graph, object, 1, table::USER_OBJECT_MOVE))
                 .inspect_err(|_| _ = (api.cuUserObjectRelease)(object, 1))
+        }
+    }
+
+    /// Like [`keep_alive`](Self::keep_alive), for a resource that calls the driver when its last user drops it.
+    pub fn keep_shared(&self, capture: &Capture, resource: Arc<impl Send + Sync + 'static>) -> Result<()> {
+        self.keep_alive(capture, Box::new(HeldByGraph(Some(resource))))
+    }
+}
+
+struct HeldByGraph<T: Send + 'static>(Option<Arc<T>>);
+
+impl<T: Send + 'static> Drop for HeldByGraph<T> {
+    fn drop(&mut self) {
+        // A graph's references end on a thread that may not call the driver.
+        if let Some(last) = self.0.take().and_then(Arc::into_inner) {
+            let _ = thread::Builder::new().name("unisono-free".into()).spawn(|| drop(last));
         }
     }
 }

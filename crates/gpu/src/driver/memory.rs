@@ -1,5 +1,9 @@
 //! Allocates device memory, and says what an address points to.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
 use unisono_transport::{Error, Result};
 
 use super::cuda::memory::{Mapping, Physical};
@@ -54,11 +58,30 @@ pub struct DeviceMemory {
 
 #[derive(Debug)]
 enum Backing {
-    Cuda(Mapping),
+    Cuda(Arc<Mapping>),
     Hip(hip::Allocation),
 }
 
+/// The length and the mapping of each [`DeviceMemory`] on CUDA, by address.
+fn mappings() -> MutexGuard<'static, BTreeMap<u64, (u64, Weak<Mapping>)>> {
+    static MAPPINGS: Mutex<BTreeMap<u64, (u64, Weak<Mapping>)>> = Mutex::new(BTreeMap::new());
+    MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        mappings().remove(&self.address());
+    }
+}
+
 impl DeviceMemory {
+    /// If the range lies in one of these on CUDA, something that keeps it mapped even after that is dropped.
+    pub(crate) fn share_at(range: &Range<u64>) -> Option<Arc<impl Send + Sync + use<>>> {
+        let mappings = mappings();
+        let (start, (bytes, mapping)) = mappings.range(..=range.start).next_back()?;
+        (range.end <= start + bytes).then(|| mapping.upgrade())?
+    }
+
     /// Allocates whole pages (2 MiB on current cards) that `gpu` can read and write. On HIP they are fine-grained,
     /// so that peers may use them in place.
     pub fn allocate(gpu: &Gpu, bytes: usize) -> Result<Self> {
@@ -75,7 +98,11 @@ impl DeviceMemory {
         let pages = bytes.max(1).checked_next_multiple_of(gpu.page_bytes()?);
         let rounded = pages.ok_or_else(|| exhausted(gpu, bytes))?;
         let backing = match &gpu.driver().own {
-            Own::Cuda(_) => Backing::Cuda(Mapping::new(&Physical::create(gpu, rounded)?, rounded)?),
+            Own::Cuda(_) => {
+                let mapping = Arc::new(Mapping::new(&Physical::create(gpu, rounded)?, rounded)?);
+                mappings().insert(mapping.address, (rounded as u64, Arc::downgrade(&mapping)));
+                Backing::Cuda(mapping)
+            }
             Own::Hip(hip) => Backing::Hip(hip.allocate(gpu, rounded, kind_on_hip)?),
         };
         Ok(Self { backing, bytes })

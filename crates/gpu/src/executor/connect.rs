@@ -8,10 +8,10 @@ use unisono_transport::{Result, Session};
 use super::Executor;
 use crate::{
     compiler::kernels::Kernels,
-    driver::Gpu,
+    driver::{Event, Gpu, Vendor},
     failure::{Monitor, Signals},
     launch::{Encoder, Launcher, Ordering, Residency},
-    memory::{Arena, Connector, Switch, Windows},
+    memory::{Arena, Connector, Registry, Switch, Windows},
     proxy::{Proxy, ProxyBuffers},
     topology::{Options, Placement, costs},
     trace::KernelTrace,
@@ -51,11 +51,17 @@ impl Executor {
         let threads_on = (ranks == 1 || all_threads && links.direct)
             .then(|| Self::open_peers(&gpu, &placement))
             .transpose()?;
-        let windows = Windows::new(&gpu, &placement, threads_on);
+        // Threads that share one GPU reach all of each other's memory as it is.
+        let registers_alone = gpu.vendor() == Vendor::Cuda
+            && links.direct
+            && !placement.sliced
+            && placement.far == 0
+            && threads_on.as_ref().is_none_or(|others| !others.is_empty());
         let link = (placement.far != 0).then(|| session.open_link("GPU proxy")).transpose()?;
         let link_name = link.as_ref().map(|link| link.name());
         let topology = Topology::new(session.members().iter().map(|member| member.machine));
         let mut machine = costs::machine(topology, link_name.as_deref(), &placement, &arena, &links);
+        machine.registers_alone = registers_alone;
         machine.switches.multicast = switch.is_some();
         let new_selector = || Selector::new(machine.clone(), policy.clone(), rank);
         let proxy = link.map(|mut link| -> Result<_> {
@@ -63,8 +69,6 @@ impl Executor {
             Ok((Proxy::start(&session, link, &buffers, &signals, new_selector())?, buffers))
         });
         let (proxy, buffers) = proxy.transpose()?.unzip();
-        let mut selector = new_selector();
-        selector.set_peers_reachable(windows.any_in_reach());
         let advice = match placement.ranks_in_context > 1 {
             true => {
                 " (ranks in one process can also block each other, by sharing a stream or a hardware queue: \
@@ -73,9 +77,15 @@ impl Executor {
             false => "",
         };
         let (monitor, _watch) = Monitor::start(&session, &signals, advice);
+        let last_launch = Arc::new(Event::new(&gpu)?);
+        let connect_registry = || Registry::connect(&session, &gpu, monitor.clone(), last_launch.clone());
+        let (registry, imports) = registers_alone.then(connect_registry).transpose()?.unzip();
+        let (windows, mut selector) = (Windows::new(&gpu, &placement, threads_on, registry), new_selector());
+        selector.set_peers_reachable(windows.any_in_reach());
         // All the memory that kernels use, which a graph keeps alive after its communicator has gone.
-        let memory = (links.clone(), signals.clone(), trace.clone(), switch.clone(), buffers.clone());
-        let ordering = Ordering::new(&gpu, memory, !options.unordered_graphs)?;
+        let memory =
+            (links.clone(), signals.clone(), trace.clone(), switch.clone(), buffers.clone(), imports);
+        let ordering = Ordering::new(&gpu, last_launch, memory, !options.unordered_graphs)?;
         let launcher = Launcher {
             collective_kernel: switch.map_or(kernels.collectives, |switch| switch.kernel),
             gpu,

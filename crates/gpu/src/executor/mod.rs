@@ -54,12 +54,14 @@ impl Executor {
         let capture = self.ordering.capture(streams)?;
         let mut launch = || {
             self.ordering.before(streams, capture.as_ref())?;
+            self.windows.registry.iter_mut().for_each(|registry| registry.begin(capture));
             let mut target = self.launcher.target(streams[0], capture.as_ref());
             // SAFETY: the caller's promise.
             unsafe {
                 self.encoder.launch(&mut target, (&mut self.selector, &mut self.windows), calls, transfers)
             }?;
-            self.ordering.after(streams, capture.as_ref())
+            self.ordering.after(streams, capture.as_ref())?;
+            self.windows.registry.iter_mut().try_for_each(|registry| registry.end(streams[0]))
         };
         launch().inspect_err(|cause| self.session.alarm().raise(cause.clone()))?;
         // A transfer's peer is often late on purpose, and one thread may drive several ranks of a process.
@@ -95,6 +97,23 @@ impl Executor {
     /// Stops offering a window. Its mappings go at the next `register` that no rank offers it at, or at drop.
     pub fn deregister(&mut self, window: u64) {
         self.windows.withdraw(window);
+    }
+
+    /// Has the peers map a buffer, with no call on their part. It gives a number for
+    /// [`deregister_alone`](Self::deregister_alone), or `None` if calls on the buffer stay staged.
+    pub fn register_alone(&mut self, address: u64, bytes: u64) -> Option<u64> {
+        self.windows.registry.as_mut()?.register(address..address + bytes)
+    }
+
+    /// Ends a registration. Peers unmap the buffer once no call or graph uses it.
+    pub fn deregister_alone(&mut self, number: u64) {
+        self.windows.registry.iter_mut().for_each(|registry| registry.deregister(number));
+    }
+
+    /// Whether peers could use both of the call's buffers in place.
+    pub fn is_in_reach(&self, call: &Call) -> bool {
+        self.windows.covers(call.input, call.input_bytes)
+            && self.windows.covers(call.output, call.output_bytes)
     }
 
     /// Where this rank's kernels find the buffer that `rank` gave to a window.

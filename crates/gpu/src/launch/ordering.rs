@@ -3,7 +3,7 @@
 //! One event marks the last launch that was queued. A graph waits for it before its first launch and records it
 //! after its last, so each replay takes its place among the eager launches and the replays of other graphs.
 
-use std::{sync::Arc, thread};
+use std::sync::Arc;
 
 use unisono_transport::{Error, ErrorKind, Result};
 
@@ -11,19 +11,8 @@ use crate::driver::{Capture, Event, Gpu, RecordNode, Stream};
 
 /// What a graph keeps alive, also after its communicator has gone.
 struct Shared {
-    last_launch: Event,
+    last_launch: Arc<Event>,
     _memory: Box<dyn Send + Sync>,
-}
-
-struct HeldByGraph(Option<Arc<Shared>>);
-
-impl Drop for HeldByGraph {
-    fn drop(&mut self) {
-        // A graph's references end on a thread that may not call the driver.
-        if let Some(last) = self.0.take().and_then(Arc::into_inner) {
-            let _ = thread::Builder::new().name("unisono-free".into()).spawn(|| drop(last));
-        }
-    }
 }
 
 /// The latest capture.
@@ -47,10 +36,15 @@ pub struct Ordering {
 
 impl Ordering {
     /// `memory` is all that the kernels use.
-    pub fn new(gpu: &Gpu, memory: impl Send + Sync + 'static, mixes_graphs: bool) -> Result<Self> {
+    pub fn new(
+        gpu: &Gpu,
+        last_launch: Arc<Event>,
+        memory: impl Send + Sync + 'static,
+        mixes_graphs: bool,
+    ) -> Result<Self> {
         Ok(Self {
             gpu: gpu.clone(),
-            shared: Arc::new(Shared { last_launch: Event::new(gpu)?, _memory: Box::new(memory) }),
+            shared: Arc::new(Shared { last_launch, _memory: Box::new(memory) }),
             mixes_graphs,
             eager_stream: None,
             captured: None,
@@ -93,7 +87,7 @@ impl Ordering {
                 }
             }
             (Some(capture), _) => {
-                self.gpu.keep_alive(capture, Box::new(HeldByGraph(Some(self.shared.clone()))))?;
+                self.gpu.keep_shared(capture, self.shared.clone())?;
                 if self.mixes_graphs {
                     self.shared.last_launch.hold_external(first)?;
                 }
@@ -104,7 +98,7 @@ impl Ordering {
 
     /// Makes the other streams, and the next launch, wait for what was launched on the first.
     pub fn after(&mut self, streams: &[Stream], capture: Option<&Capture>) -> Result<()> {
-        let (stream, mut event) = (streams[0], &self.shared.last_launch);
+        let (stream, mut event) = (streams[0], &*self.shared.last_launch);
         if let Some(capture) = capture {
             let earlier = self.captured.take().filter(|captured| captured.id == capture.id);
             let moved = || event.record_beside(capture, stream, earlier.and_then(|captured| captured.end));

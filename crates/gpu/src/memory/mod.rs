@@ -3,11 +3,13 @@
 mod arena;
 mod links;
 mod multicast;
+mod registered;
 mod stream_flags;
 mod windows;
 
 pub use arena::Arena;
 pub use links::{Connector, Links, local_arenas};
 pub use multicast::Switch;
+pub use registered::Registry;
 pub use stream_flags::StreamFlags;
 pub use windows::{View, Windows};

@@ -5,6 +5,7 @@ use std::{os::fd::AsFd, sync::Arc};
 use unisono_plan::Call;
 use unisono_transport::{Result, Session};
 
+use super::Registry;
 use crate::{
     driver::{Export, Gpu, Imported},
     topology::Placement,
@@ -31,6 +32,8 @@ pub struct Windows {
     /// If all ranks are threads of this process, the other GPUs that they use.
     threads_on: Option<Vec<Gpu>>,
     windows: Vec<Window>,
+    /// Present where a rank can register buffers alone.
+    pub registry: Option<Registry>,
     next_id: u64,
     place: usize,
     /// That of memory which has one address for all.
@@ -38,12 +41,17 @@ pub struct Windows {
 }
 
 impl Windows {
-    pub fn new(gpu: &Gpu, placement: &Placement, threads_on: Option<Vec<Gpu>>) -> Self {
+    pub fn new(
+        gpu: &Gpu,
+        placement: &Placement,
+        threads_on: Option<Vec<Gpu>>,
+        registry: Option<Registry>,
+    ) -> Self {
         let (place, same) = (placement.place, vec![0; placement.near].into());
-        Self { gpu: gpu.clone(), threads_on, windows: Vec::new(), next_id: 0, place, same }
+        Self { gpu: gpu.clone(), threads_on, windows: Vec::new(), registry, next_id: 0, place, same }
     }
 
-    /// Whether any call could be direct. All ranks give the same answer.
+    /// Whether buffers are likely to be in reach. All ranks give the same answer.
     pub fn any_in_reach(&self) -> bool {
         self.threads_on.is_some() || !self.windows.is_empty()
     }
@@ -114,10 +122,17 @@ impl Windows {
 
     /// How peers reach the call's input and its output, if they can.
     pub fn views(&mut self, call: &Call) -> Option<[View; 2]> {
-        Some([
-            self.view(call.input, call.input_bytes)?.clone(),
-            self.view(call.output, call.output_bytes)?.clone(),
-        ])
+        let input = self.view(call.input, call.input_bytes)?;
+        if (call.input, call.input_bytes) == (call.output, call.output_bytes) {
+            return Some([input.clone(), input]);
+        }
+        Some([input, self.view(call.output, call.output_bytes)?])
+    }
+
+    /// Whether an eager call would find the range in reach.
+    pub fn covers(&self, address: u64, bytes: u64) -> bool {
+        self.lasting_view(address, bytes).is_some()
+            || self.registry.as_ref().is_some_and(|registry| registry.covers(&(address..address + bytes)))
     }
 
     /// Where the rank at `place` finds a buffer of this one, if it can.
@@ -129,7 +144,12 @@ impl Windows {
         }
     }
 
-    fn view(&self, address: u64, bytes: u64) -> Option<&View> {
+    fn view(&mut self, address: u64, bytes: u64) -> Option<View> {
+        let lasting = self.lasting_view(address, bytes).cloned();
+        lasting.or_else(|| self.registry.as_mut()?.view(address..address + bytes))
+    }
+
+    fn lasting_view(&self, address: u64, bytes: u64) -> Option<&View> {
         let is_open = |peers: &Vec<Gpu>| peers.iter().all(|peer| peer.can_reach(address));
         if bytes == 0 || self.threads_on.as_ref().is_some_and(is_open) {
             return Some(&self.same);

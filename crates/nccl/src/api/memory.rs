@@ -59,8 +59,7 @@ extern "C" fn ncclMemFree(address: usize) -> Status {
     })
 }
 
-/// Peers can use a buffer in place only once all have mapped it, which a local call cannot bring about.
-/// So this checks and remembers the buffer, and calls treat it like any other.
+/// Memory that peers cannot map is accepted too, and calls treat it like any other.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommRegister(
     comm: Handle,
@@ -74,8 +73,9 @@ unsafe extern "C" fn ncclCommRegister(
         if buffer.is_null() && bytes > 0 {
             return Err(abi::null("buff"));
         }
-        let registration = next_registration();
-        lock(&comm.registrations).buffers.insert(registration);
+        let register = |joined| raw::Registration::new(joined, buffer, bytes);
+        let (registered, registration) = (comm.active().ok().map(register).transpose()?, next_registration());
+        lock(&comm.registrations).buffers.insert(registration, registered);
         out.set(registration);
         Ok(())
     })
@@ -84,8 +84,8 @@ unsafe extern "C" fn ncclCommRegister(
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommDeregister(comm: Handle, registration: Registration) -> Status {
     enter("ncclCommDeregister", || {
-        let was_known = lock(&comm.get()?.registrations).buffers.remove(&registration);
-        if was_known || registration == 0 { Ok(()) } else { Err(unknown("buffer", registration)) }
+        let removed = lock(&comm.get()?.registrations).buffers.remove(&registration);
+        if removed.is_some() || registration == 0 { Ok(()) } else { Err(unknown("buffer", registration)) }
     })
 }
 

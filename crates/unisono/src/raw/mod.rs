@@ -23,6 +23,7 @@ mod memory;
 mod plan;
 mod reach;
 mod recent;
+mod registration;
 mod submit;
 
 pub use call::Call;
@@ -32,4 +33,5 @@ pub use memory::{Allocation, StreamHandle, copy, current_device, fill, register,
 pub use plan::{PlanName, plan_of, plans};
 pub(crate) use reach::Reach;
 pub(crate) use recent::Recent;
+pub use registration::Registration;
 pub use submit::{submit, submit_all};

@@ -7,6 +7,7 @@ use unisono_plan::Variant;
 
 use super::Call;
 use super::check::{Checked, Checker};
+use crate::engine::Executor;
 use crate::{Collective, Communicator, Error, ErrorKind, Result, refuse};
 
 /// One way to carry out a collective: an algorithm, a protocol and a route, written `two-shot/simple/push`.
@@ -79,6 +80,8 @@ pub fn plan_of(communicator: &Communicator, call: &Call) -> Result<PlanName> {
         || (is_registered(call.input, call.input_bytes) && is_registered(call.output, call.output_bytes));
     let mut engine = core.engine()?;
     engine.check_plan(&call)?;
+    let is_reachable =
+        is_reachable || matches!(&engine.executor, Executor::Gpu(gpu) if gpu.is_in_reach(&call));
     let Some(choice) = engine.executor.selector().choose(&call.signature) else {
         refuse!(Internal, "no plan can run {}; please report this bug", call.signature)
     };

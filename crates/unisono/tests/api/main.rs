@@ -13,6 +13,7 @@ mod held;
 mod leaks;
 mod long_groups;
 mod processes;
+mod registered;
 mod regroup;
 mod same_bits;
 mod selection;

@@ -29,6 +29,13 @@ impl Api {
             == Some([super::ACCESS_READ_WRITE.into()])
     }
 
+    /// The id of the allocation that is mapped at `address`, if one is.
+    pub fn buffer_id(&self, address: u64) -> Option<u64> {
+        let [kind, id] =
+            self.pointer_attributes(address, [super::POINTER_MEMORY_TYPE, super::POINTER_BUFFER_ID])?;
+        (kind != 0 && id != 0).then_some(id)
+    }
+
     pub fn page_bytes(&self, gpu: &Gpu) -> Result<usize> {
         let (properties, mut page) = (shareable_memory(gpu), 0);
         // SAFETY: both pointers are to live values.
