@@ -11,7 +11,7 @@ use std::{
 };
 
 use unisono_plan::Signature;
-use unisono_transport::{Alarm, Error, ErrorKind, Result, Session};
+use unisono_transport::{Alarm, Error, ErrorKind, Result, Session, Stopwatch};
 
 use super::Hold;
 use crate::{
@@ -192,7 +192,7 @@ impl Monitor {
         let (watched, waits) = (monitor.clone(), Mutex::new(vec![None; session.ranks()]));
         let watch = Watch(Arc::new(Mutex::new(Some((session.clone(), signals.clone())))));
         let lent = watch.0.clone();
-        session.on_tick(Box::new(move || {
+        session.on_poll(Box::new(move || {
             let Some((session, signals)) = &*lent.lock().unwrap_or_else(PoisonError::into_inner) else {
                 return;
             };
@@ -226,7 +226,7 @@ impl Monitor {
 /// A wait that the watcher has seen at earlier ticks.
 #[derive(Clone)]
 struct Wait {
-    since: Instant,
+    since: Stopwatch,
     warned: bool,
     peer_had_left: bool,
 }
@@ -245,7 +245,7 @@ fn judge(
         *wait = None;
         return Ok(());
     }
-    let fresh = Wait { since: Instant::now(), warned: false, peer_had_left: false };
+    let fresh = Wait { since: Stopwatch::start(), warned: false, peer_had_left: false };
     let wait = if signals.take_progress(peer) { wait.insert(fresh) } else { wait.get_or_insert(fresh) };
     let call = signals.awaited_call();
     // What a peer sent before it left may take a moment to be seen, hence the second look.
