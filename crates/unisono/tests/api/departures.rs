@@ -42,6 +42,8 @@ fn go_on_without_rank_0(communicator: &Communicator, deed: &str) -> Result<()> {
     let mut token = [rank as u8];
     if rank == 4 {
         outlast(communicator, 3);
+        // Rank 5 waits for longer than a link bears a broken connection.
+        std::thread::sleep(Duration::from_millis(1500));
         communicator.send(&token, 5)?;
     } else {
         communicator.receive(&mut token, 4)?;
@@ -83,6 +85,11 @@ fn exit_of_rank_0(layout: &str) -> Result<()> {
 #[test]
 fn an_exit_fails_the_chain_of_waits_and_no_other_rank() -> Result<()> {
     exit_of_rank_0("aaaaaa")
+}
+
+#[test]
+fn an_exit_on_another_machine_fails_no_other_rank() -> Result<()> {
+    exit_of_rank_0("abcdef")
 }
 
 #[test]

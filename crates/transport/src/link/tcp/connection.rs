@@ -44,7 +44,7 @@ impl Connection {
         self.sockets.iter().take_while(|socket| socket.is_some()).count()
     }
 
-    /// For a peer that has left without ever being connected.
+    /// For a peer that has left without a farewell.
     pub fn abandon(&mut self) {
         (self.is_deaf, self.inbound.has_said_farewell) = (true, true);
     }

@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
 use super::{Event, Link, MESSAGE_BYTES, Memory, Region, Write};
-use crate::{Error, ErrorKind, Result, Session, board};
+use crate::{Error, ErrorKind, Result, Session, Stopwatch, board};
 use connection::Connection;
 use frame::Frame;
 use inbound::{Fault, Regions};
@@ -148,9 +148,14 @@ impl Tcp {
         self.inspected = Instant::now();
         for connection in &mut self.connections {
             connection.inspect();
+            // It is for a wait that needs a peer that has left to fail.
+            if connection.breakage.is_some() && self.session.has_left(connection.peer) {
+                connection.abandon();
+            }
         }
-        let mut broken =
-            self.connections.iter().filter_map(|connection| Some((connection.peer, connection.breakage?)));
+        let mut broken = (self.connections.iter())
+            .filter_map(|connection| Some((connection.peer, connection.breakage?)))
+            .filter(|&(peer, _)| !self.session.has_left(peer));
         let overdue = broken.find(|(_, (_, since))| since.elapsed() > INSPECTION);
         overdue.map_or(Ok(()), |(peer, (cause, _))| Err(self.failure(peer, Fault::Broken(cause))))
     }
@@ -179,7 +184,7 @@ impl Tcp {
         {
             connection.outbound.push(Frame::Farewell, &[]);
         }
-        let (began, mut warned) = (Instant::now(), false);
+        let (began, mut warned) = (Stopwatch::start(), false);
         loop {
             self.collect_streams()?;
             for connection in &mut self.connections {
