@@ -40,6 +40,9 @@ UNISONO_KERNEL(unisono_errand, Errand, UNISONO_BLOCK) {
   } else if (kind == Kind::kAtomic && thread_in_block() == 0) {
     answer = world.atomic(Atomic(call.op), at(call.to), call.bytes, call.value, call.expected, call.pe,
                           args.answer != 0);
+  } else if (kind == Kind::kWait && call.value != 0 && thread_in_block() == 0) {
+    // The value is 1 more than the one PE that can end this wait.
+    detail::await_count(args.pe, call.to, call.expected, i32(call.value - 1));
   } else if (kind == Kind::kWait && thread_in_block() == 0) {
     world.wait_until_bits(at(call.to), Type(call.dtype), Compare(call.op), call.expected, answer);
   } else if (kind == Kind::kQuiet || kind == Kind::kBarrier || kind == Kind::kSync) {

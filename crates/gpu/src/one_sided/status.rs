@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
 use unisono_numeric::DType;
-use unisono_transport::{Error, ErrorKind, Result, Session};
+use unisono_transport::{Error, ErrorKind, Interface, Result, Session};
 
 use super::layout::{Compare, Fault, LINE_BYTES, PRINT_SLOTS, Phase, Piece, Status};
 use super::{Number, lock, word};
@@ -105,6 +105,9 @@ impl Watch {
             }
             Fault::BadTeam => {
                 misuse(format!("used a context or a team ({}) that is not valid there", seen as i32))
+            }
+            Fault::Departure if self.session.interface() == Interface::Nccl => {
+                self.session.departure(self.peer().unwrap_or(own), &"a signal")
             }
             Fault::Departure => {
                 ended(ErrorKind::Remote, format!("a PE left the job too early, which ended {}", self.wait()))

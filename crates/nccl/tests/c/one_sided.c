@@ -65,3 +65,24 @@ static void exchange(Rank* me) {
 CASE(puts_arrive_with_their_signals) { on_threads(2, exchange); }
 
 CASE(puts_reach_another_machine) { on_two_machines(put_and_signal); }
+
+static void outlast_rank_1(Rank* me) {
+  void* memory;
+  ncclWindow_t window;
+  OK(ncclMemAlloc(&memory, BYTES));
+  OK(ncclCommWindowRegister(me->comm, memory, BYTES, &window, NCCL_WIN_COLL_SYMMETRIC));
+  meet();
+  if (me->rank == 1) OK(ncclCommRevoke(me->comm, NCCL_REVOKE_DEFAULT));
+  // Several ticks of the watcher, in which the news must fail nobody.
+  usleep(400000);
+  if (me->rank == 2) OK(ncclSignal(0, 0, 0, 0, me->comm, me->stream));
+  if (me->rank != 0) return;
+  OK(ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, 2, 0, 0}, me->comm, me->stream));
+  synchronize(me);
+  OK(settled(me->comm));
+  ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, 1, 0, 0}, me->comm, me->stream);
+  while (settled(me->comm) == ncclSuccess) usleep(1000);
+  EXPECT(last_error_has("rank 1 (") && last_error_has("aborted its communicator"));
+}
+
+CASE(a_wait_for_signals_needs_only_their_sender) { on_threads(3, outlast_rank_1); }

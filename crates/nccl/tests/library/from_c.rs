@@ -80,6 +80,7 @@ cases! {
         the_allocator_needs_no_communicator_and_makes_windows
         puts_arrive_with_their_signals
         puts_reach_another_machine
+        a_wait_for_signals_needs_only_their_sender
         a_communicator_grows_to_another_machine
         a_split_without_a_colour_is_null
         shrink_and_grow_keep_the_order_of_ranks

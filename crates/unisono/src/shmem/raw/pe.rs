@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use unisono_gpu::compiler;
 use unisono_gpu::one_sided::{GpuHeap, HeapOptions};
 use unisono_transport::remote::Ranges;
-use unisono_transport::{Alarm, Interface, Session, log};
+use unisono_transport::{Alarm, Session, log};
 
 use super::allocator::Allocator;
 use super::courier::Courier;
@@ -107,8 +107,7 @@ impl Pe {
     /// A heap of `bytes` for the ranks of a communicator, which fails when that does.
     pub(super) fn beside(communicator: &Communicator, bytes: usize) -> Result<Arc<Self>> {
         let core = &communicator.core;
-        // As in OpenSHMEM, a wait on this heap does not say whom it needs, so any rank's death must end it.
-        let options = Options::new().bytes(bytes).config(core.config.clone().interface(Interface::OpenShmem));
+        let options = Options::new().bytes(bytes).config(core.config.clone());
         let id = core.session.child_id(b"signals", &(0..core.ranks).collect::<Vec<_>>());
         Meeting::join_with_alarm((id, core.rank, core.ranks), &options, core.session.alarm().clone())?
             .build(core.device, None)

@@ -167,13 +167,14 @@ impl Signals {
     pub unsafe fn wait(&self, peer: usize, count: u64, stream: StreamHandle) -> Result<()> {
         let (pe, word) = (self.world.pe(), self.counts + 8 * self.world.member(peer)?);
         if pe.gpu().is_none() {
-            pe.wait_until(word, DType::U64, Compare::AtLeast, count)?;
+            pe.wait_for_signals(word, count, peer)?;
             return pe.atomic(Atomic::Add, word, 8, count.wrapping_neg(), 0, pe.number()).map(drop);
         }
         let on_word = |kind| Call { dtype: DType::U64 as u32, ..transfer(kind, word, 0, 8, pe.number()) };
         // SAFETY: the word is symmetric, and the caller vouches for the stream.
         unsafe {
-            self.queue(Call { op: Compare::AtLeast as u32, expected: count, ..on_word(Kind::Wait) }, stream)?;
+            let (op, value) = (Compare::AtLeast as u32, peer as u64 + 1);
+            self.queue(Call { op, value, expected: count, ..on_word(Kind::Wait) }, stream)?;
             self.queue(
                 Call { op: Atomic::Add as u32, value: count.wrapping_neg(), ..on_word(Kind::Atomic) },
                 stream,

@@ -44,6 +44,25 @@ impl Pe {
         })
     }
 
+    /// Waits until `peer`, and no other PE, has raised a word of this PE's to `count`.
+    pub(super) fn wait_for_signals(&self, address: usize, count: u64, peer: usize) -> Result<()> {
+        let session = self.session();
+        self.wait(
+            || format!("{count} signals from rank {peer}"),
+            || {
+                // Asked first, since a peer's last write precedes its leaving.
+                let has_left = session.has_left(peer);
+                if has_left && !session.is_near(peer) && self.load(address, DType::U64)? < count {
+                    std::thread::sleep(LAST_WORDS);
+                }
+                match self.load(address, DType::U64)? >= count {
+                    false if has_left => Err(session.fail(session.departure(peer, &"a signal"))),
+                    has_come => Ok(has_come.then_some(())),
+                }
+            },
+        )
+    }
+
     /// Polls until `look` finds something. `describe` says what is awaited.
     #[inline]
     pub fn wait<T, What: Display>(
