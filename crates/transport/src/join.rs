@@ -13,7 +13,9 @@ use crate::patience::{self, GLANCE, SlowWait};
 use crate::seat::{Member, Occupant};
 use crate::terms::Terms;
 use crate::watcher::Watcher;
-use crate::{Alarm, Error, ErrorKind, Interface, MAX_RANKS, Result, Session, UniqueId, claim, warn};
+use crate::{
+    Alarm, Error, ErrorKind, Interface, MAX_RANKS, Result, Session, Stopwatch, UniqueId, claim, warn,
+};
 
 /// How long after a failed join the door stays open for ranks that have not heard of it.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
@@ -102,7 +104,7 @@ struct Arrival<'a> {
     join: &'a Join,
     member: Member,
     terms: Terms,
-    began: Instant,
+    began: Stopwatch,
     watcher: Arc<Watcher>,
     /// Held by the hub.
     door: Option<Door>,
@@ -135,7 +137,7 @@ impl<'a> Arrival<'a> {
             join,
             member,
             terms,
-            began: Instant::now(),
+            began: Stopwatch::start(),
             watcher,
             door: None,
             envoy: None,

@@ -5,9 +5,9 @@
 use std::fmt;
 use std::sync::{Once, OnceLock};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use unisono_transport::SlowWait;
+use unisono_transport::{SlowWait, Stopwatch};
 
 use super::variables::{Variables, number};
 use super::{pmix, torch_store};
@@ -44,7 +44,7 @@ impl Carrier {
                 let _ = ID.set(Err(Error::system("starting a thread", cause)));
             }
         });
-        let (began, mut warned) = (Instant::now(), false);
+        let (began, mut warned) = (Stopwatch::start(), false);
         loop {
             if let Some(id) = ID.get() {
                 return id.clone();

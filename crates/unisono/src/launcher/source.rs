@@ -1,10 +1,10 @@
 //! Where a launched job's id comes from.
 
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fs, thread};
 
-use unisono_transport::{SlowWait, ancestors, check_interfaces, log};
+use unisono_transport::{SlowWait, Stopwatch, ancestors, check_interfaces, log};
 
 use super::carrier::Carrier;
 use super::variables::{Place, Variables, number};
@@ -99,7 +99,7 @@ impl Source {
 
 /// A pod has no address until it runs, and rank 0's may be the last to start.
 fn retry(rank: usize, config: &Config, resolve: impl Fn() -> Result<UniqueId>) -> Result<UniqueId> {
-    let (began, timeout, mut warned) = (Instant::now(), config.deadline(&Settings::from_env()?), false);
+    let (began, timeout, mut warned) = (Stopwatch::start(), config.deadline(&Settings::from_env()?), false);
     loop {
         let outcome = resolve();
         let Err(error) = &outcome else { return outcome };
