@@ -104,7 +104,9 @@ impl Rank {
                 && self.job.registered
                 && !self.job.host_staging =>
             {
-                eprintln!("unisono: these ranks cannot share their memory, so a buffer stays unregistered");
+                crate::output::complain(
+                    "these ranks cannot share their memory, so a buffer stays unregistered",
+                );
             }
             None => {}
         }

@@ -11,6 +11,7 @@ use unisono::internal::trace::{FORMAT, Header, Record, VERSION};
 
 use super::Communicator;
 use crate::failure::{Context, Result};
+use crate::output::complain;
 
 pub const TIMELINE: &str = "timeline.json";
 
@@ -52,7 +53,7 @@ pub fn directory(directory: &Path, output: &Path) -> Result<Vec<Communicator>> {
             ranks.insert(trace.header.rank, trace);
             Ok(())
         });
-        added.unwrap_or_else(|reason| eprintln!("unisono: skipped {path:?}: {reason}"));
+        added.unwrap_or_else(|reason| complain(format_args!("skipped {path:?}: {reason}")));
     }
     let mut communicators: Vec<_> = communicators.into_values().collect();
     communicators

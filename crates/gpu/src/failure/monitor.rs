@@ -127,6 +127,7 @@ impl Signals {
         let (signals, began) = (Arc::downgrade(self), Instant::now());
         // Without a thread, the watcher's ticks do the same more slowly.
         let _ = thread::Builder::new().name("unisono-abort".into()).spawn(move || {
+            unisono_transport::leave_signals_to_the_program();
             // Graphs can be replayed for as long as they live, so this lasts as long as the flags do.
             while signals.upgrade().map(|signals| signals.flags.as_ref().map(StreamFlags::release)).is_some()
             {

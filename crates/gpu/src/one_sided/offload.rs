@@ -57,6 +57,7 @@ impl Offload {
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = stop.clone();
         let thread = thread::Builder::new().name("unisono-offload".into()).spawn(move || {
+            unisono_transport::leave_signals_to_the_program();
             if let Err(error) = server.run(&stopped) {
                 server.session.alarm().raise(error);
             }

@@ -1,10 +1,10 @@
 //! The host's end of the status block: it ends kernels' waits, explains their faults and writes their lines.
 
-use std::io::Write;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
 use unisono_numeric::DType;
+use unisono_transport::standard::write_all;
 use unisono_transport::{Error, ErrorKind, Interface, Result, Session};
 
 use super::layout::{Compare, Fault, LINE_BYTES, PRINT_SLOTS, Phase, Piece, Status};
@@ -129,7 +129,7 @@ impl Watch {
             state.store(Phase::Free.state(*ticket + PRINT_SLOTS as u64, PRINT_SLOTS), Release);
             *ticket += 1;
             // One write keeps the lines of different PEs apart. A closed output must not fail the job.
-            let _ = std::io::stdout().write_all(&render(&line.text[..LINE_BYTES.min(line.length as usize)]));
+            let _ = write_all(std::io::stdout(), &render(&line.text[..LINE_BYTES.min(line.length as usize)]));
         }
     }
 }

@@ -66,6 +66,7 @@ impl Proxy {
             bell: bell.clone(),
         };
         let run = move || {
+            unisono_transport::leave_signals_to_the_program();
             let panicked =
                 |_| Err(Error::new(ErrorKind::Internal, "the proxy panicked; please report this bug"));
             if let Err(cause) = catch_unwind(AssertUnwindSafe(|| worker.run())).unwrap_or_else(panicked) {

@@ -7,13 +7,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::traffic::Traffic;
 use crate::link::{Event, Link, Memory, Region, Write};
-use crate::{Result, Session, lock};
+use crate::{Result, Session, Stopwatch, lock};
 
 /// The longest sleep that no descriptor would end in time.
 const NAP: Duration = Duration::from_micros(100);
@@ -74,7 +74,7 @@ impl FabricLink {
     }
 
     fn linger(&mut self, patience: Duration, is_done: impl Fn(&Self) -> bool) -> Result<()> {
-        let began = Instant::now();
+        let began = Stopwatch::start();
         while !is_done(self) && !self.session.alarm().is_raised() && began.elapsed() < patience {
             if !self.poll(None, &mut |_| {})? {
                 self.sleep(None, NAP)?;

@@ -9,13 +9,13 @@ mod slots;
 mod traffic;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Event, Link, Memory, Region, Write};
-use crate::{Error, ErrorKind, Result, Session, SharedMemory, info, process, warn};
+use crate::{Error, ErrorKind, Result, Session, SharedMemory, Stopwatch, info, process, warn};
 use endpoint::Endpoint;
 use link::FabricLink;
 use provider::Offer;
@@ -137,7 +137,7 @@ fn connect(session: &Arc<Session>, label: &str, offer: Result<Offer>) -> Attempt
 
 /// Each rank writes to the next, and checks what the one before has written.
 fn probe(session: &Session, link: &mut FabricLink, cards: &[Card], probed: &SharedMemory) -> Result<()> {
-    let (own, next, began) = (session.rank(), (session.rank() + 1) % session.ranks(), Instant::now());
+    let (own, next, began) = (session.rank(), (session.rank() + 1) % session.ranks(), Stopwatch::start());
     if next == own {
         return Ok(());
     }

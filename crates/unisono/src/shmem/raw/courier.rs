@@ -67,7 +67,10 @@ impl Courier {
             bell: bell.map_err(|cause| Error::system("making an event descriptor", cause))?,
         });
         let served = shared.clone();
-        let thread = thread::Builder::new().name("unisono-courier".into()).spawn(move || _ = served.serve());
+        let thread = thread::Builder::new().name("unisono-courier".into()).spawn(move || {
+            unisono_transport::leave_signals_to_the_program();
+            let _ = served.serve();
+        });
         let thread = thread.map_err(|cause| Error::system("starting the one-sided calls' thread", cause))?;
         Ok(Self { shared: ManuallyDrop::new(shared), thread: Some(thread) })
     }
