@@ -22,6 +22,10 @@ impl Communicator {
     /// Like [`split`](Self::split), with other options.
     pub fn split_with(&self, color: Option<u32>, key: i64, config: &Config) -> Result<Option<Self>> {
         config.check()?;
+        self.split_among_peers(color, key, config).inspect_err(|_| self.core.note_error())
+    }
+
+    fn split_among_peers(&self, color: Option<u32>, key: i64, config: &Config) -> Result<Option<Self>> {
         let (session, mut engine) = (&self.core.session, self.core.engine()?);
         let choices = session.all_gather("split", &(color, key))?;
         engine.splits += 1;

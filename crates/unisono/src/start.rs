@@ -122,6 +122,7 @@ pub(crate) fn start(
     let session =
         Arc::new(Session::join(Join { id, rank, ranks, terms, timeout, alarm, network, interface })?);
     let core = local.build(&session).inspect_err(|error| session.alarm().raise(error.clone()))?;
+    config.abort_handle.iter().for_each(|handle| core.take_failure_at(handle));
     log::info!("{}", core.description);
     Ok(Communicator { core: Arc::new(core) })
 }

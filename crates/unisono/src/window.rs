@@ -46,7 +46,11 @@ impl Window {
         memory: Option<Arc<Memory>>,
     ) -> Result<Option<Self>> {
         let core = &communicator.core;
-        let id = core.engine()?.executor.register(range.start, range.end - range.start)?;
+        let id = core
+            .engine()?
+            .executor
+            .register(range.start, range.end - range.start)
+            .inspect_err(|_| core.note_error())?;
         Ok(id.map(|id| {
             let registration =
                 Arc::new(Registration { core: Arc::downgrade(core), id, range, _memory: memory });

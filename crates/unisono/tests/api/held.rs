@@ -75,7 +75,7 @@ fn is_held_until(
     failed.assert_goes_on_with_nan()
 }
 
-const WAYS_TO_TAKE: [fn(&Communicator); 4] = [
+const WAYS_TO_TAKE: [fn(&Communicator); 6] = [
     |communicator| _ = assert_fails(communicator.status(), InvalidUsage, "max"),
     |communicator| _ = assert_fails(communicator.finish(), InvalidUsage, "max"),
     |communicator| communicator.abort_handle().abort(),
@@ -85,13 +85,18 @@ const WAYS_TO_TAKE: [fn(&Communicator); 4] = [
         // SAFETY: a barrier has no buffers.
         assert_fails(unsafe { raw::submit(communicator, &[barrier], &[]) }, InvalidUsage, "max");
     },
+    |communicator| _ = assert_fails(communicator.split(Some(0), 0), InvalidUsage, "max"),
+    |communicator| {
+        let buffer = Buffer::<u8>::zeroed(communicator.device(), 1).unwrap();
+        assert_fails(communicator.register(&buffer), InvalidUsage, "max");
+    },
 ];
 const CALLS: [(usize, bool); 4] = [(101, false), (101, true), (300_001, false), (300_001, true)];
 
 #[test]
 fn by_spinning_kernels() {
     if Double::new().rerun() {
-        for (call, take) in CALLS.into_iter().zip(WAYS_TO_TAKE) {
+        for (call, take) in CALLS.into_iter().cycle().zip(WAYS_TO_TAKE) {
             on_devices(&[Cuda(0), Cuda(1)], |communicator| is_held_until(&communicator, call, take));
         }
     }
@@ -104,7 +109,7 @@ fn by_time_sliced_processes() -> Result<()> {
         return Ok(());
     }
     let world = Communicator::from_env_with(Device::auto(0), &config())?;
-    for (call, take) in CALLS.into_iter().zip(WAYS_TO_TAKE) {
+    for (call, take) in CALLS.into_iter().cycle().zip(WAYS_TO_TAKE) {
         is_held_until(&world.split(Some(0), 0)?.unwrap(), call, take)?;
     }
     Ok(())
