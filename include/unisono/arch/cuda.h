@@ -72,12 +72,6 @@ UNISONO_DEVICE void await_previous_kernel() {
 #endif
 }
 
-// The same, once `value` has been computed. Without the branch, the assembler would wait first.
-UNISONO_DEVICE void await_previous_kernel_after(u64 value) {
-  if (value == 0x9e3779b97f4a7c15ull) __nanosleep(1);
-  await_previous_kernel();
-}
-
 UNISONO_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

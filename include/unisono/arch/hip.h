@@ -201,7 +201,6 @@ UNISONO_DEVICE u64 nanoseconds() {
 
 // A stream's kernels never overlap.
 UNISONO_DEVICE void await_previous_kernel() {}
-UNISONO_DEVICE void await_previous_kernel_after(u64) {}
 UNISONO_DEVICE void admit_next_kernel() {}
 
 template <class T>

@@ -180,7 +180,6 @@ UNISONO_DEVICE u64 nanoseconds() { return simulator::nanoseconds(); }
 
 // Kernels never overlap here, but one that might have may only update counters before it has waited.
 UNISONO_DEVICE void await_previous_kernel() { simulator::await_previous_kernel(); }
-inline void await_previous_kernel_after(u64) { await_previous_kernel(); }
 UNISONO_DEVICE void admit_next_kernel() {}
 
 template <class T>
