@@ -1,6 +1,7 @@
 //! The registry's plans, the checker that vouches for them, and selection among them.
 
 mod faults;
+mod lowering;
 mod selection;
 mod soundness;
 
