@@ -132,3 +132,11 @@ void drain(const Device& device) {
 // How many kernels this process has queued, those of graph replays included.
 extern "C" unsigned long long simulatedLaunchCount();
 unsigned long long simulatedLaunchCount() { return unisono::simulator::kernel_launches; }
+
+// How much of a card this process's running blocks take, in halves of a multiprocessor.
+extern "C" unsigned long long simulatedOccupancy(int card);
+unsigned long long simulatedOccupancy(int card) {
+  using namespace unisono::simulator;
+  std::lock_guard lock(driver_mutex);
+  return 2 * kMultiprocessors - schedules[card].free_halves;
+}

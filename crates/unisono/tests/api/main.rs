@@ -15,6 +15,7 @@ mod long_groups;
 mod processes;
 mod registered;
 mod regroup;
+mod residency;
 mod same_bits;
 mod selection;
 

@@ -7,10 +7,14 @@ use std::ptr::without_provenance_mut;
 use unisono::ErrorKind::{InvalidArgument, InvalidUsage};
 use unisono::internal::{self, Hint, Identity, Placement, Protocol, Rule, Tuning};
 use unisono::raw::{self, Call, PlanName};
-use unisono::{Collective, Communicator, DType, Device, ErrorKind, Result, UniqueId};
+use unisono::{
+    Buffer, Collective, Collectives, Communicator, DType, Device, ErrorKind, InPlace, Op, Result, Stream,
+    UniqueId,
+};
+use unisono_testkit::Double;
 
 use crate::processes::{assert_succeeded, join, launch};
-use crate::{assert_fails, config, on_host};
+use crate::{assert_fails, config, on_devices, on_host};
 
 /// Never the cost model's choice for a small message.
 const SLOW_PLAN: &str = "ring/simple/push";
@@ -81,6 +85,38 @@ fn the_default_file_steers_selection_and_keeps_the_bits() -> Result<()> {
     let error = assert_fails(Communicator::all(&[Device::Host; 3]), InvalidUsage, "for another machine");
     assert!(error.to_string().contains(path.to_str().unwrap()));
     Communicator::all_with(&[Device::Host; 3], &config().untuned()).map(drop)
+}
+
+#[test]
+fn a_stored_plan_that_gpus_cannot_run_is_passed_over() -> Result<()> {
+    let home = tempfile::tempdir().unwrap();
+    if !unisono_testkit::rerun(|command| {
+        Double::new().apply(command);
+        command.env("XDG_CONFIG_HOME", home.path()).env_remove("UNISONO_TUNING");
+    }) {
+        return Ok(());
+    }
+    let device = Device::Cuda(0);
+    let identity = Identity { device: internal::device_name(device)?, ..tuning(Placement::Threads).identity };
+    for (stored, runs) in [(SLOW_PLAN, true), ("two-shot/ll/push", false), ("ring/ll/push", false)] {
+        let mut tuning = Tuning { identity: identity.clone(), ..tuning(Placement::Threads) };
+        tuning.rules.iter_mut().for_each(|rule| rule.variant = stored.parse().unwrap());
+        tuning.save(&identity.default_path().unwrap())?;
+        on_devices(&[device; 3], |communicator| {
+            let (stream, mut values) = (Stream::new(device)?, Buffer::from_slice(device, &[1i32; 16])?);
+            let at = values.address() as *mut u8;
+            let plan = raw::plan_of(
+                &communicator,
+                &Call::collective(Collective::AllReduce, at, at, 16, DType::I32),
+            )?;
+            assert_eq!(plan.to_string() == stored, runs, "{stored}");
+            communicator.on(&stream).all_reduce(InPlace, &mut values, Op::Sum)?;
+            stream.synchronize()?;
+            assert_eq!(values.to_vec()?, [3; 16]);
+            Ok(())
+        });
+    }
+    Ok(())
 }
 
 #[test]

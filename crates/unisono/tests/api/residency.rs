@@ -1,0 +1,111 @@
+//! Communicators share a GPU, whose multiprocessors hold only so many waiting blocks.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use unisono::Device::Cuda;
+use unisono::{Buffer, Collectives, Communicator, Device, InPlace, Op, Result, Stream};
+use unisono_testkit::Double;
+
+use crate::processes::{assert_succeeded, launch};
+use crate::{config, on_devices};
+
+/// Enough for a call to want every block that it may have.
+const COUNT: usize = 1 << 19;
+
+struct Sum {
+    communicator: Communicator,
+    stream: Stream,
+    values: Buffer<u32>,
+}
+
+impl Sum {
+    fn new(communicator: Communicator, value: u32) -> Result<Self> {
+        let device = communicator.device();
+        let values = Buffer::from_slice(device, &vec![value; COUNT])?;
+        Ok(Self { communicator, stream: Stream::new(device)?, values })
+    }
+
+    fn launch(&mut self) -> Result<()> {
+        self.communicator.on(&self.stream).all_reduce(InPlace, &mut self.values, Op::Sum)
+    }
+
+    fn assert_gives(&self, sum: u32) -> Result<()> {
+        self.stream.synchronize()?;
+        assert!(self.values.to_vec()?.iter().all(|&value| value == sum));
+        Ok(())
+    }
+}
+
+/// The halves of a multiprocessor that running blocks take on the first card.
+fn occupancy() -> u64 {
+    // SAFETY: the double is loaded, and has this function, which takes a card's number.
+    unsafe {
+        let double = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW);
+        let function = libc::dlsym(double, c"simulatedOccupancy".as_ptr());
+        std::mem::transmute::<*mut libc::c_void, extern "C" fn(i32) -> u64>(function)(0)
+    }
+}
+
+/// What the first rank's call takes of its card while it waits for the second.
+fn occupancy_of_a_call() -> Result<u64> {
+    let pair = Communicator::all_with(&[Cuda(0), Cuda(1)], &config())?;
+    let mut ranks = pair.into_iter().map(|rank| Sum::new(rank, 1)).collect::<Result<Vec<_>>>()?;
+    ranks[0].launch()?;
+    let began = Instant::now();
+    while occupancy() == 0 {
+        assert!(began.elapsed() < Duration::from_secs(60), "the kernel has not started");
+        sleep(Duration::from_millis(10));
+    }
+    // Blocks that get no room end at once.
+    sleep(Duration::from_millis(300));
+    let taken = occupancy();
+    ranks[1].launch()?;
+    ranks.iter().try_for_each(|rank| rank.assert_gives(2))?;
+    Ok(taken)
+}
+
+#[test]
+fn idle_communicators_do_not_shrink_a_launch() -> Result<()> {
+    if !Double::new().rerun() {
+        return Ok(());
+    }
+    let alone = occupancy_of_a_call()?;
+    assert!(alone > 2, "a lone call takes several blocks");
+    let idle = (0..16).map(|_| Communicator::all_with(&[Cuda(0), Cuda(1)], &config()));
+    let _idle = idle.collect::<Result<Vec<_>>>()?;
+    assert_eq!(occupancy_of_a_call()?, alone);
+    Ok(())
+}
+
+/// One rank's four launches would fill the card if each took all that it wants, and the other rank comes late.
+fn launch_in_opposite_orders(world: &Communicator) -> Result<()> {
+    let child = |value| Sum::new(world.split(Some(0), 0)?.unwrap(), value);
+    let mut sums = (1..=4).map(child).collect::<Result<Vec<_>>>()?;
+    for late in 0..2 {
+        if world.rank() == late {
+            sleep(Duration::from_millis(300));
+            sums.iter_mut().rev().try_for_each(Sum::launch)?;
+        } else {
+            sums.iter_mut().try_for_each(Sum::launch)?;
+        }
+        sums.iter().zip(1..).try_for_each(|(sum, value)| sum.assert_gives(value << (late + 1)))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn busy_communicators_of_threads_on_one_card_all_finish() {
+    if Double::new().rerun() {
+        on_devices(&[Cuda(0); 2], |world| launch_in_opposite_orders(&world));
+    }
+}
+
+#[test]
+fn busy_communicators_of_processes_under_mps_all_finish() -> Result<()> {
+    if let Some(ends) = launch(2, |_, command| Double::new().devices(1).mps(true).apply(command)) {
+        assert_succeeded(&ends);
+        return Ok(());
+    }
+    launch_in_opposite_orders(&Communicator::from_env_with(Device::auto(0), &config())?)
+}
