@@ -83,15 +83,14 @@ fn a_seed_gives_the_same_program_again() {
 
 #[test]
 fn an_unnoticed_mismatch_is_not_clean() {
-    let blind =
-        Double::new().plant_in("rounds.h", "words[0] == signature[0] && words[1] == signature[1]", "true");
+    let blind = Double::new().plant_in("collectives/header.h", "header.signature.kind == own.kind", "true");
     let (is_clean, report) = chaos(Some(&blind), "0,1,2", "--trials 4 --faults operator");
     assert!(!is_clean && report.contains("replay it with"), "{report}");
 }
 
 #[test]
 fn a_kernel_that_runs_behind_a_failed_call_is_not_clean() {
-    let hasty = Double::new().plant_in("hold.h", "kHold_verdict)) == 0", "kHold_verdict)) == 99");
+    let hasty = Double::new().plant_in("launch/hold.h", "kHold_verdict)) == 0", "kHold_verdict)) == 99");
     let (is_clean, report) = chaos(Some(&hasty), "0,1,2", "--trials 4 --faults count");
     assert!(!is_clean && report.contains("the kernel behind it has run"), "{report}");
 }

@@ -95,18 +95,18 @@ fn an_overlapping_kernel_must_wait_before_it_touches_memory() {
 }
 
 #[test]
-fn only_as_many_blocks_as_multiprocessors_are_resident() {
+fn a_multiprocessor_holds_no_more_than_two_small_blocks() {
     if !Double::new().rerun() {
         return;
     }
     let (bench, observer) = (Bench::on(0), Bench::on(0));
     let (count, give_up) = (bench.zeros(1), HostWord::new(&bench.gpu));
-    bench.start("meet", 9, 1, [count.address(), give_up.address(), 0]);
-    eventually(|| observer.read(count.address()) == [8]);
+    bench.start("meet", 17, 1, [count.address(), give_up.address(), 0]);
+    eventually(|| observer.read(count.address()) == [16]);
     thread::sleep(A_WHILE);
-    assert_eq!(observer.read(count.address()), [8]);
+    assert_eq!(observer.read(count.address()), [16]);
     give_up.set(1);
-    assert_eq!(bench.read(count.address()), [9]);
+    assert_eq!(bench.read(count.address()), [17]);
 }
 
 #[test]
