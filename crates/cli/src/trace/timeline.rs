@@ -1,6 +1,6 @@
 //! Writes all ranks' records as one file in the Trace Event Format, which Perfetto opens.
 //!
-//! Each rank of each communicator is a "process". Its first track has the calls, and each further one a block.
+//! Each rank of each communicator is a "process". Its first track has the calls, and each further one a kernel's team.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -15,7 +15,7 @@ use super::read::RankTrace;
 
 const CALLS: u32 = 0;
 
-/// The depths of a block's spans.
+/// The depths of a team's spans.
 const KERNEL: usize = 0;
 const ITEM: usize = 1;
 const PHASE: usize = 2;
@@ -52,7 +52,7 @@ impl Timeline {
         self.emit(CALLS, json!({"ph": "M", "name": "process_name", "args": {"name": name}}))?;
         rank.records.iter().try_for_each(|record| self.add_record(record))?;
         for track in self.open.keys().copied().collect::<Vec<_>>() {
-            let name = track.checked_sub(1).map_or("calls".to_owned(), |block| format!("block {block}"));
+            let name = track.checked_sub(1).map_or("calls".to_owned(), |team| format!("team {team}"));
             self.emit(track, json!({"ph": "M", "name": "thread_name", "args": {"name": name}}))?;
             self.open
                 .entry(track)
