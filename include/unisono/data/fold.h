@@ -47,11 +47,17 @@ struct Least {
 };
 
 struct And {
-  static UNISONO_DEVICE u32 apply(u32 a, u32 b) { return a & b; }
+  template <class T>
+  static UNISONO_DEVICE T apply(T a, T b) {
+    return a & b;
+  }
 };
 
 struct Xor {
-  static UNISONO_DEVICE u32 apply(u32 a, u32 b) { return a ^ b; }
+  template <class T>
+  static UNISONO_DEVICE T apply(T a, T b) {
+    return a ^ b;
+  }
 };
 
 // Hooks see the accumulators after they have been loaded, and before they are rounded. These do nothing.

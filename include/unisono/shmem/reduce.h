@@ -1,48 +1,62 @@
 // Reductions: each member combines its share of all sources, and then fetches the other shares.
 //
-// The arithmetic is that of the other collectives: pairwise by member number, with 16-bit floats accumulated
-// in 32 bits, and with a minimum and a maximum that ignore NaN and put -0 below +0.
+// The codecs and operators are those of the data loop, and the order is the same: pairwise by member number.
 #pragma once
 
+#include "unisono/data/fold.h"
 #include "unisono/shmem/collectives.h"
 
 namespace unisono::shmem::detail {
 
+template <class Codec>
+UNISONO_DEVICE u64 widen_as(u64 bits) {
+  float values[Codec::kCount];
+  Codec::unpack(u32(bits), values);
+  return arch::bits_of(values[0]);
+}
+
+template <class Codec>
+UNISONO_DEVICE u64 narrow_as(u64 accumulator) {
+  const float values[Codec::kCount] = {copy_bits<float>(accumulator)};
+  return Codec::pack(values);
+}
+
 // An accumulator holds a float, a double, or an integer that is extended to 64 bits.
 UNISONO_DEVICE u64 widen(Type type, u64 bits) {
-  if (type == Type::kF16) return copy_bits<u64>(arch::widen_f16(bits).low);
-  if (type == Type::kBF16) return bits << 16;
+  if (type == Type::kF16) return widen_as<Float16>(bits);
+  if (type == Type::kBF16) return widen_as<BFloat16>(bits);
   return !is_float(type) && is_signed(type) ? sign_extend(bits, bytes_of(type)) : bits;
 }
 
 UNISONO_DEVICE u64 narrow(Type type, u64 accumulator) {
-  const FloatPair pair = {copy_bits<float>(accumulator), 0};
-  return type == Type::kF16    ? arch::narrow_f16(pair)
-         : type == Type::kBF16 ? arch::narrow_bf16(pair)
+  return type == Type::kF16    ? narrow_as<Float16>(accumulator)
+         : type == Type::kBF16 ? narrow_as<BFloat16>(accumulator)
                                : accumulator;
 }
 
-template <class Float>
-UNISONO_DEVICE u64 combine_floats(Reduce op, u64 left_bits, u64 right_bits) {
-  const Float left = copy_bits<Float>(left_bits), right = copy_bits<Float>(right_bits);
-  if (op == Reduce::kSum) return copy_bits<u64>(left + right);
-  if (op == Reduce::kProduct) return copy_bits<u64>(left * right);
-  if (left != left || right != right) return left != left ? right_bits : left_bits;
-  if (left == right) return op == Reduce::kMin ? left_bits | right_bits : left_bits & right_bits;
-  return (left < right) == (op == Reduce::kMin) ? left_bits : right_bits;
+// As in the data loop, flipping some bits on the way in and out turns one operator into another.
+template <class Operator, class T>
+UNISONO_DEVICE u64 apply(u64 left, u64 right, u64 flip = 0) {
+  return copy_bits<u64>(Operator::apply(copy_bits<T>(left ^ flip), copy_bits<T>(right ^ flip))) ^ flip;
+}
+
+template <class T>
+UNISONO_DEVICE u64 combine_as(Reduce op, u64 left, u64 right, u64 flip_for_min, u64 flip_for_max) {
+  if (op == Reduce::kSum) return apply<Add, T>(left, right);
+  if (op == Reduce::kProduct) return apply<Multiply, T>(left, right);
+  return apply<Least, T>(left, right, op == Reduce::kMin ? flip_for_min : flip_for_max);
 }
 
 UNISONO_RARE u64 combine(Type type, Reduce op, u64 left, u64 right) {
+  constexpr u64 kSign = 1ull << 63;
   if (op == Reduce::kReplace) return right;
-  if (type == Type::kF64) return combine_floats<double>(op, left, right);
-  if (is_float(type)) return combine_floats<float>(op, left, right);
-  if (op == Reduce::kSum) return left + right;
-  if (op == Reduce::kProduct) return left * right;
-  if (op == Reduce::kAnd) return left & right;
-  if (op == Reduce::kOr) return left | right;
-  if (op == Reduce::kXor) return left ^ right;
-  const bool is_less = is_signed(type) ? i64(left) < i64(right) : left < right;
-  return is_less == (op == Reduce::kMin) ? left : right;
+  if (type == Type::kF64) return combine_as<double>(op, left, right, 0, kSign);
+  if (is_float(type)) return combine_as<float>(op, left, right, 0, kSign >> 32);
+  if (op == Reduce::kAnd || op == Reduce::kOr)
+    return apply<And, u64>(left, right, op == Reduce::kOr ? ~0ull : 0);
+  if (op == Reduce::kXor) return apply<Xor, u64>(left, right);
+  const u64 sign = is_signed(type) ? kSign : 0;
+  return combine_as<u64>(op, left, right, sign, ~sign);
 }
 
 // Combines `terms` elements that lie `spacing` apart, but for each one's `shift`. The partial results carry

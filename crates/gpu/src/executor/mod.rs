@@ -94,6 +94,17 @@ impl Executor {
         Ok(window)
     }
 
+    /// Collective. Makes a lasting window of buffers that the ranks have mapped by other means. `buffers` says where this
+    /// rank finds each rank's, and there is no window unless all ranks find all.
+    pub fn adopt(&mut self, address: u64, bytes: u64, buffers: Vec<Option<u64>>) -> Result<()> {
+        let Launcher { placement, links, .. } = &self.launcher;
+        if placement.far == 0 && !placement.sliced && links.direct {
+            self.windows.open(&self.session, address..address + bytes, buffers, Vec::new())?;
+            self.selector.set_peers_reachable(self.windows.any_in_reach());
+        }
+        Ok(())
+    }
+
     /// Stops offering a window. Its mappings go at the next `register` that no rank offers it at, or at drop.
     pub fn deregister(&mut self, window: u64) {
         self.windows.withdraw(window);

@@ -1,6 +1,6 @@
 //! Which of a rank's buffers its peers can use in place, and at which addresses.
 
-use std::{os::fd::AsFd, sync::Arc};
+use std::{ops::Range, os::fd::AsFd, sync::Arc};
 
 use unisono_plan::Call;
 use unisono_transport::{Result, Session};
@@ -82,7 +82,23 @@ impl Windows {
                 Ok(())
             },
         )?;
+        self.open(
+            session,
+            address..address + bytes,
+            found,
+            imports.into_iter().map(|(_, import)| import).collect(),
+        )
+    }
 
+    /// Collective. `found` says where this rank has mapped each rank's buffer, and `imports` keeps those mappings.
+    pub fn open(
+        &mut self,
+        session: &Session,
+        own: Range<u64>,
+        found: Vec<Option<u64>>,
+        imports: Vec<Imported>,
+    ) -> Result<Option<u64>> {
+        let (address, bytes) = (own.start, own.end - own.start);
         let offered: Vec<_> =
             self.windows.iter().filter(|window| window.offered).map(|window| window.id).collect();
         let all = session.all_gather("window views", &(found, offered))?;
@@ -92,7 +108,6 @@ impl Windows {
         }
         let view =
             all.iter().filter_map(|(found, _)| Some(found[session.rank()]?.wrapping_sub(address))).collect();
-        let _imports = imports.into_iter().map(|(_, import)| import).collect();
         let buffers = all[session.rank()].0.iter().flatten().copied().collect();
         self.next_id += 1;
         self.windows.push(Window {
@@ -102,7 +117,7 @@ impl Windows {
             view,
             buffers,
             offered: true,
-            _imports,
+            _imports: imports,
         });
         Ok(Some(self.next_id))
     }

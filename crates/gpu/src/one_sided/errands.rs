@@ -89,6 +89,11 @@ impl GpuHeap {
         self.check().map(|()| answer)
     }
 
+    /// Lends a stream to `work`, and waits for what it queues.
+    pub fn on_own_stream(&self, work: impl FnOnce(Stream) -> Result<()>) -> Result<()> {
+        self.lanes.with(&self.gpu, |lane| work(lane.stream.handle()))
+    }
+
     /// Makes a put or a get without strides, whose local side may be any memory of the host too.
     ///
     /// # Safety

@@ -26,6 +26,8 @@ pub const HEADERS: &[(&str, &str)] = embedded![
     "unisono/arch/shmem.h",
     "unisono/arch/simulator_shmem.h",
     "unisono/arch/updates.h",
+    "unisono/data/elements.h",
+    "unisono/data/fold.h",
     "unisono/realign.h",
     "unisono/shmem/collectives.h",
     "unisono/shmem/context.h",

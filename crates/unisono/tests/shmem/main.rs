@@ -6,6 +6,7 @@ mod faults;
 mod kernels;
 mod launcher;
 mod machines;
+mod programs;
 
 use std::time::Duration;
 
@@ -80,6 +81,7 @@ fn as_launched() {
     let device = Device::auto(unisono::local_rank().unwrap());
     let heap = Heap::from_env_with(device, &options()).unwrap();
     calls::all(&heap);
+    programs::all(&heap);
     kernels::all(&heap);
     heap.world().barrier().unwrap();
     println!("PE {} of {} passed on {:?}", heap.pe(), heap.pes(), heap.backend().unwrap());

@@ -1,4 +1,4 @@
-//! A team's collectives: the communicator's plans for a host heap, and a kernel's work for a GPU's.
+//! A team's collectives: the calls of a communicator on the host, or of [one on the GPU](super::programs).
 
 use std::ptr::{null, null_mut};
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -6,7 +6,8 @@ use std::sync::atomic::fence;
 
 use super::Team;
 use super::access::{Blocks, copy_blocks, transfer};
-use super::layout::{self, Kind, Reduce};
+use super::layout::{self, Kind};
+use super::programs::{OPERATORS, translate};
 use crate::raw::{Call, submit};
 use crate::{Collective, Communicator, DType, Op, Result, refuse};
 
@@ -51,6 +52,15 @@ pub(super) fn exchange(communicator: &Communicator, words: &[u64]) -> Result<Vec
     }?;
     fence(Acquire);
     Ok(all)
+}
+
+/// A collect as one group, in which each member broadcasts its part.
+fn broadcasts(to: *mut u8, from: *const u8, sizes: impl Iterator<Item = u64>) -> Vec<Call> {
+    let parts = sizes.enumerate().scan(to, |next, (root, bytes)| {
+        let to = std::mem::replace(next, next.wrapping_add(bytes as usize));
+        Some(Call::collective(Collective::Broadcast, from, to, bytes as usize, DType::U8).root(root))
+    });
+    parts.collect()
 }
 
 /// # Safety
@@ -108,12 +118,9 @@ impl Team {
         }
         // SAFETY: the caller's promise.
         let (from, _copy) = unsafe { self.apart(from, bytes, to, total as usize) };
-        let parts = all.iter().enumerate().scan(to, |next, (root, &[bytes, _])| {
-            let to = std::mem::replace(next, next.wrapping_add(bytes as usize));
-            Some(Call::collective(Collective::Broadcast, from, to, bytes as usize, DType::U8).root(root))
-        });
+        let parts = broadcasts(to, from, all.iter().map(|[bytes, _]| *bytes));
         // SAFETY: the caller's promise.
-        unsafe { submit(communicator, &parts.collect::<Vec<_>>(), &[]) }.map(|()| total as usize)
+        unsafe { submit(communicator, &parts, &[]) }.map(|()| total as usize)
     }
 
     /// Sends part `i` of the source, `bytes` long, to member `i`.
@@ -150,17 +157,8 @@ impl Team {
         dtype: DType,
         op: Op,
     ) -> Result<()> {
-        let reduce = match op {
-            Op::Sum => Reduce::Sum,
-            Op::Product => Reduce::Product,
-            Op::Min => Reduce::Min,
-            Op::Max => Reduce::Max,
-            Op::And => Reduce::And,
-            Op::Or => Reduce::Or,
-            Op::Xor => Reduce::Xor,
-            _ => {
-                refuse!(InvalidArgument, "a team does not reduce with {op}; use a sum")
-            }
+        let Some((_, reduce)) = OPERATORS.into_iter().find(|&(known, _)| known == op) else {
+            refuse!(InvalidArgument, "a team does not reduce with {op}; use a sum")
         };
         let for_gpu =
             transfer(Kind::Reduce, to as usize, from as usize, count.saturating_mul(dtype.size()), 0);
@@ -239,13 +237,29 @@ impl Team {
 
     /// The members compare their calls first, as the plans do for a host heap.
     pub(super) unsafe fn perform(&self, call: layout::Call) -> Result<()> {
-        let (_, call) = self.check(&call)?;
-        let bytes = if call.kind == Kind::Collect as u32 { 0 } else { call.bytes };
+        let (kind, call) = self.check(&call)?;
+        let bytes = if kind == Kind::Collect { 0 } else { call.bytes };
         let signature =
             [call.kind.into(), call.to, call.from, bytes, call.pe as u64, call.op.into(), call.dtype.into()];
         self.compare(signature)?;
+        self.connect_late()?;
+        let calls = match self.programs() {
+            Some(programs) if kind == Kind::Collect => {
+                let sizes = exchange(self.communicator()?, &[call.bytes])?;
+                if let total @ 1.. = sizes.iter().sum::<u64>() {
+                    self.pe.locate(call.to as usize, total as usize, self.pe.number)?;
+                }
+                Some((programs, broadcasts(call.to as *mut u8, call.from as *const u8, sizes.into_iter())))
+            }
+            programs => programs.zip(translate(&call).map(|call| vec![call])),
+        };
         // SAFETY: the call has been checked.
-        self.pe.gpu().map_or(Ok(0), |gpu| unsafe { gpu.perform(&call) }).map(drop)
+        unsafe {
+            match calls {
+                Some((programs, calls)) => programs.run(&self.pe, &calls),
+                None => self.gpu()?.perform(&call).map(drop),
+            }
+        }
     }
 
     fn compare(&self, mut signature: [u64; 7]) -> Result<()> {

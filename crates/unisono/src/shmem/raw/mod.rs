@@ -8,6 +8,7 @@ mod collectives;
 mod courier;
 mod far;
 mod pe;
+mod programs;
 mod regions;
 mod signals;
 mod streams;

@@ -1,7 +1,7 @@
 //! One PE's state, and how the PEs of a job set it up together.
 
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use unisono_gpu::compiler;
 use unisono_gpu::one_sided::{GpuHeap, HeapOptions};
@@ -39,6 +39,8 @@ pub struct Pe {
     /// The offsets of blocks that this PE is done with, and that others may still be using.
     pub(super) abandoned: Mutex<Vec<u64>>,
     pub(super) slots: Slots,
+    /// Each team that has a communicator on the GPU holds a clone. It is set if the world has.
+    pub(super) communicators: OnceLock<Arc<()>>,
     /// Whether the PEs outnumber their cores.
     pub(super) crowded: bool,
     pub(super) config: Config,
@@ -173,6 +175,7 @@ impl Pe {
             allocator: Mutex::new(Allocator::new(offsets)),
             abandoned: Mutex::default(),
             slots: Slots::default(),
+            communicators: OnceLock::new(),
             crowded: unisono_host::is_crowded(session)?,
             config: world.core.config.clone(),
             world,

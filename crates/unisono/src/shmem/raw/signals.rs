@@ -107,7 +107,7 @@ impl Signals {
     /// Every rank calls it, once.
     pub fn new(communicator: &Communicator) -> Result<Self> {
         let bytes = 8 * communicator.ranks();
-        let [world, ..] = Team::predefined(&Pe::beside(communicator, bytes)?)?;
+        let [world, ..] = Team::predefined_without_programs(&Pe::beside(communicator, bytes)?)?;
         let counts = world.pe().allocate(bytes, 1, true)?.expect("the heap was made for them");
         Ok(Self { world, counts, windows: 0.into(), has_queued: false.into() })
     }

@@ -1,6 +1,7 @@
 //! Checks the calls that the C++ header describes for a GPU heap, and makes or queues them.
 
 use super::layout::{Atomic, Call, Compare, Kind, Reduce};
+use super::programs::translate;
 use super::{Blocks, GpuHeap, Team};
 use crate::raw::StreamHandle;
 use crate::{DType, Result, refuse};
@@ -45,10 +46,15 @@ impl Team {
         self.check_reach(kind, &call)?;
         self.pe.session().alarm().check()?;
         // SAFETY: the call has been checked, but for what the caller vouches for.
-        unsafe { self.gpu()?.queue(&call, stream.0) }
+        unsafe {
+            match self.programs().zip(translate(&call)) {
+                Some((programs, call)) => programs.queue(&[call], stream),
+                None => self.gpu()?.queue(&call, stream.0),
+            }
+        }
     }
 
-    fn gpu(&self) -> Result<&GpuHeap> {
+    pub(super) fn gpu(&self) -> Result<&GpuHeap> {
         let Some(gpu) = self.pe.gpu() else { refuse!(InvalidUsage, "the heap is not on a GPU") };
         Ok(gpu)
     }

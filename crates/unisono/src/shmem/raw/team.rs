@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use super::Pe;
 use super::collectives::{barrier, exchange};
 use super::layout::{MOST_TEAMS, Members, NODE_SLOT, SHARED_SLOT, WORLD_SLOT};
+use super::programs::Programs;
 use crate::start::start;
 use crate::{Communicator, Device, Error, ErrorKind, Result, UniqueId, refuse};
 
@@ -83,6 +84,8 @@ impl Slots {
 
 /// A team as one of its members holds it. Dropping it waits for no peer.
 pub struct Team {
+    /// Set once the members have decided whether to have them. Before `pe`, since its kernels use the heap.
+    pub(super) programs: OnceLock<Option<Programs>>,
     pub(super) pe: Arc<Pe>,
     /// In the world's numbering.
     pub(super) span: Span,
@@ -91,7 +94,7 @@ pub struct Team {
     pub(super) slot: Option<usize>,
     contexts: usize,
     /// Tells it from all other teams.
-    id: UniqueId,
+    pub(super) id: UniqueId,
     splits: AtomicU64,
     /// Joined at the first collective, since many teams only ever number PEs.
     communicator: OnceLock<Result<Communicator>>,
@@ -101,6 +104,12 @@ impl Team {
     /// The teams that a job starts with, by slot: all PEs, those within reach of loads and stores, and those of
     /// this machine. Every PE calls it once, and the heap may be used when it returns.
     pub fn predefined(pe: &Arc<Pe>) -> Result<[Self; 3]> {
+        let teams = Self::predefined_without_programs(pe)?;
+        teams[WORLD_SLOT].start_programs().map(|()| teams)
+    }
+
+    /// The same, for a heap on which no collective moves data.
+    pub(super) fn predefined_without_programs(pe: &Arc<Pe>) -> Result<[Self; 3]> {
         let all = Span { start: 0, stride: 1, size: pe.count };
         let make = |slot: usize, span| {
             pe.slots.claim(slot);
@@ -135,8 +144,8 @@ impl Team {
         if let (Some(gpu), Some(slot)) = (pe.gpu(), slot) {
             gpu.set_team(slot, Some((span.seen_by(number), contexts))).map_err(|error| pe.fail(error))?;
         }
-        let (splits, communicator) = Default::default();
-        Ok(Self { pe: pe.clone(), span, number, slot, contexts, id, splits, communicator })
+        let (programs, splits, communicator) = Default::default();
+        Ok(Self { programs, pe: pe.clone(), span, number, slot, contexts, id, splits, communicator })
     }
 
     /// The PE that holds it.
@@ -185,14 +194,17 @@ impl Team {
         Ok(pe)
     }
 
+    pub(super) fn world_numbers(&self) -> Vec<usize> {
+        (0..self.span.size).filter_map(|index| self.span.member(index)).collect()
+    }
+
     #[inline]
     pub(super) fn communicator(&self) -> Result<&Communicator> {
         if self.slot == Some(WORLD_SLOT) {
             return Ok(&self.pe.world);
         }
         let join = || {
-            let (session, span) = (self.pe.session(), self.span);
-            let members: Vec<_> = (0..span.size).filter_map(|index| span.member(index)).collect();
+            let (session, members) = (self.pe.session(), self.world_numbers());
             let (id, alarm) = (session.child_id(&self.id.to_bytes(), &members), session.alarm().clone());
             start(id, self.number, self.span.size, Device::Host, &self.pe.config, alarm)
         };
@@ -263,9 +275,17 @@ impl Team {
             // Another thread may be splitting another team, and have taken the slot since.
             let is_claimed = is_member && pe.slots.claim(slot);
             let child = is_claimed.then(|| Self::new(pe, id, span, Some(slot), contexts)).transpose()?;
-            if !exchange(communicator, &[(is_claimed == is_member).into()])?.contains(&0) {
-                return Ok(child);
+            let own = [is_claimed == is_member, pe.has_room_for_programs()];
+            let all = exchange(communicator, &own.map(u64::from))?;
+            if all.chunks(2).any(|words| words[0] == 0) {
+                continue;
             }
+            // A call on a stream cannot wait for the members, so they connect now.
+            let has_room = |member| self.span.index_of(member).is_some_and(|index| all[2 * index + 1] != 0);
+            if let Some(child) = &child {
+                child.connect(child.world_numbers().into_iter().all(has_room))?;
+            }
+            return Ok(child);
         }
     }
 }

@@ -1,0 +1,138 @@
+//! Runs a team's collectives on a GPU heap as a communicator's calls: on many blocks, and in place where peers map the heap.
+//!
+//! Teams cannot share a communicator, since their members may order two teams' calls differently. Each costs device memory,
+//! so only a few teams get one. The others make their collectives with the device header, in one block.
+
+use std::sync::Arc;
+
+use unisono_transport::{Alarm, log};
+
+use super::collectives::exchange;
+use super::layout::{self, Kind, Reduce};
+use super::{Pe, Team};
+use crate::engine::Executor;
+use crate::raw::{Call, StreamHandle, submit};
+use crate::start::start;
+use crate::{Collective, Communicator, DType, Op, Result};
+
+/// How many of a PE's teams may have a communicator on the GPU at a time.
+const MOST_COMMUNICATORS: usize = 4;
+
+/// The operators that programs and the device header both have.
+pub(super) const OPERATORS: [(Op, Reduce); 7] = [
+    (Op::Sum, Reduce::Sum),
+    (Op::Product, Reduce::Product),
+    (Op::Min, Reduce::Min),
+    (Op::Max, Reduce::Max),
+    (Op::And, Reduce::And),
+    (Op::Or, Reduce::Or),
+    (Op::Xor, Reduce::Xor),
+];
+
+/// A team's communicator on the GPU.
+pub(super) struct Programs {
+    communicator: Communicator,
+    /// A clone of [`Pe::communicators`].
+    counted: Arc<()>,
+}
+
+impl Pe {
+    /// Whether another team may have a communicator. None may unless the world has, which loads the kernels at the start:
+    /// later, that could wait behind a kernel of the program's that is waiting for this PE.
+    pub(super) fn has_room_for_programs(&self) -> bool {
+        self.communicators.get().is_some_and(|count| Arc::strong_count(count) <= MOST_COMMUNICATORS)
+    }
+}
+
+impl Team {
+    /// Every PE calls it on the world team, at the start.
+    pub(super) fn start_programs(&self) -> Result<()> {
+        self.connect(self.pe.gpu().is_some())?;
+        if let Some(programs) = self.programs() {
+            self.pe.communicators.get_or_init(|| programs.counted.clone());
+        }
+        Ok(())
+    }
+
+    /// For a team that was made without deciding. Only a call that waits for all members anyway can do that.
+    pub(super) fn connect_late(&self) -> Result<()> {
+        if self.programs.get().is_some() {
+            return Ok(());
+        }
+        let all = exchange(self.communicator()?, &[self.pe.has_room_for_programs().into()])?;
+        self.connect(!all.contains(&0))
+    }
+
+    /// Decides for good whether the team has a communicator. All members call it alike.
+    pub(super) fn connect(&self, is_wanted: bool) -> Result<()> {
+        self.programs.get_or_init(|| {
+            let joined = (is_wanted && self.span.size > 1).then(|| self.join())?;
+            joined
+                .inspect_err(|cause| log::info!("a team's collectives will use one block, since {cause}"))
+                .ok()
+        });
+        self.pe.session().alarm().check()
+    }
+
+    fn join(&self) -> Result<Programs> {
+        let (pe, job, alarm) = (&self.pe, self.pe.session().alarm(), Alarm::new());
+        let members = self.world_numbers();
+        let id = pe.session().child_id(&self.id.derive(b"programs").to_bytes(), &members);
+        // The job can do without a communicator that does not start, but fails with one that has.
+        alarm.follow(job);
+        let communicator = start(id, self.number, members.len(), pe.device, &pe.config, alarm.clone())?;
+        if let (Executor::Gpu(executor), Some(heap)) = (&mut communicator.core.engine()?.executor, pe.gpu()) {
+            let heaps = members.iter().map(|&member| heap.address(member)).collect();
+            executor.adopt(heap.pe().heap, heap.pe().stride, heaps)?;
+            // A failed call holds its stream only until the job has failed too, since that ends every wait on a heap.
+            let (job, hold) = (job.clone(), Arc::downgrade(executor.monitor().hold()));
+            alarm.on_cause(move |cause| {
+                job.raise(cause);
+                hold.upgrade().inspect(|hold| hold.take());
+            });
+        }
+        Ok(Programs { communicator, counted: pe.communicators.get().cloned().unwrap_or_default() })
+    }
+
+    pub(super) fn programs(&self) -> Option<&Programs> {
+        self.programs.get()?.as_ref()
+    }
+}
+
+impl Programs {
+    /// # Safety
+    /// The calls' buffers lie in the heap, and the stream is alive.
+    pub unsafe fn queue(&self, calls: &[Call], stream: StreamHandle) -> Result<()> {
+        // SAFETY: the caller's promise, and the heap outlives its teams.
+        unsafe { submit(&self.communicator, calls, &[stream]) }
+    }
+
+    /// Runs the calls, and waits for them.
+    ///
+    /// # Safety
+    /// Their buffers lie in the heap.
+    pub unsafe fn run(&self, pe: &Pe, calls: &[Call]) -> Result<()> {
+        let heap = pe.gpu().expect("only teams on a GPU have programs");
+        // SAFETY: the caller's promise, and the stream is the heap's.
+        let outcome = heap.on_own_stream(|stream| unsafe { self.queue(calls, StreamHandle(stream)) });
+        let outcome = outcome.and(self.communicator.status());
+        pe.status().and(outcome)
+    }
+}
+
+/// A checked call as a communicator takes it, if it is a collective whose sizes this PE knows.
+pub(super) fn translate(call: &layout::Call) -> Option<Call> {
+    let (from, to, bytes) = (call.from as *const u8, call.to as *mut u8, call.bytes as usize);
+    let of_bytes = |collective| Call::collective(collective, from, to, bytes, DType::U8);
+    Some(match Kind::numbered(call.kind)? {
+        Kind::Broadcast => of_bytes(Collective::Broadcast).root(call.pe as usize),
+        Kind::Gather => of_bytes(Collective::AllGather),
+        Kind::AllToAll => of_bytes(Collective::AllToAll),
+        Kind::Reduce => {
+            let (op, _) = OPERATORS.into_iter().find(|&(_, reduce)| reduce as u32 == call.op)?;
+            let dtype = DType::ALL[call.dtype as usize];
+            Call::collective(Collective::AllReduce, from, to, bytes / dtype.size(), dtype).op(op)
+        }
+        _ => return None,
+    })
+}
