@@ -231,15 +231,15 @@ constexpr u32 kCall_dtype = 88;
 constexpr u32 kCall_padding = 92;
 
 // The argument of the kernel that makes a Call.
-struct alignas(8) Errand {
+struct alignas(8) HostCall {
   Pe pe;
   Call call;
   // Where a fetched value goes, or 0.
   u64 answer;
 };
-static_assert(sizeof(Errand) == 168);
-constexpr u32 kErrand_pe = 0;
-constexpr u32 kErrand_call = 64;
-constexpr u32 kErrand_answer = 160;
+static_assert(sizeof(HostCall) == 168);
+constexpr u32 kHostCall_pe = 0;
+constexpr u32 kHostCall_call = 64;
+constexpr u32 kHostCall_answer = 160;
 
 }  // namespace unisono::shmem

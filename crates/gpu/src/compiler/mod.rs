@@ -1,6 +1,7 @@
 //! Compiles kernels at run time, through a cache on disk.
 
 mod cache;
+pub(crate) mod device_header;
 mod hiprtc;
 pub(crate) mod kernels;
 mod nvrtc;

@@ -1,5 +1,6 @@
 //! How a failure passes between the host and the kernels.
 
+pub mod heap_status;
 mod hold;
 mod monitor;
 

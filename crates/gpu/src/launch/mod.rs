@@ -7,6 +7,7 @@
 mod arithmetic;
 mod collectives;
 mod exchanges;
+pub mod host_calls;
 mod launcher;
 mod ordering;
 mod queue;

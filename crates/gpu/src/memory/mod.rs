@@ -1,6 +1,7 @@
 //! The memory that ranks share: each one's arena, and the buffers that peers can use in place.
 
 mod arena;
+pub mod heap;
 mod links;
 mod multicast;
 mod registered;

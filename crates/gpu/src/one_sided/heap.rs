@@ -9,13 +9,14 @@ use bytemuck::Pod;
 use unisono_transport::remote::Ranges;
 use unisono_transport::{Error, ErrorKind, Result, Session};
 
-use super::errands::Lanes;
 use super::layout::{Backend, Header, MOST_PES, MOST_TEAMS, Members, Pe, SCRATCH_BYTES, TeamState, VERSION};
-use super::offload::Offload;
-use super::space::Space;
-use super::status::Watch;
-use super::{lock, sources};
+use super::lock;
+use crate::compiler::device_header;
 use crate::driver::{Gpu, Kernel, OwnedStream};
+use crate::failure::heap_status::HeapStatus;
+use crate::launch::host_calls::Workspaces;
+use crate::memory::heap::Space;
+use crate::proxy::offload::Offload;
 
 const _: () = assert!(MOST_PES >= unisono_transport::MAX_RANKS);
 
@@ -33,17 +34,17 @@ pub struct HeapOptions {
 
 /// A PE's part of a symmetric heap in GPU memory. Dropping it waits for no peer.
 pub struct GpuHeap {
-    pub(super) gpu: Gpu,
-    pub(super) pe: Pe,
-    pub(super) kernel: Kernel,
-    pub(super) lanes: Lanes,
+    pub(crate) gpu: Gpu,
+    pub(crate) pe: Pe,
+    pub(crate) kernel: Kernel,
+    pub(crate) workspaces: Workspaces,
     /// Carries the host's non-blocking calls.
-    pub(super) background: OwnedStream,
+    pub(crate) background: OwnedStream,
     /// Before `space`, so that its thread stops before the heap is unmapped.
     offload: Option<Offload>,
     space: Mutex<Space>,
     ranges: Arc<Ranges>,
-    watch: Arc<Watch>,
+    status: Arc<HeapStatus>,
     session: Arc<Session>,
     rival: Option<usize>,
 }
@@ -59,15 +60,15 @@ impl GpuHeap {
             |pe: usize| session.members()[pe].process != session.members()[session.rank()].process;
         let rival = (0..cards.len()).find(|&pe| cards[pe] == (gpu.info().uuid, false) && is_foreign(pe));
         let backend = agree_on_backend(session, gpu, &cards, options.backend)?;
-        let kernel = sources::errand_kernel(gpu, options.cache.as_deref())?;
+        let kernel = device_header::host_call_kernel(gpu, options.cache.as_deref())?;
         let space =
             Space::new(session, gpu, options.bytes.saturating_add(Self::RESERVED), backend == Backend::Ipc)?;
         let (heap, ranges) = (space.address(session.rank()).unwrap_or(0), options.ranges.clone());
         let offload = (backend == Backend::Ro).then(|| Offload::start(session, gpu, ranges.clone()));
-        let (offload, watch) = (offload.transpose()?, Watch::start(session, gpu)?);
+        let (offload, status) = (offload.transpose()?, HeapStatus::start(session, gpu)?);
         let pe = Pe {
             version: VERSION as u64,
-            status: watch.address(),
+            status: status.address(),
             heap,
             stride: space.stride as u64,
             rings: offload.as_ref().map_or(0, Offload::rings),
@@ -78,8 +79,9 @@ impl GpuHeap {
             padding: 0,
         };
         let (gpu, session, space) = (gpu.clone(), session.clone(), Mutex::new(space));
-        let (lanes, background) = (Lanes::default(), OwnedStream::new(&gpu)?);
-        let this = Self { gpu, pe, kernel, lanes, background, offload, space, ranges, watch, session, rival };
+        let (workspaces, background) = (Workspaces::default(), OwnedStream::new(&gpu)?);
+        let this =
+            Self { gpu, pe, kernel, workspaces, background, offload, space, ranges, status, session, rival };
         if !this.grow(Self::RESERVED)? {
             return Err(Error::new(
                 ErrorKind::Device,
@@ -174,7 +176,7 @@ impl GpuHeap {
 
     /// Writes what kernels have printed, and gives the first cause of a failure. It waits for nothing.
     pub fn check(&self) -> Result<()> {
-        self.watch.check()
+        self.status.check()
     }
 }
 
@@ -183,7 +185,7 @@ impl Drop for GpuHeap {
         let _ = self.gpu.synchronize(self.background.handle());
         if self.check().is_err() {
             // Kernels may still be on their way out, and must not write into memory that has a new user.
-            std::mem::forget(self.watch.clone());
+            std::mem::forget(self.status.clone());
         }
     }
 }

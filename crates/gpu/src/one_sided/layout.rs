@@ -138,7 +138,7 @@ shared! {
     }
 
     /// The argument of the kernel that makes a Call.
-    struct Errand {
+    struct HostCall {
         pe: Pe,
         call: Call,
         /// Where a fetched value goes, or 0.
@@ -183,7 +183,7 @@ shared! {
 
 impl Phase {
     /// The state of the slot that serves `ticket` in a ring of `slots`.
-    pub(super) fn state(self, ticket: u64, slots: usize) -> u64 {
+    pub(crate) fn state(self, ticket: u64, slots: usize) -> u64 {
         4 * (ticket / slots as u64) + self as u64
     }
 }

@@ -4,27 +4,22 @@
 //! IPC, kernels load and store there. Under RO only the PE's own heap is mapped: a kernel posts requests in a ring
 //! to their target, whose host thread carries them out. Calls from the host run the same device code, in a kernel
 //! of the library's.
+//!
+//! The parts are `memory::heap`, `proxy::offload`, `launch::host_calls`, `failure::heap_status` and `compiler::device_header`.
 
-mod errands;
 mod heap;
 pub mod layout;
-mod offload;
-mod sources;
-mod space;
-mod status;
-mod target;
 mod values;
-mod whole;
 
+pub use crate::compiler::device_header::{HEADERS, with_host_call_source};
 pub use heap::{GpuHeap, HeapOptions};
-pub use sources::{HEADERS, with_errand_source};
 pub use values::Number;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Ignores poisoning: failures must still be reported after another thread has panicked.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -35,11 +30,11 @@ macro_rules! word {
         unsafe { $crate::one_sided::atomic(&raw mut (*$pointer).$($field)+) }
     };
 }
-use word;
+pub(crate) use word;
 
 /// # Safety
 /// As for [`AtomicU64::from_ptr`].
-unsafe fn atomic<'a>(word: *mut u64) -> &'a AtomicU64 {
+pub(crate) unsafe fn atomic<'a>(word: *mut u64) -> &'a AtomicU64 {
     // SAFETY: the caller's promise.
     unsafe { AtomicU64::from_ptr(word) }
 }

@@ -64,7 +64,7 @@ impl fmt::Display for Compare {
 
 impl Atomic {
     /// What a word that holds `old` becomes, or `None` if it is not written.
-    pub(super) fn apply(self, old: u64, value: u64, expected: u64) -> Option<u64> {
+    pub(crate) fn apply(self, old: u64, value: u64, expected: u64) -> Option<u64> {
         match self {
             Self::Fetch => None,
             Self::Set | Self::Swap => Some(value),

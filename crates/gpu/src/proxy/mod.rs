@@ -5,6 +5,7 @@
 
 mod buffers;
 mod channels;
+pub mod offload;
 mod pipes;
 mod wire;
 

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 
 use unisono_gpu::compiler::{self, Source};
 use unisono_gpu::driver::{Architecture, Vendor};
-use unisono_gpu::one_sided::with_errand_source;
+use unisono_gpu::one_sided::with_host_call_source;
 use unisono_testkit::{hip_clang, real_hip, rerun, rocm};
 
 use listing::{Instruction, Listing};
@@ -24,7 +24,7 @@ fn compile(architecture: Architecture, source: &Source) -> Option<Listing> {
     }
     clang.args(compiler::options(architecture, source.defines)).current_dir(&directory);
     // Only the device header has a use for what hipRTC declares by itself.
-    if source.name != "errand.cu" {
+    if source.name != "host_call.cu" {
         clang.args(["-nogpuinc", "-nogpulib", "-D__HIPCC_RTC__"]);
     }
     clang.args(["--offload-device-only", "-S", "-gline-tables-only", "-I.", "-o", "listing.s", source.name]);
@@ -39,7 +39,7 @@ fn listings(architecture: Architecture) -> Option<&'static [Listing]> {
     let index = Architecture::AMD.iter().position(|&known| known == architecture).unwrap();
     let all = LISTINGS[index].get_or_init(|| {
         let compile = |source: &Source| compile(architecture, source);
-        unisono_gpu::each_source(false, compile).into_iter().chain([with_errand_source(compile)]).collect()
+        unisono_gpu::each_source(false, compile).into_iter().chain([with_host_call_source(compile)]).collect()
     });
     all.as_deref()
 }
@@ -100,7 +100,7 @@ fn hiprtc_compiles_every_kernel_and_the_vendors_header() {
         assert!(code.starts_with(b"\x7fELF"), "{}", source.name);
     };
     unisono_gpu::each_source(true, build);
-    with_errand_source(|errand| {
+    with_host_call_source(|host_call| {
         macro_rules! headers {
             ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../../include/", $name)))),*] };
         }
@@ -110,13 +110,13 @@ fn hiprtc_compiles_every_kernel_and_the_vendors_header() {
             "unisono/shmem/families.h",
             "unisono/shmem/type_table.h"
         );
-        let text = format!("#include \"rocshmem/rocshmem.hpp\"\n{}", errand.text);
-        let defines = [errand.defines, &["UNISONO_SHMEM_OUTLINE=".into()]].concat();
+        let text = format!("#include \"rocshmem/rocshmem.hpp\"\n{}", host_call.text);
+        let defines = [host_call.defines, &["UNISONO_SHMEM_OUTLINE=".into()]].concat();
         build(&Source {
             text: &text,
-            headers: &[errand.headers, &more].concat(),
+            headers: &[host_call.headers, &more].concat(),
             defines: &defines,
-            ..*errand
+            ..*host_call
         });
     });
 }

@@ -127,7 +127,7 @@ pub fn check_all(architecture: Architecture, listings: &[Listing]) {
         let expected = match listing.unit.as_str() {
             "work.cu" => [&everywhere[..], &["acquire", "greeting heard", "greeting sent"]].concat(),
             "packets.cu" => [&everywhere[..], &["greeting heard"]].concat(),
-            "errand.cu" => [&everywhere[..], &["acquire"]].concat(),
+            "host_call.cu" => [&everywhere[..], &["acquire"]].concat(),
             _ => Vec::new(),
         };
         for kind in expected {

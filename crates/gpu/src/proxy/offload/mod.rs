@@ -4,6 +4,8 @@
 //! takes theirs from it. All atomic operations on a heap pass through its one thread, the PE's own too, and so exclude
 //! each other.
 
+mod target;
+
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -14,10 +16,10 @@ use std::time::{Duration, Instant};
 use unisono_transport::remote::{self, Action, Change, Ranges, Remote, Target};
 use unisono_transport::{Error, ErrorKind, Result, Session, SharedMemory};
 
-use super::layout::{Kind, PAYLOAD_BYTES, Phase, RING_SLOTS, Request, Ring};
-use super::target::GpuMemory;
-use super::word;
 use crate::driver::{Gpu, Pinning};
+use crate::one_sided::layout::{Kind, PAYLOAD_BYTES, Phase, RING_SLOTS, Request, Ring};
+use crate::one_sided::word;
+use target::GpuMemory;
 
 /// A kernel cannot wake the thread, so it polls: busily for this long, and then with ever longer naps.
 const BUSY: Duration = Duration::from_millis(2);

@@ -29,7 +29,7 @@ UNISONO_DEVICE void transfer(const Pe& pe, const Call& call) {
 
 }  // namespace
 
-UNISONO_KERNEL(unisono_errand, Errand, UNISONO_BLOCK) {
+UNISONO_KERNEL(unisono_host_call, HostCall, UNISONO_BLOCK) {
   const Call& call = args.call;
   const Context world(args.pe);
   const Calls<Scope::kBlock> team = world.on(call.team).block();

@@ -1,11 +1,13 @@
 //! The addresses of every PE's heap, and the memory that backs them as they grow.
 
+mod whole;
+
 use std::os::fd::AsFd;
 
 use unisono_transport::{Result, Session, info};
 
-use super::whole::WholeHeaps;
 use crate::driver::{Gpu, Reservation, Vendor};
+use whole::WholeHeaps;
 
 /// After its first, the heap grows to multiples of this many pages, since each growth is a round of driver calls on every PE.
 const GROWTH_PAGES: usize = 4;

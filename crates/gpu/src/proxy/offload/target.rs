@@ -3,8 +3,8 @@
 use unisono_transport::Result;
 use unisono_transport::remote::{Change, Target};
 
-use super::layout::{Atomic, PAYLOAD_BYTES, RING_SLOTS};
 use crate::driver::{Gpu, MemoryOperation, OwnedStream, PinnedMemory};
+use crate::one_sided::layout::{Atomic, PAYLOAD_BYTES, RING_SLOTS};
 
 const STAGING_BYTES: usize = RING_SLOTS * PAYLOAD_BYTES;
 

@@ -6,9 +6,9 @@ use std::sync::{LazyLock, Mutex};
 
 use unisono_transport::Result;
 
-use super::lock;
 use crate::compiler::{self, Source};
 use crate::driver::{Gpu, Kernel, Module};
+use crate::one_sided::lock;
 
 macro_rules! embedded {
     ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../../../include/", $name)))),*] };
@@ -43,24 +43,26 @@ pub const HEADERS: &[(&str, &str)] = embedded![
     "unisono/shmem/waiting.h",
 ];
 
-pub const ERRAND_THREADS: u32 = 512;
+pub const HOST_CALL_THREADS: u32 = 512;
 
 /// Hands `work` all that a compiler needs for the kernel.
-pub fn with_errand_source<T>(work: impl FnOnce(&Source) -> T) -> T {
-    let (text, defines) =
-        (include_str!("../../kernels/errand.cu"), [format!("UNISONO_BLOCK={ERRAND_THREADS}")]);
-    work(&Source { name: "errand.cu", text, headers: HEADERS, defines: &defines })
+pub fn with_host_call_source<T>(work: impl FnOnce(&Source) -> T) -> T {
+    let (text, defines) = (
+        include_str!("../../kernels/one_sided/host_call.cu"),
+        [format!("UNISONO_BLOCK={HOST_CALL_THREADS}")],
+    );
+    work(&Source { name: "host_call.cu", text, headers: HEADERS, defines: &defines })
 }
 
 /// Loads the kernel once for each GPU. That waits for running kernels, so it is done at start-up.
-pub fn errand_kernel(gpu: &Gpu, cache: Option<&Path>) -> Result<Kernel> {
+pub fn host_call_kernel(gpu: &Gpu, cache: Option<&Path>) -> Result<Kernel> {
     static LOADED: LazyLock<Mutex<HashMap<usize, Kernel>>> = LazyLock::new(Mutex::default);
     let mut loaded = lock(&LOADED);
     if let Some(&kernel) = loaded.get(&gpu.ordinal()) {
         return Ok(kernel);
     }
-    let image = with_errand_source(|source| compiler::build(gpu.info().architecture, source, cache))?;
-    let kernel = Module::load(gpu, &image)?.kernel("unisono_errand")?;
+    let image = with_host_call_source(|source| compiler::build(gpu.info().architecture, source, cache))?;
+    let kernel = Module::load(gpu, &image)?.kernel("unisono_host_call")?;
     loaded.insert(gpu.ordinal(), kernel);
     Ok(kernel)
 }

@@ -7,25 +7,25 @@ use unisono_numeric::DType;
 use unisono_transport::standard::write_all;
 use unisono_transport::{Error, ErrorKind, Interface, Result, Session};
 
-use super::layout::{Compare, Fault, LINE_BYTES, PRINT_SLOTS, Phase, Piece, Status};
-use super::{Number, lock, word};
 use crate::driver::{Gpu, PinnedMemory};
+use crate::one_sided::layout::{Compare, Fault, LINE_BYTES, PRINT_SLOTS, Phase, Piece, Status};
+use crate::one_sided::{Number, lock, word};
 
-pub struct Watch {
+pub struct HeapStatus {
     session: Arc<Session>,
     memory: PinnedMemory,
     lines_written: Mutex<u64>,
 }
 
-impl Watch {
+impl HeapStatus {
     pub fn start(session: &Arc<Session>, gpu: &Gpu) -> Result<Arc<Self>> {
         let memory = PinnedMemory::allocate(gpu, size_of::<Status>())?;
-        let watch = Arc::new(Self { session: session.clone(), memory, lines_written: Mutex::new(0) });
-        let weak = Arc::downgrade(&watch);
-        session.alarm().on_raise(Box::new(move || _ = weak.upgrade().inspect(|watch| watch.abort())));
-        let weak = Arc::downgrade(&watch);
-        session.on_tick(Box::new(move || _ = weak.upgrade().inspect(|watch| watch.tick())));
-        Ok(watch)
+        let status = Arc::new(Self { session: session.clone(), memory, lines_written: Mutex::new(0) });
+        let weak = Arc::downgrade(&status);
+        session.alarm().on_raise(Box::new(move || _ = weak.upgrade().inspect(|status| status.abort())));
+        let weak = Arc::downgrade(&status);
+        session.on_tick(Box::new(move || _ = weak.upgrade().inspect(|status| status.tick())));
+        Ok(status)
     }
 
     /// Where kernels find the block.

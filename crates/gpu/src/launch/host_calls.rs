@@ -4,10 +4,10 @@ use std::sync::Mutex;
 
 use unisono_transport::Result;
 
-use super::layout::{Backend, Call, Errand, Kind};
-use super::sources::ERRAND_THREADS;
-use super::{GpuHeap, lock};
+use crate::compiler::device_header::HOST_CALL_THREADS;
 use crate::driver::{Gpu, Launch, OwnedStream, PinnedMemory, Stream};
+use crate::one_sided::layout::{Backend, Call, HostCall, Kind};
+use crate::one_sided::{GpuHeap, lock};
 
 /// The size of the pieces in which memory that the GPU cannot reach is moved.
 const STAGING_BYTES: usize = 1 << 20;
@@ -15,31 +15,32 @@ const STAGING_BYTES: usize = 1 << 20;
 const BLOCK_BYTES: u64 = 128 << 10;
 
 /// What one thread needs for a blocking call, so that it holds up no other thread's.
-pub struct Lane {
+pub struct Workspace {
     stream: OwnedStream,
     staging: PinnedMemory,
 }
 
 #[derive(Default)]
-pub struct Lanes(Mutex<Vec<Lane>>);
+pub struct Workspaces(Mutex<Vec<Workspace>>);
 
-impl Lanes {
-    /// Runs `work`, and then waits for what it queued. A lane on which something failed is not used again.
-    fn with<T>(&self, gpu: &Gpu, work: impl FnOnce(&Lane) -> Result<T>) -> Result<T> {
+impl Workspaces {
+    /// Runs `work`, and then waits for what it queued. A workspace on which something failed is not used again.
+    fn with<T>(&self, gpu: &Gpu, work: impl FnOnce(&Workspace) -> Result<T>) -> Result<T> {
         let spare = lock(&self.0).pop();
-        let lane = match spare {
-            Some(lane) => lane,
-            None => {
-                Lane { stream: OwnedStream::new(gpu)?, staging: PinnedMemory::allocate(gpu, STAGING_BYTES)? }
-            }
+        let workspace = match spare {
+            Some(workspace) => workspace,
+            None => Workspace {
+                stream: OwnedStream::new(gpu)?,
+                staging: PinnedMemory::allocate(gpu, STAGING_BYTES)?,
+            },
         };
-        let outcome = work(&lane);
-        gpu.synchronize(lane.stream.handle())?;
-        outcome.inspect(|_| lock(&self.0).push(lane))
+        let outcome = work(&workspace);
+        gpu.synchronize(workspace.stream.handle())?;
+        outcome.inspect(|_| lock(&self.0).push(workspace))
     }
 }
 
-impl Lane {
+impl Workspace {
     fn word(&self) -> u64 {
         // SAFETY: the staging is aligned and longer than a word, and this is read once the stream has drained.
         unsafe { self.staging.host().cast::<u64>().read_volatile() }
@@ -64,9 +65,9 @@ impl GpuHeap {
         let wanted = if is_transfer { call.bytes * call.blocks.max(1) / BLOCK_BYTES } else { 1 };
         let blocks = wanted.clamp(1, info.multiprocessors.into()) as u32;
         let launch = |call: Call, blocks| {
-            let shape = Launch { blocks, threads: info.max_block.min(ERRAND_THREADS), overlap: false };
-            // SAFETY: the kernel takes an `Errand`, and the caller vouches for the memory.
-            unsafe { self.gpu.launch(self.kernel, stream, shape, &Errand { pe: self.pe, call, answer }) }
+            let shape = Launch { blocks, threads: info.max_block.min(HOST_CALL_THREADS), overlap: false };
+            // SAFETY: the kernel takes a `HostCall`, and the caller vouches for the memory.
+            unsafe { self.gpu.launch(self.kernel, stream, shape, &HostCall { pe: self.pe, call, answer }) }
         };
         if blocks == 1 || call.signal == 0 {
             return launch(*call, blocks);
@@ -81,17 +82,17 @@ impl GpuHeap {
     /// # Safety
     /// Its ranges are within the GPU's reach.
     pub unsafe fn perform(&self, call: &Call) -> Result<u64> {
-        let answer = self.lanes.with(&self.gpu, |lane| {
-            // SAFETY: the caller vouches for the call, and the lane outlives it.
-            unsafe { self.launch(call, lane.stream.handle(), lane.staging.address()) }?;
-            self.gpu.synchronize(lane.stream.handle()).map(|()| lane.word())
+        let answer = self.workspaces.with(&self.gpu, |workspace| {
+            // SAFETY: the caller vouches for the call, and the workspace outlives it.
+            unsafe { self.launch(call, workspace.stream.handle(), workspace.staging.address()) }?;
+            self.gpu.synchronize(workspace.stream.handle()).map(|()| workspace.word())
         })?;
         self.check().map(|()| answer)
     }
 
     /// Lends a stream to `work`, and waits for what it queues.
     pub fn on_own_stream(&self, work: impl FnOnce(Stream) -> Result<()>) -> Result<()> {
-        self.lanes.with(&self.gpu, |lane| work(lane.stream.handle()))
+        self.workspaces.with(&self.gpu, |workspace| work(workspace.stream.handle()))
     }
 
     /// Makes a put or a get without strides, whose local side may be any memory of the host too.
@@ -105,7 +106,7 @@ impl GpuHeap {
             // SAFETY: the caller's promise.
             return unsafe { self.perform(call) }.map(drop);
         }
-        self.lanes.with(&self.gpu, |Lane { stream, staging }| {
+        self.workspaces.with(&self.gpu, |Workspace { stream, staging }| {
             for done in (0..call.bytes).step_by(STAGING_BYTES) {
                 let (bytes, local) =
                     ((call.bytes - done).min(STAGING_BYTES as u64), (local + done) as *mut u8);
@@ -152,10 +153,10 @@ impl GpuHeap {
 
     /// Reads up to 8 bytes of this PE's heap, without needing room on the GPU.
     pub fn load(&self, address: u64, bytes: usize) -> Result<u64> {
-        self.lanes.with(&self.gpu, |lane| {
-            self.gpu.copy(lane.stream.handle(), lane.staging.address(), address, bytes.min(8))?;
-            self.gpu.synchronize(lane.stream.handle())?;
-            Ok(lane.word() & (u64::MAX >> (64 - 8 * bytes.clamp(1, 8))))
+        self.workspaces.with(&self.gpu, |workspace| {
+            self.gpu.copy(workspace.stream.handle(), workspace.staging.address(), address, bytes.min(8))?;
+            self.gpu.synchronize(workspace.stream.handle())?;
+            Ok(workspace.word() & (u64::MAX >> (64 - 8 * bytes.clamp(1, 8))))
         })
     }
 
@@ -164,11 +165,12 @@ impl GpuHeap {
     /// # Safety
     /// Both ranges are valid, and do not overlap.
     pub unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
-        self.lanes.with(&self.gpu, |lane| self.gpu.copy(lane.stream.handle(), to, from, bytes))
+        self.workspaces.with(&self.gpu, |workspace| self.gpu.copy(workspace.stream.handle(), to, from, bytes))
     }
 
     /// Zeroes a range of this PE's heap.
     pub fn zero(&self, address: u64, bytes: usize) -> Result<()> {
-        self.lanes.with(&self.gpu, |lane| self.gpu.fill(lane.stream.handle(), address, 0, bytes))
+        self.workspaces
+            .with(&self.gpu, |workspace| self.gpu.fill(workspace.stream.handle(), address, 0, bytes))
     }
 }

@@ -7,9 +7,9 @@ use std::sync::{Arc, Weak};
 
 use unisono_transport::{Error, ErrorKind, Result, Session};
 
-use super::layout::MOST_PES;
 use crate::driver::{DeviceMemory, Export, Gpu, OwnedStream};
 use crate::memory::local_arenas;
+use crate::one_sided::layout::MOST_PES;
 
 pub struct WholeHeaps {
     /// Each PE's, if it is mapped here.
