@@ -1,7 +1,7 @@
 //! Buffers that processes register alone, or that a capture registers for them.
 //!
 //! The tests run on the simulator. For real GPUs, with MPS if the ranks share one:
-//! `unisono run -n 2 BINARY registered:: --test-threads 1 --skip stopped`.
+//! `unisono run -n 2 BINARY registered:: --test-threads 1 --skip a_stopped --skip a_peer_that`.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -28,15 +28,19 @@ struct Rank {
 
 /// Runs `test` on two processes.
 fn on_processes(test: impl Fn(&Rank) -> Result<()>) -> Result<()> {
+    on_cards(2, Double::new(), |rank| test(rank).and_then(|()| rank.barrier()))
+}
+
+fn on_cards(ranks: usize, cards: Double, test: impl Fn(&Rank) -> Result<()>) -> Result<()> {
     if std::env::var_os("UNISONO_RANK").is_none() {
-        assert_succeeded(&launch(2, |_, command| Double::new().apply(command)).unwrap());
+        assert_succeeded(&launch(ranks, |_, command| cards.apply(command)).unwrap());
         return Ok(());
     }
     let device = Device::auto(unisono::local_rank()?);
     let Device::Cuda(ordinal) = device else { panic!("{device} is not one of NVIDIA's GPUs") };
     let communicator = Communicator::from_env_with(device, &config())?;
     let rank = Rank { communicator, stream: Stream::new(device)?, gpu: Gpu::open(ordinal as _)? };
-    test(&rank).and_then(|()| rank.barrier())
+    test(&rank)
 }
 
 fn sum_at(address: u64) -> Call {
@@ -88,7 +92,7 @@ impl Rank {
     fn check_sum(&self, address: u64, byte: u8, graph: Option<&Graph>) -> Result<()> {
         self.fill(address, byte + self.communicator.rank() as u8)?;
         graph.map_or_else(|| self.submit(&[sum_at(address)]), |graph| graph.launch(&self.stream))?;
-        self.assert_holds(address, 2 * byte + 1)
+        self.assert_holds(address, (0..self.communicator.ranks() as u8).map(|rank| byte + rank).sum())
     }
 
     /// Runs `work`, and then waits until all large allocations have come back, the peer's included.
@@ -108,10 +112,10 @@ impl Rank {
 
 #[test]
 fn calls_are_right_whichever_ranks_have_registered() -> Result<()> {
-    on_processes(|rank| {
+    on_cards(3, Double::new().devices(1).mps(true), |rank| {
         rank.without_a_leak(|| {
             let ((_memory, address), own) = (rank.allocate(LARGE)?, rank.communicator.rank());
-            for (byte, registers) in [(1, own == 0), (2, true), (3, own == 1), (4, false)] {
+            for (byte, registers) in [(1, own == 0), (2, true), (3, own != 0), (4, false)] {
                 let registration = registers.then(|| rank.register(address..address + LARGE as u64));
                 let _registration = registration.transpose()?;
                 assert_eq!(rank.is_direct(address)?, registers);
@@ -220,6 +224,22 @@ fn a_stopped_peer_leaves_a_buffer_staged() -> Result<()> {
         let deadline = Instant::now() + Duration::from_secs(60);
         while !rank.register(range.clone())?.is_mapped() {
             assert!(Instant::now() < deadline, "the peer is not asked again");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_peer_that_has_exited_leaves_a_buffer_staged() -> Result<()> {
+    on_cards(2, Double::new(), |rank| {
+        let (_memory, address) = rank.allocate(PAGE)?;
+        rank.barrier()?;
+        if rank.communicator.rank() == 1 {
+            std::process::exit(0);
+        }
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while rank.register(address..address + PAGE as u64)?.is_mapped() {
+            assert!(Instant::now() < deadline, "the peer still answers");
         }
         Ok(())
     })
