@@ -7,7 +7,9 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use unisono::raw::{self, Allocation, Call, Registration};
-use unisono::{Buffer, Collective, Collectives, Communicator, DType, Device, Graph, InPlace, Result, Stream};
+use unisono::{
+    Buffer, Collective, Collectives, Communicator, DType, Device, Graph, InPlace, Op, Result, Stream,
+};
 use unisono_gpu::driver::{Gpu, Reservation};
 use unisono_testkit::Double;
 
@@ -102,9 +104,14 @@ impl Rank {
         self.barrier().and_then(|()| work())?;
         self.barrier()?;
         let deadline = Instant::now() + Duration::from_secs(60);
-        while self.gpu.free_memory()? + LARGE / 2 < before {
+        // The ranks leave together, since a mapping stays while a call that was queued before its end is waiting.
+        let mut is_missing = Buffer::from_slice(self.communicator.device(), &[1u8])?;
+        while is_missing.to_vec()? != [0] {
             assert!(Instant::now() < deadline, "memory has not come back");
             std::thread::sleep(Duration::from_millis(20));
+            is_missing.write(0, &[(self.gpu.free_memory()? + LARGE / 2 < before).into()])?;
+            self.communicator.on(&self.stream).all_reduce(InPlace, &mut is_missing, Op::Max)?;
+            self.stream.synchronize()?;
         }
         Ok(())
     }
