@@ -11,7 +11,7 @@ use unisono_gpu::driver::{Architecture, Vendor};
 use unisono_gpu::one_sided::with_host_call_source;
 use unisono_testkit::{hip_clang, real_hip, rerun, rocm};
 
-use listing::{Instruction, Listing};
+use listing::Listing;
 
 /// Clang's assembly, with the options that hipRTC gets. `None` if clang cannot be had.
 fn compile(architecture: Architecture, source: &Source) -> Option<Listing> {
@@ -46,24 +46,14 @@ fn listings(architecture: Architecture) -> Option<&'static [Listing]> {
 
 fn check_data_loops(architecture: Architecture) {
     let Some(listings) = listings(architecture) else { return };
-    let work = listings.iter().find(|listing| listing.unit == "work.cu").unwrap();
-    let is_row = |instruction: &Instruction| instruction.is("global_load") && instruction.is_in("walk_move");
-    let mut loops = work.loops_with(is_row);
-    // No plan with lines is selected on AMD.
-    loops.retain(|instructions| !instructions[0].function.contains("move_lines"));
-    assert!(loops.len() >= 8, "{architecture} has only {} data loops", loops.len());
-    for instructions in loops {
-        let count = |kind| instructions.iter().filter(|instruction| instruction.is_wide(kind)).count();
-        let place = format!("{architecture}, {}", instructions[0].function);
-        assert!(count("global_load") >= 8 && count("global_store") >= 1, "{place}");
-        let spill = instructions.iter().find(|instruction| instruction.is_spill());
-        assert!(spill.is_none(), "{place}: {spill:?}");
-        // Types other than float32 are summed in a function, whose 128 bytes of rows go in and out by the stack.
-        let calls = instructions.iter().filter(|instruction| instruction.is("s_swappc")).count();
-        let on_stack = instructions.iter().filter(|instruction| instruction.uses_stack());
-        let is_wide = |text: &str| text.contains("_dwordx4") || text.contains("_b128");
-        let words = on_stack.map(|instruction| if is_wide(&instruction.text) { 4 } else { 1 });
-        assert!(words.sum::<usize>() <= 64 * calls, "{place} uses the stack");
+    for unit in ["collectives.cu", "transfers.cu"] {
+        let listing = listings.iter().find(|listing| listing.unit == unit).unwrap();
+        let data_loop =
+            || listing.instructions.iter().filter(|instruction| instruction.is_in("move_regular"));
+        let count = |kind| data_loop().filter(|instruction| instruction.is_wide(kind)).count();
+        assert!(count("global_load") >= 8 && count("global_store") >= 8, "{architecture}, {unit}");
+        let spill = data_loop().find(|instruction| instruction.uses_stack());
+        assert!(spill.is_none(), "{architecture}, {unit}: {spill:?}");
     }
 }
 

@@ -81,13 +81,13 @@ fn judge(model: &Model, all: &[Instruction], at: usize) -> Vec<(&'static str, bo
         sites.push(("release", is_written_back && holds(before(), &[model.stores_are_done])));
     }
     if this.is(model.invalidate[0]) && this.is_in("load_packet_acquire") {
-        sites.push(("greeting heard", holds(all[at..].iter().take(4), model.invalidate)));
+        sites.push(("header received", holds(all[at..].iter().take(4), model.invalidate)));
     }
     if this.text.contains(model.write_back.unwrap_or(model.stores_are_done))
         && this.is_in("store_packet_after_reads")
     {
         sites.push((
-            "greeting sent",
+            "header sent",
             holds(all[at..].iter().take_while(|other| !touches_memory(other)), &[model.stores_are_done]),
         ));
     }
@@ -125,8 +125,10 @@ pub fn check_all(architecture: Architecture, listings: &[Listing]) {
         }
         let everywhere = ["load", "store", "release", "barrier", "sleep"];
         let expected = match listing.unit.as_str() {
-            "work.cu" => [&everywhere[..], &["acquire", "greeting heard", "greeting sent"]].concat(),
-            "packets.cu" => [&everywhere[..], &["greeting heard"]].concat(),
+            "collectives.cu" | "transfers.cu" => {
+                [&everywhere[..], &["acquire", "header received", "header sent"]].concat()
+            }
+            unit if unit.starts_with("exchange") => [&everywhere[..], &["header received"]].concat(),
             "host_call.cu" => [&everywhere[..], &["acquire"]].concat(),
             _ => Vec::new(),
         };
