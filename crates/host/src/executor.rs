@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use unisono_numeric::streams_poorly;
-use unisono_plan::{Call, Policy, Selector, Transfer};
+use unisono_plan::{Call, Chosen, Geometry, Policy, Selector, Transfer};
 use unisono_transport::{Result, Session};
 
 use crate::call::{check_usable, reduction, scalar, streams, unserved};
@@ -161,6 +161,8 @@ impl Executor {
         rounds.begin_round(ring)?;
 
         if let Some(chosen) = direct {
+            let whole = (chosen.geometry.chunk < chosen.geometry.stride).then(|| in_one_round(chosen));
+            let chosen = whole.as_ref().unwrap_or(chosen);
             let mapped_by = (!choice.fetches).then_some(&*windows);
             let outcome = gather_buffers(rounds, peers, mapped_by, workspace).and_then(|all_offered| {
                 if all_offered {
@@ -185,6 +187,13 @@ impl Executor {
             rounds.begin_round(ring)?;
         }
     }
+}
+
+/// A direct plan has no slots to outgrow, and the host counts bytes in 64 bits, so it needs no chunks.
+#[cold]
+fn in_one_round(direct: &Chosen) -> Chosen {
+    debug_assert_eq!(direct.plan.slots, 0);
+    Chosen { geometry: Geometry { chunk: direct.geometry.stride, ..direct.geometry }, ..direct.clone() }
 }
 
 /// Learns where the peers' buffers are, and says whether all are on offer.
