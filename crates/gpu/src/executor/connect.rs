@@ -83,8 +83,15 @@ impl Executor {
         let (windows, mut selector) = (Windows::new(&gpu, &placement, threads_on, registry), new_selector());
         selector.set_peers_reachable(windows.any_in_reach());
         // All the memory that kernels use, which a graph keeps alive after its communicator has gone.
-        let memory =
-            (links.clone(), signals.clone(), trace.clone(), switch.clone(), buffers.clone(), imports);
+        let memory = (
+            links.clone(),
+            signals.clone(),
+            trace.clone(),
+            switch.clone(),
+            buffers.clone(),
+            imports,
+            residency.memory(),
+        );
         let ordering = Ordering::new(&gpu, last_launch, memory, !options.unordered_graphs)?;
         let launcher = Launcher {
             collective_kernel: switch.map_or(kernels.collectives, |switch| switch.kernel),

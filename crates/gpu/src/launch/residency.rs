@@ -6,7 +6,7 @@
 use std::{
     collections::HashMap,
     sync::{
-        Arc, LazyLock, Mutex, PoisonError,
+        Arc, LazyLock, Mutex, PoisonError, Weak,
         atomic::{AtomicU32, Ordering::Relaxed},
     },
 };
@@ -22,7 +22,7 @@ use crate::{
 /// So many launches of each rank can be waiting at once, however little room is left.
 const FIRST_BLOCKS: u32 = 16;
 
-/// What this process's ranks on one GPU share. It lasts as long as the process, since graphs may.
+/// What this process's ranks on one GPU share. It lasts as long as any of them, or any of their graphs.
 struct Shared {
     /// The room that running launches have claimed.
     occupancy: DeviceMemory,
@@ -55,10 +55,13 @@ pub struct Room {
 
 impl Residency {
     pub fn new(gpu: &Gpu, placement: &Placement) -> Result<Self> {
-        static GPUS: LazyLock<Mutex<HashMap<usize, Arc<Shared>>>> = LazyLock::new(Mutex::default);
+        static GPUS: LazyLock<Mutex<HashMap<usize, Weak<Shared>>>> = LazyLock::new(Mutex::default);
         let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
-        let shared = gpus.get(&gpu.ordinal()).cloned().map_or_else(|| Shared::new(gpu).map(Arc::new), Ok)?;
-        gpus.insert(gpu.ordinal(), shared.clone());
+        let shared = gpus
+            .get(&gpu.ordinal())
+            .and_then(Weak::upgrade)
+            .map_or_else(|| Shared::new(gpu).map(Arc::new), Ok)?;
+        gpus.insert(gpu.ordinal(), Arc::downgrade(&shared));
         let residency = Self {
             shared,
             multiprocessors: gpu.info().multiprocessors,
@@ -74,6 +77,11 @@ impl Residency {
 
     fn is_small(&self) -> bool {
         self.waits && self.teams < MOST_TEAMS
+    }
+
+    /// What must outlive every launch.
+    pub fn memory(&self) -> impl Send + Sync + use<> {
+        self.shared.clone()
     }
 
     /// The address of the word in which launches claim their room.
