@@ -1,4 +1,4 @@
-//! A thousand rounds of making and freeing leave the process as it was.
+//! Many rounds of making and freeing leave the process as it was.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -10,11 +10,13 @@ use unisono_testkit::{Double, rerun};
 use crate::config;
 
 const ROUNDS: usize = 1000;
+/// The simulator takes long over each of these, since it fills all new memory with junk.
+const ROUNDS_ON_A_GPU: usize = 250;
 const STRETCHES: usize = 10;
 /// Pools and caches reach their size in these.
 const WARM_UP: usize = 50;
-/// Less than the smallest allocation in each round would come to.
-const HEAP_TOLERANCE: isize = 16 * ROUNDS as isize;
+/// For each round. It is less than the smallest allocation.
+const HEAP_TOLERANCE: usize = 16;
 
 #[derive(Debug)]
 struct Usage {
@@ -41,18 +43,19 @@ impl Usage {
 
 #[track_caller]
 fn assert_flat(device: Device, mut round: impl FnMut() -> Result<()>) -> Result<()> {
+    let rounds = if device == Device::Host { ROUNDS } else { ROUNDS_ON_A_GPU };
     (0..WARM_UP).try_for_each(|_| round())?;
     let (before, mut growths) = (Usage::now(device)?, [0; STRETCHES]);
     for growth in &mut growths {
         let start = Usage::now(device)?.heap_bytes;
-        (0..ROUNDS / STRETCHES).try_for_each(|_| round())?;
+        (0..rounds / STRETCHES).try_for_each(|_| round())?;
         *growth = Usage::now(device)?.heap_bytes - start;
     }
     growths.sort_unstable();
     // The simulator's pool of threads grows now and then, whereas a leak shows in every stretch.
     let median = growths[STRETCHES / 2] * STRETCHES as isize;
     let growth = if device == Device::Host { growths.iter().sum() } else { median };
-    assert!(growth < HEAP_TOLERANCE, "the heap has grown by {growths:?} bytes");
+    assert!(growth < (HEAP_TOLERANCE * rounds) as isize, "the heap has grown by {growths:?} bytes");
 
     // A driver frees what a graph held in its own time.
     let deadline = Instant::now() + Duration::from_secs(10);
