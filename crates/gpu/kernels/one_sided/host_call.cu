@@ -1,5 +1,6 @@
 // Makes one call of the device header for the host. All blocks share a transfer; other calls get one block.
 #define UNISONO_SHMEM_OUTLINE
+#include "launch/hold.h"
 #include "unisono/shmem.h"
 
 using namespace unisono;
@@ -24,14 +25,14 @@ UNISONO_DEVICE void transfer(const Pe& pe, const Call& call) {
     is_put ? detail::put<Scope::kBlock>(pe, call.to + start, call.from + start, bytes, call.pe)
            : detail::fetch<Scope::kBlock>(pe, call.to + start, call.from + start, bytes, call.pe);
   }
-  if (call.signal != 0) Context(pe).block().signal(at(call.signal), call.value, Atomic(call.op), call.pe);
+  if (call.signal != 0) shmem::Context(pe).block().signal(at(call.signal), call.value, Atomic(call.op), call.pe);
 }
 
 }  // namespace
 
 UNISONO_KERNEL(unisono_host_call, HostCall, UNISONO_BLOCK) {
   const Call& call = args.call;
-  const Context world(args.pe);
+  const shmem::Context world(args.pe);
   const Calls<Scope::kBlock> team = world.on(call.team).block();
   const Kind kind = Kind(call.kind);
   u64 answer = 0;
@@ -41,8 +42,8 @@ UNISONO_KERNEL(unisono_host_call, HostCall, UNISONO_BLOCK) {
     answer = world.atomic(Atomic(call.op), at(call.to), call.bytes, call.value, call.expected, call.pe,
                           args.answer != 0);
   } else if (kind == Kind::kWait && call.value != 0 && thread_in_block() == 0) {
-    // The value is 1 more than the one PE that can end this wait.
-    detail::await_count(args.pe, call.to, call.expected, i32(call.value - 1));
+    // The value is 1 more than the one PE that can end this wait, and `from` is its communicator's hold.
+    if (!detail::await_count(args.pe, call.to, call.expected, i32(call.value - 1))) await_verdict(call.from);
   } else if (kind == Kind::kWait && thread_in_block() == 0) {
     world.wait_until_bits(at(call.to), Type(call.dtype), Compare(call.op), call.expected, answer);
   } else if (kind == Kind::kQuiet || kind == Kind::kBarrier || kind == Kind::kSync) {

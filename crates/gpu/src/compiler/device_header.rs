@@ -51,7 +51,10 @@ pub fn with_host_call_source<T>(work: impl FnOnce(&Source) -> T) -> T {
         include_str!("../../kernels/one_sided/host_call.cu"),
         [format!("UNISONO_BLOCK={HOST_CALL_THREADS}")],
     );
-    work(&Source { name: "host_call.cu", text, headers: HEADERS, defines: &defines })
+    let layout = crate::layout::header();
+    let private =
+        [("layout.h", layout.as_str()), ("launch/hold.h", include_str!("../../kernels/launch/hold.h"))];
+    work(&Source { name: "host_call.cu", text, headers: &[HEADERS, &private].concat(), defines: &defines })
 }
 
 /// Loads the kernel once for each GPU. That waits for running kernels, so it is done at start-up.

@@ -54,8 +54,8 @@ impl Hold {
         Ok(hold)
     }
 
-    /// Where kernels find their [`layout::Hold`].
-    pub(crate) fn address(&self) -> u64 {
+    /// Where kernels find their words.
+    pub fn address(&self) -> u64 {
         self.words.address()
     }
 

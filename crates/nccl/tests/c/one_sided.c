@@ -83,6 +83,11 @@ static void outlast_rank_1(Rank* me) {
   ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, 1, 0, 0}, me->comm, me->stream);
   while (settled(me->comm) == ncclSuccess) usleep(1000);
   EXPECT(last_error_has("rank 1 (") && last_error_has("aborted its communicator"));
+  if (!on_gpu) return;
+  usleep(300000);
+  EXPECT(cuStreamQuery(me->stream) == CUDA_ERROR_NOT_READY);
+  OK(ncclCommRevoke(me->comm, NCCL_REVOKE_DEFAULT));
+  synchronize(me);
 }
 
 CASE(a_wait_for_signals_needs_only_their_sender) { on_threads(3, outlast_rank_1); }

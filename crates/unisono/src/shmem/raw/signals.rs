@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use unisono_gpu::Hold;
 use unisono_transport::remote::Ranges;
 
 use super::access::transfer;
@@ -101,6 +102,8 @@ pub struct Signals {
     counts: usize,
     windows: AtomicU64,
     has_queued: AtomicBool,
+    /// On a GPU, a wait that fails holds its stream as any other call of the communicator does.
+    hold: Option<Arc<Hold>>,
 }
 
 impl Signals {
@@ -109,7 +112,8 @@ impl Signals {
         let bytes = 8 * communicator.ranks();
         let [world, ..] = Team::predefined_without_programs(&Pe::beside(communicator, bytes)?)?;
         let counts = world.pe().allocate(bytes, 1, true)?.expect("the heap was made for them");
-        Ok(Self { world, counts, windows: 0.into(), has_queued: false.into() })
+        let hold = communicator.core.gpu.as_ref().map(|gpu| gpu.monitor.hold().clone());
+        Ok(Self { world, counts, windows: 0.into(), has_queued: false.into(), hold })
     }
 
     /// Refuses a source that a put could not read.
@@ -166,15 +170,18 @@ impl Signals {
     /// The stream is alive.
     pub unsafe fn wait(&self, peer: usize, count: u64, stream: StreamHandle) -> Result<()> {
         let (pe, word) = (self.world.pe(), self.counts + 8 * self.world.member(peer)?);
-        if pe.gpu().is_none() {
+        let Some(hold) = &self.hold else {
             pe.wait_for_signals(word, count, peer)?;
             return pe.atomic(Atomic::Add, word, 8, count.wrapping_neg(), 0, pe.number()).map(drop);
-        }
+        };
         let on_word = |kind| Call { dtype: DType::U64 as u32, ..transfer(kind, word, 0, 8, pe.number()) };
         // SAFETY: the word is symmetric, and the caller vouches for the stream.
         unsafe {
             let (op, value) = (Compare::AtLeast as u32, peer as u64 + 1);
-            self.queue(Call { op, value, expected: count, ..on_word(Kind::Wait) }, stream)?;
+            self.queue(
+                Call { op, value, expected: count, from: hold.address(), ..on_word(Kind::Wait) },
+                stream,
+            )?;
             self.queue(
                 Call { op: Atomic::Add as u32, value: count.wrapping_neg(), ..on_word(Kind::Atomic) },
                 stream,
@@ -195,6 +202,7 @@ impl Drop for Signals {
     fn drop(&mut self) {
         let pe = self.world.pe();
         if let Some(gpu) = pe.gpu().filter(|_| *self.has_queued.get_mut() && !pe.session().is_inherited()) {
+            let _waiter = self.hold.as_ref().map(Hold::waiter);
             let _ = gpu.wait_for_kernels();
         }
     }
