@@ -90,18 +90,16 @@ shared! {
         /// The multicast address of the arenas, if they have one.
         multicast: u64,
         padding: [u64; 12],
-        /// How many collectives there have been, and how many units of the ring and channels they have taken.
-        calls: u64,
-        ring_units: u64,
-        channels: u64,
+        /// A bit for each block of the running launch that got room, and for each that got none.
+        roll: [u64; 2],
         /// The blocks that may still write an output, and those that have come to hold the stream.
         active_blocks: u64,
         holders: u64,
         /// For a time-sliced launch of transfers, the teams that have left.
         teams_left: u64,
-        more_padding: [u64; 10],
-        /// Where a launch's first block tells each other one how to go on.
-        mailboxes: [u64; MOST_BLOCKS as usize],
+        more_padding: [u64; 11],
+        /// Each block's copy of the `Sequence`.
+        sequences: [u64; MOST_BLOCKS as usize],
         rounds: [u64; MOST_CHANNELS as usize],
     }
 
@@ -150,7 +148,7 @@ shared! {
         /// The room that a block takes, or 0 if it never waits, and the room that there is.
         block_room: u16,
         room: u16,
-        /// How far the launch moves `State::calls`, and its other counter.
+        /// The calls of the launch, and the units of the ring or the channels that they take.
         calls: u32,
         advance: u32,
     }
@@ -342,8 +340,6 @@ shared! {
         doorbells: u64,
         inbox: u64,
         outbox: u64,
-        /// The largest word over `channels`.
-        channel_inverse: u64,
         channels: u32,
         counters: u32,
         failures: u32,
@@ -419,8 +415,9 @@ shared! {
         far_slots: [u64; 2],
         word_count: u32,
         link_count: u32,
-        /// The pipes that this launch uses, and the most that a link has.
+        /// The pipes that this launch uses, the most of those that a team minds, and the most that a link has.
         ends: u32,
+        team_ends: u32,
         pipes: u32,
         controls: u32,
         /// Each pair's own slots, for packets or else for plain pieces.
@@ -431,10 +428,10 @@ shared! {
         /// The slots that receivers offer in this launch.
         slot_bytes: u32,
         /// Whether transfers go on from where an earlier launch left them.
-        resumes: u16,
+        resumes: u8,
         /// Whether the kernel ends, rather than waits, when no transfer is ready.
-        may_leave: u16,
-        streams: u32,
+        may_leave: u8,
+        streams: u16,
         words: [u64; TRANSFER_WORDS as usize],
     }
 

@@ -103,30 +103,35 @@ UNISONO_DEVICE u64 load_argument(const u64* word) {
   return value;
 }
 
-// These do nothing unless `is_active`, and take no branch for that. Data that `streams` is the first to leave
-// the caches.
-#define UNISONO_EITHER_ACCESS(instruction, operands, active, streams)                                    \
-  "{ .reg .pred a, s, k; setp.ne.u32 a, " active ", 0; setp.ne.and.u32 s|k, " streams                    \
-  ", 0, a; @s " instruction ".global.cs.v4.u32 " operands "; @k " instruction ".global.v4.u32 " operands \
-  "; }"
+// Data that `streams` is the first to leave the cache. That is an operand: of two loads under opposite predicates,
+// each would wait for the other.
+UNISONO_DEVICE u64 cache_policy(bool streams) {
+  u64 first, usual;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
+  return streams ? first : usual;
+}
 
+// These do nothing unless `is_active`, and take no branch for that. All lanes agree on `streams`.
 UNISONO_DEVICE Vector load_if(bool is_active, u64 address, bool streams) {
   Vector data = {};
-  asm volatile(UNISONO_EITHER_ACCESS("ld", "{%0,%1,%2,%3}, [%4]", "%5", "%6")
-               : "+r"(data.word[0]), "+r"(data.word[1]), "+r"(data.word[2]), "+r"(data.word[3])
-               : "l"(address), "r"(u32(is_active)), "r"(u32(streams))
-               : "memory");
+  asm volatile(
+      "{ .reg .pred a; setp.ne.u32 a, %5, 0;"
+      "  @a ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %6; }"
+      : "+r"(data.word[0]), "+r"(data.word[1]), "+r"(data.word[2]), "+r"(data.word[3])
+      : "l"(address), "r"(u32(is_active)), "l"(cache_policy(streams))
+      : "memory");
   return data;
 }
 
 UNISONO_DEVICE void store_if(bool is_active, u64 address, Vector data, bool streams) {
-  asm volatile(UNISONO_EITHER_ACCESS("st", "[%4], {%0,%1,%2,%3}", "%5", "%6")::"r"(data.word[0]),
-               "r"(data.word[1]), "r"(data.word[2]), "r"(data.word[3]), "l"(address), "r"(u32(is_active)),
-               "r"(u32(streams))
-               : "memory");
+  asm volatile(
+      "{ .reg .pred a; setp.ne.u32 a, %5, 0; @a st.global.L2::cache_hint.v4.u32 [%4], {%0,%1,%2,%3}, %6; }" ::"r"(
+          data.word[0]),
+      "r"(data.word[1]), "r"(data.word[2]), "r"(data.word[3]), "l"(address), "r"(u32(is_active)),
+      "l"(cache_policy(streams))
+      : "memory");
 }
-
-#undef UNISONO_EITHER_ACCESS
 
 UNISONO_DEVICE u64 load_relaxed(u64 address) {
   u64 value;
@@ -140,12 +145,26 @@ UNISONO_DEVICE u64 load_acquire(u64 address) {
   return value;
 }
 
+// Follows a relaxed load of `address`, and acquires what that has seen. Loops poll without, since acquiring empties
+// the multiprocessor's cache.
+UNISONO_DEVICE void acquire(u64 address) {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.acquire.sys;" ::: "memory");
+#else
+  load_acquire(address);
+#endif
+}
+
 UNISONO_DEVICE void store_relaxed(u64 address, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
 UNISONO_DEVICE void store_release(u64 address, u64 value) {
+#ifdef K_GPU
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+#else
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+#endif
 }
 
 // Orders everything before it against everything after it, a store against a load too.
@@ -158,14 +177,6 @@ UNISONO_DEVICE void store_after_reads(u64 address, u64 value) { store_relaxed(ad
 // Relaxed, on memory of this device. All but the first return the old value.
 UNISONO_DEVICE void add(u64 address, u64 value) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
-}
-UNISONO_DEVICE u64 exchange(u64 address, u64 value) {
-  u64 old;
-  asm volatile("atom.relaxed.gpu.global.exch.b64 %0, [%1], %2;"
-               : "=l"(old)
-               : "l"(address), "l"(value)
-               : "memory");
-  return old;
 }
 UNISONO_DEVICE u64 fetch_add(u64 address, u64 value) {
   u64 old;
@@ -195,17 +206,8 @@ UNISONO_DEVICE void store_packet(u64 address, Vector packet) {
                : "memory");
 }
 
-// A packet that also vouches for the sender's earlier kernels and finished reads, and its partner.
+// A packet that also vouches for the sender's earlier kernels and finished reads, to whoever acquires it.
 UNISONO_DEVICE void store_packet_after_reads(u64 address, Vector packet) { store_packet(address, packet); }
-
-UNISONO_DEVICE Vector load_packet_acquire(u64 address) {
-  Vector packet;
-  asm volatile("ld.acquire.sys.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(packet.word[0]), "=r"(packet.word[1]), "=r"(packet.word[2]), "=r"(packet.word[3])
-               : "l"(address)
-               : "memory");
-  return packet;
-}
 
 // Leaves `packet` as it is unless `is_active`, and takes no branch for that.
 UNISONO_DEVICE void load_packet_if(bool is_active, u64 address, u32 (&packet)[4]) {

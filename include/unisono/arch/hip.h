@@ -256,10 +256,6 @@ UNISONO_DEVICE u64 fetch_add(u64 address, u64 value) {
                                 __HIP_MEMORY_SCOPE_AGENT);
 }
 UNISONO_DEVICE void add(u64 address, u64 value) { fetch_add(address, value); }
-UNISONO_DEVICE u64 exchange(u64 address, u64 value) {
-  return __hip_atomic_exchange(detail::global<u64>(address), value, __ATOMIC_RELAXED,
-                               __HIP_MEMORY_SCOPE_AGENT);
-}
 UNISONO_DEVICE u64 fetch_min(u64 address, u64 value) {
   return __hip_atomic_fetch_min(detail::global<u64>(address), value, __ATOMIC_RELAXED,
                                 __HIP_MEMORY_SCOPE_AGENT);
@@ -282,11 +278,7 @@ UNISONO_DEVICE void store_packet_after_reads(u64 address, Vector packet) {
   store_packet(address, packet);
 }
 
-UNISONO_DEVICE Vector load_packet_acquire(u64 address) {
-  const Vector packet = load_packet(address);
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
-  return packet;
-}
+UNISONO_DEVICE void acquire(u64) { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
 
 UNISONO_DEVICE void load_packet_if(bool is_active, u64 address, u32 (&packet)[4]) {
   if (!is_active) return;

@@ -227,10 +227,6 @@ UNISONO_ACCESS u64 fetch_add(u64 address, u64 value) {
 }
 
 UNISONO_ACCESS void add(u64 address, u64 value) { fetch_add(address, value); }
-UNISONO_ACCESS u64 exchange(u64 address, u64 value) {
-  return __atomic_exchange_n(detail::words_at(address, 1, detail::Access::kUpdate), value, __ATOMIC_RELAXED);
-}
-
 UNISONO_ACCESS u64 fetch_min(u64 address, u64 value) {
   u64* word = detail::words_at(address, 1, detail::Access::kUpdate);
   u64 old = __atomic_load_n(word, __ATOMIC_RELAXED);
@@ -241,9 +237,7 @@ UNISONO_ACCESS u64 fetch_min(u64 address, u64 value) {
 }
 
 UNISONO_ACCESS Vector load_packet(u64 address) { return detail::load_halves<__ATOMIC_RELAXED>(address); }
-UNISONO_ACCESS Vector load_packet_acquire(u64 address) {
-  return detail::load_halves<__ATOMIC_ACQUIRE>(address);
-}
+UNISONO_DEVICE void acquire(u64 address) { load_acquire(address); }
 
 UNISONO_ACCESS Vector load_if(bool is_active, u64 address, bool) {
   return is_active ? load<Vector>(address) : Vector{};

@@ -58,7 +58,7 @@ class Slice {
     const bool is_sliced = work_.is_sliced;
     round_ = arch::load<u64>(round_address());
     const u64 failures = arch::load_relaxed(context_.state + kState_failed);
-    seen_ = minds_peer() ? arch::load_acquire(counter_address(context_.arena, team_thread())) : 0;
+    seen_ = minds_peer() ? arch::load_relaxed(counter_address(context_.arena, team_thread())) : 0;
     bool is_fine = failures == 0;
     tracer_.mark(kMarkItem, channel_, round_, item_.signature[0], item_.signature[1]);
     if (is_fine && work_.only_round == 0 && work_.only_phase == 0 && slice_ == 0) send_headers();
@@ -82,17 +82,23 @@ class Slice {
       for (u32 index = 0, repeat = 0;; index++) {
         const bool is_last = phase->is_last && repeat + 1 == phase->repeats;
         if (!is_sliced || index == work_.only_phase) {
+          STAMP(3 + 6 * (index % 4));
           if (!has_headers && (index > 0 || is_last || arithmetic()->weighs)) {
             // The first phase of a time-sliced call cannot wait, and so needs only the rank's own scalar.
             is_fine = is_fine && receive_headers(index > 0 || is_last);
             has_headers = index > 0 || is_last;
           }
           if (team_thread() >= kTeamThreads - arch::kWave) prepare(*program, *phase, number, repeat);
+          STAMP_AT(kTeamThreads - 1, 4 + 6 * (index % 4));
           is_fine = is_fine && await(*program, *phase, index, is_direct);
+          STAMP_AT(1, 5 + 6 * (index % 4));
           if (team_any(!is_fine)) return false;
+          STAMP(6 + 6 * (index % 4));
           if (has_headers && team_thread() == 0) on_headers();
           if (!move(*phase, index)) return false;
+          STAMP(7 + 6 * (index % 4));
           if (!is_last) signal(*phase, index);
+          STAMP_AT(1, 8 + 6 * (index % 4));
           if (is_sliced) report_meeting(!is_last);
           if (is_sliced && !is_last) return true;
         }
@@ -183,10 +189,12 @@ class Slice {
     if (minds_self() && work_.doorbells != 0) return !phase.awaits_proxy || await_proxy(program, index);
     u64 awaited = phase.waits >> team_thread() % kMostPlaces & 1 ? counter_after(index) : 0;
     if (index == 0 && !is_direct && round_ > 0) awaited = (round_ - 1) << kPhaseBits;
-    if (!minds_peer() || seen_ >= awaited) return true;
+    if (!minds_peer() || awaited == 0) return true;
     const u64 address = counter_address(context_.arena, team_thread());
-    return await_peer(context_, team_thread(), signature(),
-                      [&] { return (seen_ = arch::load_acquire(address)) >= awaited; });
+    const auto has_come = [&] { return (seen_ = arch::load_relaxed(address)) >= awaited; };
+    if (seen_ < awaited && !await_peer(context_, team_thread(), signature(), has_come)) return false;
+    arch::acquire(address);
+    return true;
   }
 
   // The proxy knows which peer is late, and reports that itself.

@@ -13,49 +13,59 @@ UNISONO_DEVICE void run_collectives(const Collectives& args) {
   static UNISONO_SHARED Scratch scratches[kBlockTeams];
   const Context& context = args.context;
   const u32 channels = args.channels;
+  Launch launch(context);
   fetch_words(args, words, kWorkWords);
-  Launch launch(context, kState_channels, [&](u64 taken) {
-    return taken - quotient(taken, channels, args.channel_inverse) * channels;
-  });
-  if (!launch.is_admitted()) return release_words(args);
+  arch::start_teams();
   launch.begin();
-  const Team team(launch.blocks());
-  const Tracer tracer{context.state, team.number, team_thread() == 0};
+  const Sequence sequence = launch.sequence();
+  const Tracer tracer{context.state, team_number(arch::block_index()), team_thread() == 0};
   tracer.mark(kMarkLaunch);
+  const auto channel_at = [&](u32 distance) {
+    const u32 channel = sequence.channel() + distance;
+    return channel < channels ? channel : channel - channels;
+  };
 
-  // Channels are counted from the launch's first. The team serves every `team.count`th.
+  // Channels are counted from the launch's first. A team serves every `team_count`th from its own number on, and in a
+  // block that stands in also those of the same team in the blocks that were denied.
   const Item* items = reinterpret_cast<const Item*>(words + args.items);
+  const u32 item_count = launch.is_admitted() ? args.item_count : 0;
+  u64 duties = launch.stands_in() ? 0 : 1ull << arch::block_index();
   bool is_fine = true;
+  STAMP(2);
   UNISONO_NO_UNROLL
-  for (u32 index = 0, first = 0; index < args.item_count && is_fine; index++) {
+  for (u32 index = 0, first = 0; index < item_count && is_fine; index++) {
     const Item& item = items[index];
     const u32 end = first + item.channels;
     UNISONO_NO_UNROLL
-    for (u32 own = team.number, lap = 0; own < channels && lap + own < end && is_fine;) {
-      if (lap + own >= first) {
-        const u32 channel = u32(launch.cursor()) + own;
+    for (u32 lap = 0, row = 0, block = arch::block_index(); is_fine;) {
+      const u32 own = row + team_number(block);
+      if (own < channels && lap + own >= first && lap + own < end) {
         // The last call's headers show that every peer's launch has begun.
-        const bool is_last = index + 1 == args.item_count && team_in_block() == 0 && args.doorbells == 0;
-        Slice slice(args, words, scratches[team_in_block()], tracer, item, launch.call() + index,
-                    lap + own - first, channel < channels ? channel : channel - channels);
+        const bool is_last = index + 1 == item_count && team_in_block() == 0 && args.doorbells == 0;
+        Slice slice(args, words, scratches[team_in_block()], tracer, item, sequence.call() + index, lap + own - first,
+                    channel_at(own));
         is_fine = slice.run([&] {
           if (is_last) launch.make_way();
         });
         // The team's next slice may be on the same channel.
-        if (index + 1 < args.item_count || end > team.count) team_any(false);
+        team_any(false);
       }
-      own += team.count;
-      if (own >= channels && lap == 0) own = team.number, lap = channels;
+      if (duties == 0) duties = launch.await_roll();
+      if ((block = next_duty(duties, block)) < kMostBlocks) continue;
+      block = arch::block_index();
+      if ((row += team_count()) < channels && lap + row < end) continue;
+      if (lap != 0 || end <= channels) break;
+      lap = channels, row = 0;
     }
     first = end < channels ? end : end - channels;
   }
   tracer.end(!is_fine);
 
-  const bool poisons = launch.end(!is_fine, [&] {
+  const bool poisons = launch.end(sequence.after(context.calls, channel_at(context.advance), 0), !is_fine, [&] {
     UNISONO_NO_UNROLL
     for (u32 place = 0; place < context.near; place++) {
       const u64 address = words[place] + args.failures + 8 * context.place;
-      if (arch::load_relaxed(address) == 0) arch::store_relaxed(address, launch.call() + 1);
+      if (arch::load_relaxed(address) == 0) arch::store_relaxed(address, sequence.call() + 1);
     }
   });
   UNISONO_NO_UNROLL

@@ -17,50 +17,54 @@ UNISONO_DEVICE const Recipe& recipe_of(const ManyExchanges& args, const Exchange
   return args.recipes[exchange.recipe];
 }
 
-// A block's worth of one exchange, among up to `kWidth` ranks. The block's last wave minds the headers.
+// The block's last wave minds the headers.
+UNISONO_DEVICE u32 data_lanes() { return arch::block_size() - arch::kWave; }
+UNISONO_DEVICE bool minds_headers() { return arch::thread_index() >= data_lanes(); }
+
+// A block's worth of one exchange, among up to `kWidth` ranks.
 template <u32 kWidth>
 class Unit {
  public:
   template <class Args>
-  UNISONO_DEVICE Unit(const Args& args, const Launch& launch, u32 unit)
+  UNISONO_DEVICE Unit(const Args& args, Sequence sequence, u32 unit)
       : common_(args.common),
         context_(args.common.context),
         exchange_(args.exchanges[exchange_of(args, unit)]),
         recipe_(recipe_of(args, exchange_)),
-        call_(launch.call() + exchange_of(args, unit)),
-        begin_((unit - exchange_.first_unit) * u32(common_.span)) {
-    const u64 ring_byte = (launch.cursor() + exchange_.ring_unit) * kRingUnitBytes;
-    flag_ = packet_flag(ring_byte >> common_.ring_shift);
-    ring_byte_ = u32(ring_byte);
+        index_(exchange_of(args, unit)),
+        begin_((unit - exchange_.first_unit) * u32(common_.span)),
+        sequence_(sequence) {
     end_ = begin_ + u32(common_.span) < exchange_.bytes ? begin_ + u32(common_.span) : exchange_.bytes;
     is_whole_ = (u32(exchange_.input) | u32(exchange_.output) | u32(exchange_.stride)) % kPacketData == 0;
   }
 
-  UNISONO_DEVICE void trace(const Tracer& tracer) const {
-    tracer.mark(kMarkItem, 0, call_, signature().count, recipe_.kind);
+  UNISONO_DEVICE void trace(const Tracer& tracer, const Launch& launch) const {
+    if (UNISONO_TRACES) tracer.mark(kMarkItem, 0, launch.sequence().call() + index_, signature().count, recipe_.kind);
   }
 
   // Gives false after an earlier failure. The input may then be what a failed call has left, so no peer may
   // get it.
-  UNISONO_DEVICE bool send() const {
+  UNISONO_DEVICE bool send(const Launch& launch) {
     if (minds_headers()) {
       if (!minds_peer()) return true;
+      sequence_ = launch.sequence();
       if (has_failed(context_)) return false;
       const u64 weight = recipe_.arithmetic.weighs ? own_weight() : 0;
-      send_header(context_, common_.arenas[header_lane()], call_, {signature(), weight, kOutOfReach, 0});
+      send_header(context_, common_.arenas[header_lane()], call(), {signature(), weight, kOutOfReach, 0});
       return true;
     }
     UNISONO_NO_UNROLL
     for (u32 at = first_byte(); at < end_; at += pace()) {
       u32 rows[kWidth][2] = {};
       load_input(rows, at, [&](u32 place) { return recipe_.send_parts[place]; });
-      // Asked this late, so that its load travels beside those of the input.
+      // These are needed only now, so that their loads travel beside those of the input.
+      sequence_ = launch.sequence();
       if (has_failed(context_)) return false;
       UNISONO_UNROLL
       for (u32 place = 0; place < kWidth; place++) {
         if (recipe_.send_parts[place] == kNoHop) continue;
         arch::store_packet(common_.arenas[place] + packet_offset(recipe_.send_slots[place], at),
-                           {{rows[place][0], flag_, rows[place][1], flag_}});
+                           {{rows[place][0], flag(), rows[place][1], flag()}});
       }
     }
     return true;
@@ -70,7 +74,7 @@ class Unit {
   UNISONO_DEVICE bool receive() const {
     Header header;
     if (minds_headers())
-      return !minds_peer() || receive_header<2>(context_, call_, header_lane(), signature(), header);
+      return !minds_peer() || receive_header<2>(context_, call(), header_lane(), signature(), header);
     const Arithmetic& arithmetic = recipe_.arithmetic;
     if (arithmetic.weighs && !receive_weights()) return false;
     UNISONO_NO_UNROLL
@@ -96,25 +100,26 @@ class Unit {
 
   // The whole block calls it, once it has read all that it was sent.
   UNISONO_DEVICE void scrub_if_due() const {
-    if (!must_scrub(flag_)) return;
+    if (!must_scrub(flag())) return;
     const u32 end = end_ < exchange_.bytes ? end_ : slot_bytes() / 2;
     UNISONO_NO_UNROLL
     for (u32 slot = 0; slot < recipe_.slots; slot++) {
       UNISONO_NO_UNROLL
       for (u32 at = first_byte(); at < end; at += kPacketData * arch::block_size())
-        arch::store_packet(context_.arena + packet_offset(slot, at), make_packet(0, flag_));
+        arch::store_packet(context_.arena + packet_offset(slot, at), make_packet(0, flag()));
     }
   }
 
  private:
-  static UNISONO_DEVICE u32 data_lanes() { return arch::block_size() - arch::kWave; }
   static UNISONO_DEVICE u32 pace() { return kPacketData * data_lanes(); }
-  static UNISONO_DEVICE bool minds_headers() { return arch::thread_index() >= data_lanes(); }
   static UNISONO_DEVICE u32 header_lane() { return arch::thread_index() - data_lanes(); }
   UNISONO_DEVICE bool minds_peer() const {
     return begin_ == 0 && header_lane() < context_.near && header_lane() != context_.place;
   }
 
+  UNISONO_DEVICE u32 call() const { return sequence_.call() + index_; }
+  UNISONO_DEVICE u64 ring_byte() const { return (sequence_.ring_unit() + exchange_.ring_unit) * kRingUnitBytes; }
+  UNISONO_DEVICE u32 flag() const { return packet_flag(ring_byte() >> common_.ring_shift); }
   UNISONO_DEVICE Signature signature() const {
     return {exchange_.stride >> recipe_.element_shift, recipe_.kind};
   }
@@ -129,7 +134,7 @@ class Unit {
     return (2 * exchange_.bytes + kRingUnitBytes - 1) / kRingUnitBytes * kRingUnitBytes;
   }
   UNISONO_DEVICE u32 packet_offset(u32 slot, u32 at) const {
-    return common_.ring + ((ring_byte_ + slot * slot_bytes() + 2 * at) & ((1u << common_.ring_shift) - 1));
+    return common_.ring + ((u32(ring_byte()) + slot * slot_bytes() + 2 * at) & ((1u << common_.ring_shift) - 1));
   }
 
   UNISONO_DEVICE u64 slot(u32 row, u32 at) const {
@@ -155,7 +160,7 @@ class Unit {
     u32 packets[kWidth][4];
     UNISONO_UNROLL
     for (u32 i = 0; i < 4 * kWidth; i++)
-      packets[i / 4][i % 4] = make_packet(recipe_.arithmetic.identity, flag_).word[i % 4];
+      packets[i / 4][i % 4] = make_packet(recipe_.arithmetic.identity, flag()).word[i % 4];
     Polling polling;
     while (true) {
       bool all = true;
@@ -163,7 +168,7 @@ class Unit {
       for (u32 row = 0; row < kWidth; row++)
         arch::load_packet_if(recipe_.receive_slots[row] < kOwnInput, slot(row, at), packets[row]);
       UNISONO_UNROLL
-      for (u32 row = 0; row < kWidth; row++) all &= (packets[row][1] == flag_) & (packets[row][3] == flag_);
+      for (u32 row = 0; row < kWidth; row++) all &= (packets[row][1] == flag()) & (packets[row][3] == flag());
       if (all) break;
       if (!polling.is_time_to_check()) continue;
       if (must_give_up(context_)) return false;
@@ -181,7 +186,7 @@ class Unit {
     for (u32 row = 0; row < kWidth; row++) {
       if (recipe_.receive_slots[row] >= kOwnInput) continue;
       const u32 sender = recipe_.senders[row];
-      if (!has_arrived(arch::load_packet(slot(row, at)), flag_)) {
+      if (!has_arrived(arch::load_packet(slot(row, at)), flag())) {
         report_wait(context_, sender, kInCollective, signature());
       } else if (is_over) {
         report_progress(context_, sender);
@@ -198,7 +203,7 @@ class Unit {
       Header header{{}, unit_weight(recipe_.arithmetic)};
       if (recipe_.receive_slots[row] == kOwnInput) header.weight = own_weight();
       if (recipe_.receive_slots[row] < kOwnInput)
-        is_fine = receive_header<3>(context_, call_, recipe_.senders[row], signature(), header);
+        is_fine = receive_header<3>(context_, call(), recipe_.senders[row], signature(), header);
       row_weights()[row] = header.weight;
     }
     arch::sync_wave();
@@ -209,8 +214,9 @@ class Unit {
   const Context& context_;
   const Exchange& exchange_;
   const Recipe& recipe_;
-  const u32 call_, begin_;
-  u32 end_, flag_, ring_byte_;
+  const u32 index_, begin_;
+  Sequence sequence_;
+  u32 end_;
   // Whether every packet is full, and every buffer aligned to one.
   bool is_whole_;
 };
@@ -218,29 +224,47 @@ class Unit {
 template <u32 kWidth, class Args>
 UNISONO_DEVICE void run_exchanges(const Args& args) {
   const Context& context = args.common.context;
-  Launch launch(context, kState_ring_units, [](u64 units) { return units; });
-  if (!launch.is_admitted()) return;
-  auto each_unit = [&](auto work) {
-    UNISONO_NO_UNROLL
-    for (u32 unit = arch::block_index(); unit < args.common.units; unit += launch.blocks())
-      work(Unit<kWidth>(args, launch, unit));
-  };
+  Launch launch(context);
   launch.begin();
+  Sequence sequence{};
+  auto each_unit = [&](u32 block, auto work) {
+    UNISONO_NO_UNROLL
+    for (u32 unit = block; unit < args.common.units; unit += arch::grid_size()) work(Unit<kWidth>(args, sequence, unit));
+  };
   const Tracer tracer{context.state, arch::block_index(), arch::thread_index() == 0};
   tracer.mark(kMarkLaunch);
   bool failed = false;
-  each_unit([&](const Unit<kWidth>& unit) {
-    unit.trace(tracer);
+  each_unit(arch::block_index(), [&](Unit<kWidth> unit) {
+    unit.trace(tracer, launch);
     tracer.mark(kMarkPhase, 0, 0);
-    failed |= !unit.send();
+    failed |= !unit.send(launch);
   });
   tracer.mark(kMarkPhase, 0, 1);
-  // Every lane goes on after a failure, since waves must stay together.
-  if (!arch::wave_any(failed)) each_unit([&](const Unit<kWidth>& unit) { failed |= !unit.receive(); });
-  const bool poisons = launch.end(failed, [] {});
-  const u32 first_flag = packet_flag(launch.cursor() * kRingUnitBytes >> args.common.ring_shift);
-  if (must_scrub(first_flag) || must_scrub(first_flag + 1))
-    each_unit([](const Unit<kWidth>& unit) { unit.scrub_if_due(); });
+  STAMP(2);
+  sequence = launch.sequence();
+
+  // Sending never waits, so even a block without room has done that.
+  static UNISONO_SHARED u64 duties;
+  const u32 first_flag = packet_flag(sequence.ring_unit() * kRingUnitBytes >> args.common.ring_shift);
+  const bool scrubs = must_scrub(first_flag) || must_scrub(first_flag + 1);
+  UNISONO_NO_UNROLL
+  for (u32 block = launch.is_admitted() ? arch::block_index() : kMostBlocks; block < kMostBlocks;) {
+    STAMP(3);
+    // Every lane goes on after a failure, since waves must stay together.
+    if (!arch::wave_any(failed)) each_unit(block, [&](const Unit<kWidth>& unit) { failed |= !unit.receive(); });
+    STAMP(4);
+    if (scrubs) {
+      arch::sync_block();
+      each_unit(block, [](const Unit<kWidth>& unit) { unit.scrub_if_due(); });
+    }
+    if (!launch.stands_in()) break;
+    if (block == 0) {
+      if (arch::thread_index() == data_lanes()) duties = launch.await_roll();
+      arch::sync_block();
+    }
+    block = next_duty(duties, block);
+  }
+  const bool poisons = launch.end(sequence.after(context.calls, sequence.channel(), context.advance), failed, [] {});
   tracer.end(UNISONO_TRACES && has_failed(context));
   UNISONO_NO_UNROLL
   for (u32 index = 0; poisons && index < context.calls; index++) {

@@ -43,13 +43,13 @@ UNISONO_DEVICE bool receive_header(const Context& context, u32 call, u32 sender,
   Vector packets[5] = {};
   const bool has_come = await_peer(context, sender, own, [&] {
     UNISONO_UNROLL
-    for (u32 i = 1; i < kWords; i++) packets[i] = arch::load_packet(address + 16 * i);
-    packets[0] = arch::load_packet_acquire(address);
+    for (u32 i = 0; i < kWords; i++) packets[i] = arch::load_packet(address + 16 * i);
     bool all = true;
     UNISONO_UNROLL
     for (u32 i = 0; i < kWords; i++) all &= has_arrived(packets[i], header_flag(call));
     return all;
   });
+  arch::acquire(address);
   header = {{data_of(packets[0]), data_of(packets[1])},
             data_of(packets[2]),
             data_of(packets[3]),

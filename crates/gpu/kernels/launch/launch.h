@@ -1,9 +1,9 @@
 // How every kernel begins and ends.
 //
-// A block that waits keeps its room on the GPU. If waiting blocks could fill the card, the block that they
-// wait for might never start. So a launch's first block claims room for the others from what the process's
-// running launches have left, and those that get none end at once. Any number of blocks can do a launch's
-// work, and a communicator that is idle claims nothing.
+// A block that waits keeps its room on the GPU. If waiting blocks could fill the card, the block that they wait
+// for might never start. So each block claims room from what the process's running launches have left. One that
+// gets none ends without waiting, and the launch's first block, which always stays, does its work too. A
+// communicator that is idle claims nothing.
 #pragma once
 
 #include "data/arithmetic.h"
@@ -12,51 +12,88 @@
 
 namespace unisono {
 
+#ifdef K_STAMPS
+UNISONO_DEVICE u32* stamps() { static UNISONO_SHARED u32 s[32]; return s; }
+#define STAMP(i) if (arch::thread_index() == 0) stamps()[i] = clock()
+#define STAMP_AT(t, i) if (arch::thread_index() == (t)) stamps()[i] = clock()
+#else
+#define STAMP(i)
+#define STAMP_AT(t, i)
+#endif
+
+// How far a communicator has come: the number of its next collective, the channel on which that begins, and the
+// units of the ring that have been taken.
+struct Sequence {
+  static constexpr u32 kChannelShift = 10, kRingShift = 18;
+  static_assert(kCallNumbers == 1 << kChannelShift && kMostChannels <= 1 << (kRingShift - kChannelShift));
+  u64 word;
+
+  UNISONO_DEVICE u32 call() const { return u32(word) % kCallNumbers; }
+  UNISONO_DEVICE u32 channel() const { return u32(word) % (1u << kRingShift) >> kChannelShift; }
+  UNISONO_DEVICE u64 ring_unit() const { return word >> kRingShift; }
+
+  UNISONO_DEVICE Sequence after(u32 calls, u32 next_channel, u32 ring_units) const {
+    return {(call() + calls) % kCallNumbers | next_channel << kChannelShift | (ring_unit() + ring_units) << kRingShift};
+  }
+};
+
+// The first block after `block` among the `duties`, or else `kMostBlocks`.
+UNISONO_DEVICE u32 next_duty(u64 duties, u32 block) {
+  if (duties >> block <= 1) return kMostBlocks;
+  UNISONO_NO_UNROLL
+  do block++;
+  while ((duties >> block & 1) == 0);
+  return block;
+}
+
 class Launch {
  public:
-  // The whole block calls it, and it is a barrier. The launch moves the counter at `field` of the state,
-  // whose earlier value `settle` makes a cursor of. It may run beside the end of the previous kernel, which
-  // has by then done the same.
-  template <class Settle>
-  UNISONO_DEVICE Launch(const Context& context, u32 field, Settle settle) : context_(context) {
-    static UNISONO_SHARED u64 shared_ticket;
-    const u32 thread = arch::thread_index(), block = arch::block_index(), wanted = arch::grid_size();
-    const u64 mailboxes = context.state + kState_mailboxes;
-    if (block == 0 && thread < arch::kWave) {
-      // A lane for each counter, so that they make one trip together.
-      static UNISONO_SHARED u64 earlier[3];
-      const u64 address =
-          thread == 2 ? context.occupancy : context.state + (thread == 0 ? kState_calls : field);
-      const u32 amount = thread == 2   ? wanted * context.block_room
-                         : thread == 0 ? context.calls
-                                       : context.advance;
-      if (thread < 2u + claims_room()) earlier[thread] = arch::fetch_add(address, amount);
-      arch::sync_wave();
-      if (thread == 0) {
-        const u32 blocks = claims_room() ? admit(wanted, u32(earlier[2])) : wanted;
-        shared_ticket = blocks | earlier[0] % kCallNumbers << 8 | settle(earlier[1]) << kCursorShift;
-      }
-    } else if (thread == 0) {
-      u64 ticket;
-      while ((ticket = arch::exchange(mailboxes + 8 * block, 0)) == 0) arch::pause();
-      shared_ticket = ticket;
-    }
-    arch::start_teams();
-    ticket_ = shared_ticket;
-    if (block == 0 && thread > 0 && thread < wanted) arch::exchange(mailboxes + 8 * thread, ticket_);
+  // It may run beside the end of the previous kernel.
+  UNISONO_DEVICE explicit Launch(const Context& context) : context_(context) {
+#ifdef K_STAMPS
+    if (arch::thread_index() == 0) for (int i = 0; i < 32; i++) stamps()[i] = 0;
+#endif
+    STAMP(0);
+    // Were the address plainly the same for all lanes, the assembler would share out the result, and wait for it here.
+    const u32 thread = arch::thread_index();
+    if (thread < u32(claims_room())) occupied_ = u32(arch::fetch_add(context.occupancy + 8 * thread, context.block_room));
   }
-
-  // The blocks that run. The others must end now.
-  UNISONO_DEVICE u32 blocks() const { return u32(ticket_) % 256; }
-  UNISONO_DEVICE bool is_admitted() const { return arch::block_index() < blocks(); }
-  // The number of its first collective.
-  UNISONO_DEVICE u32 call() const { return u32(ticket_) / 256 % kCallNumbers; }
-  UNISONO_DEVICE u64 cursor() const { return ticket_ >> kCursorShift; }
 
   // Buffers may be touched only after this.
   UNISONO_DEVICE void begin() const {
     arch::await_previous_kernel();
+    STAMP(1);
     if (arch::thread_index() == 0) arch::add(context_.state + kState_active_blocks, 1);
+  }
+
+  // Where the launch starts. It is loaded when it is asked for, and holds until `end`.
+  UNISONO_DEVICE Sequence sequence() const { return {arch::load<u64>(sequence_address(arch::block_index()))}; }
+
+  // Whether the block may wait for peers. The whole block calls it, and it is a barrier.
+  UNISONO_DEVICE bool is_admitted() const {
+    bool is_denied = false;
+    if (arch::thread_index() == 0 && claims_room() && arch::block_index() > 0) {
+      is_denied = occupied_ + context_.block_room > context_.room;
+      arch::add(context_.state + kState_roll + 8 * is_denied, 1ull << arch::block_index());
+    }
+    return !arch::block_any(is_denied);
+  }
+
+  // Whether the block may have to do the work of others.
+  UNISONO_DEVICE bool stands_in() const { return arch::block_index() == 0 && claims_room(); }
+
+  // For such a block. Gives its own bit and those of the blocks that were denied, or 0 while some have yet to start.
+  UNISONO_DEVICE u64 call_roll() const {
+    const u64 admitted = arch::load_relaxed(context_.state + kState_roll);
+    const u64 duties = arch::load_relaxed(context_.state + kState_roll + 8) | 1;
+    return (admitted | duties) == ~0ull >> (64 - arch::grid_size()) ? duties : 0;
+  }
+
+  // The others start soon, since the host leaves room that waiting blocks cannot claim.
+  UNISONO_DEVICE u64 await_roll() const {
+    u64 duties;
+    while ((duties = call_roll()) == 0) arch::pause();
+    return duties;
   }
 
   // Thread 0 calls it once nothing that the block waits for can still lack room. Before that, the next kernel
@@ -68,18 +105,32 @@ class Launch {
     arch::admit_next_kernel();
   }
 
-  // The whole block calls it, and it is a barrier. After a failure one block holds the stream, and that one
-  // gets true once the program has taken the failure. It then poisons the outputs, which no block is writing
-  // any more.
+  // The whole block calls it, and it is a barrier. A block that stands in has heard the whole roll by now.
+  //
+  // After a failure one block holds the stream, and that one gets true once the program has taken the failure. It
+  // then poisons the outputs, which no block is writing any more.
   template <class Warn>
-  UNISONO_DEVICE bool end(bool has_failed, Warn warn_peers) {
-    const bool leads = arch::thread_index() == 0;
+  UNISONO_DEVICE bool end(Sequence next, bool has_failed, Warn warn_peers) {
+    const u32 thread = arch::thread_index(), block = arch::block_index();
+    const bool leads = thread == 0;
     const u64 state = context_.state;
+    STAMP(30);
     has_failed = arch::block_any(has_failed);
     if (leads) {
       make_way();
       arch::add(state + kState_active_blocks, ~0ull);
     }
+    // The blocks of a launch share out all the copies, so that none is written before its reader has begun.
+    const u32 copy = block + thread * arch::grid_size();
+    if (copy < kMostBlocks) arch::store<u64>(sequence_address(copy), next.word);
+    if (stands_in() && thread < 2) arch::store_relaxed(state + kState_roll + 8 * thread, 0);
+#ifdef K_STAMPS
+    STAMP(31);
+    if (leads && block == K_STAMPS && context_.place == 0 && arch::fetch_add(state + kState_padding, 1) % 32 == 21) {
+      u32* s = stamps(); for (int i = 31; i >= 0; i--) s[i] = s[i] ? s[i] - s[0] : 0;
+      printf("S g%d b%d: %d | %d %d %d %d %d %d %d | %d %d %d %d %d %d | %d %d %d %d %d %d | %d %d %d %d %d %d | %d %d\n", gridDim.x, blockDim.x, s[1],s[2],s[3],s[4],s[5],s[6],s[7],s[8],s[9],s[10],s[11],s[12],s[13],s[14],s[15],s[16],s[17],s[18],s[19],s[20],s[21],s[22],s[23],s[24],s[25],s[26],s[30],s[31]);
+    }
+#endif
     if (!has_failed || !arch::block_any(leads && arch::fetch_add(state + kState_holders, 1) == 0))
       return false;
     if (leads) {
@@ -94,24 +145,13 @@ class Launch {
   }
 
  private:
-  static constexpr u32 kCursorShift = 18;
-  static_assert(256 * kCallNumbers == 1 << kCursorShift);
-
   // The host keeps room aside for first blocks.
   UNISONO_DEVICE bool claims_room() const { return arch::grid_size() > 1 && context_.block_room != 0; }
 
-  // Gives the blocks that there is room for, and hands back the claim of the others.
-  UNISONO_DEVICE u32 admit(u32 wanted, u32 occupied) const {
-    const u32 each = context_.block_room;
-    const i32 left = i32(context_.room) - i32(occupied);
-    if (left >= i32(wanted * each)) return wanted;
-    const u32 blocks = left > i32(each) ? left / each : 1;
-    arch::add(context_.occupancy, 0 - u64((wanted - blocks) * each));
-    return blocks;
-  }
+  UNISONO_DEVICE u64 sequence_address(u32 block) const { return context_.state + kState_sequences + 8 * block; }
 
   const Context& context_;
-  u64 ticket_;
+  u32 occupied_ = 0;
   bool has_made_way_ = false;
 };
 

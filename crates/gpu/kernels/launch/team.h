@@ -16,13 +16,8 @@ UNISONO_DEVICE u32 team_thread() { return arch::thread_index() % kTeamThreads; }
 // Every thread of the team must reach this, which is also a barrier.
 UNISONO_DEVICE bool team_any(bool vote) { return arch::team_any(team_in_block(), kTeamThreads, vote); }
 
-// A team among those of the `blocks` that run. Neighbours lie in different blocks.
-struct Team {
-  u32 number, count;
-
-  UNISONO_DEVICE explicit Team(u32 blocks)
-      : number(team_in_block() * blocks + arch::block_index()),
-        count(arch::block_size() / kTeamThreads * blocks) {}
-};
+// Teams are numbered through the launch, so that neighbours lie in different blocks.
+UNISONO_DEVICE u32 team_number(u32 block) { return team_in_block() * arch::grid_size() + block; }
+UNISONO_DEVICE u32 team_count() { return arch::block_size() / kTeamThreads * arch::grid_size(); }
 
 }  // namespace unisono

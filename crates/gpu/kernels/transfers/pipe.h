@@ -40,6 +40,7 @@ class PipeEnd {
     link_ = list_.links();
     for (pipe_ = number; pipe_ >= link_->pipes; link_++) pipe_ -= link_->pipes;
     count_ = arch::load<u64>(saved(kPipeState_count));
+    received_ = arch::load_relaxed(incoming(kPipe_received));
     const u64 message = resumes ? arch::load<u64>(saved(kPipeState_message)) : 0;
     message_ = u32(message);
     open_message();
@@ -129,8 +130,12 @@ class PipeEnd {
   }
 
  private:
-  UNISONO_DEVICE bool has_room() const {
-    return count_ < 2 || arch::load_acquire(incoming(kPipe_received)) >= count_ - 1;
+  UNISONO_DEVICE bool has_room() {
+    if (count_ < 2) return true;
+    if (received_ < count_ - 1) received_ = arch::load_relaxed(incoming(kPipe_received));
+    if (received_ < count_ - 1) return false;
+    arch::acquire(incoming(kPipe_received));
+    return true;
   }
   UNISONO_DEVICE u64 posting() const { return bytes_ << 16 | u16(count_ + 1); }
 
@@ -144,9 +149,10 @@ class PipeEnd {
     }
     if (stage_ != Stage::kAwaitingOffer) return Poll::kReady;
     const u64 address = incoming(kPipe_offer);
-    const Vector size = arch::load_packet(address + 16), offer = arch::load_packet_acquire(address);
+    const Vector size = arch::load_packet(address + 16), offer = arch::load_packet(address);
     // A receiver that expects another size finds that out from the announcement.
     if (!has_arrived(offer, 1) || !has_arrived(size, 1) || data_of(size) != bytes_) return Poll::kIdle;
+    arch::acquire(address);
     arch::store_packet(address, {});
     arch::store_packet(address + 16, {});
     offer_ = data_of(offer);
@@ -165,8 +171,9 @@ class PipeEnd {
       arch::store_packet(outgoing(kPipe_offer) + 16, make_packet(bytes_, 1));
       stage_ = Stage::kAnnouncing;
     }
-    const u64 posted = arch::load_acquire(incoming(kPipe_posted) + count_ % 2 * 8);
+    const u64 address = incoming(kPipe_posted) + count_ % 2 * 8, posted = arch::load_relaxed(address);
     if (u16(posted) != u16(count_ + 1)) return Poll::kIdle;
+    arch::acquire(address);
     if (posted != posting()) {
       fail(context_, kSizesDiffer, link_->place, {bytes_, 0}, {posted >> 16, 0});
       return Poll::kFailed;
@@ -244,7 +251,7 @@ class PipeEnd {
   const Link* link_ = nullptr;
   u32 pipe_ = 0, message_ = 0;
   Stage stage_ = Stage::kFixed;
-  u64 count_ = 0, address_ = 0, bytes_ = 0, share_ = 0, done_ = 0, offer_ = 0;
+  u64 count_ = 0, received_ = 0, address_ = 0, bytes_ = 0, share_ = 0, done_ = 0, offer_ = 0;
 };
 
 }  // namespace unisono

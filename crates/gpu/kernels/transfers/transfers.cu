@@ -25,17 +25,18 @@ class Scheduler {
  public:
   enum class Outcome { kPieces, kFinished, kUnfinished, kFailed };
 
-  UNISONO_DEVICE Scheduler(const TransferList& list, Team team) : work_(list.work), team_(team), end_(list) {
-    own_ends_ = team.number < work_.ends ? (work_.ends - team.number - 1) / team.count + 1 : 0;
-    windows_ = (own_ends_ + kEndsAtOnce - 1) / kEndsAtOnce;
+  UNISONO_DEVICE Scheduler(const TransferList& list, const Launch& launch)
+      : work_(list.work), launch_(launch), end_(list), duties_(launch.stands_in() ? 0 : 1ull << block_) {
     has_reported_ = work_.resumes;
   }
 
-  UNISONO_DEVICE u32 moves() const { return own_ends_ < kEndsAtOnce ? own_ends_ : kEndsAtOnce; }
+  // The most ends that a window of this team has.
+  UNISONO_DEVICE u32 moves() const { return work_.team_ends < kEndsAtOnce ? work_.team_ends : kEndsAtOnce; }
 
   UNISONO_DEVICE void open() {
-    const u32 lane = team_thread(), own = window_ * kEndsAtOnce + lane;
-    end_.open(lane < kEndsAtOnce ? team_.number + own * team_.count : ~0u, work_.resumes || has_turned_);
+    const u32 lane = team_thread(), own = first_end_ + lane;
+    end_.open(lane < kEndsAtOnce ? team_number(block_) + own * team_count() : ~0u, work_.resumes || window_ < opened_);
+    opened_ += window_ == opened_;
   }
 
   UNISONO_DEVICE Outcome find(Move* moves, Endpoint* endpoints) {
@@ -43,14 +44,17 @@ class Scheduler {
     Polling polling;
     for (u32 idle = 0, finished = 0;; idle++) {
       if (work_.may_leave && idle >= windows_) end_.ask_for_bell();
+      const u64 roll = duties_ == 0 ? launch_.call_roll() : 0;
       const PipeEnd::Poll poll = end_.poll();
+      // Each lane hears the roll for itself, and the wave must stay together.
+      if (duties_ == 0 && !arch::wave_any(roll == 0)) take_up(roll);
       if (arch::wave_any(poll == PipeEnd::Poll::kFailed)) return Outcome::kFailed;
       is_ready_ = poll == PipeEnd::Poll::kReady;
       if (arch::wave_any(is_ready_)) {
         if (lane < kEndsAtOnce) moves[lane] = is_ready_ ? end_.prepare(endpoints, 2 * lane) : Move{};
         return Outcome::kPieces;
       }
-      finished = arch::wave_any(end_.is_pending()) ? 0 : finished + 1;
+      finished = duties_ == 0 || arch::wave_any(end_.is_pending()) ? 0 : finished + 1;
       const bool leaves = work_.may_leave && idle >= windows_;
       const bool checks = polling.is_time_to_check();
       if (checks && arch::wave_any(must_give_up(work_.context))) return Outcome::kFailed;
@@ -64,8 +68,7 @@ class Scheduler {
       if (is_over || windows_ > 1) end_.save();
       if (is_over) return finished >= windows_ ? Outcome::kFinished : Outcome::kUnfinished;
       if (windows_ == 1) continue;
-      has_turned_ |= ++window_ == windows_;
-      window_ %= windows_;
+      turn();
       open();
     }
   }
@@ -78,11 +81,32 @@ class Scheduler {
   }
 
  private:
+  UNISONO_DEVICE u32 windows_of_block() const { return (work_.team_ends + kEndsAtOnce - 1) / kEndsAtOnce; }
+
+  UNISONO_DEVICE void take_up(u64 duties) {
+    duties_ = duties;
+    UNISONO_NO_UNROLL
+    for (u32 block = next_duty(duties, 0); block < kMostBlocks; block = next_duty(duties, block)) windows_ += windows_of_block();
+  }
+
+  UNISONO_DEVICE void turn() {
+    if (++window_ == windows_) {
+      window_ = first_end_ = 0;
+      block_ = arch::block_index();
+    } else if ((first_end_ += kEndsAtOnce) >= work_.team_ends) {
+      first_end_ = 0;
+      block_ = next_duty(duties_, block_);
+    }
+  }
+
   const Transfers& work_;
-  const Team team_;
+  const Launch& launch_;
   PipeEnd end_;
-  u32 own_ends_, windows_, window_ = 0, reports_ = 0;
-  bool is_ready_ = false, has_turned_ = false, has_reported_;
+  // The open window is of this block's ends, from this one on.
+  u32 block_ = arch::block_index(), first_end_ = 0;
+  u64 duties_;
+  u32 windows_ = windows_of_block(), window_ = 0, opened_ = 0, reports_ = 0;
+  bool is_ready_ = false, has_reported_;
 };
 
 // The last team to leave rings the rank's own bell if nothing is left, so that the stream goes on.
@@ -112,38 +136,42 @@ UNISONO_DEVICE void run_transfers(const Transfers& args) {
   static UNISONO_SHARED Move moves[kBlockTeams][kEndsAtOnce];
   static UNISONO_SHARED Outcome outcomes[kBlockTeams];
   const Context& context = args.context;
+  Launch launch(context);
   fetch_words(args, words, kWorkWords);
-  Launch launch(context, kState_channels, [](u64) { return 0ull; });
-  if (!launch.is_admitted()) return release_words(args);
-  const Team team(launch.blocks());
+  arch::start_teams();
   const TransferList list{args, words};
   const u32 own = team_in_block();
   const bool schedules = team_thread() < arch::kWave;
-  Scheduler scheduler(list, team);
+  Scheduler scheduler(list, launch);
   launch.begin();
-  const Tracer tracer{context.state, team.number, team_thread() == 0};
+  const Tracer tracer{context.state, team_number(arch::block_index()), team_thread() == 0};
   tracer.mark(kMarkLaunch);
 
   // A buffer may hold what a failed call has left, so no peer may get it then.
   bool is_fine = !schedules || !has_failed(context);
   if (schedules) scheduler.open();
-  Outcome outcome;
-  do {
+  Outcome outcome = Outcome::kFinished;
+  STAMP(2);
+  for (const bool is_admitted = launch.is_admitted(); is_admitted;) {
+    STAMP(stamps()[3] ? 9 : 3);
     if (schedules) {
       outcome = arch::wave_any(!is_fine) ? Outcome::kFailed : scheduler.find(moves[own], endpoints[own]);
       if (team_thread() == 0) outcomes[own] = outcome;
     }
+    STAMP(stamps()[4] ? 10 : 4);
     team_any(false);
     outcome = outcomes[own];
     if (outcome != Outcome::kPieces) break;
     is_fine = !team_any(!run_moves(Copy{context}, moves[own], scheduler.moves(), endpoints[own]));
+    STAMP(stamps()[5] ? 11 : 5);
     if (schedules && is_fine) scheduler.complete(tracer);
-  } while (true);
+  }
+  if (outcome == Outcome::kFailed && launch.stands_in() && team_thread() == 0) launch.await_roll();
 
   if (args.may_leave && team_thread() == 0)
-    leave_time_slice(args, team.count, outcome == Outcome::kUnfinished);
+    leave_time_slice(args, team_count(), outcome == Outcome::kUnfinished);
   tracer.end(outcome == Outcome::kFailed);
-  if (launch.end(outcome == Outcome::kFailed, [] {})) poison_receives(list);
+  if (launch.end(launch.sequence(), outcome == Outcome::kFailed, [] {})) poison_receives(list);
   release_words(args);
 }
 

@@ -151,11 +151,10 @@ impl CollectiveLaunch {
         let [doorbells, inbox, outbox] =
             launcher.proxy.as_ref().map_or([0; 3], |proxy| proxy.for_collectives());
         let mut work = Collectives {
-            context: target.context(self.len(), slices),
+            context: target.context(self.len(), slices % channels),
             doorbells,
             inbox,
             outbox,
-            channel_inverse: u64::MAX / u64::from(channels),
             channels,
             counters: arena.counters,
             failures: arena.failures,

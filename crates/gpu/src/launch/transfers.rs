@@ -68,6 +68,7 @@ impl TransferLaunch {
             ..Transfers::zeroed()
         };
         let (kernel, grid) = (launcher.kernels.transfers, target.grid(work.ends));
+        work.team_ends = work.ends.div_ceil(grid.0 * grid.1 / launcher.placement.team_threads);
         let queued = target.pass(&self.words, &mut work.words, grid.0)?;
         (work.queue, work.acknowledgements) = (queued.words, queued.acknowledgements);
         let Some(flags) = &target.launcher.signals.flags else { return target.launch(kernel, grid, &work) };
