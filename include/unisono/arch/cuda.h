@@ -113,18 +113,16 @@ UNISONO_DEVICE u64 cache_policy(bool streams) {
 }
 
 // These do nothing unless `is_active`, and take no branch for that. All lanes agree on `streams`.
-UNISONO_DEVICE Vector load_if(bool is_active, u64 address, bool streams) {
-  Vector data = {};
+UNISONO_DEVICE void load_if(bool is_active, u64 address, bool streams, u32 (&row)[4]) {
   asm volatile(
       "{ .reg .pred a; setp.ne.u32 a, %5, 0;"
       "  @a ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %6; }"
-      : "+r"(data.word[0]), "+r"(data.word[1]), "+r"(data.word[2]), "+r"(data.word[3])
+      : "+r"(row[0]), "+r"(row[1]), "+r"(row[2]), "+r"(row[3])
       : "l"(address), "r"(u32(is_active)), "l"(cache_policy(streams))
       : "memory");
-  return data;
 }
 
-UNISONO_DEVICE void store_if(bool is_active, u64 address, Vector data, bool streams) {
+UNISONO_DEVICE void store_if(bool is_active, u64 address, bool streams, Vector data) {
   asm volatile(
       "{ .reg .pred a; setp.ne.u32 a, %5, 0; @a st.global.L2::cache_hint.v4.u32 [%4], {%0,%1,%2,%3}, %6; }" ::"r"(
           data.word[0]),

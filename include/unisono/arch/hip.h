@@ -219,10 +219,12 @@ UNISONO_DEVICE u32 load_word_within(u64 address, u64, u32) { return load<u32>(ad
 UNISONO_DEVICE u64 load_argument(const u64* word) { return *word; }
 
 // A hint for the caches would take a branch in each row.
-UNISONO_DEVICE Vector load_if(bool is_active, u64 address, bool) {
-  return is_active ? load<Vector>(address) : Vector{};
+UNISONO_DEVICE void load_if(bool is_active, u64 address, bool, u32 (&row)[4]) {
+  if (!is_active) return;
+  const Vector loaded = load<Vector>(address);
+  for (u32 i = 0; i < 4; i++) row[i] = loaded.word[i];
 }
-UNISONO_DEVICE void store_if(bool is_active, u64 address, Vector data, bool) {
+UNISONO_DEVICE void store_if(bool is_active, u64 address, bool, Vector data) {
   if (is_active) store<Vector>(address, data);
 }
 

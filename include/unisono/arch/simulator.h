@@ -239,10 +239,12 @@ UNISONO_ACCESS u64 fetch_min(u64 address, u64 value) {
 UNISONO_ACCESS Vector load_packet(u64 address) { return detail::load_halves<__ATOMIC_RELAXED>(address); }
 UNISONO_DEVICE void acquire(u64 address) { load_acquire(address); }
 
-UNISONO_ACCESS Vector load_if(bool is_active, u64 address, bool) {
-  return is_active ? load<Vector>(address) : Vector{};
+UNISONO_ACCESS void load_if(bool is_active, u64 address, bool, u32 (&row)[4]) {
+  if (!is_active) return;
+  const Vector loaded = load<Vector>(address);
+  for (u32 i = 0; i < 4; i++) row[i] = loaded.word[i];
 }
-UNISONO_ACCESS void store_if(bool is_active, u64 address, Vector data, bool) {
+UNISONO_ACCESS void store_if(bool is_active, u64 address, bool, Vector data) {
   if (is_active) store<Vector>(address, data);
 }
 

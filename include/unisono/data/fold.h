@@ -79,15 +79,13 @@ UNISONO_DEVICE void fold_halves(T (&terms)[kRows][kGroup], u32 results) {
   if constexpr (kHalf > 1) fold_halves<Operator, kHalf / 2, kResults>(terms, results);
 }
 
-// Leaves `results` rows, a power of two that is at most `kResults`.
+// Reduces the unit that begins at word `at` of each row.
 template <class Codec, class Operator, u32 kResults, u32 kRows, u32 kWords, class Hooks>
-UNISONO_DEVICE void fold_as(u32 (&rows)[kRows][kWords], u32 results, const Hooks& hooks) {
+UNISONO_DEVICE void fold_column(u32 (&rows)[kRows][kWords], u32 at, u32 results, const Hooks& hooks) {
   using Unit = typename Codec::Unit;
   using Accumulator = typename Codec::Accumulator;
   // Two elements at a time, since all four of eight rows would not fit in registers.
   constexpr u32 kGroup = Codec::kCount < 2 ? 1 : 2;
-  UNISONO_UNROLL
-  for (u32 at = 0; at < kWords; at += sizeof(Unit) / 4) {
     Accumulator folded[kResults][Codec::kCount];
     UNISONO_UNROLL
     for (u32 first = 0; first < Codec::kCount; first += kGroup) {
@@ -113,6 +111,27 @@ UNISONO_DEVICE void fold_as(u32 (&rows)[kRows][kWords], u32 results, const Hooks
       const Unit unit = Codec::pack(folded[row]);
       rows[row][at] = u32(unit);
       if constexpr (sizeof(Unit) == 8) rows[row][at + 1] = u32(unit >> 32);
+    }
+}
+
+// Leaves `results` rows, a power of two that is at most `kResults`.
+template <class Codec, class Operator, u32 kResults, u32 kRows, u32 kWords, class Hooks>
+UNISONO_DEVICE void fold_as(u32 (&rows)[kRows][kWords], u32 results, const Hooks& hooks) {
+  if constexpr (Codec::kCount <= 2) {
+    UNISONO_UNROLL
+    for (u32 at = 0; at < kWords; at += sizeof(typename Codec::Unit) / 4)
+      fold_column<Codec, Operator, kResults>(rows, at, results, hooks);
+  } else {
+    // The code for bytes is long, and slow to compile. So the words take turns in the first column.
+    UNISONO_NO_UNROLL
+    for (u32 turn = 0; turn < kWords; turn++) {
+      fold_column<Codec, Operator, kResults>(rows, 0, results, hooks);
+      UNISONO_UNROLL
+      for (u32 row = 0; row < kRows; row++) {
+        const u32 first = rows[row][0];
+        UNISONO_UNROLL
+        for (u32 at = 0; at < kWords; at++) rows[row][at] = at + 1 < kWords ? rows[row][at + 1] : first;
+      }
     }
   }
 }

@@ -15,26 +15,23 @@
 
 namespace unisono {
 
-// A team's shared memory.
+// A team's shared memory, and the data loop's job.
 struct Scratch {
+  static constexpr bool kReduces = true;
+  static constexpr Frame kFrame = Frame::kLine;
   Endpoint endpoints[kMostOperands];
   Move moves[kMostSteps];
   // By place.
   u64 inputs[kMostPlaces], outputs[kMostPlaces], weights[kMostPlaces];
-};
-
-// What the data loop needs of a collective.
-struct Reduction {
-  static constexpr bool kReduces = true;
-  static constexpr Frame kFrame = Frame::kLine;
-  const Context& context;
-  const Item& item;
+  // That of the elements, and that of their accumulators.
+  Arithmetic arithmetics[2];
+  const Context* context;
+  Signature signature;
   u64 round;
-  const Arithmetic* arithmetic;
-  const u64* weights;
 
+  UNISONO_DEVICE const Arithmetic& arithmetic() const { return arithmetics[0]; }
   UNISONO_DEVICE u64 flag(const Endpoint&) const { return round + 1; }
-  UNISONO_DEVICE Signature call() const { return {item.signature[0], item.signature[1]}; }
+  UNISONO_DEVICE Signature call() const { return signature; }
 };
 
 // Thread `p` of the team speaks and listens to place `p`, and its last wave works out the moves meanwhile.
@@ -59,6 +56,11 @@ class Slice {
     round_ = arch::load<u64>(round_address());
     const u64 failures = arch::load_relaxed(context_.state + kState_failed);
     seen_ = minds_peer() ? arch::load_relaxed(counter_address(context_.arena, team_thread())) : 0;
+    if (team_thread() == kTeamThreads / 2) {
+      for (u32 i = 0; i < 2; i++) scratch_.arithmetics[i] = arithmetic()[i];
+      scratch_.context = &context_;
+      scratch_.signature = signature();
+    }
     bool is_fine = failures == 0;
     tracer_.mark(kMarkItem, channel_, round_, item_.signature[0], item_.signature[1]);
     if (is_fine && work_.only_round == 0 && work_.only_phase == 0 && slice_ == 0) send_headers();
@@ -270,6 +272,7 @@ class Slice {
     if (lane == 0 && work_.doorbells != 0 && repeat == 0 && &phase == at<Phase>(program.phases))
       tell_proxy(offset, most);
 
+    if (lane == 0) scratch_.round = round_;
     bool is_ragged = false;
     UNISONO_NO_UNROLL
     for (u32 i = lane; i < phase.operands; i += arch::kWave) {
@@ -305,8 +308,7 @@ class Slice {
               run_in_switch(context_, *arithmetic(), scratch_.endpoints[0].address - words_[0],
                             scratch_.moves[0].bytes);
 #endif
-    const Reduction job{context_, item_, round_, arithmetic(), scratch_.weights};
-    if (team_any(!is_done && !run_moves(job, scratch_.moves, phase.steps, scratch_.endpoints))) return false;
+    if (team_any(!is_done && !run_moves(&scratch_, phase.steps))) return false;
     tracer_.mark(kMarkWait, channel_);
     return true;
   }

@@ -10,10 +10,10 @@ namespace unisono {
 template <class Job>
 class IrregularTile {
  public:
-  UNISONO_DEVICE IrregularTile(const Job& job, const Move& move, const Endpoint* endpoints, u32 tile)
+  UNISONO_DEVICE IrregularTile(const Job& job, const Move& move, u32 tile)
       : job_(job),
         move_(move),
-        endpoints_(endpoints),
+        endpoints_(job.endpoints + move.first_endpoint),
         position_((tile << depth_shift()) * arch::kWave + arch::thread_index() % arch::kWave) {}
 
   // Gives false on abort.
@@ -79,8 +79,8 @@ class IrregularTile {
 
   // More sources than rows are reduced eight at a time, and then the results of those.
   UNISONO_DEVICE bool load_and_reduce() {
-    const Format format = Format(job_.arithmetic->format);
-    const Arithmetic* arithmetic = job_.arithmetic + move_.widens;
+    const Format format = Format(job_.arithmetic().format);
+    const Arithmetic* arithmetic = job_.arithmetics + move_.widens;
     const bool leaves_partials = endpoints_[move_.sources].is_partial;
     Vector batches[kRows];
     UNISONO_NO_UNROLL
@@ -99,7 +99,11 @@ class IrregularTile {
       const bool weighs = loads && arithmetic->weighs;
       if (weighs)
         weigh_rows(endpoints_ + first, count, depth_shift(), job_.weights, unit_weight(*arithmetic));
-      reduce_rows(rows_, count, depth_shift(), arithmetic, weighs, is_last && !leaves_partials);
+      UNISONO_UNROLL
+      for (u32 row = 0; row < kRows; row++) {
+        if (source(row) >= count) fill_row(rows_.row[row], arithmetic->identity);
+      }
+      reduce_rows(rows_, depth_shift(), arithmetic, weighs, is_last && !leaves_partials);
       if (is_last) break;
       batches[first / kRows] = rows_.get(0);
     }
@@ -142,10 +146,10 @@ class IrregularTile {
 };
 
 template <class Job>
-UNISONO_DEVICE_OUTLINED bool move_irregular(Job job, const Move* move, const Endpoint* endpoints, u32 tile) {
+UNISONO_DEVICE_OUTLINED bool move_irregular(const Job* job, const Move* move, u32 tile) {
+  arch::assume_shared(job);
   arch::assume_shared(move);
-  arch::assume_shared(endpoints);
-  return IrregularTile<Job>(job, *move, endpoints, tile).run();
+  return IrregularTile<Job>(*job, *move, tile).run();
 }
 
 }  // namespace unisono

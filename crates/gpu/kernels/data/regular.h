@@ -5,12 +5,12 @@
 
 namespace unisono {
 
-// Moves `tile`, and also the one `kGap` further on if `has_second`. It takes two in flight to keep a
-// multiprocessor's links busy. Gives false on abort.
+// Moves `tile`, and also the one `kGap` further on if `has_second`, which keeps more loads in flight. Only a plain
+// copy has the registers for that. Gives false on abort.
 template <u32 kDepthShift, bool kFlagged, u32 kGap, class Job>
 UNISONO_DEVICE bool move_regular(const Job& job, const Move& move, const Endpoint* endpoints, u32 tile,
                                  bool has_second) {
-  constexpr u32 kDepth = 1 << kDepthShift, kWidth = kRows / kDepth, kTiles = kFlagged ? 1 : 2;
+  constexpr u32 kDepth = 1 << kDepthShift, kWidth = kRows / kDepth, kTiles = kFlagged || kWidth > 1 ? 1 : 2;
   constexpr bool kLines = kFlagged && Job::kFrame == Frame::kLine, kPackets = kFlagged && !kLines;
   // From one row to the next, in a buffer and in flagged slots.
   constexpr i32 kPace = arch::kWave * (kLines     ? 14
@@ -24,6 +24,12 @@ UNISONO_DEVICE bool move_regular(const Job& job, const Move& move, const Endpoin
   const i32 frames_left = move.bytes - framed_before<Job::kFrame>(position);
 
   Rows rows[kTiles];
+  if constexpr (kWidth > 1) {
+    UNISONO_UNROLL
+    for (u32 row = 1; row < kRows; row++) {
+      if (source_in(row, kDepthShift) > 0) fill_row(rows[0].row[row], job.arithmetic().identity);
+    }
+  }
   Endpoint sources[kWidth];
   UNISONO_UNROLL
   for (u32 i = 0; i < kWidth; i++) {
@@ -43,10 +49,19 @@ UNISONO_DEVICE bool move_regular(const Job& job, const Move& move, const Endpoin
       if constexpr (kPackets) {
         if (loads) fill_row(rows[own].row[row], arch::load<u64>(source(row).address + at));
       } else {
-        rows[own].set(row, arch::load_if(loads, source(row).address + at, source(row).streams));
+        arch::load_if(loads, source(row).address + at, source(row).streams, rows[own].row[row]);
       }
     }
   }
+#ifdef K_PF
+  if constexpr (!kFlagged && kWidth > 1) {
+    UNISONO_UNROLL
+    for (u32 row = 0; row < kRows; row++) {
+      const i32 at = (kGap * kDepth + row % kDepth) * kPace;
+      if (source(row).streams & (at < left)) asm volatile("prefetch.global.L2 [%0];" ::"l"(source(row).address + at));
+    }
+  }
+#endif
   if constexpr (kFlagged) {
     u32 awaited = 0;
     UNISONO_UNROLL
@@ -57,13 +72,9 @@ UNISONO_DEVICE bool move_regular(const Job& job, const Move& move, const Endpoin
   }
 
   if constexpr (kWidth > 1) {
-    const bool weighs = job.arithmetic->weighs, finishes = !endpoints[count].is_partial;
-    if (weighs) weigh_rows(endpoints, count, kDepthShift, job.weights, unit_weight(*job.arithmetic));
-    UNISONO_UNROLL
-    for (u32 own = 0; own < kTiles; own++) {
-      if (own == 0 || has_second)
-        reduce_rows(rows[own], count, kDepthShift, job.arithmetic, weighs, finishes);
-    }
+    const bool weighs = job.arithmetic().weighs, finishes = !endpoints[count].is_partial;
+    if (weighs) weigh_rows(endpoints, count, kDepthShift, job.weights, unit_weight(job.arithmetic()));
+    reduce_rows(rows[0], kDepthShift, job.arithmetics, weighs, finishes);
   }
 
   UNISONO_NO_UNROLL
@@ -88,7 +99,7 @@ UNISONO_DEVICE bool move_regular(const Job& job, const Move& move, const Endpoin
         const Vector data = rows[own].get(row);
         if (kPackets && at < left)
           arch::store<u64>(to.address + offset + at, data.word[0] | u64(data.word[1]) << 32);
-        if (!kPackets) arch::store_if(at < left, to.address + offset + at, data, to.streams);
+        if (!kPackets) arch::store_if(at < left, to.address + offset + at, to.streams, data);
       }
     }
   }

@@ -1,6 +1,6 @@
 // One lane's rows of a tile, and what every kind of tile does with them.
 //
-// A `Job` tells the data loop how its caller reduces, how flagged data is framed, and in which call.
+// A `Job` holds the moves. It tells the data loop how its caller reduces, how flagged data is framed, and in which call.
 #pragma once
 
 #include "data/move.h"
@@ -35,15 +35,8 @@ UNISONO_DEVICE_OUTLINED void weigh_rows(const Endpoint* sources, u32 count, u32 
   arch::sync_wave();
 }
 
-// Reduces rows that hold `count` sources into the first of them.
-UNISONO_DEVICE void reduce_rows(Rows& rows, u32 count, u32 depth_shift, const Arithmetic* arithmetic,
-                                bool weighs, bool finishes) {
-  if (count < kRows >> depth_shift) {
-    UNISONO_UNROLL
-    for (u32 row = 0; row < kRows; row++) {
-      if (source_in(row, depth_shift) >= count) fill_row(rows.row[row], arithmetic->identity);
-    }
-  }
+// Reduces the rows into the first of them. Those without a source must hold the identity.
+UNISONO_DEVICE void reduce_rows(Rows& rows, u32 depth_shift, const Arithmetic* arithmetic, bool weighs, bool finishes) {
   UNISONO_UNROLL
   for (u32 at = 0; at < 4; at += 2) {
     HalfRows<kRows> half;
@@ -99,17 +92,17 @@ UNISONO_DEVICE bool await_frames(const Job& job, Rows& rows, const Endpoint* sou
     if (kLines && !holds_line_flag()) missing = 0;
     if (!arch::wave_any(missing != 0)) break;
     if (!polling.is_time_to_check()) continue;
-    if (arch::wave_any(must_give_up(job.context))) return false;
+    if (arch::wave_any(must_give_up(*job.context))) return false;
     // A peer may die between its header and its data.
     UNISONO_NO_UNROLL
     for (u32 row = 0; row < kRows; row++) {
       if (missing >> row & 1)
-        report_wait(job.context, sources[source_in(row, depth_shift)].sender, kInCollective, job.call());
+        report_wait(*job.context, sources[source_in(row, depth_shift)].sender, kInCollective, job.call());
     }
   }
   const u32 lane = arch::thread_index() % arch::kWave;
   if (polling.has_checked() && lane < count && sources[lane].is_flagged)
-    report_progress(job.context, sources[lane].sender);
+    report_progress(*job.context, sources[lane].sender);
   UNISONO_UNROLL
   for (u32 row = 0; row < kRows; row++) {
     if (!kLines && awaited >> row & 1) rows.row[row][1] = rows.row[row][2];

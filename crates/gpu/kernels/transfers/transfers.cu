@@ -10,11 +10,13 @@ namespace unisono {
 // The ends that a team minds at once. If it has more, it turns to the next whenever these must wait.
 constexpr u32 kEndsAtOnce = 32;
 
-// What the data loop needs of a transfer.
+// A team's shared memory, and the data loop's job.
 struct Copy {
   static constexpr bool kReduces = false;
   static constexpr Frame kFrame = Frame::kPacket;
-  const Context& context;
+  Endpoint endpoints[2 * kEndsAtOnce];
+  Move moves[kEndsAtOnce];
+  const Context* context;
 
   UNISONO_DEVICE u64 flag(const Endpoint& slot) const { return slot.flag; }
   UNISONO_DEVICE Signature call() const { return {0, kAwaitsReceive}; }
@@ -132,8 +134,7 @@ UNISONO_DEVICE void poison_receives(const TransferList& list) {
 UNISONO_DEVICE void run_transfers(const Transfers& args) {
   using Outcome = Scheduler::Outcome;
   static UNISONO_SHARED u64 words[kWorkWords];
-  static UNISONO_SHARED Endpoint endpoints[kBlockTeams][2 * kEndsAtOnce];
-  static UNISONO_SHARED Move moves[kBlockTeams][kEndsAtOnce];
+  static UNISONO_SHARED Copy copies[kBlockTeams];
   static UNISONO_SHARED Outcome outcomes[kBlockTeams];
   const Context& context = args.context;
   Launch launch(context);
@@ -143,6 +144,7 @@ UNISONO_DEVICE void run_transfers(const Transfers& args) {
   const u32 own = team_in_block();
   const bool schedules = team_thread() < arch::kWave;
   Scheduler scheduler(list, launch);
+  if (team_thread() == 0) copies[own].context = &context;
   launch.begin();
   const Tracer tracer{context.state, team_number(arch::block_index()), team_thread() == 0};
   tracer.mark(kMarkLaunch);
@@ -155,14 +157,14 @@ UNISONO_DEVICE void run_transfers(const Transfers& args) {
   for (const bool is_admitted = launch.is_admitted(); is_admitted;) {
     STAMP(stamps()[3] ? 9 : 3);
     if (schedules) {
-      outcome = arch::wave_any(!is_fine) ? Outcome::kFailed : scheduler.find(moves[own], endpoints[own]);
+      outcome = arch::wave_any(!is_fine) ? Outcome::kFailed : scheduler.find(copies[own].moves, copies[own].endpoints);
       if (team_thread() == 0) outcomes[own] = outcome;
     }
     STAMP(stamps()[4] ? 10 : 4);
     team_any(false);
     outcome = outcomes[own];
     if (outcome != Outcome::kPieces) break;
-    is_fine = !team_any(!run_moves(Copy{context}, moves[own], scheduler.moves(), endpoints[own]));
+    is_fine = !team_any(!run_moves(copies + own, scheduler.moves()));
     STAMP(stamps()[5] ? 11 : 5);
     if (schedules && is_fine) scheduler.complete(tracer);
   }
