@@ -236,7 +236,7 @@ const Position& position() { return block->running->position; }
 void* resolve(u64 address, u32 bytes, u32 alignment, Access access) {
   if (address & (alignment - 1))
     fault(CUDA_ERROR_MISALIGNED_ADDRESS, "%#llx is not aligned to %u bytes", address, alignment);
-  if (!block->may_access && access != Access::kUpdate)
+  if (!block->may_access)
     fault(CUDA_ERROR_LAUNCH_FAILED, "an overlapping kernel touches memory before await_previous_kernel");
   const Region* region = block->latest_region;
   if (!region || !region->contains(address, bytes) || block->known_revocations != revocations) {

@@ -38,7 +38,7 @@ struct Scratch {
 class Slice {
  public:
   UNISONO_DEVICE Slice(const Collectives& work, const u64* words, Scratch& scratch, const Tracer& tracer,
-                       const Item& item, u32 call, u32 slice, u32 channel)
+                       const Item& item, u32 call, u32 slice, u32 channel, bool admits_next)
       : work_(work),
         context_(work.context),
         words_(words),
@@ -47,29 +47,29 @@ class Slice {
         item_(item),
         call_(call),
         slice_(slice),
-        channel_(channel) {}
+        channel_(channel), admits_next_(admits_next) {}
 
-  // Gives false, in every thread, once the communicator has failed. `on_headers` runs when all have come.
-  template <class OnHeaders>
-  UNISONO_DEVICE bool run(OnHeaders on_headers) {
+  // Gives false, in every thread, once the communicator has failed. `meanwhile` runs before the last wait.
+  template <class Meanwhile>
+  UNISONO_DEVICE bool run(Meanwhile meanwhile) {
     const bool is_sliced = work_.is_sliced;
+    if (work_.only_round == 0 && work_.only_phase == 0 && slice_ == 0) send_headers();
     round_ = arch::load<u64>(round_address());
-    const u64 failures = arch::load_relaxed(context_.state + kState_failed);
     seen_ = minds_peer() ? arch::load_relaxed(counter_address(context_.arena, team_thread())) : 0;
     if (team_thread() == kTeamThreads / 2) {
       for (u32 i = 0; i < 2; i++) scratch_.arithmetics[i] = arithmetic()[i];
       scratch_.context = &context_;
       scratch_.signature = signature();
     }
-    bool is_fine = failures == 0;
+    bool is_fine = true;
     tracer_.mark(kMarkItem, channel_, round_, item_.signature[0], item_.signature[1]);
-    if (is_fine && work_.only_round == 0 && work_.only_phase == 0 && slice_ == 0) send_headers();
 
     const Program* program = &item_.staged;
-    bool has_headers = false;
+    // The first slice compares the calls for all. The others need the headers only for scalars and addresses.
+    bool has_headers = slice_ != 0 && !arithmetic()->weighs;
     // A rank whose own buffers are out of reach knows the outcome, and need not wait.
     if (item_.direct.channels != 0 && item_.views[0] != 0) {
-      is_fine = is_fine && receive_headers();
+      is_fine = receive_headers();
       if (!team_any(!is_fine || (minds_peer() && scratch_.inputs[team_thread()] == kOutOfReach)))
         program = &item_.direct;
       has_headers = true;
@@ -92,11 +92,12 @@ class Slice {
           }
           if (team_thread() >= kTeamThreads - arch::kWave) prepare(*program, *phase, number, repeat);
           STAMP_AT(kTeamThreads - 1, 4 + 6 * (index % 4));
-          is_fine = is_fine && await(*program, *phase, index, is_direct);
+          if (is_last) meanwhile();
+          is_fine = is_fine && !(is_last && is_direct && minds_peer() && has_peer_failed()) && await(*program, *phase, index, is_direct);
           STAMP_AT(1, 5 + 6 * (index % 4));
           if (team_any(!is_fine)) return false;
           STAMP(6 + 6 * (index % 4));
-          if (has_headers && team_thread() == 0) on_headers();
+          if (admits_next_ && has_headers && work_.doorbells == 0) arch::admit_next_kernel();
           if (!move(*phase, index)) return false;
           STAMP(7 + 6 * (index % 4));
           if (!is_last) signal(*phase, index);
@@ -110,7 +111,6 @@ class Slice {
           repeat = 0;
         }
       }
-      if (is_direct && team_any(minds_peer() && has_peer_failed())) return false;
       round_++;
       if (minds_peer())
         arch::store_after_reads(counter_address(arena(), context_.place), round_ << kPhaseBits);
@@ -320,6 +320,7 @@ class Slice {
   const Tracer& tracer_;
   const Item& item_;
   const u32 call_, slice_, channel_;
+  const bool admits_next_;
   // The peer's counter, as this thread last saw it.
   u64 round_, seen_;
 };

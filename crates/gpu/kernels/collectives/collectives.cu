@@ -13,11 +13,12 @@ UNISONO_DEVICE void run_collectives(const Collectives& args) {
   static UNISONO_SHARED Scratch scratches[kBlockTeams];
   const Context& context = args.context;
   const u32 channels = args.channels;
-  Launch launch(context);
   fetch_words(args, words, kWorkWords);
   arch::start_teams();
-  launch.begin();
+  const Launch launch(context);
   const Sequence sequence = launch.sequence();
+  // A buffer may hold what a failed call has left, so no peer may get it then.
+  const bool had_failed = has_failed(context);
   const Tracer tracer{context.state, team_number(arch::block_index()), team_thread() == 0};
   tracer.mark(kMarkLaunch);
   const auto channel_at = [&](u32 distance) {
@@ -30,7 +31,7 @@ UNISONO_DEVICE void run_collectives(const Collectives& args) {
   const Item* items = reinterpret_cast<const Item*>(words + args.items);
   const u32 item_count = launch.is_admitted() ? args.item_count : 0;
   u64 duties = launch.stands_in() ? 0 : 1ull << arch::block_index();
-  bool is_fine = true;
+  bool is_fine = !team_any(had_failed);
   STAMP(2);
   UNISONO_NO_UNROLL
   for (u32 index = 0, first = 0; index < item_count && is_fine; index++) {
@@ -40,12 +41,12 @@ UNISONO_DEVICE void run_collectives(const Collectives& args) {
     for (u32 lap = 0, row = 0, block = arch::block_index(); is_fine;) {
       const u32 own = row + team_number(block);
       if (own < channels && lap + own >= first && lap + own < end) {
-        // The last call's headers show that every peer's launch has begun.
-        const bool is_last = index + 1 == item_count && team_in_block() == 0 && args.doorbells == 0;
+        // The next kernel starts once every block admits it. The last call's first slice hears the peers for all.
+        const bool admits_next = index + 1 == item_count && (lap + own == first || (index == 0 && arch::block_index() > 0));
         Slice slice(args, words, scratches[team_in_block()], tracer, item, sequence.call() + index, lap + own - first,
-                    channel_at(own));
+                    channel_at(own), admits_next);
         is_fine = slice.run([&] {
-          if (is_last) launch.make_way();
+          if (duties == 0) duties = launch.call_roll();
         });
         // The team's next slice may be on the same channel.
         team_any(false);
@@ -59,6 +60,7 @@ UNISONO_DEVICE void run_collectives(const Collectives& args) {
     }
     first = end < channels ? end : end - channels;
   }
+  if (duties == 0) launch.await_roll();
   tracer.end(!is_fine);
 
   const bool poisons = launch.end(sequence.after(context.calls, channel_at(context.advance), 0), !is_fine, [&] {

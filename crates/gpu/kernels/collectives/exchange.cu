@@ -224,8 +224,7 @@ class Unit {
 template <u32 kWidth, class Args>
 UNISONO_DEVICE void run_exchanges(const Args& args) {
   const Context& context = args.common.context;
-  Launch launch(context);
-  launch.begin();
+  const Launch launch(context);
   Sequence sequence{};
   auto each_unit = [&](u32 block, auto work) {
     UNISONO_NO_UNROLL

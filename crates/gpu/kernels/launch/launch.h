@@ -4,6 +4,8 @@
 // for might never start. So each block claims room from what the process's running launches have left. One that
 // gets none ends without waiting, and the launch's first block, which always stays, does its work too. A
 // communicator that is idle claims nothing.
+//
+// The stream's next kernel takes room too if it starts early, so it is admitted only once all peers have begun.
 #pragma once
 
 #include "data/arithmetic.h"
@@ -48,22 +50,18 @@ UNISONO_DEVICE u32 next_duty(u64 duties, u32 block) {
 
 class Launch {
  public:
-  // It may run beside the end of the previous kernel.
+  // What comes before it may run beside the end of the previous kernel, and touches no global memory.
   UNISONO_DEVICE explicit Launch(const Context& context) : context_(context) {
 #ifdef K_STAMPS
     if (arch::thread_index() == 0) for (int i = 0; i < 32; i++) stamps()[i] = 0;
 #endif
     STAMP(0);
+    arch::await_previous_kernel();
+    STAMP(1);
     // Were the address plainly the same for all lanes, the assembler would share out the result, and wait for it here.
     const u32 thread = arch::thread_index();
     if (thread < u32(claims_room())) occupied_ = u32(arch::fetch_add(context.occupancy + 8 * thread, context.block_room));
-  }
-
-  // Buffers may be touched only after this.
-  UNISONO_DEVICE void begin() const {
-    arch::await_previous_kernel();
-    STAMP(1);
-    if (arch::thread_index() == 0) arch::add(context_.state + kState_active_blocks, 1);
+    if (thread == 0) arch::add(context.state + kState_active_blocks, 1);
   }
 
   // Where the launch starts. It is loaded when it is asked for, and holds until `end`.
@@ -96,28 +94,20 @@ class Launch {
     return duties;
   }
 
-  // Thread 0 calls it once nothing that the block waits for can still lack room. Before that, the next kernel
-  // could take the room that a peer needs.
-  UNISONO_DEVICE void make_way() {
-    if (has_made_way_) return;
-    has_made_way_ = true;
-    if (claims_room()) arch::add(context_.occupancy, 0 - u64(context_.block_room));
-    arch::admit_next_kernel();
-  }
-
   // The whole block calls it, and it is a barrier. A block that stands in has heard the whole roll by now.
   //
   // After a failure one block holds the stream, and that one gets true once the program has taken the failure. It
   // then poisons the outputs, which no block is writing any more.
   template <class Warn>
-  UNISONO_DEVICE bool end(Sequence next, bool has_failed, Warn warn_peers) {
+  UNISONO_DEVICE bool end(Sequence next, bool has_failed, Warn warn_peers) const {
     const u32 thread = arch::thread_index(), block = arch::block_index();
     const bool leads = thread == 0;
     const u64 state = context_.state;
     STAMP(30);
     has_failed = arch::block_any(has_failed);
     if (leads) {
-      make_way();
+      arch::admit_next_kernel();
+      if (claims_room()) arch::add(context_.occupancy, 0 - u64(context_.block_room));
       arch::add(state + kState_active_blocks, ~0ull);
     }
     // The blocks of a launch share out all the copies, so that none is written before its reader has begun.
@@ -152,7 +142,6 @@ class Launch {
 
   const Context& context_;
   u32 occupied_ = 0;
-  bool has_made_way_ = false;
 };
 
 // Copies the start of a launch's work to shared memory: from its arguments, or from the queue if it has one.

@@ -137,15 +137,14 @@ UNISONO_DEVICE void run_transfers(const Transfers& args) {
   static UNISONO_SHARED Copy copies[kBlockTeams];
   static UNISONO_SHARED Outcome outcomes[kBlockTeams];
   const Context& context = args.context;
-  Launch launch(context);
   fetch_words(args, words, kWorkWords);
   arch::start_teams();
+  const Launch launch(context);
   const TransferList list{args, words};
   const u32 own = team_in_block();
   const bool schedules = team_thread() < arch::kWave;
   Scheduler scheduler(list, launch);
   if (team_thread() == 0) copies[own].context = &context;
-  launch.begin();
   const Tracer tracer{context.state, team_number(arch::block_index()), team_thread() == 0};
   tracer.mark(kMarkLaunch);
 
