@@ -23,6 +23,9 @@ struct FloatPair {
 
 }  // namespace unisono
 
+// Moves rare code out of the way of the usual.
+#define UNISONO_UNLIKELY(condition) __builtin_expect(bool(condition), false)
+
 // Whether 8-bit floats have the FNUZ encodings, in place of OCP's.
 #if defined(__gfx942__)
 #define UNISONO_FNUZ_FP8 1

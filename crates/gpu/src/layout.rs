@@ -431,7 +431,9 @@ shared! {
         resumes: u8,
         /// Whether the kernel ends, rather than waits, when no transfer is ready.
         may_leave: u8,
-        streams: u16,
+        streams: u8,
+        /// Whether the words are here, and each link has one message, of packets.
+        is_short: u8,
         words: [u64; TRANSFER_WORDS as usize],
     }
 

@@ -103,32 +103,27 @@ UNISONO_DEVICE u64 load_argument(const u64* word) {
   return value;
 }
 
-// Data that `streams` is the first to leave the cache. That is an operand: of two loads under opposite predicates,
-// each would wait for the other.
-UNISONO_DEVICE u64 cache_policy(bool streams) {
-  u64 first, usual;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
-  return streams ? first : usual;
+// These do nothing unless `is_active`, and take no branch for that. Data that streams is the first to leave the caches.
+#define UNISONO_LOAD_IF(instruction)                                                                           \
+  asm volatile("{ .reg .pred a; setp.ne.u32 a, %5, 0; @a " instruction ".v4.u32 {%0,%1,%2,%3}, [%4]; }" \
+               : "+r"(row[0]), "+r"(row[1]), "+r"(row[2]), "+r"(row[3])                                        \
+               : "l"(address), "r"(u32(is_active))                                                             \
+               : "memory")
+#define UNISONO_STORE_IF(instruction)                                                                                 \
+  asm volatile("{ .reg .pred a; setp.ne.u32 a, %5, 0; @a " instruction ".v4.u32 [%4], {%0,%1,%2,%3}; }" ::"r"(data.word[0]), \
+               "r"(data.word[1]), "r"(data.word[2]), "r"(data.word[3]), "l"(address), "r"(u32(is_active))             \
+               : "memory")
+
+template <bool kStreams>
+UNISONO_DEVICE void load_if(bool is_active, u64 address, u32 (&row)[4]) {
+  if constexpr (kStreams) UNISONO_LOAD_IF("ld.global.cs");
+  if constexpr (!kStreams) UNISONO_LOAD_IF("ld.global.L1::no_allocate");
 }
 
-// These do nothing unless `is_active`, and take no branch for that. All lanes agree on `streams`.
-UNISONO_DEVICE void load_if(bool is_active, u64 address, bool streams, u32 (&row)[4]) {
-  asm volatile(
-      "{ .reg .pred a; setp.ne.u32 a, %5, 0;"
-      "  @a ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %6; }"
-      : "+r"(row[0]), "+r"(row[1]), "+r"(row[2]), "+r"(row[3])
-      : "l"(address), "r"(u32(is_active)), "l"(cache_policy(streams))
-      : "memory");
-}
-
-UNISONO_DEVICE void store_if(bool is_active, u64 address, bool streams, Vector data) {
-  asm volatile(
-      "{ .reg .pred a; setp.ne.u32 a, %5, 0; @a st.global.L2::cache_hint.v4.u32 [%4], {%0,%1,%2,%3}, %6; }" ::"r"(
-          data.word[0]),
-      "r"(data.word[1]), "r"(data.word[2]), "r"(data.word[3]), "l"(address), "r"(u32(is_active)),
-      "l"(cache_policy(streams))
-      : "memory");
+template <bool kStreams>
+UNISONO_DEVICE void store_if(bool is_active, u64 address, Vector data) {
+  if constexpr (kStreams) UNISONO_STORE_IF("st.global.cs");
+  if constexpr (!kStreams) UNISONO_STORE_IF("st.global");
 }
 
 UNISONO_DEVICE u64 load_relaxed(u64 address) {
@@ -207,13 +202,12 @@ UNISONO_DEVICE void store_packet(u64 address, Vector packet) {
 // A packet that also vouches for the sender's earlier kernels and finished reads, to whoever acquires it.
 UNISONO_DEVICE void store_packet_after_reads(u64 address, Vector packet) { store_packet(address, packet); }
 
-// Leaves `packet` as it is unless `is_active`, and takes no branch for that.
-UNISONO_DEVICE void load_packet_if(bool is_active, u64 address, u32 (&packet)[4]) {
-  asm volatile("{ .reg .pred a; setp.ne.u32 a, %5, 0; @a ld.volatile.global.v4.u32 {%0,%1,%2,%3}, [%4]; }"
-               : "+r"(packet[0]), "+r"(packet[1]), "+r"(packet[2]), "+r"(packet[3])
-               : "l"(address), "r"(u32(is_active))
-               : "memory");
+// Leaves `row` as it is unless `is_active`, and takes no branch for that.
+UNISONO_DEVICE void load_packet_if(bool is_active, u64 address, u32 (&row)[4]) {
+  UNISONO_LOAD_IF("ld.volatile.global");
 }
+
+UNISONO_DEVICE void store_packet_if(bool is_active, u64 address, Vector data) { UNISONO_STORE_IF("st.volatile.global"); }
 
 // The whole wave calls these together, with no branch that parts its lanes since it last met. Each run of
 // eight lanes covers one aligned 128-byte line and agrees on `is_active`; its last lane holds the flag. A
@@ -222,13 +216,10 @@ UNISONO_DEVICE void load_line(bool is_active, u64 address, u32 (&share)[4]) {
   load_packet_if(is_active, address, share);
 }
 
-UNISONO_DEVICE void store_line(bool is_active, u64 address, Vector share) {
-  asm volatile(
-      "{ .reg .pred a; setp.ne.u32 a, %5, 0; @a st.volatile.global.v4.u32 [%4], {%0,%1,%2,%3}; }" ::"r"(
-          share.word[0]),
-      "r"(share.word[1]), "r"(share.word[2]), "r"(share.word[3]), "l"(address), "r"(u32(is_active))
-      : "memory");
-}
+UNISONO_DEVICE void store_line(bool is_active, u64 address, Vector share) { store_packet_if(is_active, address, share); }
+
+#undef UNISONO_LOAD_IF
+#undef UNISONO_STORE_IF
 
 // The low word of (high:low) >> shift, for a shift under 32.
 UNISONO_DEVICE u32 funnel_shift(u32 low, u32 high, u32 shift) { return __funnelshift_r(low, high, shift); }

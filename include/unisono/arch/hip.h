@@ -219,12 +219,14 @@ UNISONO_DEVICE u32 load_word_within(u64 address, u64, u32) { return load<u32>(ad
 UNISONO_DEVICE u64 load_argument(const u64* word) { return *word; }
 
 // A hint for the caches would take a branch in each row.
-UNISONO_DEVICE void load_if(bool is_active, u64 address, bool, u32 (&row)[4]) {
+template <bool>
+UNISONO_DEVICE void load_if(bool is_active, u64 address, u32 (&row)[4]) {
   if (!is_active) return;
   const Vector loaded = load<Vector>(address);
   for (u32 i = 0; i < 4; i++) row[i] = loaded.word[i];
 }
-UNISONO_DEVICE void store_if(bool is_active, u64 address, bool, Vector data) {
+template <bool>
+UNISONO_DEVICE void store_if(bool is_active, u64 address, Vector data) {
   if (is_active) store<Vector>(address, data);
 }
 
@@ -286,6 +288,9 @@ UNISONO_DEVICE void load_packet_if(bool is_active, u64 address, u32 (&packet)[4]
   if (!is_active) return;
   const Vector loaded = load_packet(address);
   for (u32 i = 0; i < 4; i++) packet[i] = loaded.word[i];
+}
+UNISONO_DEVICE void store_packet_if(bool is_active, u64 address, Vector packet) {
+  if (is_active) store_packet(address, packet);
 }
 
 // AMD does not say that 128 bytes arrive whole on any link, so no plan with lines is ever selected.

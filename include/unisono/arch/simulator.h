@@ -239,12 +239,14 @@ UNISONO_ACCESS u64 fetch_min(u64 address, u64 value) {
 UNISONO_ACCESS Vector load_packet(u64 address) { return detail::load_halves<__ATOMIC_RELAXED>(address); }
 UNISONO_DEVICE void acquire(u64 address) { load_acquire(address); }
 
-UNISONO_ACCESS void load_if(bool is_active, u64 address, bool, u32 (&row)[4]) {
+template <bool>
+UNISONO_ACCESS void load_if(bool is_active, u64 address, u32 (&row)[4]) {
   if (!is_active) return;
   const Vector loaded = load<Vector>(address);
   for (u32 i = 0; i < 4; i++) row[i] = loaded.word[i];
 }
-UNISONO_ACCESS void store_if(bool is_active, u64 address, bool, Vector data) {
+template <bool>
+UNISONO_ACCESS void store_if(bool is_active, u64 address, Vector data) {
   if (is_active) store<Vector>(address, data);
 }
 
@@ -266,6 +268,9 @@ UNISONO_DEVICE void load_packet_if(bool is_active, u64 address, u32 (&packet)[4]
   if (!is_active) return;
   const Vector loaded = load_packet(address);
   for (u32 i = 0; i < 4; i++) packet[i] = loaded.word[i];
+}
+UNISONO_DEVICE void store_packet_if(bool is_active, u64 address, Vector packet) {
+  if (is_active) store_packet(address, packet);
 }
 
 // A line's last 8 bytes hold its flag, so they are stored last and loaded first.

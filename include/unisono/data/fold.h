@@ -64,8 +64,8 @@ struct Xor {
 struct NoHooks {
   template <class Codec, u32 kRows, u32 kGroup>
   UNISONO_DEVICE void before(typename Codec::Accumulator (&)[kRows][kGroup]) const {}
-  template <class Codec, u32 kResults>
-  UNISONO_DEVICE void after(typename Codec::Accumulator (&)[kResults][Codec::kCount]) const {}
+  template <class Codec, u32 kResults, u32 kRows, u32 kGroup>
+  UNISONO_DEVICE void after(typename Codec::Accumulator (&)[kRows][kGroup]) const {}
 };
 
 template <class Operator, u32 kHalf, u32 kResults, class T, u32 kRows, u32 kGroup>
@@ -79,53 +79,41 @@ UNISONO_DEVICE void fold_halves(T (&terms)[kRows][kGroup], u32 results) {
   if constexpr (kHalf > 1) fold_halves<Operator, kHalf / 2, kResults>(terms, results);
 }
 
-// Reduces the unit that begins at word `at` of each row.
-template <class Codec, class Operator, u32 kResults, u32 kRows, u32 kWords, class Hooks>
-UNISONO_DEVICE void fold_column(u32 (&rows)[kRows][kWords], u32 at, u32 results, const Hooks& hooks) {
+// Reduces the first `kUnits` of each row.
+template <class Codec, class Operator, u32 kResults, u32 kUnits, u32 kRows, u32 kWords, class Hooks>
+UNISONO_DEVICE void fold_units(u32 (&rows)[kRows][kWords], u32 results, const Hooks& hooks) {
   using Unit = typename Codec::Unit;
-  using Accumulator = typename Codec::Accumulator;
-  // Two elements at a time, since all four of eight rows would not fit in registers.
-  constexpr u32 kGroup = Codec::kCount < 2 ? 1 : 2;
-    Accumulator folded[kResults][Codec::kCount];
-    UNISONO_UNROLL
-    for (u32 first = 0; first < Codec::kCount; first += kGroup) {
-      Accumulator terms[kRows][kGroup];
-      UNISONO_UNROLL
-      for (u32 row = 0; row < kRows; row++) {
-        Unit unit = rows[row][at];
-        if constexpr (sizeof(Unit) == 8) unit |= u64(rows[row][at + 1]) << 32;
-        Accumulator elements[Codec::kCount];
-        Codec::unpack(unit, elements);
-        UNISONO_UNROLL
-        for (u32 i = 0; i < kGroup; i++) terms[row][i] = elements[first + i];
-      }
-      hooks.template before<Codec>(terms);
-      fold_halves<Operator, kRows / 2, kResults>(terms, results);
-      UNISONO_UNROLL
-      for (u32 i = 0; i < kResults * kGroup; i++)
-        folded[i / kGroup][first + i % kGroup] = terms[i / kGroup][i % kGroup];
-    }
-    hooks.template after<Codec>(folded);
-    UNISONO_UNROLL
-    for (u32 row = 0; row < kResults; row++) {
-      const Unit unit = Codec::pack(folded[row]);
-      rows[row][at] = u32(unit);
-      if constexpr (sizeof(Unit) == 8) rows[row][at + 1] = u32(unit >> 32);
-    }
+  constexpr u32 kUnitWords = sizeof(Unit) / 4;
+  typename Codec::Accumulator terms[kRows][kUnits * Codec::kCount];
+  UNISONO_UNROLL
+  for (u32 i = 0; i < kRows * kUnits; i++) {
+    const u32* words = rows[i / kUnits] + i % kUnits * kUnitWords;
+    Unit unit = words[0];
+    if constexpr (kUnitWords == 2) unit |= u64(words[1]) << 32;
+    Codec::unpack(unit, terms[i / kUnits] + i % kUnits * Codec::kCount);
+  }
+  hooks.template before<Codec>(terms);
+  if constexpr (kRows > 1) fold_halves<Operator, kRows / 2, kResults>(terms, results);
+  hooks.template after<Codec, kResults>(terms);
+  UNISONO_UNROLL
+  for (u32 i = 0; i < kResults * kUnits; i++) {
+    u32* words = rows[i / kUnits] + i % kUnits * kUnitWords;
+    const Unit unit = Codec::pack(terms[i / kUnits] + i % kUnits * Codec::kCount);
+    words[0] = u32(unit);
+    if constexpr (kUnitWords == 2) words[1] = u32(unit >> 32);
+  }
 }
 
 // Leaves `results` rows, a power of two that is at most `kResults`.
 template <class Codec, class Operator, u32 kResults, u32 kRows, u32 kWords, class Hooks>
 UNISONO_DEVICE void fold_as(u32 (&rows)[kRows][kWords], u32 results, const Hooks& hooks) {
-  if constexpr (Codec::kCount <= 2) {
-    UNISONO_UNROLL
-    for (u32 at = 0; at < kWords; at += sizeof(typename Codec::Unit) / 4)
-      fold_column<Codec, Operator, kResults>(rows, at, results, hooks);
+  if constexpr (Codec::kCount == 1 || (Codec::kCount == 2 && Codec::kIsFloat)) {
+    fold_units<Codec, Operator, kResults, kWords * 4 / sizeof(typename Codec::Unit)>(rows, results, hooks);
   } else {
-    // The code for bytes is long, and slow to compile. So the words take turns in the first column.
+    // The code for bytes and short integers is long, and slow to compile. So the words take turns in the first column.
     UNISONO_NO_UNROLL
     for (u32 turn = 0; turn < kWords; turn++) {
-      fold_column<Codec, Operator, kResults>(rows, 0, results, hooks);
+      fold_units<Codec, Operator, kResults, 1>(rows, results, hooks);
       UNISONO_UNROLL
       for (u32 row = 0; row < kRows; row++) {
         const u32 first = rows[row][0];

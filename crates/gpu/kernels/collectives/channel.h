@@ -19,7 +19,7 @@ namespace unisono {
 struct Scratch {
   static constexpr bool kReduces = true;
   static constexpr Frame kFrame = Frame::kLine;
-  Endpoint endpoints[kMostOperands];
+  Endpoint endpoints[kMostOperands + kRows];
   Move moves[kMostSteps];
   // By place.
   u64 inputs[kMostPlaces], outputs[kMostPlaces], weights[kMostPlaces];
@@ -29,7 +29,6 @@ struct Scratch {
   Signature signature;
   u64 round;
 
-  UNISONO_DEVICE const Arithmetic& arithmetic() const { return arithmetics[0]; }
   UNISONO_DEVICE u64 flag(const Endpoint&) const { return round + 1; }
   UNISONO_DEVICE Signature call() const { return signature; }
 };
@@ -90,7 +89,8 @@ class Slice {
             is_fine = is_fine && receive_headers(index > 0 || is_last);
             has_headers = index > 0 || is_last;
           }
-          if (team_thread() >= kTeamThreads - arch::kWave) prepare(*program, *phase, number, repeat);
+          if (team_thread() >= kTeamThreads - arch::kWave && (phase->steps > 0 || work_.doorbells != 0))
+ prepare(*program, *phase, number, repeat);
           STAMP_AT(kTeamThreads - 1, 4 + 6 * (index % 4));
           if (is_last) meanwhile();
           is_fine = is_fine && !(is_last && is_direct && minds_peer() && has_peer_failed()) && await(*program, *phase, index, is_direct);
@@ -102,7 +102,7 @@ class Slice {
           STAMP(7 + 6 * (index % 4));
           if (!is_last) signal(*phase, index);
           STAMP_AT(1, 8 + 6 * (index % 4));
-          if (is_sliced) report_meeting(!is_last);
+          if (UNISONO_UNLIKELY(is_sliced)) report_meeting(!is_last);
           if (is_sliced && !is_last) return true;
         }
         if (is_last) break;
@@ -188,7 +188,7 @@ class Slice {
   }
 
   UNISONO_DEVICE bool await(const Program& program, const Phase& phase, u32 index, bool is_direct) {
-    if (minds_self() && work_.doorbells != 0) return !phase.awaits_proxy || await_proxy(program, index);
+    if (UNISONO_UNLIKELY(work_.doorbells != 0) && minds_self()) return !phase.awaits_proxy || await_proxy(program, index);
     u64 awaited = phase.waits >> team_thread() % kMostPlaces & 1 ? counter_after(index) : 0;
     if (index == 0 && !is_direct && round_ > 0) awaited = (round_ - 1) << kPhaseBits;
     if (!minds_peer() || awaited == 0) return true;
@@ -221,7 +221,7 @@ class Slice {
   }
 
   UNISONO_DEVICE void signal(const Phase& phase, u32 index) const {
-    if (minds_self() && phase.rings_proxy)
+    if (UNISONO_UNLIKELY(phase.rings_proxy) && minds_self())
       arch::store_release(doorbell(kDoorbell_done), counter_after(index + 1));
     if (!minds_peer() || !(phase.signals >> team_thread() & 1)) return;
     const u64 address = counter_address(arena(), context_.place), counter = counter_after(index + 1);
@@ -236,7 +236,7 @@ class Slice {
   }
 
   static UNISONO_DEVICE u32 advanced(u32 index, u32 advance, u32 repeat, u32 modulus) {
-    return repeat == 0 ? index : (index + advance * repeat) % modulus;
+    return UNISONO_UNLIKELY(repeat > 0) ? (index + advance * repeat) % modulus : index;
   }
 
   UNISONO_DEVICE Endpoint resolve(const Program& program, Operand operand, u64 offset, u32 repeat) const {
@@ -269,7 +269,7 @@ class Slice {
     const u32 lane = arch::thread_index() % arch::kWave;
     const u64 within = u64(number) * program.chunk, offset = slice_ * program.span + within;
     const u32 most = program.span - within < program.chunk ? u32(program.span - within) : program.chunk;
-    if (lane == 0 && work_.doorbells != 0 && repeat == 0 && &phase == at<Phase>(program.phases))
+    if (UNISONO_UNLIKELY(work_.doorbells != 0) && lane == 0 && repeat == 0 && &phase == at<Phase>(program.phases))
       tell_proxy(offset, most);
 
     if (lane == 0) scratch_.round = round_;
@@ -278,7 +278,7 @@ class Slice {
     for (u32 i = lane; i < phase.operands; i += arch::kWave) {
       const Endpoint endpoint = resolve(program, operands(phase)[i], offset, repeat);
       scratch_.endpoints[i] = endpoint;
-      is_ragged |= endpoint.address % kCacheLine != 0;
+      is_ragged |= endpoint.address % 16 != 0;
     }
     arch::sync_wave();
     is_ragged = arch::wave_any(is_ragged);

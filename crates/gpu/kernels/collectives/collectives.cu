@@ -63,13 +63,14 @@ UNISONO_DEVICE void run_collectives(const Collectives& args) {
   if (duties == 0) launch.await_roll();
   tracer.end(!is_fine);
 
-  const bool poisons = launch.end(sequence.after(context.calls, channel_at(context.advance), 0), !is_fine, [&] {
+  const bool poisons = launch.end(!is_fine, [&] {
     UNISONO_NO_UNROLL
     for (u32 place = 0; place < context.near; place++) {
       const u64 address = words[place] + args.failures + 8 * context.place;
       if (arch::load_relaxed(address) == 0) arch::store_relaxed(address, sequence.call() + 1);
     }
   });
+  launch.advance(sequence.after(context.calls, channel_at(context.advance), 0));
   UNISONO_NO_UNROLL
   for (u32 index = 0; poisons && index < args.item_count; index++) {
     const Item& item = items[index];

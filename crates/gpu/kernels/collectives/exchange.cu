@@ -60,12 +60,14 @@ class Unit {
       // These are needed only now, so that their loads travel beside those of the input.
       sequence_ = launch.sequence();
       if (has_failed(context_)) return false;
+      const u32 own_flag = flag();
+      u64 addresses[kWidth];
       UNISONO_UNROLL
-      for (u32 place = 0; place < kWidth; place++) {
-        if (recipe_.send_parts[place] == kNoHop) continue;
-        arch::store_packet(common_.arenas[place] + packet_offset(recipe_.send_slots[place], at),
-                           {{rows[place][0], flag(), rows[place][1], flag()}});
-      }
+      for (u32 place = 0; place < kWidth; place++)
+        addresses[place] = common_.arenas[place] + packet_offset(recipe_.send_slots[place], at);
+      UNISONO_UNROLL
+      for (u32 place = 0; place < kWidth; place++)
+        arch::store_packet_if(recipe_.send_parts[place] != kNoHop, addresses[place], {{rows[place][0], own_flag, rows[place][1], own_flag}});
     }
     return true;
   }
@@ -76,12 +78,12 @@ class Unit {
     if (minds_headers())
       return !minds_peer() || receive_header<2>(context_, call(), header_lane(), signature(), header);
     const Arithmetic& arithmetic = recipe_.arithmetic;
-    if (arithmetic.weighs && !receive_weights()) return false;
+    if (UNISONO_UNLIKELY(arithmetic.weighs) && !receive_weights()) return false;
     UNISONO_NO_UNROLL
     for (u32 at = first_byte(); at < end_; at += pace()) {
       u32 own[1][2] = {}, rows[kWidth][2];
-      load_input(own, at, [&](u32) { return recipe_.own_part; });
-      if (!await_packets(rows, at)) return false;
+      const auto load_own = [&] { load_input(own, at, [&](u32) { return recipe_.own_part; }); };
+      if (!await_packets(rows, at, load_own)) return false;
       UNISONO_UNROLL
       for (u32 i = 0; i < 2 * kWidth; i++) {
         if (recipe_.receive_slots[i / 2] == kOwnInput) rows[i / 2][i % 2] = own[0][i % 2];
@@ -149,30 +151,33 @@ class Unit {
         if (part(row) != kNoHop) load(rows[row], exchange_.input + part_offset(part(row), at));
       }
     };
-    if (is_whole_)
+    if (!UNISONO_UNLIKELY(!is_whole_))
       return each_row([](u32(&row)[2], u64 address) { fill_row(row, arch::load<u64>(address)); });
     each_row([&](u32(&row)[2], u64 address) { begin_ragged_load(row, address, length(at)); });
     each_row([&](u32(&row)[2], u64 address) { end_ragged_load(row, address, length(at)); });
   }
 
-  // Fills the rows that come from peers with their packets, and the others with the identity.
-  UNISONO_DEVICE bool await_packets(u32 (&rows)[kWidth][2], u32 at) const {
+  // Fills the rows that come from peers with their packets, and the others with the identity. The loads of
+  // `beside` travel with the first of those.
+  template <class Beside>
+  UNISONO_DEVICE bool await_packets(u32 (&rows)[kWidth][2], u32 at, Beside beside) const {
     u32 packets[kWidth][4];
     UNISONO_UNROLL
     for (u32 i = 0; i < 4 * kWidth; i++)
       packets[i / 4][i % 4] = make_packet(recipe_.arithmetic.identity, flag()).word[i % 4];
     Polling polling;
-    while (true) {
-      bool all = true;
+    for (u32 missing = 1; missing != 0;) {
       UNISONO_UNROLL
-      for (u32 row = 0; row < kWidth; row++)
-        arch::load_packet_if(recipe_.receive_slots[row] < kOwnInput, slot(row, at), packets[row]);
+      for (u32 row = 0; row < kWidth; row++) arch::load_packet_if(recipe_.receive_slots[row] < kOwnInput, slot(row, at), packets[row]);
+      if (polling.turns == 0) beside();
+      // This branch keeps the assembler from waiting for some loads before it has started all.
+      if (polling.is_time_to_check()) {
+        if (must_give_up(context_)) return false;
+        report_senders(at, false);
+      }
+      missing = 0;
       UNISONO_UNROLL
-      for (u32 row = 0; row < kWidth; row++) all &= (packets[row][1] == flag()) & (packets[row][3] == flag());
-      if (all) break;
-      if (!polling.is_time_to_check()) continue;
-      if (must_give_up(context_)) return false;
-      report_senders(at, false);
+      for (u32 row = 0; row < kWidth; row++) missing |= (packets[row][1] ^ flag()) | (packets[row][3] ^ flag());
     }
     if (polling.has_checked()) report_senders(at, true);
     UNISONO_UNROLL
@@ -252,7 +257,7 @@ UNISONO_DEVICE void run_exchanges(const Args& args) {
     // Every lane goes on after a failure, since waves must stay together.
     if (!arch::wave_any(failed)) each_unit(block, [&](const Unit<kWidth>& unit) { failed |= !unit.receive(); });
     STAMP(4);
-    if (scrubs) {
+    if (UNISONO_UNLIKELY(scrubs)) {
       arch::sync_block();
       each_unit(block, [](const Unit<kWidth>& unit) { unit.scrub_if_due(); });
     }
@@ -263,7 +268,8 @@ UNISONO_DEVICE void run_exchanges(const Args& args) {
     }
     block = next_duty(duties, block);
   }
-  const bool poisons = launch.end(sequence.after(context.calls, sequence.channel(), context.advance), failed, [] {});
+  const bool poisons = launch.end(failed, [] {});
+  launch.advance(sequence.after(context.calls, sequence.channel(), context.advance));
   tracer.end(UNISONO_TRACES && has_failed(context));
   UNISONO_NO_UNROLL
   for (u32 index = 0; poisons && index < context.calls; index++) {
@@ -274,7 +280,7 @@ UNISONO_DEVICE void run_exchanges(const Args& args) {
   }
 }
 
-// Each width is compiled by itself, and so all at once.
-UNISONO_KERNEL(unisono_exchange, UNISONO_EXCHANGES, UNISONO_BLOCK) { run_exchanges<UNISONO_WIDTH>(args); }
+// Each width is compiled by itself, and so all at once. A whole block of a narrow one takes half a multiprocessor.
+UNISONO_KERNEL(unisono_exchange, UNISONO_EXCHANGES, UNISONO_BLOCK * (UNISONO_WIDTH < 8 ? 2 : 1)) { run_exchanges<UNISONO_WIDTH>(args); }
 
 }  // namespace unisono

@@ -55,7 +55,7 @@ UNISONO_DEVICE bool receive_header(const Context& context, u32 call, u32 sender,
             data_of(packets[3]),
             data_of(packets[4])};
   const bool agrees = header.signature.count == own.count && header.signature.kind == own.kind;
-  if (has_come && !agrees) fail(context, kCallsDiffer, sender, own, header.signature);
+  if (UNISONO_UNLIKELY(has_come && !agrees)) fail(context, kCallsDiffer, sender, own, header.signature);
   return has_come && agrees;
 }
 

@@ -47,7 +47,7 @@ struct SumHooks {
 
   template <class Codec, u32 kRowCount, u32 kGroup>
   UNISONO_DEVICE void before(typename Codec::Accumulator (&terms)[kRowCount][kGroup]) const {
-    if (!weighs) return;
+    if (!UNISONO_UNLIKELY(weighs)) return;
     UNISONO_UNROLL
     for (u32 row = 0; row < kRowCount; row++) {
       const auto factor = accumulator_from_bits<typename Codec::Accumulator>(row_weights()[row]);
@@ -56,19 +56,19 @@ struct SumHooks {
     }
   }
 
-  template <class Codec, u32 kResults>
-  UNISONO_DEVICE void after(typename Codec::Accumulator (&sums)[kResults][Codec::kCount]) const {
+  template <class Codec, u32 kResults, u32 kRowCount, u32 kGroup>
+  UNISONO_DEVICE void after(typename Codec::Accumulator (&sums)[kRowCount][kGroup]) const {
     using T = typename Codec::Accumulator;
-    if (finish == Finish::kNothing) return;
+    if (!UNISONO_UNLIKELY(finish != Finish::kNothing)) return;
     if (Codec::kIsFloat && finish == Finish::kScale) {
       const T scale = accumulator_from_bits<T>(arithmetic.inverse);
       UNISONO_UNROLL
-      for (u32 i = 0; i < kResults * Codec::kCount; i++) sums[i / Codec::kCount][i % Codec::kCount] *= scale;
+      for (u32 i = 0; i < kResults * kGroup; i++) sums[i / kGroup][i % kGroup] *= scale;
       return;
     }
     UNISONO_UNROLL
-    for (u32 i = 0; i < (kResults < kMostQuotients ? kResults : kMostQuotients) * Codec::kCount; i++) {
-      T& sum = sums[i / Codec::kCount][i % Codec::kCount];
+    for (u32 i = 0; i < (kResults < kMostQuotients ? kResults : kMostQuotients) * kGroup; i++) {
+      T& sum = sums[i / kGroup][i % kGroup];
       if constexpr (Codec::kIsFloat) {
         sum = divide(sum, arithmetic.divisor);
       } else {
@@ -148,24 +148,6 @@ UNISONO_DEVICE void fold_rows(u32 (&rows)[kRowCount][kWords], u32 results, const
     }
   }
   if (flips) flip_rows<kResults>(rows, arithmetic);
-}
-
-template <u32 kCount>
-struct HalfRows {
-  u32 row[kCount][2];
-};
-
-// The data loop calls this for each half of its rows. That halves the code, and leaves it registers of its
-// own.
-UNISONO_DEVICE_OUTLINED HalfRows<kRows / 2> fold_half(HalfRows<kRows> half, const Arithmetic* arithmetic,
-                                                      u32 results, bool weighs, bool finishes) {
-  arch::assume_shared(arithmetic);
-  fold_rows<kRows / 2>(half.row, results,
-                       {*arithmetic, weighs, finishes ? Finish(arithmetic->finish) : Finish::kNothing});
-  HalfRows<kRows / 2> folded;
-  UNISONO_UNROLL
-  for (u32 i = 0; i < kRows; i++) folded.row[i / 2][i % 2] = half.row[i / 2][i % 2];
-  return folded;
 }
 
 // Turns the four narrow floats at the start of a row into float32. Other formats are their own accumulators.

@@ -1,4 +1,4 @@
-// Moves any tile: one whose rows are ragged or skewed, are widened as they load, or are too few for the
+// Loads and stores any tile: one whose rows are ragged or skewed, are widened as they load, or are too few for the
 // sources.
 #pragma once
 
@@ -10,21 +10,42 @@ namespace unisono {
 template <class Job>
 class IrregularTile {
  public:
-  UNISONO_DEVICE IrregularTile(const Job& job, const Move& move, u32 tile)
+  UNISONO_DEVICE IrregularTile(const Job& job, const Move& move, u32 tile, Rows& rows)
       : job_(job),
         move_(move),
         endpoints_(job.endpoints + move.first_endpoint),
-        position_((tile << depth_shift()) * arch::kWave + arch::thread_index() % arch::kWave) {}
+        position_((tile << depth_shift()) * arch::kWave + arch::thread_index() % arch::kWave), rows_(rows) {}
 
-  // Gives false on abort.
-  UNISONO_DEVICE bool run() {
+  // Loads the sources from `first` on, as accumulators if the move widens. Past the last, it takes the results of the
+  // earlier `batches`. Gives false on abort.
+  UNISONO_DEVICE bool load_batch(u32 first, const Vector* batches) {
+    const bool loads = first < move_.sources;
+    const u32 count = loads ? move_.sources - first : first / kRows;
+    if (loads && !load(endpoints_ + first, count)) return false;
     if constexpr (Job::kReduces) {
-      if (!load_and_reduce()) return false;
-    } else if (!load(endpoints_, 1)) {
-      return false;
+      UNISONO_UNROLL
+      for (u32 row = 0; row < kRows; row++) {
+        if (source(row) >= count) {
+          fill_row(rows_.row[row], job_.arithmetics[move_.widens].identity);
+        } else if (!loads) {
+          rows_.set(row, batches[source(row)]);
+        } else if (move_.widens && !endpoints_[first + source(row)].is_partial) {
+          rows_.set(row, widen(rows_.row[row][0], rows_.row[row][1], Format(job_.arithmetics[0].format)));
+        }
+      }
+    }
+    return true;
+  }
+
+  UNISONO_DEVICE void store_results() {
+    if constexpr (Job::kReduces) {
+      UNISONO_UNROLL
+      for (u32 row = 0; row < kRows / 2; row++) {
+        if (move_.widens && !move_.leaves_partials && row >> depth_shift() == 0)
+          fill_row(rows_.row[row], narrow(rows_.get(row), Format(job_.arithmetics[0].format)));
+      }
     }
     store();
-    return true;
   }
 
  private:
@@ -77,44 +98,6 @@ class IrregularTile {
     return true;
   }
 
-  // More sources than rows are reduced eight at a time, and then the results of those.
-  UNISONO_DEVICE bool load_and_reduce() {
-    const Format format = Format(job_.arithmetic().format);
-    const Arithmetic* arithmetic = job_.arithmetics + move_.widens;
-    const bool leaves_partials = endpoints_[move_.sources].is_partial;
-    Vector batches[kRows];
-    UNISONO_NO_UNROLL
-    for (u32 first = 0;; first += kRows) {
-      const bool loads = first < move_.sources, is_last = move_.sources <= kRows || !loads;
-      const u32 count = loads ? move_.sources - first : first / kRows;
-      if (loads && !load(endpoints_ + first, count)) return false;
-      if (!move_.reduces) return true;
-      if (move_.widens || !loads) {
-        UNISONO_UNROLL
-        for (u32 row = 0; row < kRows; row++) {
-          if (source(row) >= count || (loads && endpoints_[first + source(row)].is_partial)) continue;
-          rows_.set(row, loads ? widen(rows_.row[row][0], rows_.row[row][1], format) : batches[source(row)]);
-        }
-      }
-      const bool weighs = loads && arithmetic->weighs;
-      if (weighs)
-        weigh_rows(endpoints_ + first, count, depth_shift(), job_.weights, unit_weight(*arithmetic));
-      UNISONO_UNROLL
-      for (u32 row = 0; row < kRows; row++) {
-        if (source(row) >= count) fill_row(rows_.row[row], arithmetic->identity);
-      }
-      reduce_rows(rows_, depth_shift(), arithmetic, weighs, is_last && !leaves_partials);
-      if (is_last) break;
-      batches[first / kRows] = rows_.get(0);
-    }
-    UNISONO_UNROLL
-    for (u32 row = 0; row < kRows / 2; row++) {
-      if (move_.widens && !leaves_partials && row >> depth_shift() == 0)
-        fill_row(rows_.row[row], narrow(rows_.get(row), format));
-    }
-    return true;
-  }
-
   UNISONO_DEVICE void store() const {
     UNISONO_NO_UNROLL
     for (u32 i = move_.sources; i < move_.sources + move_.destinations; i++) {
@@ -142,14 +125,28 @@ class IrregularTile {
   const Move move_;
   const Endpoint* endpoints_;
   const u32 position_;
-  Rows rows_;
+  Rows& rows_;
+};
+
+struct Loaded {
+  Rows rows;
+  bool has_come;
 };
 
 template <class Job>
-UNISONO_DEVICE_OUTLINED bool move_irregular(const Job* job, const Move* move, u32 tile) {
+UNISONO_DEVICE_OUTLINED Loaded load_irregular(const Job* job, const Move* move, u32 tile, u32 first, const Vector* batches) {
   arch::assume_shared(job);
   arch::assume_shared(move);
-  return IrregularTile<Job>(*job, *move, tile).run();
+  Loaded loaded;
+  loaded.has_come = IrregularTile<Job>(*job, *move, tile, loaded.rows).load_batch(first, batches);
+  return loaded;
+}
+
+template <class Job>
+UNISONO_DEVICE_OUTLINED void store_irregular(const Job* job, const Move* move, u32 tile, Rows rows) {
+  arch::assume_shared(job);
+  arch::assume_shared(move);
+  IrregularTile<Job>(*job, *move, tile, rows).store_results();
 }
 
 }  // namespace unisono

@@ -34,15 +34,24 @@ struct alignas(16) Move {
   // A lane's row holds 2^`row_shift` bytes of elements. Under 16 they are packets, or are widened as they
   // load.
   u8 row_shift;
-  bool is_flagged : 1, is_ragged : 1, reduces : 1, widens : 1, is_wide : 1;
+  bool is_flagged : 1, is_ragged : 1, reduces : 1, widens : 1, leaves_partials : 1;
   // Whether its tiles are regular, apart from a ragged first or last one.
   bool is_regular : 1, has_head : 1, has_tail : 1;
 };
 
 enum class Frame { kLine, kPacket };
 
+// The low bits by which the endpoints differ from `lead`.
+UNISONO_DEVICE_OUTLINED u32 find_skews(const Endpoint* endpoints, u32 count, u32 lead) {
+  arch::assume_shared(endpoints);
+  u32 skews = 0;
+  UNISONO_NO_UNROLL
+  for (u32 i = 0; i < count; i++) skews |= u32(endpoints[i].address) - lead;
+  return skews;
+}
+
 // Sets the rest of a move whose length, endpoints and first three flags are set. `is_ragged` may start as
-// false only if every endpoint is aligned to a cache line.
+// false only if every endpoint is aligned to 16 bytes.
 template <Frame kFrame>
 UNISONO_DEVICE void lay_out(Move& move, const Endpoint* endpoints, const Arithmetic* arithmetic) {
   const Endpoint* own = endpoints + move.first_endpoint;
@@ -52,20 +61,15 @@ UNISONO_DEVICE void lay_out(Move& move, const Endpoint* endpoints, const Arithme
   move.row_shift = move.widens                                   ? 1 + arithmetic->element_bytes
                    : move.is_flagged && kFrame == Frame::kPacket ? 3
                                                                  : 4;
-  move.lead = 0;
-  if (move.is_ragged) {
-    if (!move.is_flagged && !move.widens) move.lead = own[move.sources].address % kCacheLine;
-    u32 skews = 0;
-    UNISONO_NO_UNROLL
-    for (u32 i = 0; i < move.sources + move.destinations; i++) skews |= u32(own[i].address) - move.lead;
-    move.is_ragged = skews % (1u << move.row_shift) != 0;
-  }
+  move.lead = move.is_flagged || move.widens ? 0 : own[move.sources].address % kCacheLine;
+  if (UNISONO_UNLIKELY(move.is_ragged))
+    move.is_ragged = find_skews(own, move.sources + move.destinations, move.lead) % (1u << move.row_shift) != 0;
   u32 positions = (move.lead + move.bytes + (1u << move.row_shift) - 1) >> move.row_shift;
   if (move.is_flagged && kFrame == Frame::kLine)
     positions = (positions + kLineLanes - 2) / (kLineLanes - 1) * kLineLanes;
-  move.is_wide = move.widens || move.sources > kRows;
-  move.is_regular = !move.is_ragged && !move.is_wide;
-  move.has_head = move.lead != 0;
+  move.leaves_partials = own[move.sources].is_partial;
+  move.is_regular = !move.is_ragged && !move.widens && move.sources <= kRows;
+  move.has_head = move.lead % 16 != 0;
   move.has_tail = (move.lead + move.bytes) % (1u << move.row_shift) != 0;
   const bool stays = !move.reduces && move.destinations == 1 && own[0].address == own[1].address;
   move.tiles = stays || move.bytes == 0 ? 0 : ((positions - 1) / arch::kWave >> move.depth_shift) + 1;

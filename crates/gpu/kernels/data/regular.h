@@ -1,109 +1,115 @@
-// Moves tiles in which every row is whole and aligned, or lies past the end. Nearly all bytes go this way.
+// Loads and stores tiles in which every row is whole and aligned, or lies outside. Nearly all bytes go this way.
 #pragma once
 
 #include "data/rows.h"
 
 namespace unisono {
 
-// Moves `tile`, and also the one `kGap` further on if `has_second`, which keeps more loads in flight. Only a plain
-// copy has the registers for that. Gives false on abort.
-template <u32 kDepthShift, bool kFlagged, u32 kGap, class Job>
-UNISONO_DEVICE bool move_regular(const Job& job, const Move& move, const Endpoint* endpoints, u32 tile,
-                                 bool has_second) {
-  constexpr u32 kDepth = 1 << kDepthShift, kWidth = kRows / kDepth, kTiles = kFlagged || kWidth > 1 ? 1 : 2;
-  constexpr bool kLines = kFlagged && Job::kFrame == Frame::kLine, kPackets = kFlagged && !kLines;
-  // From one row to the next, in a buffer and in flagged slots.
-  constexpr i32 kPace = arch::kWave * (kLines     ? 14
-                                       : kPackets ? kPacketData
-                                                  : 16),
-                kFramePace = arch::kWave * 16;
-  const u32 position = tile * kDepth * arch::kWave + arch::thread_index() % arch::kWave, count = move.sources;
-  const u32 offset =
-      kLines ? 16 * (position - position / kLineLanes) : kPace / arch::kWave * position - move.lead;
-  const i32 left = kLines && holds_line_flag() ? 0 : move.bytes - offset;
-  const i32 frames_left = move.bytes - framed_before<Job::kFrame>(position);
+// A lane's place in such a tile. With a constant depth, the rows of a source share one address.
+template <Frame kFrame, bool kFlagged>
+class RegularTile {
+ public:
+  UNISONO_DEVICE RegularTile(const Move& move, const Endpoint* endpoints, u32 tile, u32 depth_shift)
+      : move_(move),
+        endpoints_(endpoints),
+        depth_shift_(depth_shift),
+        position_((tile << depth_shift) * arch::kWave + arch::thread_index() % arch::kWave),
+        offset_(kLines ? 16 * (position_ - position_ / kLineLanes) : kPace / arch::kWave * position_ - move.lead),
+        bytes_(kLines && holds_line_flag() ? 0 : move.bytes) {}
 
-  Rows rows[kTiles];
-  if constexpr (kWidth > 1) {
+  // Starts the loads of sources without flags. The rows of missing sources get the `identity`.
+  template <bool kStreams = false>
+  UNISONO_DEVICE void load(Rows& rows, u64 identity) const {
     UNISONO_UNROLL
-    for (u32 row = 1; row < kRows; row++) {
-      if (source_in(row, kDepthShift) > 0) fill_row(rows[0].row[row], job.arithmetic().identity);
-    }
-  }
-  Endpoint sources[kWidth];
-  UNISONO_UNROLL
-  for (u32 i = 0; i < kWidth; i++) {
-    sources[i] = endpoints[i < count ? i : 0];
-    sources[i].address += kFlagged && sources[i].is_flagged ? 16 * position : offset;
-    sources[i].is_flagged &= i < count;
-  }
-  auto source = [&](u32 row) -> const Endpoint& { return sources[source_in(row, kDepthShift)]; };
-  UNISONO_UNROLL
-  for (u32 own = 0; own < kTiles; own++) {
-    if (own > 0 && !has_second) break;
+    for (u32 row = 0; row < kRows; row++) fill_row(rows.row[row], kFlagged || !is_sure(row) ? identity : 0);
+    u64 addresses[kRows];
+    u32 loads = 0;
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) {
-      const i32 at = (own * kGap * kDepth + row % kDepth) * kPace;
-      const bool loads =
-          (source_in(row, kDepthShift) < count) & !(kFlagged & source(row).is_flagged) & (at < left);
+      addresses[row] = source(row).address + offset_;
+      loads |= u32(has_source(row) & !(kFlagged && source(row).is_flagged)) << row;
+    }
+    UNISONO_UNROLL
+    for (u32 row = 0; row < kRows; row++) {
+      const bool is_active = (loads >> row & 1) & is_inside(depth(row));
+      const u64 address = addresses[row] + depth(row) * kPace;
       if constexpr (kPackets) {
-        if (loads) fill_row(rows[own].row[row], arch::load<u64>(source(row).address + at));
+        if (is_active) fill_row(rows.row[row], arch::load<u64>(address));
       } else {
-        arch::load_if(loads, source(row).address + at, source(row).streams, rows[own].row[row]);
+        arch::load_if<kStreams>(is_active, address, rows.row[row]);
       }
     }
   }
-#ifdef K_PF
-  if constexpr (!kFlagged && kWidth > 1) {
+
+  // Gives false on abort.
+  template <class Job>
+  UNISONO_DEVICE bool await(const Job& job, Rows& rows) const {
+    u32 awaited = 0;
+    u64 addresses[kRows];
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) {
-      const i32 at = (kGap * kDepth + row % kDepth) * kPace;
-      if (source(row).streams & (at < left)) asm volatile("prefetch.global.L2 [%0];" ::"l"(source(row).address + at));
+      awaited |= u32(has_source(row) & source(row).is_flagged & is_framed(depth(row))) << row;
+      addresses[row] = source(row).address + 16 * (position_ + depth(row) * arch::kWave);
     }
-  }
-#endif
-  if constexpr (kFlagged) {
-    u32 awaited = 0;
-    UNISONO_UNROLL
-    for (u32 row = 0; row < kRows; row++)
-      awaited |= u32(source(row).is_flagged & (i32(row % kDepth) * kPace < frames_left)) << row;
-    auto address = [&](u32 row) { return source(row).address + row % kDepth * kFramePace; };
-    if (!await_frames(job, rows[0], endpoints, count, kDepthShift, awaited, address)) return false;
+    const auto address = [&](u32 row) { return addresses[row]; };
+    return await_frames(job, rows, endpoints_, move_.sources, depth_shift_, awaited, address);
   }
 
-  if constexpr (kWidth > 1) {
-    const bool weighs = job.arithmetic().weighs, finishes = !endpoints[count].is_partial;
-    if (weighs) weigh_rows(endpoints, count, kDepthShift, job.weights, unit_weight(job.arithmetic()));
-    reduce_rows(rows[0], kDepthShift, job.arithmetics, weighs, finishes);
+  template <bool kStreams = false>
+  UNISONO_DEVICE void store_plain(const Rows& rows, u64 start) const {
+    const u64 address = start + offset_;
+    each_result([&](u32 row) {
+      const Vector data = rows.get(row);
+      if (kPackets && is_inside(row)) arch::store<u64>(address + row * kPace, data.word[0] | u64(data.word[1]) << 32);
+      if (!kPackets) arch::store_if<kStreams>(is_inside(row), address + row * kPace, data);
+    });
   }
 
-  UNISONO_NO_UNROLL
-  for (u32 i = count; i < count + move.destinations; i++) {
-    const Endpoint to = endpoints[i];
-    if (kWidth == 1 && to.address == endpoints[0].address) continue;
-    if (kFlagged && to.is_flagged) {
-      arch::sync_wave();
-      UNISONO_UNROLL
-      for (i32 row = 0; row < i32(kDepth); row++) {
-        store_frame<Job::kFrame>(to.address + 16 * position + row * kFramePace, rows[0].get(row),
-                                 job.flag(to), row * kPace < frames_left);
-      }
-      continue;
-    }
-    UNISONO_UNROLL
-    for (u32 own = 0; own < kTiles; own++) {
-      if (own > 0 && !has_second) break;
-      UNISONO_UNROLL
-      for (u32 row = 0; row < kDepth; row++) {
-        const i32 at = (own * kGap * kDepth + row) * kPace;
-        const Vector data = rows[own].get(row);
-        if (kPackets && at < left)
-          arch::store<u64>(to.address + offset + at, data.word[0] | u64(data.word[1]) << 32);
-        if (!kPackets) arch::store_if(at < left, to.address + offset + at, to.streams, data);
+  template <class Job>
+  UNISONO_DEVICE void store(const Job& job, const Rows& rows) const {
+    UNISONO_NO_UNROLL
+    for (u32 i = move_.sources; i < move_.sources + move_.destinations; i++) {
+      const Endpoint to = endpoints_[i];
+      if (kFlagged && to.is_flagged) {
+        const u64 flag = job.flag(to), address = to.address + 16 * position_;
+        arch::sync_wave();
+        each_result([&](u32 row) { store_frame<kFrame>(address + 16 * row * arch::kWave, rows.get(row), flag, is_framed(row)); });
+      } else if (!kFlagged && to.streams) {
+        store_plain<true>(rows, to.address);
+      } else if (!kFlagged || move_.reduces || to.address != endpoints_[0].address) {
+        store_plain(rows, to.address);
       }
     }
   }
-  return true;
-}
+
+ private:
+  static constexpr bool kLines = kFlagged && kFrame == Frame::kLine, kPackets = kFlagged && !kLines;
+  // From one row to the next in a buffer.
+  static constexpr u32 kPace = arch::kWave * (kLines ? 14 : kPackets ? kPacketData : 16);
+
+  UNISONO_DEVICE u32 depth(u32 row) const { return row & ((1u << depth_shift_) - 1); }
+  UNISONO_DEVICE bool is_sure(u32 row) const { return source_in(row, depth_shift_) == 0; }
+  UNISONO_DEVICE bool has_source(u32 row) const { return is_sure(row) || source_in(row, depth_shift_) < move_.sources; }
+  // The job's table has room past its last endpoint.
+  UNISONO_DEVICE const Endpoint& source(u32 row) const { return endpoints_[source_in(row, depth_shift_)]; }
+  UNISONO_DEVICE bool is_inside(u32 depth) const { return u32(offset_) + depth * kPace < bytes_; }
+  UNISONO_DEVICE bool is_framed(u32 depth) const { return framed_before<kFrame>(position_) + depth * kPace < move_.bytes; }
+
+  template <class Work>
+  UNISONO_DEVICE void each_result(Work work) const {
+    UNISONO_UNROLL
+    for (u32 row = 0; row < kRows; row++) {
+      if ((row & (row - 1)) == 0 && row >> depth_shift_ != 0) break;
+      work(row);
+    }
+  }
+
+  const Move& move_;
+  const Endpoint* endpoints_;
+  const u32 depth_shift_, position_;
+  // It is negative in the rows of the lead.
+  const i32 offset_;
+  const u32 bytes_;
+};
 
 }  // namespace unisono

@@ -35,19 +35,6 @@ UNISONO_DEVICE_OUTLINED void weigh_rows(const Endpoint* sources, u32 count, u32 
   arch::sync_wave();
 }
 
-// Reduces the rows into the first of them. Those without a source must hold the identity.
-UNISONO_DEVICE void reduce_rows(Rows& rows, u32 depth_shift, const Arithmetic* arithmetic, bool weighs, bool finishes) {
-  UNISONO_UNROLL
-  for (u32 at = 0; at < 4; at += 2) {
-    HalfRows<kRows> half;
-    UNISONO_UNROLL
-    for (u32 i = 0; i < 2 * kRows; i++) half.row[i / 2][i % 2] = rows.row[i / 2][at + i % 2];
-    const HalfRows<kRows / 2> folded = fold_half(half, arithmetic, 1u << depth_shift, weighs, finishes);
-    UNISONO_UNROLL
-    for (u32 i = 0; i < kRows; i++) rows.row[i / 2][at + i % 2] = folded.row[i / 2][i % 2];
-  }
-}
-
 UNISONO_DEVICE bool holds_line_flag() { return arch::thread_index() % kLineLanes == kLineLanes - 1; }
 
 // The bytes of data that come before the frame of a position.
@@ -68,41 +55,42 @@ UNISONO_DEVICE void store_frame(u64 address, Vector data, u64 flag, bool is_acti
   }
 }
 
+// A peer may die between its header and its data. Gives false on abort.
+template <class Job>
+UNISONO_DEVICE_OUTLINED bool keep_awaiting_rows(const Job* job, const Endpoint* sources, u32 depth_shift, u32 missing) {
+  if (arch::wave_any(must_give_up(*job->context))) return false;
+  UNISONO_NO_UNROLL
+  for (u32 row = 0; row < kRows; row++) {
+    if (missing >> row & 1) report_wait(*job->context, sources[source_in(row, depth_shift)].sender, kInCollective, job->call());
+  }
+  return true;
+}
+
 // Polls the `awaited` rows, a bit for each, until they have all arrived. Gives false on abort.
 template <class Job, class Address>
-UNISONO_DEVICE bool await_frames(const Job& job, Rows& rows, const Endpoint* sources, u32 count,
-                                 u32 depth_shift, u32 awaited, Address address) {
+UNISONO_DEVICE bool await_frames(const Job& job, Rows& rows, const Endpoint* sources, u32 count, u32 depth_shift,
+                                 u32 awaited, Address address) {
   constexpr bool kLines = Job::kFrame == Frame::kLine;
   const u64 flag = job.flag(*sources);
   Polling polling;
-  while (arch::wave_any(awaited != 0)) {
+  for (u32 missing = awaited; arch::wave_any(missing != 0);) {
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) {
       kLines ? arch::load_line(awaited >> row & 1, address(row), rows.row[row])
              : arch::load_packet_if(awaited >> row & 1, address(row), rows.row[row]);
     }
-    u32 missing = 0;
+    // This branch keeps the assembler from waiting for some loads before it has started all.
+    if (polling.is_time_to_check() && !keep_awaiting_rows(&job, sources, depth_shift, missing)) return false;
+    missing = 0;
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) {
-      const bool is_there = kLines ? (rows.row[row][2] | u64(rows.row[row][3]) << 32) == flag
-                                   : has_arrived(rows.get(row), u32(flag));
+      const bool is_there = kLines ? (rows.row[row][2] | u64(rows.row[row][3]) << 32) == flag : has_arrived(rows.get(row), u32(flag));
       missing |= u32(!is_there) << row;
     }
-    missing &= awaited;
-    if (kLines && !holds_line_flag()) missing = 0;
-    if (!arch::wave_any(missing != 0)) break;
-    if (!polling.is_time_to_check()) continue;
-    if (arch::wave_any(must_give_up(*job.context))) return false;
-    // A peer may die between its header and its data.
-    UNISONO_NO_UNROLL
-    for (u32 row = 0; row < kRows; row++) {
-      if (missing >> row & 1)
-        report_wait(*job.context, sources[source_in(row, depth_shift)].sender, kInCollective, job.call());
-    }
+    missing &= kLines && !holds_line_flag() ? 0 : awaited;
   }
   const u32 lane = arch::thread_index() % arch::kWave;
-  if (polling.has_checked() && lane < count && sources[lane].is_flagged)
-    report_progress(*job.context, sources[lane].sender);
+  if (polling.has_checked() && lane < count && sources[lane].is_flagged) report_progress(*job.context, sources[lane].sender);
   UNISONO_UNROLL
   for (u32 row = 0; row < kRows; row++) {
     if (!kLines && awaited >> row & 1) rows.row[row][1] = rows.row[row][2];

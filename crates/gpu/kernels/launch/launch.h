@@ -99,8 +99,8 @@ class Launch {
   // After a failure one block holds the stream, and that one gets true once the program has taken the failure. It
   // then poisons the outputs, which no block is writing any more.
   template <class Warn>
-  UNISONO_DEVICE bool end(Sequence next, bool has_failed, Warn warn_peers) const {
-    const u32 thread = arch::thread_index(), block = arch::block_index();
+  UNISONO_DEVICE bool end(bool has_failed, Warn warn_peers) const {
+    const u32 thread = arch::thread_index();
     const bool leads = thread == 0;
     const u64 state = context_.state;
     STAMP(30);
@@ -110,18 +110,15 @@ class Launch {
       if (claims_room()) arch::add(context_.occupancy, 0 - u64(context_.block_room));
       arch::add(state + kState_active_blocks, ~0ull);
     }
-    // The blocks of a launch share out all the copies, so that none is written before its reader has begun.
-    const u32 copy = block + thread * arch::grid_size();
-    if (copy < kMostBlocks) arch::store<u64>(sequence_address(copy), next.word);
     if (stands_in() && thread < 2) arch::store_relaxed(state + kState_roll + 8 * thread, 0);
 #ifdef K_STAMPS
     STAMP(31);
-    if (leads && block == K_STAMPS && context_.place == 0 && arch::fetch_add(state + kState_padding, 1) % 32 == 21) {
+    if (leads && arch::block_index() == K_STAMPS && context_.place == 0 && arch::fetch_add(state + kState_padding, 1) % 32 == 21) {
       u32* s = stamps(); for (int i = 31; i >= 0; i--) s[i] = s[i] ? s[i] - s[0] : 0;
       printf("S g%d b%d: %d | %d %d %d %d %d %d %d | %d %d %d %d %d %d | %d %d %d %d %d %d | %d %d %d %d %d %d | %d %d\n", gridDim.x, blockDim.x, s[1],s[2],s[3],s[4],s[5],s[6],s[7],s[8],s[9],s[10],s[11],s[12],s[13],s[14],s[15],s[16],s[17],s[18],s[19],s[20],s[21],s[22],s[23],s[24],s[25],s[26],s[30],s[31]);
     }
 #endif
-    if (!has_failed || !arch::block_any(leads && arch::fetch_add(state + kState_holders, 1) == 0))
+    if (!UNISONO_UNLIKELY(has_failed) || !arch::block_any(leads && arch::fetch_add(state + kState_holders, 1) == 0))
       return false;
     if (leads) {
       while (arch::load_relaxed(state + kState_active_blocks) != 0) arch::sleep();
@@ -132,6 +129,13 @@ class Launch {
     }
     arch::sync_block();
     return true;
+  }
+
+  // Says where the next launch starts, once the block has ended. The blocks share out all the copies, so that none is
+  // written before its reader has begun.
+  UNISONO_DEVICE void advance(Sequence next) const {
+    const u32 copy = arch::block_index() + arch::thread_index() * arch::grid_size();
+    if (copy < kMostBlocks) arch::store<u64>(sequence_address(copy), next.word);
   }
 
  private:
@@ -151,7 +155,7 @@ UNISONO_DEVICE void fetch_words(const Args& args, u64* words, u32 most) {
   UNISONO_NO_UNROLL
   for (u32 i = arch::thread_index(); i < count && args.queue == 0; i += arch::block_size())
     words[i] = arch::load_argument(args.words + i);
-  if (args.queue == 0) return;
+  if (!UNISONO_UNLIKELY(args.queue != 0)) return;
   arch::await_previous_kernel();
   UNISONO_NO_UNROLL
   for (u32 i = arch::thread_index(); i < count; i += arch::block_size())

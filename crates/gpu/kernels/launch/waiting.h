@@ -10,7 +10,7 @@ UNISONO_DEVICE bool has_failed(const Context& context) {
 }
 
 // The host's word is across the bus, so it is read only by waits that are already slow.
-UNISONO_DEVICE bool must_give_up(const Context& context) {
+UNISONO_DEVICE_OUTLINED bool must_give_up(const Context& context) {
   if (has_failed(context)) return true;
   if (arch::load_relaxed(context.status + kStatus_abort) == 0) return false;
   arch::store_relaxed(context.state + kState_failed, 1);
@@ -22,7 +22,7 @@ struct Signature {
 };
 
 // The first failure is reported, and ends every other wait.
-UNISONO_DEVICE void fail(const Context& context, u32 kind, u32 place, Signature ours, Signature theirs) {
+UNISONO_DEVICE_OUTLINED void fail(const Context& context, u32 kind, u32 place, Signature ours, Signature theirs) {
   if (arch::fetch_add(context.state + kState_failed, 1) != 0) return;
   arch::store_relaxed(context.status + kStatus_ours, ours.count);
   arch::store_relaxed(context.status + kStatus_ours + 8, ours.kind);
@@ -31,13 +31,13 @@ UNISONO_DEVICE void fail(const Context& context, u32 kind, u32 place, Signature 
   arch::store_release(context.status + kStatus_failure, kind | u64(place) << 32);
 }
 
-UNISONO_DEVICE void report_progress(const Context& context, u32 place) {
+UNISONO_DEVICE_OUTLINED void report_progress(const Context& context, u32 place) {
   arch::store_relaxed(context.status + kStatus_waits + 8 * place, 0);
   arch::store_relaxed(context.status + kStatus_progress + 8 * place, 1);
 }
 
 // Tells the watcher that the rank at `place` is awaited.
-UNISONO_DEVICE void report_wait(const Context& context, u32 place, u32 kind, Signature call) {
+UNISONO_DEVICE_OUTLINED void report_wait(const Context& context, u32 place, u32 kind, Signature call) {
   arch::store_relaxed(context.status + kStatus_awaited_call, call.count);
   arch::store_relaxed(context.status + kStatus_awaited_call + 8, call.kind);
   arch::store_relaxed(context.status + kStatus_waits + 8 * place, kind);
@@ -50,9 +50,9 @@ struct Polling {
 
   UNISONO_DEVICE bool is_time_to_check() {
     arch::pause();
-    return ++turns % kTurnsBetweenChecks == 0;
+    return UNISONO_UNLIKELY(++turns % kTurnsBetweenChecks == 0);
   }
-  UNISONO_DEVICE bool has_checked() const { return turns >= kTurnsBetweenChecks; }
+  UNISONO_DEVICE bool has_checked() const { return UNISONO_UNLIKELY(turns >= kTurnsBetweenChecks); }
 };
 
 // Polls until `is_ready`, or gives false on abort.

@@ -9,6 +9,7 @@
 
 #include "data/loop.h"
 #include "launch/trace.h"
+#include "transfers/packets.h"
 
 namespace unisono {
 
@@ -68,6 +69,28 @@ class PipeEnd {
     return link_->sends ? poll_sender() : poll_receiver();
   }
 
+  // Runs an end whose only message is packets, if the other end is about as far. The whole team calls it.
+  UNISONO_DEVICE Poll run_packets(bool had_failed, const Tracer& tracer) {
+    const u64 posted = (link_->sends ? outgoing(kPipe_posted) : incoming(kPipe_posted)) + count_ % 2 * 8;
+    bool is_ready;
+    for (Polling polling; !(is_ready = link_->sends ? has_room() : arch::load_relaxed(posted) == posting());) {
+      if (polling.is_time_to_check()) break;
+    }
+    if (team_any(!is_ready || had_failed)) return Poll::kIdle;
+    const PacketRun run{address_, pair_slot(), u32(share_), packet_flag(count_ / 2)};
+    if (link_->sends) {
+      if (team_thread() == 0) arch::store_after_reads(posted, posting());
+      send_packets(run);
+    } else if (team_any(!receive_packets(run, context_, link_->place))) {
+      return Poll::kFailed;
+    }
+    if (team_thread() != 0) return Poll::kReady;
+    tracer.mark(kMarkPiece, pipe_, link_->place, share_, link_->sends);
+    link_->sends ? void(count_++) : acknowledge();
+    arch::store<u64>(saved(kPipeState_count), count_);
+    return Poll::kReady;
+  }
+
   // Describes the piece that `poll` has found ready, with two endpoints from `first` on.
   UNISONO_DEVICE Move prepare(Endpoint* endpoints, u32 first) const {
     const Endpoint buffer{address_ + done_, 0, 0, false, false, work_.streams != 0};
@@ -82,7 +105,7 @@ class PipeEnd {
     endpoints[first + 1] = link_->sends ? slot : buffer;
     Move move{is_in_place && !link_->sends ? 0 : piece_bytes(), 0, u8(first), 1, 1};
     move.is_flagged = slot.is_flagged;
-    move.is_ragged = (buffer.address | slot.address) % kCacheLine != 0;
+    move.is_ragged = (buffer.address | slot.address) % 16 != 0;
     lay_out<Frame::kPacket>(move, endpoints, nullptr);
     return move;
   }
@@ -226,7 +249,7 @@ class PipeEnd {
   // Any kind of piece may fall in the uses that scrub, so each of them does it for its slot's packets.
   UNISONO_DEVICE void acknowledge() {
     const u32 flag = packet_flag(count_ / 2);
-    if (stage_ == Stage::kFixed || pipe_ >= work_.pair_pipes || !must_scrub(flag))
+    if (stage_ == Stage::kFixed || pipe_ >= work_.pair_pipes || !UNISONO_UNLIKELY(must_scrub(flag)))
       return arch::store_after_reads(outgoing(kPipe_received), ++count_);
     scrub(pair_slot(), work_.pair_slot_bytes, flag, 0, 1);
     arch::store_release(outgoing(kPipe_received), ++count_);

@@ -15,6 +15,8 @@ struct Copy {
   static constexpr bool kReduces = false;
   static constexpr Frame kFrame = Frame::kPacket;
   Endpoint endpoints[2 * kEndsAtOnce];
+  // For a launch that has not fetched its words.
+  u64 words[kTransferWords];
   Move moves[kEndsAtOnce];
   const Context* context;
 
@@ -27,8 +29,8 @@ class Scheduler {
  public:
   enum class Outcome { kPieces, kFinished, kUnfinished, kFailed };
 
-  UNISONO_DEVICE Scheduler(const TransferList& list, const Launch& launch)
-      : work_(list.work), launch_(launch), end_(list), duties_(launch.stands_in() ? 0 : 1ull << block_) {
+  UNISONO_DEVICE Scheduler(const TransferList& list, const Launch& launch, u32 finished_ends)
+      : work_(list.work), launch_(launch), end_(list), finished_ends_(finished_ends), duties_(launch.stands_in() ? 0 : 1ull << block_) {
     has_reported_ = work_.resumes;
   }
 
@@ -37,7 +39,7 @@ class Scheduler {
 
   UNISONO_DEVICE void open() {
     const u32 lane = team_thread(), own = first_end_ + lane;
-    end_.open(lane < kEndsAtOnce ? team_number(block_) + own * team_count() : ~0u, work_.resumes || window_ < opened_);
+    end_.open(lane < kEndsAtOnce && (own >= finished_ends_ || block_ != arch::block_index()) ? team_number(block_) + own * team_count() : ~0u, work_.resumes || window_ < opened_);
     opened_ += window_ == opened_;
   }
 
@@ -104,6 +106,8 @@ class Scheduler {
   const Transfers& work_;
   const Launch& launch_;
   PipeEnd end_;
+  // The first of the team's own, which need no scheduling.
+  const u32 finished_ends_;
   // The open window is of this block's ends, from this one on.
   u32 block_ = arch::block_index(), first_end_ = 0;
   u64 duties_;
@@ -120,7 +124,7 @@ UNISONO_DEVICE void leave_time_slice(const Transfers& work, u32 teams, bool is_u
   if (votes >> 32 == 0) PipeEnd::ring_bell(work, work.context.place);
 }
 
-UNISONO_DEVICE void poison_receives(const TransferList& list) {
+UNISONO_DEVICE_OUTLINED void poison_receives(const TransferList list) {
   UNISONO_NO_UNROLL
   for (const Link* link = list.links(); link < list.links() + list.work.link_count; link++) {
     UNISONO_NO_UNROLL
@@ -131,48 +135,73 @@ UNISONO_DEVICE void poison_receives(const TransferList& list) {
   }
 }
 
+// Moves the pieces of a team's ends as they become ready.
+UNISONO_DEVICE Scheduler::Outcome run_scheduled(const TransferList& list, const Launch& launch, Copy& copy, u32 finished_ends,
+                                                bool had_failed, const Tracer& tracer) {
+  using Outcome = Scheduler::Outcome;
+  static UNISONO_SHARED Outcome outcomes[kBlockTeams];
+  const bool schedules = team_thread() < arch::kWave;
+  Scheduler scheduler(list, launch, finished_ends);
+  if (team_thread() == 0) copy.context = &list.work.context;
+  if (schedules) scheduler.open();
+  for (bool is_fine = !had_failed;;) {
+    if (schedules) {
+      const Outcome outcome = arch::wave_any(!is_fine) ? Outcome::kFailed : scheduler.find(copy.moves, copy.endpoints);
+      if (team_thread() == 0) outcomes[team_in_block()] = outcome;
+    }
+    STAMP(stamps()[4] ? 10 : 4);
+    team_any(false);
+    if (outcomes[team_in_block()] != Outcome::kPieces) return outcomes[team_in_block()];
+    is_fine = !team_any(!run_moves(&copy, scheduler.moves()));
+    STAMP(stamps()[5] ? 11 : 5);
+    if (schedules && is_fine) scheduler.complete(tracer);
+  }
+}
+
 UNISONO_DEVICE void run_transfers(const Transfers& args) {
   using Outcome = Scheduler::Outcome;
   static UNISONO_SHARED u64 words[kWorkWords];
   static UNISONO_SHARED Copy copies[kBlockTeams];
-  static UNISONO_SHARED Outcome outcomes[kBlockTeams];
   const Context& context = args.context;
-  fetch_words(args, words, kWorkWords);
+  if (!args.is_short) fetch_words(args, words, kWorkWords);
   arch::start_teams();
   const Launch launch(context);
-  const TransferList list{args, words};
-  const u32 own = team_in_block();
-  const bool schedules = team_thread() < arch::kWave;
-  Scheduler scheduler(list, launch);
-  if (team_thread() == 0) copies[own].context = &context;
   const Tracer tracer{context.state, team_number(arch::block_index()), team_thread() == 0};
   tracer.mark(kMarkLaunch);
-
   // A buffer may hold what a failed call has left, so no peer may get it then.
-  bool is_fine = !schedules || !has_failed(context);
-  if (schedules) scheduler.open();
+  const bool had_failed = has_failed(context);
   Outcome outcome = Outcome::kFinished;
+  bool schedules = launch.is_admitted();
   STAMP(2);
-  for (const bool is_admitted = launch.is_admitted(); is_admitted;) {
-    STAMP(stamps()[3] ? 9 : 3);
-    if (schedules) {
-      outcome = arch::wave_any(!is_fine) ? Outcome::kFailed : scheduler.find(copies[own].moves, copies[own].endpoints);
-      if (team_thread() == 0) outcomes[own] = outcome;
-    }
-    STAMP(stamps()[4] ? 10 : 4);
-    team_any(false);
-    outcome = outcomes[own];
-    if (outcome != Outcome::kPieces) break;
-    is_fine = !team_any(!run_moves(copies + own, scheduler.moves()));
-    STAMP(stamps()[5] ? 11 : 5);
-    if (schedules && is_fine) scheduler.complete(tracer);
-  }
-  if (outcome == Outcome::kFailed && launch.stands_in() && team_thread() == 0) launch.await_roll();
 
-  if (args.may_leave && team_thread() == 0)
-    leave_time_slice(args, team_count(), outcome == Outcome::kUnfinished);
+  // Short messages are tried in order. The scheduler takes over if one has to wait, or a block has been denied.
+  u32 finished_ends = 0;
+  if (schedules && args.is_short) {
+    const TransferList list{args, args.words};
+    PipeEnd::Poll poll = PipeEnd::Poll::kReady;
+    UNISONO_NO_UNROLL
+    for (u32 number = tracer.team; number < args.ends && poll == PipeEnd::Poll::kReady; number += team_count()) {
+      PipeEnd end(list);
+      end.open(number, false);
+      poll = end.run_packets(had_failed, tracer);
+      finished_ends += poll == PipeEnd::Poll::kReady;
+    }
+    STAMP(3);
+    if (poll == PipeEnd::Poll::kFailed) outcome = Outcome::kFailed;
+    schedules = poll == PipeEnd::Poll::kIdle || (poll == PipeEnd::Poll::kReady && launch.stands_in() && launch.await_roll() != 1);
+  }
+  if (schedules) {
+    Copy& copy = copies[team_in_block()];
+    UNISONO_NO_UNROLL
+    for (u32 i = team_thread(); args.is_short && i < args.word_count; i += kTeamThreads) copy.words[i] = arch::load_argument(args.words + i);
+    team_any(false);
+    outcome = run_scheduled({args, args.is_short ? copy.words : words}, launch, copy, finished_ends, had_failed, tracer);
+  }
+
+  if (outcome == Outcome::kFailed && launch.stands_in()) launch.await_roll();
+  if (args.may_leave && team_thread() == 0) leave_time_slice(args, team_count(), outcome == Outcome::kUnfinished);
   tracer.end(outcome == Outcome::kFailed);
-  if (launch.end(launch.sequence(), outcome == Outcome::kFailed, [] {})) poison_receives(list);
+  if (launch.end(outcome == Outcome::kFailed, [] {})) poison_receives({args, args.is_short ? args.words : words});
   release_words(args);
 }
 

@@ -165,7 +165,7 @@ impl CollectiveLaunch {
             item_count: self.len() as u16,
             ..Collectives::zeroed()
         };
-        let grid = target.grid(busy);
+        let grid = target.grid(busy, u64::MAX);
         let queued = target.pass(&self.words, &mut work.words, grid.0)?;
         (work.queue, work.acknowledgements) = (queued.words, queued.acknowledgements);
         let Some(flags) = &target.launcher.signals.flags else { return target.launch(kernel, grid, &work) };

@@ -1,10 +1,10 @@
 //! Puts exchanges of packets together into a launch.
 
 use bytemuck::{Zeroable, bytes_of};
-use unisono_plan::{Call, Chosen, program};
+use unisono_plan::{Call, program};
 use unisono_transport::Result;
 
-use super::{Target, arithmetic};
+use super::{Launcher, Target, arithmetic};
 use crate::layout::{
     EXCHANGE_RANKS, Exchange, Exchanges, FewExchanges, MOST_CALLS, MOST_RECIPES, MOST_TEAMS, ManyExchanges,
     NO_HOP, OWN_INPUT, RING_UNIT_BYTES, Recipe,
@@ -18,8 +18,7 @@ pub struct ExchangeLaunch {
     exchanges: Vec<Exchange>,
     recipes: Vec<Recipe>,
     ring_units: u32,
-    /// The least that selection has thought worth a block.
-    span: Option<u32>,
+    longest: Option<u32>,
 }
 
 impl ExchangeLaunch {
@@ -32,7 +31,7 @@ impl ExchangeLaunch {
         &mut self,
         target: &mut Target,
         call: &Call,
-        chosen: &Chosen,
+        
         form: &program::Exchange,
     ) -> Result<()> {
         let (recipe, stride) = (recipe(call, form, target.launcher.placement.near), call.signature.bytes());
@@ -62,27 +61,28 @@ impl ExchangeLaunch {
                 bytes,
             });
             self.ring_units += units;
-            let span = chosen.geometry.span.min(bytes.into()) as u32;
-            self.span = Some(self.span.map_or(span, |least| least.max(span)));
+                        self.longest = self.longest.max(Some(bytes));
         }
         Ok(())
     }
 
     /// Launches what has been added, if anything.
     pub fn launch(&mut self, target: &mut Target) -> Result<()> {
-        let Some(worthwhile) = self.span.take() else { return Ok(()) };
+        let Some(longest) = self.longest.take() else { return Ok(()) };
         let (launcher, blocks) = (&*target.launcher, target.room.blocks);
         let wave = launcher.gpu.info().wave;
         // Each exchange's last unit may be short, so there are as few as can be more than the blocks.
         let spare = blocks.saturating_sub(self.len() as u32 - 1).max(blocks.div_ceil(2));
         let all: u32 = self.exchanges.iter().map(|exchange| exchange.bytes).sum();
-        let span = worthwhile.max(all.div_ceil(spare)).next_multiple_of(PACKET_DATA * wave);
+        // Each turn of a block's loop waits for memory, so one is all that it takes while there are blocks to spare.
+        let most_threads = most_threads(launcher, target.room.teams);
+        let turn = longest.min((most_threads - wave) * PACKET_DATA);
+        let span = turn.max(all.div_ceil(spare)).next_multiple_of(PACKET_DATA * wave);
         let mut units = 0;
         for exchange in &mut self.exchanges {
             exchange.first_unit = units as u8;
             units += exchange.bytes.div_ceil(span);
         }
-        let most_threads = target.room.teams.min(MOST_TEAMS) * launcher.placement.team_threads;
         let grid = (units.min(blocks), (span / PACKET_DATA + wave).min(most_threads));
 
         let mut common = Exchanges {
@@ -112,6 +112,13 @@ impl ExchangeLaunch {
         self.ring_units = 0;
         outcome
     }
+}
+
+/// The kernels for few ranks need half the registers.
+fn most_threads(Launcher { gpu, placement, .. }: &Launcher, teams: u32) -> u32 {
+    let block = MOST_TEAMS * placement.team_threads;
+    let is_light = width(placement.near) < EXCHANGE_RANKS as usize && 2 * block <= gpu.info().max_block;
+    if is_light { block } else { teams * placement.team_threads }
 }
 
 /// The rows of the kernel that serves so many ranks.

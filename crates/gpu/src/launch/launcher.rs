@@ -78,9 +78,10 @@ impl Target<'_> {
         }
     }
 
-    /// The blocks and threads for so many teams. They spread over multiprocessors before they share one.
-    pub(super) fn grid(&self, teams: u32) -> (u32, u32) {
-        let blocks = teams.clamp(1, self.room.blocks);
+    /// The blocks and threads for so many teams. They spread over multiprocessors as far as their `bytes` are worth it.
+    pub(super) fn grid(&self, teams: u32, bytes: u64) -> (u32, u32) {
+        let worthwhile = bytes.div_ceil(self.launcher.placement.block_knob).min(teams.into()) as u32;
+        let blocks = worthwhile.max(teams.div_ceil(self.room.teams)).clamp(1, self.room.blocks);
         (blocks, teams.div_ceil(blocks).clamp(1, self.room.teams) * self.launcher.placement.team_threads)
     }
 

@@ -74,6 +74,7 @@ pub struct Placement {
     pub channels: u32,
     pub host_staging: bool,
     pub stream_knob: u64,
+    pub block_knob: u64,
     pub transfer_knobs: [u64; 3],
 }
 
@@ -162,8 +163,9 @@ impl Placement {
             blocks,
             teams,
             team_threads: kernels::block_threads(gpu) / MOST_TEAMS,
+            block_knob: knob("BLOCK", 32.0) as u64 * 1024,
             stream_knob: knob("STREAM", 25.0) as u64,
-            transfer_knobs: [knob("PACKETS", 256.0), knob("PSPAN", 8.0), knob("SPAN", 32.0)]
+            transfer_knobs: [knob("PACKETS", 256.0), knob("PSPAN", 4.0), knob("SPAN", 32.0)]
                 .map(|k| k as u64 * 1024),
             least_channels: devices
                 .iter()
