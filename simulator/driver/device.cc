@@ -92,6 +92,8 @@ int attribute_of(CUdevice_attribute attribute) {
       return model.architecture / 10;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
       return model.architecture % 10;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
+      return 228 << 10;
     case CU_DEVICE_ATTRIBUTE_MPS_ENABLED:
       return setting("SIMULATED_MPS", 0);
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:

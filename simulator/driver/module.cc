@@ -125,6 +125,15 @@ CUresult cuFuncLoad(CUfunction function) {
   return entry([&] { own_function(function); });
 }
 
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  return entry([&] {
+    own_function(function);
+    require(attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CUDA_ERROR_INVALID_VALUE,
+            "this attribute is not simulated");
+    require(value >= -1 && value <= 100, CUDA_ERROR_INVALID_VALUE, "the carveout is a percentage");
+  });
+}
+
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
   return entry([&] {
     constexpr int kNominalRegisters = 32;

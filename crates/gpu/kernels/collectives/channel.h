@@ -37,7 +37,7 @@ struct Scratch {
 class Slice {
  public:
   UNISONO_DEVICE Slice(const Collectives& work, const u64* words, Scratch& scratch, const Tracer& tracer,
-                       const Item& item, u32 call, u32 slice, u32 channel, bool admits_next)
+                       const Item& item, u32 call, u32 slice, u32 channel)
       : work_(work),
         context_(work.context),
         words_(words),
@@ -46,7 +46,7 @@ class Slice {
         item_(item),
         call_(call),
         slice_(slice),
-        channel_(channel), admits_next_(admits_next) {}
+        channel_(channel) {}
 
   // Gives false, in every thread, once the communicator has failed. `meanwhile` runs before the last wait.
   template <class Meanwhile>
@@ -97,7 +97,6 @@ class Slice {
           STAMP_AT(1, 5 + 6 * (index % 4));
           if (team_any(!is_fine)) return false;
           STAMP(6 + 6 * (index % 4));
-          if (admits_next_ && has_headers && work_.doorbells == 0) arch::admit_next_kernel();
           if (!move(*phase, index)) return false;
           STAMP(7 + 6 * (index % 4));
           if (!is_last) signal(*phase, index);
@@ -320,7 +319,6 @@ class Slice {
   const Tracer& tracer_;
   const Item& item_;
   const u32 call_, slice_, channel_;
-  const bool admits_next_;
   // The peer's counter, as this thread last saw it.
   u64 round_, seen_;
 };

@@ -41,10 +41,8 @@ UNISONO_DEVICE void run_collectives(const Collectives& args) {
     for (u32 lap = 0, row = 0, block = arch::block_index(); is_fine;) {
       const u32 own = row + team_number(block);
       if (own < channels && lap + own >= first && lap + own < end) {
-        // The next kernel starts once every block admits it. The last call's first slice hears the peers for all.
-        const bool admits_next = index + 1 == item_count && (lap + own == first || (index == 0 && arch::block_index() > 0));
         Slice slice(args, words, scratches[team_in_block()], tracer, item, sequence.call() + index, lap + own - first,
-                    channel_at(own), admits_next);
+                    channel_at(own));
         is_fine = slice.run([&] {
           if (duties == 0) duties = launch.call_roll();
         });

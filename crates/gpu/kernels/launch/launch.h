@@ -5,7 +5,7 @@
 // gets none ends without waiting, and the launch's first block, which always stays, does its work too. A
 // communicator that is idle claims nothing.
 //
-// The stream's next kernel takes room too if it starts early, so it is admitted only once all peers have begun.
+// The stream's next kernel takes room too if it starts early, so a block admits it only when it waits no more.
 #pragma once
 
 #include "data/arithmetic.h"

@@ -58,7 +58,7 @@ impl Module {
         unsafe {
             let found = (api.cuModuleGetFunction)(&mut handle, self.handle, symbol.as_ptr());
             api.check(&format!("cuModuleGetFunction for {name}"), found)?;
-            by_vendor!(self.gpu.driver(), finish_loading(handle))?;
+            by_vendor!(self.gpu.driver(), finish_loading(&self.gpu, handle))?;
             call!(api, cuFuncGetAttribute(&mut registers, table::FUNCTION_NUM_REGS, handle))?;
         }
         Ok(Kernel { handle, registers: registers as u32 })

@@ -117,8 +117,8 @@ impl Target<'_> {
         args: &A,
     ) -> Result<()> {
         let Launcher { gpu, placement, .. } = &*self.launcher;
-        // Only a kernel that hears from every peer's kernel knows when the next one may start.
-        let overlap = !placement.sliced && placement.far == 0;
+        // The waits of time-sliced streams lie between the kernels.
+        let overlap = !placement.sliced;
         // SAFETY: each kernel's encoder passes its own argument. The group's caller vouches for the buffers, and the
         // executor waits for its kernels before it frees anything.
         unsafe { gpu.launch(kernel, self.stream, Launch { blocks, threads, overlap }, args) }

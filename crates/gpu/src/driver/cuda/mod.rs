@@ -19,6 +19,7 @@ pub const DEVICE_MULTIPROCESSOR_COUNT: u32 = 16;
 pub const DEVICE_L2_CACHE_SIZE: u32 = 38;
 pub const DEVICE_COMPUTE_CAPABILITY_MAJOR: u32 = 75;
 pub const DEVICE_COMPUTE_CAPABILITY_MINOR: u32 = 76;
+pub const DEVICE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: u32 = 81;
 pub const DEVICE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: u32 = 110;
 pub const DEVICE_GPU_DIRECT_RDMA_WRITES_ORDERING: u32 = 118;
 pub const GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER: u32 = 100;
@@ -40,6 +41,7 @@ pub const LOCATION_DEVICE: u32 = 1;
 pub const ACCESS_READ_WRITE: u32 = 3;
 pub const GRANULARITY_MINIMUM: u32 = 0;
 
+pub const FUNCTION_PREFERRED_SHARED_MEMORY_CARVEOUT: u32 = 9;
 pub const EVENT_EXTERNAL: u32 = 1;
 pub const OPERATION_WAIT_32: u32 = 1;
 pub const OPERATION_WRITE_32: u32 = 2;
@@ -106,6 +108,7 @@ function_table! {
         cuCtxPushCurrent_v2(Handle);
         cuCtxPopCurrent_v2(*mut Handle);
         cuCtxEnablePeerAccess(Handle, u32);
+        cuFuncSetAttribute(Handle, u32, i32);
 
         cuPointerGetAttributes(u32, *const u32, *const *mut u64, u64);
         cuMemGetAllocationGranularity(*mut usize, *const AllocationProperties, u32);

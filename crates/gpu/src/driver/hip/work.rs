@@ -16,7 +16,7 @@ impl Api {
     ///
     /// # Safety
     /// As for CUDA.
-    pub unsafe fn finish_loading(&self, _kernel: Handle) -> Result<()> {
+    pub unsafe fn finish_loading(&self, _gpu: &Gpu, _kernel: Handle) -> Result<()> {
         Ok(())
     }
 
