@@ -163,7 +163,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void*
     launch.arguments.resize(kernel.argument_bytes / sizeof(unisono::Vector) + 1);
     memcpy(launch.arguments.data(), parameters[0], kernel.argument_bytes);
     stream->submit({stream->device, config->gridDimX,
-                    [launch = std::move(launch)](uint32_t block) { run_block(launch, block); }, config->blockDimX});
+                    [launch = std::move(launch)](uint32_t block) { run_block(launch, block); },
+                    config->blockDimX});
   });
 }
 

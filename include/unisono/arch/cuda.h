@@ -103,15 +103,17 @@ UNISONO_DEVICE u64 load_argument(const u64* word) {
   return value;
 }
 
-// These do nothing unless `is_active`, and take no branch for that. Data that streams is the first to leave the caches.
-#define UNISONO_LOAD_IF(instruction)                                                                           \
+// These do nothing unless `is_active`, and take no branch for that. Data that streams is the first to leave
+// the caches.
+#define UNISONO_LOAD_IF(instruction)                                                                    \
   asm volatile("{ .reg .pred a; setp.ne.u32 a, %5, 0; @a " instruction ".v4.u32 {%0,%1,%2,%3}, [%4]; }" \
-               : "+r"(row[0]), "+r"(row[1]), "+r"(row[2]), "+r"(row[3])                                        \
-               : "l"(address), "r"(u32(is_active))                                                             \
+               : "+r"(row[0]), "+r"(row[1]), "+r"(row[2]), "+r"(row[3])                                 \
+               : "l"(address), "r"(u32(is_active))                                                      \
                : "memory")
-#define UNISONO_STORE_IF(instruction)                                                                                 \
-  asm volatile("{ .reg .pred a; setp.ne.u32 a, %5, 0; @a " instruction ".v4.u32 [%4], {%0,%1,%2,%3}; }" ::"r"(data.word[0]), \
-               "r"(data.word[1]), "r"(data.word[2]), "r"(data.word[3]), "l"(address), "r"(u32(is_active))             \
+#define UNISONO_STORE_IF(instruction)                                                                     \
+  asm volatile("{ .reg .pred a; setp.ne.u32 a, %5, 0; @a " instruction                                    \
+               ".v4.u32 [%4], {%0,%1,%2,%3}; }" ::"r"(data.word[0]),                                      \
+               "r"(data.word[1]), "r"(data.word[2]), "r"(data.word[3]), "l"(address), "r"(u32(is_active)) \
                : "memory")
 
 template <bool kStreams>
@@ -138,8 +140,8 @@ UNISONO_DEVICE u64 load_acquire(u64 address) {
   return value;
 }
 
-// Follows a relaxed load of `address`, and acquires what that has seen. Loops poll without, since acquiring empties
-// the multiprocessor's cache.
+// Follows a relaxed load of `address`, and acquires what that has seen. Loops poll without, since acquiring
+// empties the multiprocessor's cache.
 UNISONO_DEVICE void acquire(u64 address) {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   asm volatile("fence.acquire.sys;" ::: "memory");
@@ -207,7 +209,9 @@ UNISONO_DEVICE void load_packet_if(bool is_active, u64 address, u32 (&row)[4]) {
   UNISONO_LOAD_IF("ld.volatile.global");
 }
 
-UNISONO_DEVICE void store_packet_if(bool is_active, u64 address, Vector data) { UNISONO_STORE_IF("st.volatile.global"); }
+UNISONO_DEVICE void store_packet_if(bool is_active, u64 address, Vector data) {
+  UNISONO_STORE_IF("st.volatile.global");
+}
 
 // The whole wave calls these together, with no branch that parts its lanes since it last met. Each run of
 // eight lanes covers one aligned 128-byte line and agrees on `is_active`; its last lane holds the flag. A
@@ -216,7 +220,9 @@ UNISONO_DEVICE void load_line(bool is_active, u64 address, u32 (&share)[4]) {
   load_packet_if(is_active, address, share);
 }
 
-UNISONO_DEVICE void store_line(bool is_active, u64 address, Vector share) { store_packet_if(is_active, address, share); }
+UNISONO_DEVICE void store_line(bool is_active, u64 address, Vector share) {
+  store_packet_if(is_active, address, share);
+}
 
 #undef UNISONO_LOAD_IF
 #undef UNISONO_STORE_IF

@@ -110,7 +110,8 @@ UNISONO_DEVICE void fold_as(u32 (&rows)[kRows][kWords], u32 results, const Hooks
   if constexpr (Codec::kCount == 1 || (Codec::kCount == 2 && Codec::kIsFloat)) {
     fold_units<Codec, Operator, kResults, kWords * 4 / sizeof(typename Codec::Unit)>(rows, results, hooks);
   } else {
-    // The code for bytes and short integers is long, and slow to compile. So the words take turns in the first column.
+    // The code for bytes and short integers is long, and slow to compile. So the words take turns in the
+    // first column.
     UNISONO_NO_UNROLL
     for (u32 turn = 0; turn < kWords; turn++) {
       fold_units<Codec, Operator, kResults, 1>(rows, results, hooks);

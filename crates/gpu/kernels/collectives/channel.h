@@ -90,10 +90,11 @@ class Slice {
             has_headers = index > 0 || is_last;
           }
           if (team_thread() >= kTeamThreads - arch::kWave && (phase->steps > 0 || work_.doorbells != 0))
- prepare(*program, *phase, number, repeat);
+            prepare(*program, *phase, number, repeat);
           STAMP_AT(kTeamThreads - 1, 4 + 6 * (index % 4));
           if (is_last) meanwhile();
-          is_fine = is_fine && !(is_last && is_direct && minds_peer() && has_peer_failed()) && await(*program, *phase, index, is_direct);
+          is_fine = is_fine && !(is_last && is_direct && minds_peer() && has_peer_failed()) &&
+                    await(*program, *phase, index, is_direct);
           STAMP_AT(1, 5 + 6 * (index % 4));
           if (team_any(!is_fine)) return false;
           STAMP(6 + 6 * (index % 4));
@@ -187,7 +188,8 @@ class Slice {
   }
 
   UNISONO_DEVICE bool await(const Program& program, const Phase& phase, u32 index, bool is_direct) {
-    if (UNISONO_UNLIKELY(work_.doorbells != 0) && minds_self()) return !phase.awaits_proxy || await_proxy(program, index);
+    if (UNISONO_UNLIKELY(work_.doorbells != 0) && minds_self())
+      return !phase.awaits_proxy || await_proxy(program, index);
     u64 awaited = phase.waits >> team_thread() % kMostPlaces & 1 ? counter_after(index) : 0;
     if (index == 0 && !is_direct && round_ > 0) awaited = (round_ - 1) << kPhaseBits;
     if (!minds_peer() || awaited == 0) return true;
@@ -268,7 +270,8 @@ class Slice {
     const u32 lane = arch::thread_index() % arch::kWave;
     const u64 within = u64(number) * program.chunk, offset = slice_ * program.span + within;
     const u32 most = program.span - within < program.chunk ? u32(program.span - within) : program.chunk;
-    if (UNISONO_UNLIKELY(work_.doorbells != 0) && lane == 0 && repeat == 0 && &phase == at<Phase>(program.phases))
+    if (UNISONO_UNLIKELY(work_.doorbells != 0) && lane == 0 && repeat == 0 &&
+        &phase == at<Phase>(program.phases))
       tell_proxy(offset, most);
 
     if (lane == 0) scratch_.round = round_;

@@ -26,8 +26,8 @@ UNISONO_DEVICE void run_collectives(const Collectives& args) {
     return channel < channels ? channel : channel - channels;
   };
 
-  // Channels are counted from the launch's first. A team serves every `team_count`th from its own number on, and in a
-  // block that stands in also those of the same team in the blocks that were denied.
+  // Channels are counted from the launch's first. A team serves every `team_count`th from its own number on,
+  // and in a block that stands in also those of the same team in the blocks that were denied.
   const Item* items = reinterpret_cast<const Item*>(words + args.items);
   const u32 item_count = launch.is_admitted() ? args.item_count : 0;
   u64 duties = launch.stands_in() ? 0 : 1ull << arch::block_index();
@@ -41,8 +41,8 @@ UNISONO_DEVICE void run_collectives(const Collectives& args) {
     for (u32 lap = 0, row = 0, block = arch::block_index(); is_fine;) {
       const u32 own = row + team_number(block);
       if (own < channels && lap + own >= first && lap + own < end) {
-        Slice slice(args, words, scratches[team_in_block()], tracer, item, sequence.call() + index, lap + own - first,
-                    channel_at(own));
+        Slice slice(args, words, scratches[team_in_block()], tracer, item, sequence.call() + index,
+                    lap + own - first, channel_at(own));
         is_fine = slice.run([&] {
           if (duties == 0) duties = launch.call_roll();
         });

@@ -10,6 +10,17 @@
 
 namespace unisono {
 
+// A lone exchange has a block for each unit.
+template <class Work>
+UNISONO_DEVICE void each_unit_of(const FewExchanges&, u32 block, Work work) {
+  work(block);
+}
+template <class Work>
+UNISONO_DEVICE void each_unit_of(const ManyExchanges& args, u32 block, Work work) {
+  UNISONO_NO_UNROLL
+  for (u32 unit = block; unit < args.common.units; unit += arch::grid_size()) work(unit);
+}
+
 UNISONO_DEVICE u32 exchange_of(const FewExchanges&, u32) { return 0; }
 UNISONO_DEVICE u32 exchange_of(const ManyExchanges& args, u32 unit) { return args.exchange_of_unit[unit]; }
 UNISONO_DEVICE const Recipe& recipe_of(const FewExchanges& args, const Exchange&) { return args.recipes[0]; }
@@ -39,7 +50,8 @@ class Unit {
   }
 
   UNISONO_DEVICE void trace(const Tracer& tracer, const Launch& launch) const {
-    if (UNISONO_TRACES) tracer.mark(kMarkItem, 0, launch.sequence().call() + index_, signature().count, recipe_.kind);
+    if (UNISONO_TRACES)
+      tracer.mark(kMarkItem, 0, launch.sequence().call() + index_, signature().count, recipe_.kind);
   }
 
   // Gives false after an earlier failure. The input may then be what a failed call has left, so no peer may
@@ -67,7 +79,8 @@ class Unit {
         addresses[place] = common_.arenas[place] + packet_offset(recipe_.send_slots[place], at);
       UNISONO_UNROLL
       for (u32 place = 0; place < kWidth; place++)
-        arch::store_packet_if(recipe_.send_parts[place] != kNoHop, addresses[place], {{rows[place][0], own_flag, rows[place][1], own_flag}});
+        arch::store_packet_if(recipe_.send_parts[place] != kNoHop, addresses[place],
+                              {{rows[place][0], own_flag, rows[place][1], own_flag}});
     }
     return true;
   }
@@ -120,7 +133,9 @@ class Unit {
   }
 
   UNISONO_DEVICE u32 call() const { return sequence_.call() + index_; }
-  UNISONO_DEVICE u64 ring_byte() const { return (sequence_.ring_unit() + exchange_.ring_unit) * kRingUnitBytes; }
+  UNISONO_DEVICE u64 ring_byte() const {
+    return (sequence_.ring_unit() + exchange_.ring_unit) * kRingUnitBytes;
+  }
   UNISONO_DEVICE u32 flag() const { return packet_flag(ring_byte() >> common_.ring_shift); }
   UNISONO_DEVICE Signature signature() const {
     return {exchange_.stride >> recipe_.element_shift, recipe_.kind};
@@ -136,7 +151,8 @@ class Unit {
     return (2 * exchange_.bytes + kRingUnitBytes - 1) / kRingUnitBytes * kRingUnitBytes;
   }
   UNISONO_DEVICE u32 packet_offset(u32 slot, u32 at) const {
-    return common_.ring + ((u32(ring_byte()) + slot * slot_bytes() + 2 * at) & ((1u << common_.ring_shift) - 1));
+    return common_.ring +
+           ((u32(ring_byte()) + slot * slot_bytes() + 2 * at) & ((1u << common_.ring_shift) - 1));
   }
 
   UNISONO_DEVICE u64 slot(u32 row, u32 at) const {
@@ -168,7 +184,8 @@ class Unit {
     Polling polling;
     for (u32 missing = 1; missing != 0;) {
       UNISONO_UNROLL
-      for (u32 row = 0; row < kWidth; row++) arch::load_packet_if(recipe_.receive_slots[row] < kOwnInput, slot(row, at), packets[row]);
+      for (u32 row = 0; row < kWidth; row++)
+        arch::load_packet_if(recipe_.receive_slots[row] < kOwnInput, slot(row, at), packets[row]);
       if (polling.turns == 0) beside();
       // This branch keeps the assembler from waiting for some loads before it has started all.
       if (polling.is_time_to_check()) {
@@ -177,7 +194,8 @@ class Unit {
       }
       missing = 0;
       UNISONO_UNROLL
-      for (u32 row = 0; row < kWidth; row++) missing |= (packets[row][1] ^ flag()) | (packets[row][3] ^ flag());
+      for (u32 row = 0; row < kWidth; row++)
+        missing |= (packets[row][1] ^ flag()) | (packets[row][3] ^ flag());
     }
     if (polling.has_checked()) report_senders(at, true);
     UNISONO_UNROLL
@@ -229,11 +247,20 @@ class Unit {
 template <u32 kWidth, class Args>
 UNISONO_DEVICE void run_exchanges(const Args& args) {
   const Context& context = args.common.context;
+#ifdef K_TOUCH
+  {
+    u64 sum = 0;
+    UNISONO_UNROLL
+    for (u32 i = 0; i < 36; i += 4)
+      sum += reinterpret_cast<const u64*>(&args)[i] +
+             reinterpret_cast<const u64*>(&args)[i + arch::thread_index() / 1024];
+    if (sum == 0x9e3779b97f4a7c15ull) __nanosleep(1);
+  }
+#endif
   const Launch launch(context);
   Sequence sequence{};
   auto each_unit = [&](u32 block, auto work) {
-    UNISONO_NO_UNROLL
-    for (u32 unit = block; unit < args.common.units; unit += arch::grid_size()) work(Unit<kWidth>(args, sequence, unit));
+    each_unit_of(args, block, [&](u32 unit) { work(Unit<kWidth>(args, sequence, unit)); });
   };
   const Tracer tracer{context.state, arch::block_index(), arch::thread_index() == 0};
   tracer.mark(kMarkLaunch);
@@ -255,7 +282,8 @@ UNISONO_DEVICE void run_exchanges(const Args& args) {
   for (u32 block = launch.is_admitted() ? arch::block_index() : kMostBlocks; block < kMostBlocks;) {
     STAMP(3);
     // Every lane goes on after a failure, since waves must stay together.
-    if (!arch::wave_any(failed)) each_unit(block, [&](const Unit<kWidth>& unit) { failed |= !unit.receive(); });
+    if (!arch::wave_any(failed))
+      each_unit(block, [&](const Unit<kWidth>& unit) { failed |= !unit.receive(); });
     STAMP(4);
     if (UNISONO_UNLIKELY(scrubs)) {
       arch::sync_block();
@@ -280,7 +308,10 @@ UNISONO_DEVICE void run_exchanges(const Args& args) {
   }
 }
 
-// Each width is compiled by itself, and so all at once. A whole block of a narrow one takes half a multiprocessor.
-UNISONO_KERNEL(unisono_exchange, UNISONO_EXCHANGES, UNISONO_BLOCK * (UNISONO_WIDTH < 8 ? 2 : 1)) { run_exchanges<UNISONO_WIDTH>(args); }
+// Each width is compiled by itself, and so all at once. A whole block of a narrow one takes half a
+// multiprocessor.
+UNISONO_KERNEL(unisono_exchange, UNISONO_EXCHANGES, UNISONO_BLOCK*(UNISONO_WIDTH < 8 ? 2 : 1)) {
+  run_exchanges<UNISONO_WIDTH>(args);
+}
 
 }  // namespace unisono

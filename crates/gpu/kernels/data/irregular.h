@@ -1,5 +1,5 @@
-// Loads and stores any tile: one whose rows are ragged or skewed, are widened as they load, or are too few for the
-// sources.
+// Loads and stores any tile: one whose rows are ragged or skewed, are widened as they load, or are too few
+// for the sources.
 #pragma once
 
 #include "data/ragged.h"
@@ -14,10 +14,11 @@ class IrregularTile {
       : job_(job),
         move_(move),
         endpoints_(job.endpoints + move.first_endpoint),
-        position_((tile << depth_shift()) * arch::kWave + arch::thread_index() % arch::kWave), rows_(rows) {}
+        position_((tile << depth_shift()) * arch::kWave + arch::thread_index() % arch::kWave),
+        rows_(rows) {}
 
-  // Loads the sources from `first` on, as accumulators if the move widens. Past the last, it takes the results of the
-  // earlier `batches`. Gives false on abort.
+  // Loads the sources from `first` on, as accumulators if the move widens. Past the last, it takes the
+  // results of the earlier `batches`. Gives false on abort.
   UNISONO_DEVICE bool load_batch(u32 first, const Vector* batches) {
     const bool loads = first < move_.sources;
     const u32 count = loads ? move_.sources - first : first / kRows;
@@ -134,7 +135,8 @@ struct Loaded {
 };
 
 template <class Job>
-UNISONO_DEVICE_OUTLINED Loaded load_irregular(const Job* job, const Move* move, u32 tile, u32 first, const Vector* batches) {
+UNISONO_DEVICE_OUTLINED Loaded load_irregular(const Job* job, const Move* move, u32 tile, u32 first,
+                                              const Vector* batches) {
   arch::assume_shared(job);
   arch::assume_shared(move);
   Loaded loaded;

@@ -1,8 +1,8 @@
-// The data loop: reads some sources, reduces them or copies the only one, and writes some destinations. It serves
-// every type and operator, partial results, flagged data and any alignment.
+// The data loop: reads some sources, reduces them or copies the only one, and writes some destinations. It
+// serves every type and operator, partial results, flagged data and any alignment.
 //
-// A multiprocessor fetches instructions more slowly than it moves data, so what a usual tile runs is kept short,
-// and the rest is outlined.
+// A multiprocessor fetches instructions more slowly than it moves data, so what a usual tile runs is kept
+// short, and the rest is outlined.
 #pragma once
 
 #include "data/irregular.h"
@@ -16,7 +16,8 @@ constexpr u32 kTeamWaves = kTeamThreads / arch::kWave;
 // A plain copy has the registers for two tiles, and keeps the loads of both in flight.
 template <Frame kFrame>
 UNISONO_DEVICE void copy_tiles(const Move& move, const Endpoint* endpoints, u32 tile, bool has_second) {
-  const RegularTile<kFrame, false> tiles[] = {{move, endpoints, tile, 3}, {move, endpoints, tile + kTeamWaves, 3}};
+  const RegularTile<kFrame, false> tiles[] = {{move, endpoints, tile, 3},
+                                              {move, endpoints, tile + kTeamWaves, 3}};
   Rows rows[2];
   const auto each_tile = [&](auto work) {
     work(tiles[0], rows[0]);
@@ -39,10 +40,11 @@ UNISONO_DEVICE void copy_tiles(const Move& move, const Endpoint* endpoints, u32 
   }
 }
 
-// Any other tile. More sources than rows are reduced eight at a time, and then the results of those. Gives false on
-// abort.
+// Any other tile. More sources than rows are reduced eight at a time, and then the results of those. Gives
+// false on abort.
 template <class Job>
-UNISONO_DEVICE bool move_tile(const Job& job, const Move* shared_move, const Move& move, u32 tile, bool is_regular) {
+UNISONO_DEVICE bool move_tile(const Job& job, const Move* shared_move, const Move& move, u32 tile,
+                              bool is_regular) {
   using Plain = RegularTile<Job::kFrame, false>;
   using Flagged = RegularTile<Job::kFrame, true>;
   const Endpoint* endpoints = job.endpoints + move.first_endpoint;
@@ -69,8 +71,10 @@ UNISONO_DEVICE bool move_tile(const Job& job, const Move* shared_move, const Mov
     }
     if (!Job::kReduces || !move.reduces) break;
     if constexpr (Job::kReduces) {
-      const bool loads = first < move.sources, is_last = move.sources <= kRows || !loads, weighs = loads & arithmetic.weighs;
-      if (UNISONO_UNLIKELY(weighs)) weigh_rows(endpoints + first, move.sources - first, shift, job.weights, unit_weight(arithmetic));
+      const bool loads = first < move.sources, is_last = move.sources <= kRows || !loads,
+                 weighs = loads & arithmetic.weighs;
+      if (UNISONO_UNLIKELY(weighs))
+        weigh_rows(endpoints + first, move.sources - first, shift, job.weights, unit_weight(arithmetic));
       const Finish finish = is_last && !move.leaves_partials ? Finish(arithmetic.finish) : Finish::kNothing;
       fold_rows<kRows / 2>(rows.row, 1u << shift, {arithmetic, weighs, finish});
       if (!UNISONO_UNLIKELY(!is_last)) break;
@@ -87,8 +91,9 @@ UNISONO_DEVICE bool move_tile(const Job& job, const Move* shared_move, const Mov
   return true;
 }
 
-// Runs the first `count` moves of a job in shared memory. The team's waves take the tiles of all moves in turn.
-// Gives false, in some threads, on abort. It is outlined, so that its caller's state takes none of its registers.
+// Runs the first `count` moves of a job in shared memory. The team's waves take the tiles of all moves in
+// turn. Gives false, in some threads, on abort. It is outlined, so that its caller's state takes none of its
+// registers.
 template <class Job>
 UNISONO_DEVICE_OUTLINED bool run_moves(const Job* shared_job, u32 count) {
   arch::assume_shared(shared_job);

@@ -63,7 +63,8 @@ UNISONO_DEVICE void lay_out(Move& move, const Endpoint* endpoints, const Arithme
                                                                  : 4;
   move.lead = move.is_flagged || move.widens ? 0 : own[move.sources].address % kCacheLine;
   if (UNISONO_UNLIKELY(move.is_ragged))
-    move.is_ragged = find_skews(own, move.sources + move.destinations, move.lead) % (1u << move.row_shift) != 0;
+    move.is_ragged =
+        find_skews(own, move.sources + move.destinations, move.lead) % (1u << move.row_shift) != 0;
   u32 positions = (move.lead + move.bytes + (1u << move.row_shift) - 1) >> move.row_shift;
   if (move.is_flagged && kFrame == Frame::kLine)
     positions = (positions + kLineLanes - 2) / (kLineLanes - 1) * kLineLanes;

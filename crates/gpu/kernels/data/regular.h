@@ -1,4 +1,5 @@
-// Loads and stores tiles in which every row is whole and aligned, or lies outside. Nearly all bytes go this way.
+// Loads and stores tiles in which every row is whole and aligned, or lies outside. Nearly all bytes go this
+// way.
 #pragma once
 
 #include "data/rows.h"
@@ -14,7 +15,8 @@ class RegularTile {
         endpoints_(endpoints),
         depth_shift_(depth_shift),
         position_((tile << depth_shift) * arch::kWave + arch::thread_index() % arch::kWave),
-        offset_(kLines ? 16 * (position_ - position_ / kLineLanes) : kPace / arch::kWave * position_ - move.lead),
+        offset_(kLines ? 16 * (position_ - position_ / kLineLanes)
+                       : kPace / arch::kWave * position_ - move.lead),
         bytes_(kLines && holds_line_flag() ? 0 : move.bytes) {}
 
   // Starts the loads of sources without flags. The rows of missing sources get the `identity`.
@@ -60,7 +62,8 @@ class RegularTile {
     const u64 address = start + offset_;
     each_result([&](u32 row) {
       const Vector data = rows.get(row);
-      if (kPackets && is_inside(row)) arch::store<u64>(address + row * kPace, data.word[0] | u64(data.word[1]) << 32);
+      if (kPackets && is_inside(row))
+        arch::store<u64>(address + row * kPace, data.word[0] | u64(data.word[1]) << 32);
       if (!kPackets) arch::store_if<kStreams>(is_inside(row), address + row * kPace, data);
     });
   }
@@ -73,7 +76,9 @@ class RegularTile {
       if (kFlagged && to.is_flagged) {
         const u64 flag = job.flag(to), address = to.address + 16 * position_;
         arch::sync_wave();
-        each_result([&](u32 row) { store_frame<kFrame>(address + 16 * row * arch::kWave, rows.get(row), flag, is_framed(row)); });
+        each_result([&](u32 row) {
+          store_frame<kFrame>(address + 16 * row * arch::kWave, rows.get(row), flag, is_framed(row));
+        });
       } else if (!kFlagged && to.streams) {
         store_plain<true>(rows, to.address);
       } else if (!kFlagged || move_.reduces || to.address != endpoints_[0].address) {
@@ -89,11 +94,15 @@ class RegularTile {
 
   UNISONO_DEVICE u32 depth(u32 row) const { return row & ((1u << depth_shift_) - 1); }
   UNISONO_DEVICE bool is_sure(u32 row) const { return source_in(row, depth_shift_) == 0; }
-  UNISONO_DEVICE bool has_source(u32 row) const { return is_sure(row) || source_in(row, depth_shift_) < move_.sources; }
+  UNISONO_DEVICE bool has_source(u32 row) const {
+    return is_sure(row) || source_in(row, depth_shift_) < move_.sources;
+  }
   // The job's table has room past its last endpoint.
   UNISONO_DEVICE const Endpoint& source(u32 row) const { return endpoints_[source_in(row, depth_shift_)]; }
   UNISONO_DEVICE bool is_inside(u32 depth) const { return u32(offset_) + depth * kPace < bytes_; }
-  UNISONO_DEVICE bool is_framed(u32 depth) const { return framed_before<kFrame>(position_) + depth * kPace < move_.bytes; }
+  UNISONO_DEVICE bool is_framed(u32 depth) const {
+    return framed_before<kFrame>(position_) + depth * kPace < move_.bytes;
+  }
 
   template <class Work>
   UNISONO_DEVICE void each_result(Work work) const {

@@ -1,6 +1,7 @@
 // One lane's rows of a tile, and what every kind of tile does with them.
 //
-// A `Job` holds the moves. It tells the data loop how its caller reduces, how flagged data is framed, and in which call.
+// A `Job` holds the moves. It tells the data loop how its caller reduces, how flagged data is framed, and in
+// which call.
 #pragma once
 
 #include "data/move.h"
@@ -57,19 +58,21 @@ UNISONO_DEVICE void store_frame(u64 address, Vector data, u64 flag, bool is_acti
 
 // A peer may die between its header and its data. Gives false on abort.
 template <class Job>
-UNISONO_DEVICE_OUTLINED bool keep_awaiting_rows(const Job* job, const Endpoint* sources, u32 depth_shift, u32 missing) {
+UNISONO_DEVICE_OUTLINED bool keep_awaiting_rows(const Job* job, const Endpoint* sources, u32 depth_shift,
+                                                u32 missing) {
   if (arch::wave_any(must_give_up(*job->context))) return false;
   UNISONO_NO_UNROLL
   for (u32 row = 0; row < kRows; row++) {
-    if (missing >> row & 1) report_wait(*job->context, sources[source_in(row, depth_shift)].sender, kInCollective, job->call());
+    if (missing >> row & 1)
+      report_wait(*job->context, sources[source_in(row, depth_shift)].sender, kInCollective, job->call());
   }
   return true;
 }
 
 // Polls the `awaited` rows, a bit for each, until they have all arrived. Gives false on abort.
 template <class Job, class Address>
-UNISONO_DEVICE bool await_frames(const Job& job, Rows& rows, const Endpoint* sources, u32 count, u32 depth_shift,
-                                 u32 awaited, Address address) {
+UNISONO_DEVICE bool await_frames(const Job& job, Rows& rows, const Endpoint* sources, u32 count,
+                                 u32 depth_shift, u32 awaited, Address address) {
   constexpr bool kLines = Job::kFrame == Frame::kLine;
   const u64 flag = job.flag(*sources);
   Polling polling;
@@ -84,13 +87,15 @@ UNISONO_DEVICE bool await_frames(const Job& job, Rows& rows, const Endpoint* sou
     missing = 0;
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) {
-      const bool is_there = kLines ? (rows.row[row][2] | u64(rows.row[row][3]) << 32) == flag : has_arrived(rows.get(row), u32(flag));
+      const bool is_there = kLines ? (rows.row[row][2] | u64(rows.row[row][3]) << 32) == flag
+                                   : has_arrived(rows.get(row), u32(flag));
       missing |= u32(!is_there) << row;
     }
     missing &= kLines && !holds_line_flag() ? 0 : awaited;
   }
   const u32 lane = arch::thread_index() % arch::kWave;
-  if (polling.has_checked() && lane < count && sources[lane].is_flagged) report_progress(*job.context, sources[lane].sender);
+  if (polling.has_checked() && lane < count && sources[lane].is_flagged)
+    report_progress(*job.context, sources[lane].sender);
   UNISONO_UNROLL
   for (u32 row = 0; row < kRows; row++) {
     if (!kLines && awaited >> row & 1) rows.row[row][1] = rows.row[row][2];

@@ -1,11 +1,12 @@
 // How every kernel begins and ends.
 //
-// A block that waits keeps its room on the GPU. If waiting blocks could fill the card, the block that they wait
-// for might never start. So each block claims room from what the process's running launches have left. One that
-// gets none ends without waiting, and the launch's first block, which always stays, does its work too. A
-// communicator that is idle claims nothing.
+// A block that waits keeps its room on the GPU. If waiting blocks could fill the card, the block that they
+// wait for might never start. So each block claims room from what the process's running launches have left.
+// One that gets none ends without waiting, and the launch's first block, which always stays, does its work
+// too. A communicator that is idle claims nothing.
 //
-// The stream's next kernel takes room too if it starts early, so a block admits it only when it waits no more.
+// The stream's next kernel takes room too if it starts early, so a block admits it only when it waits no
+// more.
 #pragma once
 
 #include "data/arithmetic.h"
@@ -15,16 +16,21 @@
 namespace unisono {
 
 #ifdef K_STAMPS
-UNISONO_DEVICE u32* stamps() { static UNISONO_SHARED u32 s[32]; return s; }
-#define STAMP(i) if (arch::thread_index() == 0) stamps()[i] = clock()
-#define STAMP_AT(t, i) if (arch::thread_index() == (t)) stamps()[i] = clock()
+UNISONO_DEVICE u32* stamps() {
+  static UNISONO_SHARED u32 s[32];
+  return s;
+}
+#define STAMP(i) \
+  if (arch::thread_index() == 0) stamps()[i] = clock()
+#define STAMP_AT(t, i) \
+  if (arch::thread_index() == (t)) stamps()[i] = clock()
 #else
 #define STAMP(i)
 #define STAMP_AT(t, i)
 #endif
 
-// How far a communicator has come: the number of its next collective, the channel on which that begins, and the
-// units of the ring that have been taken.
+// How far a communicator has come: the number of its next collective, the channel on which that begins, and
+// the units of the ring that have been taken.
 struct Sequence {
   static constexpr u32 kChannelShift = 10, kRingShift = 18;
   static_assert(kCallNumbers == 1 << kChannelShift && kMostChannels <= 1 << (kRingShift - kChannelShift));
@@ -35,7 +41,8 @@ struct Sequence {
   UNISONO_DEVICE u64 ring_unit() const { return word >> kRingShift; }
 
   UNISONO_DEVICE Sequence after(u32 calls, u32 next_channel, u32 ring_units) const {
-    return {(call() + calls) % kCallNumbers | next_channel << kChannelShift | (ring_unit() + ring_units) << kRingShift};
+    return {(call() + calls) % kCallNumbers | next_channel << kChannelShift |
+            (ring_unit() + ring_units) << kRingShift};
   }
 };
 
@@ -53,24 +60,30 @@ class Launch {
   // What comes before it may run beside the end of the previous kernel, and touches no global memory.
   UNISONO_DEVICE explicit Launch(const Context& context) : context_(context) {
 #ifdef K_STAMPS
-    if (arch::thread_index() == 0) for (int i = 0; i < 32; i++) stamps()[i] = 0;
+    if (arch::thread_index() == 0)
+      for (int i = 0; i < 32; i++) stamps()[i] = 0;
 #endif
     STAMP(0);
     arch::await_previous_kernel();
     STAMP(1);
-    // Were the address plainly the same for all lanes, the assembler would share out the result, and wait for it here.
+    // Were the address plainly the same for all lanes, the assembler would share out the result, and wait for
+    // it here.
     const u32 thread = arch::thread_index();
-    if (thread < u32(claims_room())) occupied_ = u32(arch::fetch_add(context.occupancy + 8 * thread, context.block_room));
+    if (thread < u32(claims_room()))
+      occupied_ = u32(arch::fetch_add(context.occupancy + 8 * thread, context.block_room));
     if (thread == 0) arch::add(context.state + kState_active_blocks, 1);
   }
 
   // Where the launch starts. It is loaded when it is asked for, and holds until `end`.
-  UNISONO_DEVICE Sequence sequence() const { return {arch::load<u64>(sequence_address(arch::block_index()))}; }
+  UNISONO_DEVICE Sequence sequence() const {
+    return {arch::load<u64>(sequence_address(arch::block_index()))};
+  }
 
-  // Whether the block may wait for peers. The whole block calls it, and it is a barrier.
+  // Whether the block may wait for peers. The whole block calls it.
   UNISONO_DEVICE bool is_admitted() const {
+    if (!claims_room() || arch::block_index() == 0) return true;
     bool is_denied = false;
-    if (arch::thread_index() == 0 && claims_room() && arch::block_index() > 0) {
+    if (arch::thread_index() == 0) {
       is_denied = occupied_ + context_.block_room > context_.room;
       arch::add(context_.state + kState_roll + 8 * is_denied, 1ull << arch::block_index());
     }
@@ -80,7 +93,8 @@ class Launch {
   // Whether the block may have to do the work of others.
   UNISONO_DEVICE bool stands_in() const { return arch::block_index() == 0 && claims_room(); }
 
-  // For such a block. Gives its own bit and those of the blocks that were denied, or 0 while some have yet to start.
+  // For such a block. Gives its own bit and those of the blocks that were denied, or 0 while some have yet to
+  // start.
   UNISONO_DEVICE u64 call_roll() const {
     const u64 admitted = arch::load_relaxed(context_.state + kState_roll);
     const u64 duties = arch::load_relaxed(context_.state + kState_roll + 8) | 1;
@@ -96,8 +110,8 @@ class Launch {
 
   // The whole block calls it, and it is a barrier. A block that stands in has heard the whole roll by now.
   //
-  // After a failure one block holds the stream, and that one gets true once the program has taken the failure. It
-  // then poisons the outputs, which no block is writing any more.
+  // After a failure one block holds the stream, and that one gets true once the program has taken the
+  // failure. It then poisons the outputs, which no block is writing any more.
   template <class Warn>
   UNISONO_DEVICE bool end(bool has_failed, Warn warn_peers) const {
     const u32 thread = arch::thread_index();
@@ -113,12 +127,20 @@ class Launch {
     if (stands_in() && thread < 2) arch::store_relaxed(state + kState_roll + 8 * thread, 0);
 #ifdef K_STAMPS
     STAMP(31);
-    if (leads && arch::block_index() == K_STAMPS && context_.place == 0 && arch::fetch_add(state + kState_padding, 1) % 32 == 21) {
-      u32* s = stamps(); for (int i = 31; i >= 0; i--) s[i] = s[i] ? s[i] - s[0] : 0;
-      printf("S g%d b%d: %d | %d %d %d %d %d %d %d | %d %d %d %d %d %d | %d %d %d %d %d %d | %d %d %d %d %d %d | %d %d\n", gridDim.x, blockDim.x, s[1],s[2],s[3],s[4],s[5],s[6],s[7],s[8],s[9],s[10],s[11],s[12],s[13],s[14],s[15],s[16],s[17],s[18],s[19],s[20],s[21],s[22],s[23],s[24],s[25],s[26],s[30],s[31]);
+    if (leads && arch::block_index() == K_STAMPS && context_.place == 0 &&
+        arch::fetch_add(state + kState_padding, 1) % 32 == 21) {
+      u32* s = stamps();
+      for (int i = 31; i >= 0; i--) s[i] = s[i] ? s[i] - s[0] : 0;
+      printf(
+          "S g%d b%d: %d | %d %d %d %d %d %d %d | %d %d %d %d %d %d | %d %d %d %d %d %d | %d %d %d %d %d %d "
+          "| %d %d\n",
+          gridDim.x, blockDim.x, s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8], s[9], s[10], s[11], s[12],
+          s[13], s[14], s[15], s[16], s[17], s[18], s[19], s[20], s[21], s[22], s[23], s[24], s[25], s[26],
+          s[30], s[31]);
     }
 #endif
-    if (!UNISONO_UNLIKELY(has_failed) || !arch::block_any(leads && arch::fetch_add(state + kState_holders, 1) == 0))
+    if (!UNISONO_UNLIKELY(has_failed) ||
+        !arch::block_any(leads && arch::fetch_add(state + kState_holders, 1) == 0))
       return false;
     if (leads) {
       while (arch::load_relaxed(state + kState_active_blocks) != 0) arch::sleep();
@@ -131,8 +153,8 @@ class Launch {
     return true;
   }
 
-  // Says where the next launch starts, once the block has ended. The blocks share out all the copies, so that none is
-  // written before its reader has begun.
+  // Says where the next launch starts, once the block has ended. The blocks share out all the copies, so that
+  // none is written before its reader has begun.
   UNISONO_DEVICE void advance(Sequence next) const {
     const u32 copy = arch::block_index() + arch::thread_index() * arch::grid_size();
     if (copy < kMostBlocks) arch::store<u64>(sequence_address(copy), next.word);
@@ -142,7 +164,9 @@ class Launch {
   // The host keeps room aside for first blocks.
   UNISONO_DEVICE bool claims_room() const { return arch::grid_size() > 1 && context_.block_room != 0; }
 
-  UNISONO_DEVICE u64 sequence_address(u32 block) const { return context_.state + kState_sequences + 8 * block; }
+  UNISONO_DEVICE u64 sequence_address(u32 block) const {
+    return context_.state + kState_sequences + 8 * block;
+  }
 
   const Context& context_;
   u32 occupied_ = 0;

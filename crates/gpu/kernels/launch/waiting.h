@@ -22,7 +22,8 @@ struct Signature {
 };
 
 // The first failure is reported, and ends every other wait.
-UNISONO_DEVICE_OUTLINED void fail(const Context& context, u32 kind, u32 place, Signature ours, Signature theirs) {
+UNISONO_DEVICE_OUTLINED void fail(const Context& context, u32 kind, u32 place, Signature ours,
+                                  Signature theirs) {
   if (arch::fetch_add(context.state + kState_failed, 1) != 0) return;
   arch::store_relaxed(context.status + kStatus_ours, ours.count);
   arch::store_relaxed(context.status + kStatus_ours + 8, ours.kind);
@@ -59,6 +60,7 @@ struct Polling {
 template <class IsReady>
 UNISONO_DEVICE bool await_peer(const Context& context, u32 place, Signature call, IsReady is_ready) {
   Polling polling;
+  UNISONO_NO_UNROLL
   while (!is_ready()) {
     if (!polling.is_time_to_check()) continue;
     if (must_give_up(context)) return false;

@@ -14,7 +14,8 @@ struct PacketRun {
   u64 buffer, slot;
   u32 bytes, flag;
 
-  // Calls `work` with the start of each of a lane's turns, and the distance of its rows, until it gives false.
+  // Calls `work` with the start of each of a lane's turns, and the distance of its rows, until it gives
+  // false.
   template <class Work>
   UNISONO_DEVICE bool each_turn(Work work) const {
     constexpr u32 kPace = kTeamThreads * kPacketData;
@@ -25,7 +26,9 @@ struct PacketRun {
     return true;
   }
   UNISONO_DEVICE bool is_ragged() const { return UNISONO_UNLIKELY((u32(buffer) | bytes) % kPacketData != 0); }
-  UNISONO_DEVICE u32 length(u32 at) const { return at >= bytes ? 0 : bytes - at < kPacketData ? bytes - at : kPacketData; }
+  UNISONO_DEVICE u32 length(u32 at) const {
+    return at >= bytes ? 0 : bytes - at < kPacketData ? bytes - at : kPacketData;
+  }
 };
 
 UNISONO_DEVICE_OUTLINED u64 load_ragged(u64 address, u32 bytes) {
@@ -47,7 +50,9 @@ UNISONO_DEVICE void send_packets(const PacketRun run) {
     } else {
       each_row([&](u64& data, u32 at) { data = at < run.bytes ? arch::load<u64>(run.buffer + at) : 0; });
     }
-    each_row([&](u64 data, u32 at) { arch::store_packet_if(at < run.bytes, run.slot + 2 * at, make_packet(data, run.flag)); });
+    each_row([&](u64 data, u32 at) {
+      arch::store_packet_if(at < run.bytes, run.slot + 2 * at, make_packet(data, run.flag));
+    });
     return true;
   });
 }
@@ -63,13 +68,16 @@ UNISONO_DEVICE bool receive_packets(const PacketRun run, const Context& context,
     each_row([&](u32(&packet)[4], u32) { packet[0] = packet[1] = packet[2] = packet[3] = run.flag; });
     const bool have_come = await_peer(context, sender, {0, kAwaitsReceive}, [&] {
       u32 missing = 0;
-      each_row([&](u32(&packet)[4], u32 at) { arch::load_packet_if(at < run.bytes, run.slot + 2 * at, packet); });
+      each_row(
+          [&](u32(&packet)[4], u32 at) { arch::load_packet_if(at < run.bytes, run.slot + 2 * at, packet); });
       each_row([&](u32(&packet)[4], u32) { missing |= (packet[1] ^ run.flag) | (packet[3] ^ run.flag); });
       return missing == 0;
     });
     if (!have_come) return false;
     if (run.is_ragged()) {
-      each_row([&](u32(&packet)[4], u32 at) { store_ragged(run.buffer + at, run.length(at), packet[0], packet[2], 0, 0); });
+      each_row([&](u32(&packet)[4], u32 at) {
+        store_ragged(run.buffer + at, run.length(at), packet[0], packet[2], 0, 0);
+      });
     } else {
       each_row([&](u32(&packet)[4], u32 at) {
         if (at < run.bytes) arch::store<u64>(run.buffer + at, packet[0] | u64(packet[2]) << 32);

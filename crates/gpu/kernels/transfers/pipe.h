@@ -21,11 +21,13 @@ constexpr u32 kLongestPiece = 1u << 30;
 struct TransferList {
   const Transfers& work;
   const u64* words;
+  bool is_long = true;
 
   UNISONO_DEVICE const Link* links() const { return reinterpret_cast<const Link*>(words); }
   UNISONO_DEVICE u64 field(const Link& link, u32 message, u32 offset) const {
     const u32 index = link.messages + message * (sizeof(Message) / 8) + offset / 8;
-    return index < kWorkWords ? words[index] : arch::load<u64>(work.queue + 8ull * index);
+    return UNISONO_UNLIKELY(is_long && index >= kWorkWords) ? arch::load<u64>(work.queue + 8ull * index)
+                                                            : words[index];
   }
 };
 
@@ -36,10 +38,10 @@ class PipeEnd {
 
   // Takes up the launch's end `number`, if it has that many.
   UNISONO_DEVICE void open(u32 number, bool resumes) {
-    link_ = nullptr;
-    if (number >= work_.ends) return;
-    link_ = list_.links();
-    for (pipe_ = number; pipe_ >= link_->pipes; link_++) pipe_ -= link_->pipes;
+    is_open_ = number < work_.ends;
+    if (!is_open_) return;
+    UNISONO_NO_UNROLL
+    for (pipe_ = number, link_ = 0; pipe_ >= link().pipes; link_++) pipe_ -= link().pipes;
     count_ = arch::load<u64>(saved(kPipeState_count));
     received_ = arch::load_relaxed(incoming(kPipe_received));
     const u64 message = resumes ? arch::load<u64>(saved(kPipeState_message)) : 0;
@@ -52,41 +54,43 @@ class PipeEnd {
   }
 
   UNISONO_DEVICE void save() const {
-    if (!link_) return;
+    if (!is_open_) return;
     arch::store<u64>(saved(kPipeState_count), count_);
     arch::store<u64>(saved(kPipeState_message), message_ | u64(stage_) << 32);
     arch::store<u64>(saved(kPipeState_done), done_);
     arch::store<u64>(saved(kPipeState_offer), offer_);
   }
 
-  UNISONO_DEVICE bool is_pending() const { return link_ && message_ < link_->message_count; }
+  UNISONO_DEVICE bool is_pending() const { return is_open_ && message_ < link().message_count; }
 
   enum class Poll { kIdle, kReady, kFailed };
 
   // Looks once, and goes as far as it can without moving data.
   UNISONO_DEVICE Poll poll() {
     if (!is_pending()) return Poll::kIdle;
-    return link_->sends ? poll_sender() : poll_receiver();
+    return link().sends ? poll_sender() : poll_receiver();
   }
 
   // Runs an end whose only message is packets, if the other end is about as far. The whole team calls it.
   UNISONO_DEVICE Poll run_packets(bool had_failed, const Tracer& tracer) {
-    const u64 posted = (link_->sends ? outgoing(kPipe_posted) : incoming(kPipe_posted)) + count_ % 2 * 8;
+    const u64 posted = (link().sends ? outgoing(kPipe_posted) : incoming(kPipe_posted)) + count_ % 2 * 8;
     bool is_ready;
-    for (Polling polling; !(is_ready = link_->sends ? has_room() : arch::load_relaxed(posted) == posting());) {
+    UNISONO_NO_UNROLL
+    for (Polling polling;
+         !(is_ready = link().sends ? has_room() : arch::load_relaxed(posted) == posting());) {
       if (polling.is_time_to_check()) break;
     }
     if (team_any(!is_ready || had_failed)) return Poll::kIdle;
     const PacketRun run{address_, pair_slot(), u32(share_), packet_flag(count_ / 2)};
-    if (link_->sends) {
+    if (link().sends) {
       if (team_thread() == 0) arch::store_after_reads(posted, posting());
       send_packets(run);
-    } else if (team_any(!receive_packets(run, context_, link_->place))) {
+    } else if (team_any(!receive_packets(run, context_, link().place))) {
       return Poll::kFailed;
     }
     if (team_thread() != 0) return Poll::kReady;
-    tracer.mark(kMarkPiece, pipe_, link_->place, share_, link_->sends);
-    link_->sends ? void(count_++) : acknowledge();
+    tracer.mark(kMarkPiece, pipe_, link().place, share_, link().sends);
+    link().sends ? void(count_++) : acknowledge();
     arch::store<u64>(saved(kPipeState_count), count_);
     return Poll::kReady;
   }
@@ -97,13 +101,13 @@ class PipeEnd {
     const bool is_in_place = stage_ == Stage::kOffered && offer_ & kInPlace;
     const Endpoint slot{is_in_place ? offer_ - kInPlace + done_ : slot_address(),
                         packet_flag(count_ / 2),
-                        u8(link_->place),
+                        u8(link().place),
                         false,
                         stage_ == Stage::kPackets,
                         is_in_place && buffer.streams};
-    endpoints[first] = link_->sends ? buffer : slot;
-    endpoints[first + 1] = link_->sends ? slot : buffer;
-    Move move{is_in_place && !link_->sends ? 0 : piece_bytes(), 0, u8(first), 1, 1};
+    endpoints[first] = link().sends ? buffer : slot;
+    endpoints[first + 1] = link().sends ? slot : buffer;
+    Move move{is_in_place && !link().sends ? 0 : piece_bytes(), 0, u8(first), 1, 1};
     move.is_flagged = slot.is_flagged;
     move.is_ragged = (buffer.address | slot.address) % 16 != 0;
     lay_out<Frame::kPacket>(move, endpoints, nullptr);
@@ -113,8 +117,8 @@ class PipeEnd {
   // The team has moved that piece.
   UNISONO_DEVICE void complete(const Tracer& tracer) {
     const u32 bytes = piece_bytes();
-    Tracer{tracer.state, tracer.team, true}.mark(kMarkPiece, pipe_, link_->place, bytes, link_->sends);
-    if (!link_->sends) {
+    Tracer{tracer.state, tracer.team, true}.mark(kMarkPiece, pipe_, link().place, bytes, link().sends);
+    if (!link().sends) {
       acknowledge();
     } else if (stage_ == Stage::kPackets) {
       count_++;
@@ -126,7 +130,7 @@ class PipeEnd {
     if (work_.bells != 0) {
       // Pairs with the fence in `ask_for_bell`: either the peer sees the piece, or this sees its wish.
       arch::fence();
-      if (arch::load_relaxed(incoming(kPipe_wish)) == count_) ring_bell(work_, link_->place);
+      if (arch::load_relaxed(incoming(kPipe_wish)) == count_) ring_bell(work_, link().place);
     }
     done_ += bytes;
     if (done_ < share_) return;
@@ -136,16 +140,16 @@ class PipeEnd {
 
   UNISONO_DEVICE void ask_for_bell() const {
     if (!is_pending()) return;
-    arch::store_relaxed(outgoing(kPipe_wish), link_->sends ? count_ - 1 : count_ + 1);
+    arch::store_relaxed(outgoing(kPipe_wish), link().sends ? count_ - 1 : count_ + 1);
     arch::fence();
   }
 
   UNISONO_DEVICE void report_wait() const {
     if (is_pending())
-      unisono::report_wait(context_, link_->place, kInTransfer,
-                           {bytes_, link_->sends ? kAwaitsSend : kAwaitsReceive});
+      unisono::report_wait(context_, link().place, kInTransfer,
+                           {bytes_, link().sends ? kAwaitsSend : kAwaitsReceive});
   }
-  UNISONO_DEVICE void report_progress() const { unisono::report_progress(context_, link_->place); }
+  UNISONO_DEVICE void report_progress() const { unisono::report_progress(context_, link().place); }
 
   static UNISONO_DEVICE void ring_bell(const Transfers& work, u32 place) {
     arch::fence();
@@ -186,9 +190,9 @@ class PipeEnd {
 
   UNISONO_DEVICE Poll poll_receiver() {
     if (stage_ == Stage::kOffering) {
-      const u64 view = list_.field(*link_, message_, kMessage_view);
-      const u64 slots = link_->slots + 2 * pipe_ * work_.slot_bytes;
-      offer_ = view != 0 ? (view + pipe_ * list_.field(*link_, message_, kMessage_span)) | kInPlace
+      const u64 view = list_.field(link(), message_, kMessage_view);
+      const u64 slots = link().slots + 2 * pipe_ * work_.slot_bytes;
+      offer_ = view != 0 ? (view + pipe_ * list_.field(link(), message_, kMessage_span)) | kInPlace
                          : slots << 32 | work_.slot_bytes;
       arch::store_packet_after_reads(outgoing(kPipe_offer), make_packet(offer_, 1));
       arch::store_packet(outgoing(kPipe_offer) + 16, make_packet(bytes_, 1));
@@ -198,7 +202,7 @@ class PipeEnd {
     if (u16(posted) != u16(count_ + 1)) return Poll::kIdle;
     arch::acquire(address);
     if (posted != posting()) {
-      fail(context_, kSizesDiffer, link_->place, {bytes_, 0}, {posted >> 16, 0});
+      fail(context_, kSizesDiffer, link().place, {bytes_, 0}, {posted >> 16, 0});
       return Poll::kFailed;
     }
     if (stage_ != Stage::kAnnouncing) return Poll::kReady;
@@ -207,23 +211,24 @@ class PipeEnd {
     return Poll::kIdle;
   }
 
-  UNISONO_DEVICE bool is_far() const { return link_->arena == 0; }
+  UNISONO_DEVICE const Link& link() const { return list_.links()[link_]; }
+  UNISONO_DEVICE bool is_far() const { return link().arena == 0; }
   UNISONO_DEVICE u32 end_index(bool sends, u32 place) const {
     return (2 * place + sends) * work_.pipes + pipe_;
   }
   UNISONO_DEVICE u64 saved(u32 field) const {
     return context_.state +
-           (sizeof(State) + end_index(link_->sends, link_->place) * sizeof(PipeState) + field);
+           (sizeof(State) + end_index(link().sends, link().place) * sizeof(PipeState) + field);
   }
   // Each end polls its own arena, and writes to the other end's. The proxy has both for a far peer.
   UNISONO_DEVICE u64 incoming(u32 field) const {
     const u64 controls = is_far() ? work_.far_controls[0] : context_.arena + work_.controls;
-    return controls + (end_index(link_->sends, link_->place) * sizeof(Pipe) + field);
+    return controls + (end_index(link().sends, link().place) * sizeof(Pipe) + field);
   }
   UNISONO_DEVICE u64 outgoing(u32 field) const {
     if (is_far())
-      return work_.far_controls[1] + (end_index(link_->sends, link_->place) * sizeof(Pipe) + field);
-    return link_->arena + (work_.controls + end_index(!link_->sends, context_.place) * sizeof(Pipe) + field);
+      return work_.far_controls[1] + (end_index(link().sends, link().place) * sizeof(Pipe) + field);
+    return link().arena + (work_.controls + end_index(!link().sends, context_.place) * sizeof(Pipe) + field);
   }
 
   UNISONO_DEVICE u32 slot_bytes() const {
@@ -234,16 +239,16 @@ class PipeEnd {
     return share_ - done_ < slot_bytes() ? u32(share_ - done_) : slot_bytes();
   }
 
-  UNISONO_DEVICE u64 receivers_arena() const { return link_->sends ? link_->arena : context_.arena; }
+  UNISONO_DEVICE u64 receivers_arena() const { return link().sends ? link().arena : context_.arena; }
   UNISONO_DEVICE u64 pair_slot() const {
-    const u32 sender = link_->sends ? context_.place : link_->place;
+    const u32 sender = link().sends ? context_.place : link().place;
     return receivers_arena() + work_.pair_slots +
            (2 * (sender * work_.pair_pipes + pipe_) + count_ % 2) * work_.pair_slot_bytes;
   }
   UNISONO_DEVICE u64 slot_address() const {
     if (stage_ == Stage::kOffered) return receivers_arena() + (offer_ >> 32) + count_ % 2 * slot_bytes();
     if (!is_far()) return pair_slot();
-    return work_.far_slots[link_->sends] + link_->slots + (2 * pipe_ + count_ % 2) * slot_bytes();
+    return work_.far_slots[link().sends] + link().slots + (2 * pipe_ + count_ % 2) * slot_bytes();
   }
 
   // Any kind of piece may fall in the uses that scrub, so each of them does it for its slot's packets.
@@ -257,13 +262,14 @@ class PipeEnd {
 
   // Skips the messages that do not use this pipe. The first pipe carries even an empty one.
   UNISONO_DEVICE void open_message() {
+    UNISONO_NO_UNROLL
     for (done_ = 0; is_pending(); message_++) {
-      const u64 span = list_.field(*link_, message_, kMessage_span), start = pipe_ * span;
-      bytes_ = list_.field(*link_, message_, kMessage_bytes);
+      const u64 span = list_.field(link(), message_, kMessage_span), start = pipe_ * span;
+      bytes_ = list_.field(link(), message_, kMessage_bytes);
       if (pipe_ > 0 && start >= bytes_) continue;
-      address_ = list_.field(*link_, message_, kMessage_address) + start;
+      address_ = list_.field(link(), message_, kMessage_address) + start;
       share_ = bytes_ - start < span ? bytes_ - start : span;
-      stage_ = Stage(list_.field(*link_, message_, kMessage_format) >> 32);
+      stage_ = Stage(list_.field(link(), message_, kMessage_format) >> 32);
       return;
     }
   }
@@ -271,8 +277,8 @@ class PipeEnd {
   const TransferList& list_;
   const Transfers& work_;
   const Context& context_;
-  const Link* link_ = nullptr;
-  u32 pipe_ = 0, message_ = 0;
+  bool is_open_ = false;
+  u32 link_ = 0, pipe_ = 0, message_ = 0;
   Stage stage_ = Stage::kFixed;
   u64 count_ = 0, received_ = 0, address_ = 0, bytes_ = 0, share_ = 0, done_ = 0, offer_ = 0;
 };

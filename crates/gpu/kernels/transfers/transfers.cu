@@ -30,7 +30,11 @@ class Scheduler {
   enum class Outcome { kPieces, kFinished, kUnfinished, kFailed };
 
   UNISONO_DEVICE Scheduler(const TransferList& list, const Launch& launch, u32 finished_ends)
-      : work_(list.work), launch_(launch), end_(list), finished_ends_(finished_ends), duties_(launch.stands_in() ? 0 : 1ull << block_) {
+      : work_(list.work),
+        launch_(launch),
+        end_(list),
+        finished_ends_(finished_ends),
+        duties_(launch.stands_in() ? 0 : 1ull << block_) {
     has_reported_ = work_.resumes;
   }
 
@@ -39,7 +43,10 @@ class Scheduler {
 
   UNISONO_DEVICE void open() {
     const u32 lane = team_thread(), own = first_end_ + lane;
-    end_.open(lane < kEndsAtOnce && (own >= finished_ends_ || block_ != arch::block_index()) ? team_number(block_) + own * team_count() : ~0u, work_.resumes || window_ < opened_);
+    end_.open(lane < kEndsAtOnce && (own >= finished_ends_ || block_ != arch::block_index())
+                  ? team_number(block_) + own * team_count()
+                  : ~0u,
+              work_.resumes || window_ < opened_);
     opened_ += window_ == opened_;
   }
 
@@ -90,7 +97,8 @@ class Scheduler {
   UNISONO_DEVICE void take_up(u64 duties) {
     duties_ = duties;
     UNISONO_NO_UNROLL
-    for (u32 block = next_duty(duties, 0); block < kMostBlocks; block = next_duty(duties, block)) windows_ += windows_of_block();
+    for (u32 block = next_duty(duties, 0); block < kMostBlocks; block = next_duty(duties, block))
+      windows_ += windows_of_block();
   }
 
   UNISONO_DEVICE void turn() {
@@ -136,8 +144,8 @@ UNISONO_DEVICE_OUTLINED void poison_receives(const TransferList list) {
 }
 
 // Moves the pieces of a team's ends as they become ready.
-UNISONO_DEVICE Scheduler::Outcome run_scheduled(const TransferList& list, const Launch& launch, Copy& copy, u32 finished_ends,
-                                                bool had_failed, const Tracer& tracer) {
+UNISONO_DEVICE Scheduler::Outcome run_scheduled(const TransferList& list, const Launch& launch, Copy& copy,
+                                                u32 finished_ends, bool had_failed, const Tracer& tracer) {
   using Outcome = Scheduler::Outcome;
   static UNISONO_SHARED Outcome outcomes[kBlockTeams];
   const bool schedules = team_thread() < arch::kWave;
@@ -146,7 +154,8 @@ UNISONO_DEVICE Scheduler::Outcome run_scheduled(const TransferList& list, const 
   if (schedules) scheduler.open();
   for (bool is_fine = !had_failed;;) {
     if (schedules) {
-      const Outcome outcome = arch::wave_any(!is_fine) ? Outcome::kFailed : scheduler.find(copy.moves, copy.endpoints);
+      const Outcome outcome =
+          arch::wave_any(!is_fine) ? Outcome::kFailed : scheduler.find(copy.moves, copy.endpoints);
       if (team_thread() == 0) outcomes[team_in_block()] = outcome;
     }
     STAMP(stamps()[4] ? 10 : 4);
@@ -174,13 +183,15 @@ UNISONO_DEVICE void run_transfers(const Transfers& args) {
   bool schedules = launch.is_admitted();
   STAMP(2);
 
-  // Short messages are tried in order. The scheduler takes over if one has to wait, or a block has been denied.
+  // Short messages are tried in order. The scheduler takes over if one has to wait, or a block has been
+  // denied.
   u32 finished_ends = 0;
   if (schedules && args.is_short) {
-    const TransferList list{args, args.words};
+    const TransferList list{args, args.words, false};
     PipeEnd::Poll poll = PipeEnd::Poll::kReady;
     UNISONO_NO_UNROLL
-    for (u32 number = tracer.team; number < args.ends && poll == PipeEnd::Poll::kReady; number += team_count()) {
+    for (u32 number = tracer.team; number < args.ends && poll == PipeEnd::Poll::kReady;
+         number += team_count()) {
       PipeEnd end(list);
       end.open(number, false);
       poll = end.run_packets(had_failed, tracer);
@@ -188,20 +199,25 @@ UNISONO_DEVICE void run_transfers(const Transfers& args) {
     }
     STAMP(3);
     if (poll == PipeEnd::Poll::kFailed) outcome = Outcome::kFailed;
-    schedules = poll == PipeEnd::Poll::kIdle || (poll == PipeEnd::Poll::kReady && launch.stands_in() && launch.await_roll() != 1);
+    schedules = poll == PipeEnd::Poll::kIdle ||
+                (poll == PipeEnd::Poll::kReady && launch.stands_in() && launch.await_roll() != 1);
   }
   if (schedules) {
     Copy& copy = copies[team_in_block()];
     UNISONO_NO_UNROLL
-    for (u32 i = team_thread(); args.is_short && i < args.word_count; i += kTeamThreads) copy.words[i] = arch::load_argument(args.words + i);
+    for (u32 i = team_thread(); args.is_short && i < args.word_count; i += kTeamThreads)
+      copy.words[i] = arch::load_argument(args.words + i);
     team_any(false);
-    outcome = run_scheduled({args, args.is_short ? copy.words : words}, launch, copy, finished_ends, had_failed, tracer);
+    outcome = run_scheduled({args, args.is_short ? copy.words : words}, launch, copy, finished_ends,
+                            had_failed, tracer);
   }
 
   if (outcome == Outcome::kFailed && launch.stands_in()) launch.await_roll();
-  if (args.may_leave && team_thread() == 0) leave_time_slice(args, team_count(), outcome == Outcome::kUnfinished);
+  if (args.may_leave && team_thread() == 0)
+    leave_time_slice(args, team_count(), outcome == Outcome::kUnfinished);
   tracer.end(outcome == Outcome::kFailed);
-  if (launch.end(outcome == Outcome::kFailed, [] {})) poison_receives({args, args.is_short ? args.words : words});
+  if (launch.end(outcome == Outcome::kFailed, [] {}))
+    poison_receives({args, args.is_short ? args.words : words});
   release_words(args);
 }
 

@@ -27,13 +27,7 @@ impl ExchangeLaunch {
     }
 
     /// Adds a call, in as many rounds as the ring needs.
-    pub fn add(
-        &mut self,
-        target: &mut Target,
-        call: &Call,
-        
-        form: &program::Exchange,
-    ) -> Result<()> {
+    pub fn add(&mut self, target: &mut Target, call: &Call, form: &program::Exchange) -> Result<()> {
         let (recipe, stride) = (recipe(call, form, target.launcher.placement.near), call.signature.bytes());
         let room = target.launcher.arena.ring_bytes_in_a_launch() / RING_UNIT_BYTES;
         let longest = u64::from(room / form.slots as u32 * RING_UNIT_BYTES / 2);
@@ -61,7 +55,7 @@ impl ExchangeLaunch {
                 bytes,
             });
             self.ring_units += units;
-                        self.longest = self.longest.max(Some(bytes));
+            self.longest = self.longest.max(Some(bytes));
         }
         Ok(())
     }

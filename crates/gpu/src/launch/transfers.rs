@@ -67,12 +67,18 @@ impl TransferLaunch {
             streams: target.streams(transfers.iter().map(|transfer| transfer.bytes / 2).sum()).into(),
             ..Transfers::zeroed()
         };
-        let (kernel, grid) = (launcher.kernels.transfers, target.grid(work.ends, transfers.iter().map(|transfer| transfer.bytes).sum()));
+        let (kernel, grid) = (
+            launcher.kernels.transfers,
+            target.grid(work.ends, transfers.iter().map(|transfer| transfer.bytes).sum()),
+        );
         work.team_ends = work.ends.div_ceil(grid.0 * grid.1 / launcher.placement.team_threads);
         let queued = target.pass(&self.words, &mut work.words, grid.0)?;
         (work.queue, work.acknowledgements) = (queued.words, queued.acknowledgements);
         let is_packets = |message: &Message| message.stage == Stage::Packets as u32;
-        work.is_short = (work.queue == 0 && self.messages.len() == self.links.len() && self.messages.iter().all(is_packets)).into();
+        work.is_short = (work.queue == 0
+            && self.messages.len() == self.links.len()
+            && self.messages.iter().all(is_packets))
+        .into();
         let Some(flags) = &target.launcher.signals.flags else { return target.launch(kernel, grid, &work) };
 
         // Each launch moves whatever is ready, and a peer rings when more is. That is nearly always a piece on every

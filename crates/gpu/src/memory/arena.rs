@@ -56,9 +56,10 @@ impl Arena {
         let least = Area::least_bytes(ranks as usize) as u32;
         let area = |all: u32, most: u32| ((all / 2 / channels).min(most) / (4 * KIB) * 4 * KIB).max(least);
         let plain = match (is_one_machine, spins) {
-            (true, true) => {
-                area(cached(knob("STAGING", 96.0) as u32 * MIB).min(24 * MIB), knob("AREA", 512.0) as u32 * KIB)
-            }
+            (true, true) => area(
+                cached(knob("STAGING", 96.0) as u32 * MIB).min(24 * MIB),
+                knob("AREA", 512.0) as u32 * KIB,
+            ),
             (true, false) => area(32 * MIB, 512 * KIB),
             // Across a network each round pays the latency of every hop.
             (false, _) => area(24 * MIB, 2 * MIB),

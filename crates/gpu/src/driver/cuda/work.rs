@@ -15,10 +15,14 @@ impl Api {
         // A multiprocessor divides its cache anew only when it is idle. So every kernel asks for the shared memory of
         // two blocks, or a waiting block that needs little would keep out one that needs more.
         const TWO_BLOCKS: u32 = 2 * (48 << 10);
-        let all = gpu.driver().attribute(gpu.ordinal() as i32, super::DEVICE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?;
+        let all = gpu
+            .driver()
+            .attribute(gpu.ordinal() as i32, super::DEVICE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?;
         let percent = (100 * TWO_BLOCKS).div_ceil(all).min(100) as i32;
         // SAFETY: the caller's promise.
-        unsafe { call!(self, cuFuncSetAttribute(kernel, super::FUNCTION_PREFERRED_SHARED_MEMORY_CARVEOUT, percent)) }?;
+        unsafe {
+            call!(self, cuFuncSetAttribute(kernel, super::FUNCTION_PREFERRED_SHARED_MEMORY_CARVEOUT, percent))
+        }?;
         // SAFETY: the same.
         self.load_function.map_or(Ok(()), |load| self.check("cuFuncLoad", unsafe { load(kernel) }))
     }
