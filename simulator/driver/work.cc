@@ -1,5 +1,5 @@
-// Starts nodes in order, with no more blocks on a device at once than its multiprocessors hold: each takes one of
-// the largest, or two of half that size.
+// Starts nodes in order, with no more blocks on a device at once than its multiprocessors hold: each takes
+// one of the largest, or two of half that size.
 #include "work.h"
 
 #include <deque>
@@ -51,7 +51,8 @@ void start_block(const std::shared_ptr<Node>& node, uint32_t block) {
 }
 
 void admit_blocks(Schedule& schedule) {
-  while (!schedule.awaiting_room.empty() && halves_of(*schedule.awaiting_room.front()) <= schedule.free_halves) {
+  while (!schedule.awaiting_room.empty() &&
+         halves_of(*schedule.awaiting_room.front()) <= schedule.free_halves) {
     std::shared_ptr<Node> node = schedule.awaiting_room.front();
     schedule.free_halves -= halves_of(*node);
     start_block(node, node->blocks_started++);

@@ -25,7 +25,8 @@ UNISONO_DEVICE void transfer(const Pe& pe, const Call& call) {
     is_put ? detail::put<Scope::kBlock>(pe, call.to + start, call.from + start, bytes, call.pe)
            : detail::fetch<Scope::kBlock>(pe, call.to + start, call.from + start, bytes, call.pe);
   }
-  if (call.signal != 0) shmem::Context(pe).block().signal(at(call.signal), call.value, Atomic(call.op), call.pe);
+  if (call.signal != 0)
+    shmem::Context(pe).block().signal(at(call.signal), call.value, Atomic(call.op), call.pe);
 }
 
 }  // namespace
