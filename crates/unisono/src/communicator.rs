@@ -53,6 +53,8 @@ pub(crate) struct GpuSide {
     pub monitor: Monitor,
     pub reach: Reach,
     pub quarantine: Arc<Quarantine>,
+    /// Takes the failure when it is raised. It follows abort handles, which forget their followers but not their hooks.
+    pub taker: Alarm,
 }
 
 impl Core {
@@ -92,10 +94,7 @@ impl Core {
 
     /// Makes `handle` take a failure, also one that came before its abort.
     pub fn take_failure_at(&self, handle: &AbortHandle) {
-        if let Some(gpu) = &self.gpu {
-            let hold = Arc::downgrade(gpu.monitor.hold());
-            handle.0.on_raise(Box::new(move || _ = hold.upgrade().inspect(|hold| hold.take())));
-        }
+        self.gpu.iter().for_each(|gpu| gpu.taker.follow(&handle.0));
     }
 
     /// Keeps a drop from waiting for calls that the peers of a panicking thread may never make.

@@ -234,9 +234,11 @@ impl<'a> Local<'a> {
                 recorder.follow(executor.trace())?;
                 description = format!("{description}; {}", executor.description());
                 let (monitor, quarantine) = (executor.monitor(), Quarantine::of(session.id()));
+                let (taker, hold) = (Alarm::new(), Arc::downgrade(monitor.hold()));
+                taker.on_raise(Box::new(move || _ = hold.upgrade().inspect(|hold| hold.take())));
                 (
                     Executor::Gpu(executor.into()),
-                    Some(GpuSide { monitor, reach: Reach::new(gpu), quarantine }),
+                    Some(GpuSide { monitor, reach: Reach::new(gpu), quarantine, taker }),
                 )
             }
         };
