@@ -10,7 +10,7 @@ pub struct Instruction {
     pub function: String,
     /// Whether other code can jump here.
     pub starts_block: bool,
-    /// The source's functions that it was inlined through, innermost first.
+    /// The files and functions that it was inlined through.
     origins: Vec<String>,
 }
 
@@ -24,8 +24,8 @@ impl Instruction {
         ["_dwordx4", "_b128"].iter().any(|width| self.is(&format!("{kind}{width}")))
     }
 
-    pub fn is_in(&self, function: &str) -> bool {
-        self.origins.iter().any(|origin| origin == function)
+    pub fn is_in(&self, file_or_function: &str) -> bool {
+        self.origins.iter().any(|origin| origin == file_or_function)
     }
 
     pub fn uses_stack(&self) -> bool {
@@ -56,8 +56,8 @@ impl Listing {
         let functions = functions_by_line(source);
         let origin = |place: &str| {
             let mut parts = place.trim_start_matches("./").split(':');
-            let (file, line) = (functions.get(parts.next()?)?, parts.next()?.parse::<usize>().ok()?);
-            Some(file.get(line.checked_sub(1)?)?.to_string())
+            let (file, line) = (parts.next()?, parts.next()?.parse::<usize>().ok()?);
+            Some([file, functions.get(file)?.get(line.checked_sub(1)?)?].map(str::to_owned))
         };
         let (mut function, mut origins) = ("", Vec::new());
         let (mut starts_block, mut instructions) = (true, Vec::new());
@@ -68,7 +68,7 @@ impl Listing {
                 function = line.split(':').next().unwrap();
             }
             if line.starts_with("\t.loc") {
-                origins = line.split(' ').filter_map(origin).collect();
+                origins = line.split(' ').filter_map(origin).flatten().collect();
             } else if let Some(text) = line.strip_prefix('\t').filter(|text| !text.starts_with(['.', ';'])) {
                 instructions.push(Instruction {
                     text: text.to_owned(),

@@ -49,7 +49,7 @@ fn check_data_loops(architecture: Architecture) {
     for unit in ["collectives.cu", "transfers.cu"] {
         let listing = listings.iter().find(|listing| listing.unit == unit).unwrap();
         let data_loop =
-            || listing.instructions.iter().filter(|instruction| instruction.is_in("move_regular"));
+            || listing.instructions.iter().filter(|instruction| instruction.is_in("data/regular.h"));
         let count = |kind| data_loop().filter(|instruction| instruction.is_wide(kind)).count();
         assert!(count("global_load") >= 8 && count("global_store") >= 8, "{architecture}, {unit}");
         let spill = data_loop().find(|instruction| instruction.uses_stack());

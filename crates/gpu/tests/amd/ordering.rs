@@ -64,7 +64,11 @@ fn judge(model: &Model, all: &[Instruction], at: usize) -> Vec<(&'static str, bo
     let before = || all[..at].iter().rev().take_while(|other| !touches_memory(other));
     let after = || all[at + 1..].iter().take_while(|other| !touches_memory(other) && !other.starts_block);
     let mut sites = Vec::new();
-    if this.is("global_load") && is_in(&["load_relaxed", "load_acquire", "load_word"]) {
+    // A load that the compiler has moved may bear its neighbour's line. A flag's is never narrower than 8 bytes.
+    let is_narrow = this.is("global_load_dword ") || this.is("global_load_b32");
+    if this.is("global_load")
+        && (is_in(&["load_word"]) || !is_narrow && is_in(&["load_relaxed", "load_acquire"]))
+    {
         sites.push(("load", this.text.contains(model.load_bits)));
     }
     if this.is("global_store") && is_in(&["store_relaxed", "store_release", "store_word"]) {
@@ -80,14 +84,14 @@ fn judge(model: &Model, all: &[Instruction], at: usize) -> Vec<(&'static str, bo
         let is_written_back = holds(all[..at].iter().rev().take_while(is_between), &backwards);
         sites.push(("release", is_written_back && holds(before(), &[model.stores_are_done])));
     }
-    if this.is(model.invalidate[0]) && this.is_in("load_packet_acquire") {
-        sites.push(("header received", holds(all[at..].iter().take(4), model.invalidate)));
+    if this.is(model.invalidate[0]) && this.is_in("acquire") {
+        sites.push(("acquiring fence", holds(all[at..].iter().take(4), model.invalidate)));
     }
     if this.text.contains(model.write_back.unwrap_or(model.stores_are_done))
         && this.is_in("store_packet_after_reads")
     {
         sites.push((
-            "header sent",
+            "releasing packet",
             holds(all[at..].iter().take_while(|other| !touches_memory(other)), &[model.stores_are_done]),
         ));
     }
@@ -125,10 +129,11 @@ pub fn check_all(architecture: Architecture, listings: &[Listing]) {
         }
         let everywhere = ["load", "store", "release", "barrier", "sleep"];
         let expected = match listing.unit.as_str() {
-            "collectives.cu" | "transfers.cu" => {
-                [&everywhere[..], &["acquire", "header received", "header sent"]].concat()
+            "collectives.cu" => {
+                [&everywhere[..], &["acquire", "acquiring fence", "releasing packet"]].concat()
             }
-            unit if unit.starts_with("exchange") => [&everywhere[..], &["header received"]].concat(),
+            "transfers.cu" => [&everywhere[..], &["acquiring fence", "releasing packet"]].concat(),
+            unit if unit.starts_with("exchange") => [&everywhere[..], &["acquiring fence"]].concat(),
             "host_call.cu" => [&everywhere[..], &["acquire"]].concat(),
             _ => Vec::new(),
         };
