@@ -80,18 +80,38 @@ fn idle_communicators_do_not_shrink_a_launch() -> Result<()> {
 
 /// One rank's four launches would fill the card if each took all that it wants, and the other rank comes late.
 fn launch_in_opposite_orders(world: &Communicator) -> Result<()> {
-    let child = |value| Sum::new(world.split(Some(0), 0)?.unwrap(), value);
-    let mut sums = (1..=4).map(child).collect::<Result<Vec<_>>>()?;
-    for late in 0..2 {
-        if world.rank() == late {
+    let (device, rank) = (world.device(), world.rank());
+    let lane = |_| Ok((world.split(Some(0), 0)?.unwrap(), Stream::new(device)?));
+    let lanes = (0..4).map(lane).collect::<Result<Vec<_>>>()?;
+    let data = |rank: usize, lane: usize, count: usize| (0..count).map(move |at| (at * 8 + lane * 2 + rank) as u32);
+    let meet = || world.on(&lanes[0].1).barrier().and_then(|()| lanes[0].1.synchronize());
+    // Each kernel, and each form of transfer, has its own way to take over the work of a block without room.
+    let mut kept = Vec::new();
+    for (late, sums, count) in [(0, true, COUNT), (1, true, COUNT / 32), (0, false, COUNT), (1, false, COUNT / 16)] {
+        let buffer = |lane| Buffer::from_slice(device, &data(rank, lane, count).collect::<Vec<_>>());
+        let mut buffers = (0..4).map(|lane| Ok((buffer(lane)?, buffer(lane)?))).collect::<Result<Vec<_>>>()?;
+        meet()?;
+        let mut calls: Vec<_> = lanes.iter().zip(&mut buffers).collect();
+        if rank == late {
             sleep(Duration::from_millis(300));
-            sums.iter_mut().rev().try_for_each(Sum::launch)?;
-        } else {
-            sums.iter_mut().try_for_each(Sum::launch)?;
+            calls.reverse();
         }
-        sums.iter().zip(1..).try_for_each(|(sum, value)| sum.assert_gives(value << (late + 1)))?;
+        for ((communicator, stream), (input, output)) in calls {
+            communicator.on(stream).group(|group| match sums {
+                true => group.all_reduce(&*input, output, Op::Sum),
+                false => group.send(&*input, 1 - rank).and_then(|()| group.receive(output, 1 - rank)),
+            })?;
+        }
+        lanes.iter().try_for_each(|(_, stream)| stream.synchronize())?;
+        for (lane, (_, output)) in buffers.iter().enumerate() {
+            let pairs = data(1 - rank, lane, count).zip(data(rank, lane, count));
+            let expected = pairs.map(|(theirs, own)| theirs + own * u32::from(sums));
+            assert!(output.to_vec()?.into_iter().eq(expected), "{count} elements, sums: {sums}");
+        }
+        kept.push(buffers);
     }
-    Ok(())
+    // Freeing a buffer waits for the card, so no rank may do that while another's kernel waits for it.
+    meet()
 }
 
 #[test]
