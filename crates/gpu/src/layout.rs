@@ -38,7 +38,7 @@ shared! {
     /// The most ranks that an exchange has.
     const EXCHANGE_RANKS = ROWS;
     /// A launch of exchanges has at most so many recipes, and so many blocks' worth of work.
-    const MOST_RECIPES = 8;
+    const MOST_RECIPES = 5;
     const MOST_UNITS = 128;
     /// Exchanges take their room in the ring of packets in multiples of this.
     const RING_UNIT_BYTES = 128;
@@ -172,7 +172,14 @@ shared! {
         element_bytes: u8,
     }
 
-    /// What exchanges of one kind share. Arrays of sends are by place, and those of receives by row.
+    /// What a hop of an exchange receives, by row.
+    struct Hop {
+        slots: [u8; EXCHANGE_RANKS as usize],
+        parts: [u8; EXCHANGE_RANKS as usize],
+        senders: [u8; EXCHANGE_RANKS as usize],
+    }
+
+    /// What exchanges of one kind share. Arrays of sends are by place.
     struct Recipe {
         arithmetic: Arithmetic,
         /// The second word of the signature.
@@ -180,10 +187,9 @@ shared! {
         scalar: u64,
         send_parts: [u8; EXCHANGE_RANKS as usize],
         send_slots: [u8; EXCHANGE_RANKS as usize],
-        receive_slots: [u8; EXCHANGE_RANKS as usize],
-        receive_parts: [u8; EXCHANGE_RANKS as usize],
-        /// The place that each row comes from.
-        senders: [u8; EXCHANGE_RANKS as usize],
+        /// Where the first hop's result goes.
+        relay_slots: [u8; EXCHANGE_RANKS as usize],
+        hops: [Hop; 2],
         /// The part of the input that stays with this rank.
         own_part: u8,
         output_parts: u8,
@@ -191,7 +197,8 @@ shared! {
         reduces: u8,
         scalar_is_address: u8,
         element_shift: u8,
-        padding: [u8; 2],
+        /// Whether the parts are shares of one message, which takes both hops.
+        splits: u16,
     }
 
     /// One round of packets: `bytes` of each part, from `offset` on. The addresses include that.
@@ -200,6 +207,8 @@ shared! {
         output: u64,
         stride: u64,
         offset: u64,
+        /// Where the last part ends, counted from the addresses.
+        end: u64,
         /// Its first unit of the ring, counted from the launch's.
         ring_unit: u16,
         first_unit: u8,
@@ -216,7 +225,8 @@ shared! {
         ring_shift: u8,
         /// A unit is a block's worth of one exchange: `span` bytes of each part.
         units: u8,
-        padding: u16,
+        /// Whether any of them has a second hop.
+        relays: u16,
         span: u64,
     }
 

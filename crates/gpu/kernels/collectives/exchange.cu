@@ -1,7 +1,8 @@
-// The kernel for programs that are one exchange of packets: a rank sends, and then receives and reduces.
+// The kernel for programs that are an exchange of packets: a rank sends, receives and reduces, and may relay the
+// result to its peers.
 //
-// A lane carries 8 bytes of every part from end to end. A group's calls share the round: a block sends for
-// all that it serves before it waits for any. Calls take their slots from a ring, one after another.
+// A lane carries 8 bytes of every part from end to end. A group's calls share each hop: a block sends for all that
+// it serves before it waits for any. Calls take their slots from a ring, one after another.
 
 #include "collectives/header.h"
 #include "data/ragged.h"
@@ -10,15 +11,15 @@
 
 namespace unisono {
 
-// A lone exchange has a block for each unit.
+// Calls `work` with the number of each unit of the first block. A lone exchange has a block for each unit.
 template <class Work>
-UNISONO_DEVICE void each_unit_of(const FewExchanges&, u32 block, Work work) {
-  work(block);
+UNISONO_DEVICE void each_lap(const FewExchanges&, Work work) {
+  work(0);
 }
 template <class Work>
-UNISONO_DEVICE void each_unit_of(const ManyExchanges& args, u32 block, Work work) {
+UNISONO_DEVICE void each_lap(const ManyExchanges& args, Work work) {
   UNISONO_NO_UNROLL
-  for (u32 unit = block; unit < args.common.units; unit += arch::grid_size()) work(unit);
+  for (u32 first = 0; first < args.common.units; first += arch::grid_size()) work(first);
 }
 
 UNISONO_DEVICE u32 exchange_of(const FewExchanges&, u32) { return 0; }
@@ -46,7 +47,7 @@ class Unit {
         begin_((unit - exchange_.first_unit) * u32(common_.span)),
         sequence_(sequence) {
     end_ = begin_ + u32(common_.span) < exchange_.bytes ? begin_ + u32(common_.span) : exchange_.bytes;
-    is_whole_ = (u32(exchange_.input) | u32(exchange_.output) | u32(exchange_.stride)) % kPacketData == 0;
+    is_whole_ = (u32(exchange_.input) | u32(exchange_.output) | u32(exchange_.stride) | u32(exchange_.end)) % kPacketData == 0;
   }
 
   UNISONO_DEVICE void trace(const Tracer& tracer, const Launch& launch) const {
@@ -72,15 +73,7 @@ class Unit {
       // These are needed only now, so that their loads travel beside those of the input.
       sequence_ = launch.sequence();
       if (has_failed(context_)) return false;
-      const u32 own_flag = flag();
-      u64 addresses[kWidth];
-      UNISONO_UNROLL
-      for (u32 place = 0; place < kWidth; place++)
-        addresses[place] = common_.arenas[place] + packet_offset(recipe_.send_slots[place], at);
-      UNISONO_UNROLL
-      for (u32 place = 0; place < kWidth; place++)
-        arch::store_packet_if(recipe_.send_parts[place] != kNoHop, addresses[place],
-                              {{rows[place][0], own_flag, rows[place][1], own_flag}});
+      send_rows(recipe_.send_slots, at, [&](u32 place) -> const u32(&)[2] { return rows[place]; });
     }
     return true;
   }
@@ -96,19 +89,27 @@ class Unit {
     for (u32 at = first_byte(); at < end_; at += pace()) {
       u32 own[1][2] = {}, rows[kWidth][2];
       const auto load_own = [&] { load_input(own, at, [&](u32) { return recipe_.own_part; }); };
-      if (!await_packets(rows, at, load_own)) return false;
+      if (!await_packets(recipe_.hops[0], rows, at, load_own)) return false;
       UNISONO_UNROLL
       for (u32 i = 0; i < 2 * kWidth; i++) {
-        if (recipe_.receive_slots[i / 2] == kOwnInput) rows[i / 2][i % 2] = own[0][i % 2];
+        if (recipe_.hops[0].slots[i / 2] == kOwnInput) rows[i / 2][i % 2] = own[0][i % 2];
       }
       if (recipe_.reduces)
         fold_rows<1>(rows, 1, {arithmetic, arithmetic.weighs != 0, Finish(arithmetic.finish)});
-      UNISONO_UNROLL
-      for (u32 row = 0; row < kWidth && recipe_.receive_parts[row] != kNoHop; row++) {
-        const u64 address = exchange_.output + part_offset(recipe_.receive_parts[row], at);
-        is_whole_ ? arch::store<u64>(address, rows[row][0] | u64(rows[row][1]) << 32)
-                  : store_ragged(address, length(at), rows[row][0], rows[row][1], 0, 0);
-      }
+      if (recipe_.splits) send_rows(recipe_.relay_slots, at, [&](u32) -> const u32(&)[2] { return rows[0]; });
+      store_output(recipe_.hops[0], rows, at);
+    }
+    return true;
+  }
+
+  // Gives false on a failure.
+  UNISONO_DEVICE bool receive_relayed() const {
+    if (minds_headers() || recipe_.hops[1].slots[0] == kNoHop) return true;
+    UNISONO_NO_UNROLL
+    for (u32 at = first_byte(); at < end_; at += pace()) {
+      u32 rows[kWidth][2];
+      if (!await_packets(recipe_.hops[1], rows, at, [] {})) return false;
+      store_output(recipe_.hops[1], rows, at);
     }
     return true;
   }
@@ -138,14 +139,18 @@ class Unit {
   }
   UNISONO_DEVICE u32 flag() const { return packet_flag(ring_byte() >> common_.ring_shift); }
   UNISONO_DEVICE Signature signature() const {
-    return {exchange_.stride >> recipe_.element_shift, recipe_.kind};
+    return {(recipe_.splits ? exchange_.offset + exchange_.end : exchange_.stride) >> recipe_.element_shift, recipe_.kind};
   }
   UNISONO_DEVICE u64 own_weight() const {
     return weight_of(recipe_.scalar, recipe_.scalar_is_address, recipe_.arithmetic.element_bytes,
                      Format(recipe_.arithmetic.format));
   }
   UNISONO_DEVICE u32 first_byte() const { return begin_ + kPacketData * arch::thread_index(); }
-  UNISONO_DEVICE u32 length(u32 at) const { return end_ - at < kPacketData ? end_ - at : kPacketData; }
+  UNISONO_DEVICE bool is_inside(u32 part, u32 at) const { return part_offset(part, at) < exchange_.end; }
+  UNISONO_DEVICE u32 length(u32 part, u32 at) const {
+    const u64 left = exchange_.end - part_offset(part, at), most = end_ - at < kPacketData ? end_ - at : kPacketData;
+    return u32(left < most ? left : most);
+  }
   UNISONO_DEVICE u64 part_offset(u32 part, u32 at) const { return part * exchange_.stride + at; }
   UNISONO_DEVICE u32 slot_bytes() const {
     return (2 * exchange_.bytes + kRingUnitBytes - 1) / kRingUnitBytes * kRingUnitBytes;
@@ -155,28 +160,47 @@ class Unit {
            ((u32(ring_byte()) + slot * slot_bytes() + 2 * at) & ((1u << common_.ring_shift) - 1));
   }
 
-  UNISONO_DEVICE u64 slot(u32 row, u32 at) const {
-    return context_.arena + packet_offset(recipe_.receive_slots[row], at);
-  }
+  UNISONO_DEVICE u64 slot(const Hop& hop, u32 row, u32 at) const { return context_.arena + packet_offset(hop.slots[row], at); }
 
   template <u32 kCount, class Part>
   UNISONO_DEVICE void load_input(u32 (&rows)[kCount][2], u32 at, Part part) const {
     auto each_row = [&](auto load) {
       UNISONO_UNROLL
       for (u32 row = 0; row < kCount; row++) {
-        if (part(row) != kNoHop) load(rows[row], exchange_.input + part_offset(part(row), at));
+        if ((part(row) != kNoHop) & is_inside(part(row), at)) load(rows[row], exchange_.input + part_offset(part(row), at), part(row));
       }
     };
     if (!UNISONO_UNLIKELY(!is_whole_))
-      return each_row([](u32(&row)[2], u64 address) { fill_row(row, arch::load<u64>(address)); });
-    each_row([&](u32(&row)[2], u64 address) { begin_ragged_load(row, address, length(at)); });
-    each_row([&](u32(&row)[2], u64 address) { end_ragged_load(row, address, length(at)); });
+      return each_row([](u32(&row)[2], u64 address, u32) { fill_row(row, arch::load<u64>(address)); });
+    each_row([&](u32(&row)[2], u64 address, u32 own) { begin_ragged_load(row, address, length(own, at)); });
+    each_row([&](u32(&row)[2], u64 address, u32 own) { end_ragged_load(row, address, length(own, at)); });
+  }
+
+  template <class Row>
+  UNISONO_DEVICE void send_rows(const u8 (&slots)[kExchangeRanks], u32 at, Row row_for) const {
+    const u32 own_flag = flag();
+    u64 addresses[kWidth];
+    UNISONO_UNROLL
+    for (u32 place = 0; place < kWidth; place++) addresses[place] = common_.arenas[place] + packet_offset(slots[place], at);
+    UNISONO_UNROLL
+    for (u32 place = 0; place < kWidth; place++)
+      arch::store_packet_if(slots[place] != kNoHop, addresses[place], {{row_for(place)[0], own_flag, row_for(place)[1], own_flag}});
+  }
+
+  UNISONO_DEVICE void store_output(const Hop& hop, const u32 (&rows)[kWidth][2], u32 at) const {
+    UNISONO_UNROLL
+    for (u32 row = 0; row < kWidth && hop.parts[row] != kNoHop; row++) {
+      const u64 address = exchange_.output + part_offset(hop.parts[row], at);
+      if (!is_inside(hop.parts[row], at)) continue;
+      UNISONO_UNLIKELY(!is_whole_) ? store_ragged(address, length(hop.parts[row], at), rows[row][0], rows[row][1], 0, 0)
+                                   : arch::store<u64>(address, rows[row][0] | u64(rows[row][1]) << 32);
+    }
   }
 
   // Fills the rows that come from peers with their packets, and the others with the identity. The loads of
   // `beside` travel with the first of those.
   template <class Beside>
-  UNISONO_DEVICE bool await_packets(u32 (&rows)[kWidth][2], u32 at, Beside beside) const {
+  UNISONO_DEVICE bool await_packets(const Hop& hop, u32 (&rows)[kWidth][2], u32 at, Beside beside) const {
     u32 packets[kWidth][4];
     UNISONO_UNROLL
     for (u32 i = 0; i < 4 * kWidth; i++)
@@ -185,31 +209,31 @@ class Unit {
     for (u32 missing = 1; missing != 0;) {
       UNISONO_UNROLL
       for (u32 row = 0; row < kWidth; row++)
-        arch::load_packet_if(recipe_.receive_slots[row] < kOwnInput, slot(row, at), packets[row]);
+        arch::load_packet_if(hop.slots[row] < kOwnInput, slot(hop, row, at), packets[row]);
       if (polling.turns == 0) beside();
       // This branch keeps the assembler from waiting for some loads before it has started all.
       if (polling.is_time_to_check()) {
         if (must_give_up(context_)) return false;
-        report_senders(at, false);
+        report_senders(hop, at, false);
       }
       missing = 0;
       UNISONO_UNROLL
       for (u32 row = 0; row < kWidth; row++)
         missing |= (packets[row][1] ^ flag()) | (packets[row][3] ^ flag());
     }
-    if (polling.has_checked()) report_senders(at, true);
+    if (polling.has_checked()) report_senders(hop, at, true);
     UNISONO_UNROLL
     for (u32 i = 0; i < 2 * kWidth; i++) rows[i / 2][i % 2] = packets[i / 2][i % 2 * 2];
     return true;
   }
 
   // A peer may die between its header and its packets.
-  UNISONO_DEVICE void report_senders(u32 at, bool is_over) const {
+  UNISONO_DEVICE void report_senders(const Hop& hop, u32 at, bool is_over) const {
     UNISONO_NO_UNROLL
     for (u32 row = 0; row < kWidth; row++) {
-      if (recipe_.receive_slots[row] >= kOwnInput) continue;
-      const u32 sender = recipe_.senders[row];
-      if (!has_arrived(arch::load_packet(slot(row, at)), flag())) {
+      if (hop.slots[row] >= kOwnInput) continue;
+      const u32 sender = hop.senders[row];
+      if (!has_arrived(arch::load_packet(slot(hop, row, at)), flag())) {
         report_wait(context_, sender, kInCollective, signature());
       } else if (is_over) {
         report_progress(context_, sender);
@@ -224,9 +248,9 @@ class Unit {
     arch::sync_wave();
     if (row < kWidth) {
       Header header{{}, unit_weight(recipe_.arithmetic)};
-      if (recipe_.receive_slots[row] == kOwnInput) header.weight = own_weight();
-      if (recipe_.receive_slots[row] < kOwnInput)
-        is_fine = receive_header<3>(context_, call(), recipe_.senders[row], signature(), header);
+      if (recipe_.hops[0].slots[row] == kOwnInput) header.weight = own_weight();
+      if (recipe_.hops[0].slots[row] < kOwnInput)
+        is_fine = receive_header<3>(context_, call(), recipe_.hops[0].senders[row], signature(), header);
       row_weights()[row] = header.weight;
     }
     arch::sync_wave();
@@ -258,43 +282,47 @@ UNISONO_DEVICE void run_exchanges(const Args& args) {
   }
 #endif
   const Launch launch(context);
-  Sequence sequence{};
-  auto each_unit = [&](u32 block, auto work) {
-    each_unit_of(args, block, [&](u32 unit) { work(Unit<kWidth>(args, sequence, unit)); });
-  };
   const Tracer tracer{context.state, arch::block_index(), arch::thread_index() == 0};
   tracer.mark(kMarkLaunch);
   bool failed = false;
-  each_unit(arch::block_index(), [&](Unit<kWidth> unit) {
+  each_lap(args, [&](u32 first) {
+    if (first + arch::block_index() >= args.common.units) return;
+    Unit<kWidth> unit(args, {}, first + arch::block_index());
     unit.trace(tracer, launch);
     tracer.mark(kMarkPhase, 0, 0);
     failed |= !unit.send(launch);
   });
   tracer.mark(kMarkPhase, 0, 1);
   STAMP(2);
-  sequence = launch.sequence();
+  const Sequence sequence = launch.sequence();
 
-  // Sending never waits, so even a block without room has done that.
-  static UNISONO_SHARED u64 duties;
-  const u32 first_flag = packet_flag(sequence.ring_unit() * kRingUnitBytes >> args.common.ring_shift);
-  const bool scrubs = must_scrub(first_flag) || must_scrub(first_flag + 1);
-  UNISONO_NO_UNROLL
-  for (u32 block = launch.is_admitted() ? arch::block_index() : kMostBlocks; block < kMostBlocks;) {
+  // Sending never waits, so even a block without room has done that. The rest goes in the order of the calls, since
+  // a peer may not make the next before it has had this one's result.
+  u64 duties = launch.stands_in() ? 0 : 1ull << arch::block_index();
+  const auto each_duty = [&](auto work) {
+    each_lap(args, [&](u32 first) {
+      UNISONO_NO_UNROLL
+      for (u32 block = arch::block_index(); block < kMostBlocks; block = next_duty(duties, block)) {
+        // Every lane goes on after a failure, since waves must stay together.
+        if (first + block < args.common.units && !arch::wave_any(failed)) failed |= !work(Unit<kWidth>(args, sequence, first + block));
+        if (duties != 0) continue;
+        static UNISONO_SHARED u64 roll;
+        if (arch::thread_index() == data_lanes()) roll = launch.await_roll();
+        arch::sync_block();
+        duties = roll;
+      }
+    });
+  };
+  if (launch.is_admitted()) {
     STAMP(3);
-    // Every lane goes on after a failure, since waves must stay together.
-    if (!arch::wave_any(failed))
-      each_unit(block, [&](const Unit<kWidth>& unit) { failed |= !unit.receive(); });
+    each_duty([](const Unit<kWidth>& unit) { return unit.receive(); });
     STAMP(4);
-    if (UNISONO_UNLIKELY(scrubs)) {
+    if (args.common.relays) each_duty([](const Unit<kWidth>& unit) { return unit.receive_relayed(); });
+    const u32 first_flag = packet_flag(sequence.ring_unit() * kRingUnitBytes >> args.common.ring_shift);
+    if (UNISONO_UNLIKELY(must_scrub(first_flag) || must_scrub(first_flag + 1))) {
       arch::sync_block();
-      each_unit(block, [](const Unit<kWidth>& unit) { unit.scrub_if_due(); });
+      each_duty([](const Unit<kWidth>& unit) { return unit.scrub_if_due(), true; });
     }
-    if (!launch.stands_in()) break;
-    if (block == 0) {
-      if (arch::thread_index() == data_lanes()) duties = launch.await_roll();
-      arch::sync_block();
-    }
-    block = next_duty(duties, block);
   }
   const bool poisons = launch.end(failed, [] {});
   launch.advance(sequence.after(context.calls, sequence.channel(), context.advance));
@@ -303,7 +331,7 @@ UNISONO_DEVICE void run_exchanges(const Args& args) {
   for (u32 index = 0; poisons && index < context.calls; index++) {
     const Exchange& exchange = args.exchanges[index];
     const Recipe& recipe = recipe_of(args, exchange);
-    poison(exchange.output - exchange.offset, exchange.stride * recipe.output_parts,
+    poison(exchange.output - exchange.offset, (recipe.splits ? exchange.offset + exchange.end : exchange.stride) * recipe.output_parts,
            Format(recipe.arithmetic.format));
   }
 }

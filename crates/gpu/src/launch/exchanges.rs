@@ -1,12 +1,12 @@
 //! Puts exchanges of packets together into a launch.
 
 use bytemuck::{Zeroable, bytes_of};
-use unisono_plan::{Call, program};
+use unisono_plan::{Call, Geometry, program};
 use unisono_transport::Result;
 
 use super::{Launcher, Target, arithmetic};
 use crate::layout::{
-    EXCHANGE_RANKS, Exchange, Exchanges, FewExchanges, MOST_CALLS, MOST_RECIPES, MOST_TEAMS, ManyExchanges,
+    EXCHANGE_RANKS, Exchange, Exchanges, FewExchanges, Hop, MOST_CALLS, MOST_RECIPES, MOST_TEAMS, ManyExchanges,
     NO_HOP, OWN_INPUT, RING_UNIT_BYTES, Recipe,
 };
 
@@ -27,11 +27,11 @@ impl ExchangeLaunch {
     }
 
     /// Adds a call, in as many rounds as the ring needs.
-    pub fn add(&mut self, target: &mut Target, call: &Call, form: &program::Exchange) -> Result<()> {
-        let (recipe, stride) = (recipe(call, form, target.launcher.placement.near), call.signature.bytes());
+    pub fn add(&mut self, target: &mut Target, call: &Call, geometry: &Geometry, form: &program::Exchange) -> Result<()> {
+        let (recipe, stride) = (recipe(call, form, target.launcher.placement.near), geometry.stride);
         let room = target.launcher.arena.ring_bytes_in_a_launch() / RING_UNIT_BYTES;
         let longest = u64::from(room / form.slots as u32 * RING_UNIT_BYTES / 2);
-        for offset in (0..stride).step_by(longest as usize) {
+        for offset in (0..stride.min(geometry.total)).step_by(longest as usize) {
             let bytes = (stride - offset).min(longest) as u32;
             let units = form.slots as u32 * (2 * bytes).div_ceil(RING_UNIT_BYTES);
             let find =
@@ -49,6 +49,7 @@ impl ExchangeLaunch {
                 output: call.output + offset,
                 stride,
                 offset,
+                end: geometry.total - offset,
                 ring_unit: self.ring_units as u16,
                 first_unit: 0,
                 recipe: index as u8,
@@ -84,6 +85,7 @@ impl ExchangeLaunch {
             ring: launcher.arena.ring,
             ring_shift: launcher.arena.ring_bytes.ilog2() as u8,
             units: units as u8,
+            relays: self.recipes.iter().any(|recipe| recipe.splits != 0).into(),
             span: span.into(),
             ..Exchanges::zeroed()
         };
@@ -127,8 +129,10 @@ fn recipe(call: &Call, form: &program::Exchange, ranks: usize) -> Recipe {
         kind: signature.to_words()[1],
         scalar: call.scalar,
         send_parts: none,
-        receive_slots: none,
-        receive_parts: none,
+        send_slots: none,
+        relay_slots: none,
+        hops: [Hop { slots: none, parts: none, senders: none }; 2],
+        splits: form.splits.into(),
         own_part: NO_HOP as u8,
         output_parts: (call.output_bytes / signature.bytes()) as u8,
         slots: form.slots as u8,
@@ -140,18 +144,24 @@ fn recipe(call: &Call, form: &program::Exchange, ranks: usize) -> Recipe {
     for send in &form.sends {
         (recipe.send_parts[send.place], recipe.send_slots[send.place]) = (send.part as u8, send.slot as u8);
     }
-    for (number, receive) in form.receives.iter().enumerate() {
-        // A reduction's sources lie in the rows' order of `fold.h`, and leave one result.
-        let reversed = number.reverse_bits() >> (usize::BITS - width(ranks).ilog2());
-        let (row, result) = if form.reduces { (reversed, 0) } else { (number, number) };
-        recipe.receive_slots[row] = match receive.source {
-            program::Source::Slot(slot) => slot as u8,
-            program::Source::Input(part) => {
-                recipe.own_part = part as u8;
-                OWN_INPUT as u8
-            }
-        };
-        (recipe.senders[row], recipe.receive_parts[result]) = (receive.sender as u8, receive.part as u8);
+    for relay in &form.relays {
+        recipe.relay_slots[relay.place] = relay.slot as u8;
+    }
+    for (hop, (receives, reduces)) in recipe.hops.iter_mut().zip([(&form.receives, form.reduces), (&form.relayed, false)]) {
+        for (number, receive) in receives.iter().enumerate() {
+            // A reduction's sources lie in the rows' order of `fold.h`, and leave one result.
+            let reversed = number.reverse_bits() >> (usize::BITS - width(ranks).ilog2());
+            let (row, result) = if reduces { (reversed, 0) } else { (number, number) };
+            hop.slots[row] = match receive.source {
+                program::Source::Slot(slot) => slot as u8,
+                program::Source::Input(part) => {
+                    recipe.own_part = part as u8;
+                    OWN_INPUT as u8
+                }
+            };
+            hop.senders[row] = receive.sender as u8;
+            hop.parts[result] = receive.part.map_or(NO_HOP as u8, |part| part as u8);
+        }
     }
     recipe
 }

@@ -58,7 +58,7 @@ impl Encoder {
             }
             if let Some(exchange) = &choice.staged.program.exchange {
                 self.collectives.launch(target)?;
-                self.exchanges.add(target, call, exchange)?;
+                self.exchanges.add(target, call, &choice.staged.geometry, exchange)?;
             } else {
                 self.exchanges.launch(target)?;
                 let views = choice.direct_for(call.in_place).and_then(|_| windows.views(call));
