@@ -22,7 +22,3 @@ pub use failure::{Hold, Monitor, Waiter};
 pub use topology::Options;
 pub use trace::{KernelEvent, KernelRecord, KernelTrace};
 pub use verifier::Verifier;
-
-pub(crate) fn knob(name: &str, default: f64) -> f64 {
-    std::env::var(format!("K_{name}")).map_or(default, |text| text.parse().unwrap())
-}

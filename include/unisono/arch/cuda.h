@@ -155,11 +155,7 @@ UNISONO_DEVICE void store_relaxed(u64 address, u64 value) {
 }
 
 UNISONO_DEVICE void store_release(u64 address, u64 value) {
-#ifdef K_GPU
-  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
-#else
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
-#endif
 }
 
 // Orders everything before it against everything after it, a store against a load too.

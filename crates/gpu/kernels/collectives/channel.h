@@ -83,7 +83,6 @@ class Slice {
       for (u32 index = 0, repeat = 0;; index++) {
         const bool is_last = phase->is_last && repeat + 1 == phase->repeats;
         if (!is_sliced || index == work_.only_phase) {
-          STAMP(3 + 6 * (index % 4));
           if (!has_headers && (index > 0 || is_last || arithmetic()->weighs)) {
             // The first phase of a time-sliced call cannot wait, and so needs only the rank's own scalar.
             is_fine = is_fine && receive_headers(index > 0 || is_last);
@@ -91,17 +90,12 @@ class Slice {
           }
           if (team_thread() >= kTeamThreads - arch::kWave && (phase->steps > 0 || work_.doorbells != 0))
             prepare(*program, *phase, number, repeat);
-          STAMP_AT(kTeamThreads - 1, 4 + 6 * (index % 4));
           if (is_last) meanwhile();
           is_fine = is_fine && !(is_last && is_direct && minds_peer() && has_peer_failed()) &&
                     await(*program, *phase, index, is_direct);
-          STAMP_AT(1, 5 + 6 * (index % 4));
           if (team_any(!is_fine)) return false;
-          STAMP(6 + 6 * (index % 4));
           if (!move(*phase, index)) return false;
-          STAMP(7 + 6 * (index % 4));
           if (!is_last) signal(*phase, index);
-          STAMP_AT(1, 8 + 6 * (index % 4));
           if (UNISONO_UNLIKELY(is_sliced)) report_meeting(!is_last);
           if (is_sliced && !is_last) return true;
         }
@@ -310,7 +304,7 @@ class Slice {
               run_in_switch(context_, *arithmetic(), scratch_.endpoints[0].address - words_[0],
                             scratch_.moves[0].bytes);
 #endif
-    if (team_any(!is_done && !run_moves(&scratch_, phase.steps))) return false;
+    if (team_any(!is_done && !run_moves(scratch_, phase.steps))) return false;
     tracer_.mark(kMarkWait, channel_);
     return true;
   }

@@ -32,7 +32,6 @@ UNISONO_DEVICE void run_collectives(const Collectives& args) {
   const u32 item_count = launch.is_admitted() ? args.item_count : 0;
   u64 duties = launch.stands_in() ? 0 : 1ull << arch::block_index();
   bool is_fine = !team_any(had_failed);
-  STAMP(2);
   UNISONO_NO_UNROLL
   for (u32 index = 0, first = 0; index < item_count && is_fine; index++) {
     const Item& item = items[index];

@@ -1,8 +1,8 @@
-// The kernel for programs that are an exchange of packets: a rank sends, receives and reduces, and may relay the
-// result to its peers.
+// The kernel for programs that are an exchange of packets: a rank sends, receives and reduces, and may relay
+// the result to its peers.
 //
-// A lane carries 8 bytes of every part from end to end. A group's calls share each hop: a block sends for all that
-// it serves before it waits for any. Calls take their slots from a ring, one after another.
+// A lane carries 8 bytes of every part from end to end. A group's calls share each hop: a block sends for all
+// that it serves before it waits for any. Calls take their slots from a ring, one after another.
 
 #include "collectives/header.h"
 #include "data/ragged.h"
@@ -29,6 +29,12 @@ UNISONO_DEVICE const Recipe& recipe_of(const ManyExchanges& args, const Exchange
   return args.recipes[exchange.recipe];
 }
 
+// An exchange may wrap around the ring, onto packets of its own lap. It takes at most half, so flags count
+// half laps.
+UNISONO_DEVICE u32 flag_at(const Exchanges& common, u64 ring_byte) {
+  return packet_flag(ring_byte >> (common.ring_shift - 1));
+}
+
 // The block's last wave minds the headers.
 UNISONO_DEVICE u32 data_lanes() { return arch::block_size() - arch::kWave; }
 UNISONO_DEVICE bool minds_headers() { return arch::thread_index() >= data_lanes(); }
@@ -47,7 +53,9 @@ class Unit {
         begin_((unit - exchange_.first_unit) * u32(common_.span)),
         sequence_(sequence) {
     end_ = begin_ + u32(common_.span) < exchange_.bytes ? begin_ + u32(common_.span) : exchange_.bytes;
-    is_whole_ = (u32(exchange_.input) | u32(exchange_.output) | u32(exchange_.stride) | u32(exchange_.end)) % kPacketData == 0;
+    is_whole_ = (u32(exchange_.input) | u32(exchange_.output) | u32(exchange_.stride) | u32(exchange_.end)) %
+                    kPacketData ==
+                0;
   }
 
   UNISONO_DEVICE void trace(const Tracer& tracer, const Launch& launch) const {
@@ -137,9 +145,10 @@ class Unit {
   UNISONO_DEVICE u64 ring_byte() const {
     return (sequence_.ring_unit() + exchange_.ring_unit) * kRingUnitBytes;
   }
-  UNISONO_DEVICE u32 flag() const { return packet_flag(ring_byte() >> common_.ring_shift); }
+  UNISONO_DEVICE u32 flag() const { return flag_at(common_, ring_byte()); }
   UNISONO_DEVICE Signature signature() const {
-    return {(recipe_.splits ? exchange_.offset + exchange_.end : exchange_.stride) >> recipe_.element_shift, recipe_.kind};
+    return {(recipe_.splits ? exchange_.offset + exchange_.end : exchange_.stride) >> recipe_.element_shift,
+            recipe_.kind};
   }
   UNISONO_DEVICE u64 own_weight() const {
     return weight_of(recipe_.scalar, recipe_.scalar_is_address, recipe_.arithmetic.element_bytes,
@@ -148,7 +157,8 @@ class Unit {
   UNISONO_DEVICE u32 first_byte() const { return begin_ + kPacketData * arch::thread_index(); }
   UNISONO_DEVICE bool is_inside(u32 part, u32 at) const { return part_offset(part, at) < exchange_.end; }
   UNISONO_DEVICE u32 length(u32 part, u32 at) const {
-    const u64 left = exchange_.end - part_offset(part, at), most = end_ - at < kPacketData ? end_ - at : kPacketData;
+    const u64 left = exchange_.end - part_offset(part, at),
+              most = end_ - at < kPacketData ? end_ - at : kPacketData;
     return u32(left < most ? left : most);
   }
   UNISONO_DEVICE u64 part_offset(u32 part, u32 at) const { return part * exchange_.stride + at; }
@@ -160,14 +170,17 @@ class Unit {
            ((u32(ring_byte()) + slot * slot_bytes() + 2 * at) & ((1u << common_.ring_shift) - 1));
   }
 
-  UNISONO_DEVICE u64 slot(const Hop& hop, u32 row, u32 at) const { return context_.arena + packet_offset(hop.slots[row], at); }
+  UNISONO_DEVICE u64 slot(const Hop& hop, u32 row, u32 at) const {
+    return context_.arena + packet_offset(hop.slots[row], at);
+  }
 
   template <u32 kCount, class Part>
   UNISONO_DEVICE void load_input(u32 (&rows)[kCount][2], u32 at, Part part) const {
     auto each_row = [&](auto load) {
       UNISONO_UNROLL
       for (u32 row = 0; row < kCount; row++) {
-        if ((part(row) != kNoHop) & is_inside(part(row), at)) load(rows[row], exchange_.input + part_offset(part(row), at), part(row));
+        if ((part(row) != kNoHop) & is_inside(part(row), at))
+          load(rows[row], exchange_.input + part_offset(part(row), at), part(row));
       }
     };
     if (!UNISONO_UNLIKELY(!is_whole_))
@@ -181,10 +194,12 @@ class Unit {
     const u32 own_flag = flag();
     u64 addresses[kWidth];
     UNISONO_UNROLL
-    for (u32 place = 0; place < kWidth; place++) addresses[place] = common_.arenas[place] + packet_offset(slots[place], at);
+    for (u32 place = 0; place < kWidth; place++)
+      addresses[place] = common_.arenas[place] + packet_offset(slots[place], at);
     UNISONO_UNROLL
     for (u32 place = 0; place < kWidth; place++)
-      arch::store_packet_if(slots[place] != kNoHop, addresses[place], {{row_for(place)[0], own_flag, row_for(place)[1], own_flag}});
+      arch::store_packet_if(slots[place] != kNoHop, addresses[place],
+                            {{row_for(place)[0], own_flag, row_for(place)[1], own_flag}});
   }
 
   UNISONO_DEVICE void store_output(const Hop& hop, const u32 (&rows)[kWidth][2], u32 at) const {
@@ -192,8 +207,9 @@ class Unit {
     for (u32 row = 0; row < kWidth && hop.parts[row] != kNoHop; row++) {
       const u64 address = exchange_.output + part_offset(hop.parts[row], at);
       if (!is_inside(hop.parts[row], at)) continue;
-      UNISONO_UNLIKELY(!is_whole_) ? store_ragged(address, length(hop.parts[row], at), rows[row][0], rows[row][1], 0, 0)
-                                   : arch::store<u64>(address, rows[row][0] | u64(rows[row][1]) << 32);
+      UNISONO_UNLIKELY(!is_whole_)
+          ? store_ragged(address, length(hop.parts[row], at), rows[row][0], rows[row][1], 0, 0)
+          : arch::store<u64>(address, rows[row][0] | u64(rows[row][1]) << 32);
     }
   }
 
@@ -271,16 +287,6 @@ class Unit {
 template <u32 kWidth, class Args>
 UNISONO_DEVICE void run_exchanges(const Args& args) {
   const Context& context = args.common.context;
-#ifdef K_TOUCH
-  {
-    u64 sum = 0;
-    UNISONO_UNROLL
-    for (u32 i = 0; i < 36; i += 4)
-      sum += reinterpret_cast<const u64*>(&args)[i] +
-             reinterpret_cast<const u64*>(&args)[i + arch::thread_index() / 1024];
-    if (sum == 0x9e3779b97f4a7c15ull) __nanosleep(1);
-  }
-#endif
   const Launch launch(context);
   const Tracer tracer{context.state, arch::block_index(), arch::thread_index() == 0};
   tracer.mark(kMarkLaunch);
@@ -293,18 +299,18 @@ UNISONO_DEVICE void run_exchanges(const Args& args) {
     failed |= !unit.send(launch);
   });
   tracer.mark(kMarkPhase, 0, 1);
-  STAMP(2);
   const Sequence sequence = launch.sequence();
 
-  // Sending never waits, so even a block without room has done that. The rest goes in the order of the calls, since
-  // a peer may not make the next before it has had this one's result.
+  // Sending never waits, so even a block without room has done that. The rest goes in the order of the calls,
+  // since a peer may not make the next before it has had this one's result.
   u64 duties = launch.stands_in() ? 0 : 1ull << arch::block_index();
   const auto each_duty = [&](auto work) {
     each_lap(args, [&](u32 first) {
       UNISONO_NO_UNROLL
       for (u32 block = arch::block_index(); block < kMostBlocks; block = next_duty(duties, block)) {
         // Every lane goes on after a failure, since waves must stay together.
-        if (first + block < args.common.units && !arch::wave_any(failed)) failed |= !work(Unit<kWidth>(args, sequence, first + block));
+        if (first + block < args.common.units && !arch::wave_any(failed))
+          failed |= !work(Unit<kWidth>(args, sequence, first + block));
         if (duties != 0) continue;
         static UNISONO_SHARED u64 roll;
         if (arch::thread_index() == data_lanes()) roll = launch.await_roll();
@@ -314,11 +320,9 @@ UNISONO_DEVICE void run_exchanges(const Args& args) {
     });
   };
   if (launch.is_admitted()) {
-    STAMP(3);
     each_duty([](const Unit<kWidth>& unit) { return unit.receive(); });
-    STAMP(4);
     if (args.common.relays) each_duty([](const Unit<kWidth>& unit) { return unit.receive_relayed(); });
-    const u32 first_flag = packet_flag(sequence.ring_unit() * kRingUnitBytes >> args.common.ring_shift);
+    const u32 first_flag = flag_at(args.common, sequence.ring_unit() * kRingUnitBytes);
     if (UNISONO_UNLIKELY(must_scrub(first_flag) || must_scrub(first_flag + 1))) {
       arch::sync_block();
       each_duty([](const Unit<kWidth>& unit) { return unit.scrub_if_due(), true; });
@@ -331,12 +335,13 @@ UNISONO_DEVICE void run_exchanges(const Args& args) {
   for (u32 index = 0; poisons && index < context.calls; index++) {
     const Exchange& exchange = args.exchanges[index];
     const Recipe& recipe = recipe_of(args, exchange);
-    poison(exchange.output - exchange.offset, (recipe.splits ? exchange.offset + exchange.end : exchange.stride) * recipe.output_parts,
+    poison(exchange.output - exchange.offset,
+           (recipe.splits ? exchange.offset + exchange.end : exchange.stride) * recipe.output_parts,
            Format(recipe.arithmetic.format));
   }
 }
 
-// Each width is compiled by itself, and so all at once. A whole block of a narrow one takes half a
+// Each width is compiled by itself, and so all at once. A narrow one has twice the threads on a
 // multiprocessor.
 UNISONO_KERNEL(unisono_exchange, UNISONO_EXCHANGES, UNISONO_BLOCK*(UNISONO_WIDTH < 8 ? 2 : 1)) {
   run_exchanges<UNISONO_WIDTH>(args);

@@ -35,7 +35,7 @@ UNISONO_DEVICE_OUTLINED T divide(T dividend, u32 divisor) {
 
 // The scalars by which this wave's rows are to be multiplied.
 UNISONO_DEVICE u64* row_weights() {
-  static UNISONO_SHARED u64 weights[UNISONO_BLOCK / arch::kWave][kRows];
+  static UNISONO_SHARED u64 weights[2 * UNISONO_BLOCK / arch::kWave][kRows];
   return weights[arch::thread_index() / arch::kWave];
 }
 

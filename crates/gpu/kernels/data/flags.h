@@ -20,9 +20,9 @@ UNISONO_DEVICE u64 data_of(Vector packet) { return packet.word[0] | u64(packet.w
 // For the packets of a slot's `use`, counted from 0. It is never 0, which is what new memory holds.
 UNISONO_DEVICE u32 packet_flag(u64 use) { return (u32(use) - kFlagLead) % (1u << 30) | 1u << 31; }
 
-// Flags repeat, so a packet that was left lying for long enough would look new. Long before that, two uses in
-// a row stamp all their packets with their own flag.
-UNISONO_DEVICE bool must_scrub(u32 flag) { return flag % (1u << 30) < 2; }
+// Flags repeat, so a packet that was left lying for long enough would look new. Long before that, four uses
+// in a row stamp all their packets with their own flag.
+UNISONO_DEVICE bool must_scrub(u32 flag) { return flag % (1u << 30) < 4; }
 
 UNISONO_DEVICE void scrub(u64 address, u32 bytes, u32 flag, u32 lane, u32 lanes) {
   UNISONO_NO_UNROLL

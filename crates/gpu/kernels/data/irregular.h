@@ -1,11 +1,29 @@
-// Loads and stores any tile: one whose rows are ragged or skewed, are widened as they load, or are too few
-// for the sources.
+// Moves any tile: one whose rows are ragged, skewed or flagged, are widened as they load, or are too few for
+// the sources.
 #pragma once
 
 #include "data/ragged.h"
 #include "data/rows.h"
 
 namespace unisono {
+
+// Half a row at a time, which halves the code.
+UNISONO_DEVICE void reduce_rows(Rows& rows, u32 depth_shift, const Arithmetic* arithmetic, bool weighs,
+                                bool finishes) {
+  UNISONO_NO_UNROLL
+  for (u32 turn = 0; turn < 2; turn++) {
+    u32 half[kRows][2];
+    UNISONO_UNROLL
+    for (u32 i = 0; i < 2 * kRows; i++) half[i / 2][i % 2] = rows.row[i / 2][i % 2];
+    fold_rows<kRows / 2>(half, 1u << depth_shift,
+                         {*arithmetic, weighs, finishes ? Finish(arithmetic->finish) : Finish::kNothing});
+    UNISONO_UNROLL
+    for (u32 i = 0; i < 2 * kRows; i++) {
+      rows.row[i / 2][i % 2] = rows.row[i / 2][2 + i % 2];
+      rows.row[i / 2][2 + i % 2] = half[i / 2][i % 2];
+    }
+  }
+}
 
 template <class Job>
 class IrregularTile {
@@ -129,26 +147,33 @@ class IrregularTile {
   Rows& rows_;
 };
 
-struct Loaded {
+// More sources than rows are reduced eight at a time, and then the results of those. Gives false on abort.
+template <class Job>
+UNISONO_DEVICE_OUTLINED bool move_irregular(const Job* job, const Move* shared_move, u32 number) {
+  arch::assume_shared(job);
+  arch::assume_shared(shared_move);
+  const Move move = *shared_move;
   Rows rows;
-  bool has_come;
-};
-
-template <class Job>
-UNISONO_DEVICE_OUTLINED Loaded load_irregular(const Job* job, const Move* move, u32 tile, u32 first,
-                                              const Vector* batches) {
-  arch::assume_shared(job);
-  arch::assume_shared(move);
-  Loaded loaded;
-  loaded.has_come = IrregularTile<Job>(*job, *move, tile, loaded.rows).load_batch(first, batches);
-  return loaded;
-}
-
-template <class Job>
-UNISONO_DEVICE_OUTLINED void store_irregular(const Job* job, const Move* move, u32 tile, Rows rows) {
-  arch::assume_shared(job);
-  arch::assume_shared(move);
-  IrregularTile<Job>(*job, *move, tile, rows).store_results();
+  IrregularTile<Job> tile(*job, move, number, rows);
+  Vector batches[kRows];
+  UNISONO_NO_UNROLL
+  for (u32 first = 0;; first += kRows) {
+    if (!tile.load_batch(first, batches)) return false;
+    if (!Job::kReduces || !move.reduces) break;
+    if constexpr (Job::kReduces) {
+      const Arithmetic* arithmetic = job->arithmetics + move.widens;
+      const bool loads = first < move.sources, is_last = move.sources <= kRows || !loads,
+                 weighs = loads && arithmetic->weighs;
+      if (weighs)
+        weigh_rows(job->endpoints + move.first_endpoint + first, move.sources - first, move.depth_shift,
+                   job->weights, unit_weight(*arithmetic));
+      reduce_rows(rows, move.depth_shift, arithmetic, weighs, is_last && !move.leaves_partials);
+      if (is_last) break;
+      batches[first / kRows] = rows.get(0);
+    }
+  }
+  tile.store_results();
+  return true;
 }
 
 }  // namespace unisono

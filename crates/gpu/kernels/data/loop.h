@@ -1,8 +1,8 @@
 // The data loop: reads some sources, reduces them or copies the only one, and writes some destinations. It
 // serves every type and operator, partial results, flagged data and any alignment.
 //
-// A multiprocessor fetches instructions more slowly than it moves data, so what a usual tile runs is kept
-// short, and the rest is outlined.
+// A wave spends longer on its instructions than on waiting for memory. So regular tiles have loops of their
+// own, which are outlined to keep all else out of their registers.
 #pragma once
 
 #include "data/irregular.h"
@@ -13,108 +13,122 @@ namespace unisono {
 
 constexpr u32 kTeamWaves = kTeamThreads / arch::kWave;
 
-// A plain copy has the registers for two tiles, and keeps the loads of both in flight.
-template <Frame kFrame>
-UNISONO_DEVICE void copy_tiles(const Move& move, const Endpoint* endpoints, u32 tile, bool has_second) {
-  const RegularTile<kFrame, false> tiles[] = {{move, endpoints, tile, 3},
-                                              {move, endpoints, tile + kTeamWaves, 3}};
-  Rows rows[2];
-  const auto each_tile = [&](auto work) {
-    work(tiles[0], rows[0]);
-    if (has_second) work(tiles[1], rows[1]);
-  };
-  if (endpoints[0].streams) {
-    each_tile([](const auto& own, Rows& data) { own.template load<true>(data, 0); });
-  } else {
-    each_tile([](const auto& own, Rows& data) { own.load(data, 0); });
-  }
+// Copies a wave's tiles from `tile` up to `end`, two at a time.
+UNISONO_DEVICE_OUTLINED void copy_tiles(const Move* shared_move, const Endpoint* endpoints, u32 tile,
+                                        u32 end) {
+  arch::assume_shared(shared_move);
+  arch::assume_shared(endpoints);
+  const Move move = *shared_move;
+  const Endpoint from = endpoints[0];
   UNISONO_NO_UNROLL
-  for (u32 i = 1; i <= move.destinations; i++) {
-    const Endpoint to = endpoints[i];
-    if (to.address == endpoints[0].address) continue;
-    if (to.streams) {
-      each_tile([&](const auto& own, Rows& data) { own.template store_plain<true>(data, to.address); });
+  for (; tile < end; tile += 2 * kTeamWaves) {
+    const RegularTile tiles[] = {{move, tile, 3}, {move, tile + kTeamWaves, 3}};
+    Rows rows[2];
+    const auto each_tile = [&](auto work) {
+      work(tiles[0], rows[0]);
+      if (tile + kTeamWaves < end) work(tiles[1], rows[1]);
+    };
+    if (from.streams) {
+      each_tile([&](const RegularTile& own, Rows& data) { own.load<true>(data, &from, 0); });
     } else {
-      each_tile([&](const auto& own, Rows& data) { own.store_plain(data, to.address); });
+      each_tile([&](const RegularTile& own, Rows& data) { own.load<false>(data, &from, 0); });
+    }
+    UNISONO_NO_UNROLL
+    for (u32 i = 1; i <= move.destinations; i++) {
+      const Endpoint to = endpoints[i];
+      if (to.address == from.address) continue;
+      if (to.streams) {
+        each_tile([&](const RegularTile& own, Rows& data) { own.store<true, kRows>(data, to.address); });
+      } else {
+        each_tile([&](const RegularTile& own, Rows& data) { own.store<false, kRows>(data, to.address); });
+      }
     }
   }
 }
 
-// Any other tile. More sources than rows are reduced eight at a time, and then the results of those. Gives
-// false on abort.
-template <class Job>
-UNISONO_DEVICE bool move_tile(const Job& job, const Move* shared_move, const Move& move, u32 tile,
-                              bool is_regular) {
-  using Plain = RegularTile<Job::kFrame, false>;
-  using Flagged = RegularTile<Job::kFrame, true>;
-  const Endpoint* endpoints = job.endpoints + move.first_endpoint;
-  const u32 shift = Job::kReduces ? move.depth_shift : 3;
-  Rows rows;
-  Vector batches[kRows];
+// The same for endpoints that differ in their alignment by whole words. A lane takes every `kWave`th word.
+UNISONO_DEVICE_OUTLINED void copy_tiles_in_words(const Move* shared_move, const Endpoint* endpoints, u32 tile,
+                                                 u32 end) {
+  constexpr u32 kWords = 4 * kRows, kPace = 4 * arch::kWave;
+  arch::assume_shared(shared_move);
+  arch::assume_shared(endpoints);
+  const Move move = *shared_move;
   UNISONO_NO_UNROLL
-  for (u32 first = 0;; first += kRows) {
-    Arithmetic arithmetic{};
-    if constexpr (Job::kReduces) arithmetic = job.arithmetics[move.widens];
-    if (UNISONO_UNLIKELY(!is_regular)) {
-      const Loaded loaded = load_irregular(&job, shared_move, tile, first, batches);
-      if (!loaded.has_come) return false;
-      rows = loaded.rows;
-    } else if (!Job::kReduces || UNISONO_UNLIKELY(move.is_flagged)) {
-      Flagged(move, endpoints, tile, shift).load(rows, arithmetic.identity);
-      if (!Flagged(move, endpoints, tile, shift).await(job, rows)) return false;
-    } else if (shift == 2) {
-      Plain(move, endpoints, tile, 2).load(rows, arithmetic.identity);
-    } else if (shift == 1) {
-      Plain(move, endpoints, tile, 1).load(rows, arithmetic.identity);
+  for (; tile < end; tile += kTeamWaves) {
+    const i32 offset = tile * kWords * kPace + 4 * (arch::thread_index() % arch::kWave) - move.lead;
+    u32 words[kWords] = {};
+    const auto each_word = [&](u64 start, auto access) {
+      UNISONO_UNROLL
+      for (u32 i = 0; i < kWords; i++) {
+        if (offset + i * kPace < move.bytes) access(start + offset + i * kPace, words[i]);
+      }
+    };
+    each_word(endpoints[0].address, [](u64 address, u32& word) { word = arch::load<u32>(address); });
+    UNISONO_NO_UNROLL
+    for (u32 i = 1; i <= move.destinations; i++) {
+      if (endpoints[i].address != endpoints[0].address)
+        each_word(endpoints[i].address, [](u64 address, u32 word) { arch::store<u32>(address, word); });
+    }
+  }
+}
+
+// Reduces a wave's tiles from `tile` up to `end`.
+UNISONO_DEVICE_OUTLINED void reduce_tiles(const Move* shared_move, const Endpoint* endpoints,
+                                          const Arithmetic* shared_arithmetic, u32 tile, u32 end) {
+  arch::assume_shared(shared_move);
+  arch::assume_shared(endpoints);
+  arch::assume_shared(shared_arithmetic);
+  const Move move = *shared_move;
+  const Arithmetic arithmetic = *shared_arithmetic;
+  const Finish finish = move.leaves_partials ? Finish::kNothing : Finish(arithmetic.finish);
+  UNISONO_NO_UNROLL
+  for (; tile < end; tile += kTeamWaves) {
+    Rows rows;
+    const RegularTile own(move, tile, move.depth_shift);
+    if (move.depth_shift == 2) {
+      own.at_depth(2).load<false>(rows, endpoints, arithmetic.identity);
+    } else if (move.depth_shift == 1) {
+      own.at_depth(1).load<false>(rows, endpoints, arithmetic.identity);
     } else {
-      Plain(move, endpoints, tile, 0).load(rows, arithmetic.identity);
+      own.at_depth(0).load<false>(rows, endpoints, arithmetic.identity);
     }
-    if (!Job::kReduces || !move.reduces) break;
-    if constexpr (Job::kReduces) {
-      const bool loads = first < move.sources, is_last = move.sources <= kRows || !loads,
-                 weighs = loads & arithmetic.weighs;
-      if (UNISONO_UNLIKELY(weighs))
-        weigh_rows(endpoints + first, move.sources - first, shift, job.weights, unit_weight(arithmetic));
-      const Finish finish = is_last && !move.leaves_partials ? Finish(arithmetic.finish) : Finish::kNothing;
-      fold_rows<kRows / 2>(rows.row, 1u << shift, {arithmetic, weighs, finish});
-      if (!UNISONO_UNLIKELY(!is_last)) break;
-      batches[first / kRows] = rows.get(0);
+    fold_rows<kRows / 2>(rows.row, 1u << move.depth_shift, {arithmetic, arithmetic.weighs != 0, finish});
+    UNISONO_NO_UNROLL
+    for (u32 i = move.sources; i < move.sources + move.destinations; i++) {
+      const Endpoint to = endpoints[i];
+      to.streams ? own.store<true, kRows / 2>(rows, to.address)
+                 : own.store<false, kRows / 2>(rows, to.address);
     }
   }
-  if (UNISONO_UNLIKELY(!is_regular)) {
-    store_irregular(&job, shared_move, tile, rows);
-  } else if (!Job::kReduces || UNISONO_UNLIKELY(move.is_flagged)) {
-    Flagged(move, endpoints, tile, shift).store(job, rows);
-  } else {
-    Plain(move, endpoints, tile, shift < 2 ? shift : 2).store(job, rows);
-  }
-  return true;
 }
 
 // Runs the first `count` moves of a job in shared memory. The team's waves take the tiles of all moves in
-// turn. Gives false, in some threads, on abort. It is outlined, so that its caller's state takes none of its
-// registers.
+// turn. Gives false, in some threads, on abort.
 template <class Job>
-UNISONO_DEVICE_OUTLINED bool run_moves(const Job* shared_job, u32 count) {
-  arch::assume_shared(shared_job);
-  const Job& job = *shared_job;
+UNISONO_DEVICE bool run_moves(const Job& job, u32 count) {
   u32 tile = team_thread() / arch::kWave;
   UNISONO_NO_UNROLL
-  for (u32 index = 0; index < count; index++) {
-    const Move move = job.moves[index];
+  for (const Move* next = job.moves; next < job.moves + count; tile -= next++->tiles) {
     UNISONO_NO_UNROLL
-    for (; tile < move.tiles; tile += kTeamWaves) {
-      const u32 regular_end = move.tiles - move.has_tail;
-      const bool is_regular = move.is_regular & (tile >= move.has_head) & (tile < regular_end);
-      if (is_regular & !move.reduces & !move.is_flagged) {
-        const bool has_second = tile + kTeamWaves < regular_end;
-        copy_tiles<Job::kFrame>(move, job.endpoints + move.first_endpoint, tile, has_second);
-        tile += has_second * kTeamWaves;
-      } else if (!move_tile(job, job.moves + index, move, tile, is_regular)) {
-        return false;
+    while (tile < next->tiles) {
+      const Move move = *next;
+      const Endpoint* endpoints = job.endpoints + move.first_endpoint;
+      const u32 end = move.tiles - move.has_tail;
+      if (UNISONO_UNLIKELY(!move.is_regular || tile < move.has_head || tile >= end)) {
+        if (!move_irregular(&job, next, tile)) return false;
+        tile += kTeamWaves;
+        continue;
       }
+      if constexpr (Job::kReduces) {
+        if (UNISONO_UNLIKELY(move.reduces && job.arithmetics->weighs))
+          weigh_rows(endpoints, move.sources, move.depth_shift, job.weights, unit_weight(*job.arithmetics));
+        if (move.reduces) reduce_tiles(next, endpoints, job.arithmetics, tile, end);
+      }
+      if (!Job::kReduces || !move.reduces)
+        move.is_ragged ? copy_tiles_in_words(next, endpoints, tile, end)
+                       : copy_tiles(next, endpoints, tile, end);
+      tile += (end - tile + kTeamWaves - 1) / kTeamWaves * kTeamWaves;
     }
-    tile -= move.tiles;
   }
   return true;
 }

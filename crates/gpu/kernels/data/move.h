@@ -62,16 +62,18 @@ UNISONO_DEVICE void lay_out(Move& move, const Endpoint* endpoints, const Arithme
                    : move.is_flagged && kFrame == Frame::kPacket ? 3
                                                                  : 4;
   move.lead = move.is_flagged || move.widens ? 0 : own[move.sources].address % kCacheLine;
-  if (UNISONO_UNLIKELY(move.is_ragged))
-    move.is_ragged =
-        find_skews(own, move.sources + move.destinations, move.lead) % (1u << move.row_shift) != 0;
+  const u32 skews =
+      UNISONO_UNLIKELY(move.is_ragged) ? find_skews(own, move.sources + move.destinations, move.lead) : 0;
+  move.is_ragged = skews % (1u << move.row_shift) != 0;
+  // The least that the loops for regular tiles can move.
+  const u32 grain = move.is_ragged && !move.reduces ? 4 : 16;
   u32 positions = (move.lead + move.bytes + (1u << move.row_shift) - 1) >> move.row_shift;
   if (move.is_flagged && kFrame == Frame::kLine)
     positions = (positions + kLineLanes - 2) / (kLineLanes - 1) * kLineLanes;
   move.leaves_partials = own[move.sources].is_partial;
-  move.is_regular = !move.is_ragged && !move.widens && move.sources <= kRows;
-  move.has_head = move.lead % 16 != 0;
-  move.has_tail = (move.lead + move.bytes) % (1u << move.row_shift) != 0;
+  move.is_regular = (skews & (grain - 1)) == 0 && !move.is_flagged && !move.widens && move.sources <= kRows;
+  move.has_head = (move.lead & (grain - 1)) != 0;
+  move.has_tail = ((move.lead + move.bytes) & (grain - 1)) != 0;
   const bool stays = !move.reduces && move.destinations == 1 && own[0].address == own[1].address;
   move.tiles = stays || move.bytes == 0 ? 0 : ((positions - 1) / arch::kWave >> move.depth_shift) + 1;
 }

@@ -15,20 +15,6 @@
 
 namespace unisono {
 
-#ifdef K_STAMPS
-UNISONO_DEVICE u32* stamps() {
-  static UNISONO_SHARED u32 s[32];
-  return s;
-}
-#define STAMP(i) \
-  if (arch::thread_index() == 0) stamps()[i] = clock()
-#define STAMP_AT(t, i) \
-  if (arch::thread_index() == (t)) stamps()[i] = clock()
-#else
-#define STAMP(i)
-#define STAMP_AT(t, i)
-#endif
-
 // How far a communicator has come: the number of its next collective, the channel on which that begins, and
 // the units of the ring that have been taken.
 struct Sequence {
@@ -59,13 +45,7 @@ class Launch {
  public:
   // What comes before it may run beside the end of the previous kernel, and touches no global memory.
   UNISONO_DEVICE explicit Launch(const Context& context) : context_(context) {
-#ifdef K_STAMPS
-    if (arch::thread_index() == 0)
-      for (int i = 0; i < 32; i++) stamps()[i] = 0;
-#endif
-    STAMP(0);
     arch::await_previous_kernel();
-    STAMP(1);
     // Were the address plainly the same for all lanes, the assembler would share out the result, and wait for
     // it here.
     const u32 thread = arch::thread_index();
@@ -117,7 +97,6 @@ class Launch {
     const u32 thread = arch::thread_index();
     const bool leads = thread == 0;
     const u64 state = context_.state;
-    STAMP(30);
     has_failed = arch::block_any(has_failed);
     if (leads) {
       arch::admit_next_kernel();
@@ -125,20 +104,6 @@ class Launch {
       arch::add(state + kState_active_blocks, ~0ull);
     }
     if (stands_in() && thread < 2) arch::store_relaxed(state + kState_roll + 8 * thread, 0);
-#ifdef K_STAMPS
-    STAMP(31);
-    if (leads && arch::block_index() == K_STAMPS && context_.place == 0 &&
-        arch::fetch_add(state + kState_padding, 1) % 32 == 21) {
-      u32* s = stamps();
-      for (int i = 31; i >= 0; i--) s[i] = s[i] ? s[i] - s[0] : 0;
-      printf(
-          "S g%d b%d: %d | %d %d %d %d %d %d %d | %d %d %d %d %d %d | %d %d %d %d %d %d | %d %d %d %d %d %d "
-          "| %d %d\n",
-          gridDim.x, blockDim.x, s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8], s[9], s[10], s[11], s[12],
-          s[13], s[14], s[15], s[16], s[17], s[18], s[19], s[20], s[21], s[22], s[23], s[24], s[25], s[26],
-          s[30], s[31]);
-    }
-#endif
     if (!UNISONO_UNLIKELY(has_failed) ||
         !arch::block_any(leads && arch::fetch_add(state + kState_holders, 1) == 0))
       return false;

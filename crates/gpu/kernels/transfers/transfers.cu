@@ -158,11 +158,9 @@ UNISONO_DEVICE Scheduler::Outcome run_scheduled(const TransferList& list, const 
           arch::wave_any(!is_fine) ? Outcome::kFailed : scheduler.find(copy.moves, copy.endpoints);
       if (team_thread() == 0) outcomes[team_in_block()] = outcome;
     }
-    STAMP(stamps()[4] ? 10 : 4);
     team_any(false);
     if (outcomes[team_in_block()] != Outcome::kPieces) return outcomes[team_in_block()];
-    is_fine = !team_any(!run_moves(&copy, scheduler.moves()));
-    STAMP(stamps()[5] ? 11 : 5);
+    is_fine = !team_any(!run_moves(copy, scheduler.moves()));
     if (schedules && is_fine) scheduler.complete(tracer);
   }
 }
@@ -181,7 +179,6 @@ UNISONO_DEVICE void run_transfers(const Transfers& args) {
   const bool had_failed = has_failed(context);
   Outcome outcome = Outcome::kFinished;
   bool schedules = launch.is_admitted();
-  STAMP(2);
 
   // Short messages are tried in order. The scheduler takes over if one has to wait, or a block has been
   // denied.
@@ -197,7 +194,6 @@ UNISONO_DEVICE void run_transfers(const Transfers& args) {
       poll = end.run_packets(had_failed, tracer);
       finished_ends += poll == PipeEnd::Poll::kReady;
     }
-    STAMP(3);
     if (poll == PipeEnd::Poll::kFailed) outcome = Outcome::kFailed;
     schedules = poll == PipeEnd::Poll::kIdle ||
                 (poll == PipeEnd::Poll::kReady && launch.stands_in() && launch.await_roll() != 1);

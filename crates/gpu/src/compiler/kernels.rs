@@ -61,11 +61,7 @@ fn with_source<T>(unit: Unit, threads: u32, traces: bool, work: impl FnOnce(&Sou
     let headers = [&public[..], &private, &[("layout.h", layout.as_str())]].concat();
     let sizes = [("BLOCK", threads), ("TEAM", threads / MOST_TEAMS), ("TRACES", traces.into())];
     let sizes = sizes.map(|(name, value)| format!("UNISONO_{name}={value}"));
-    let defines: Vec<_> = sizes
-        .into_iter()
-        .chain(unit.defines.iter().map(ToString::to_string))
-        .chain(std::env::var("K_DEFS").unwrap_or_default().split_whitespace().map(String::from))
-        .collect();
+    let defines: Vec<_> = sizes.into_iter().chain(unit.defines.iter().map(ToString::to_string)).collect();
     work(&Source { name: unit.name, text: unit.text, headers: &headers, defines: &defines })
 }
 

@@ -6,8 +6,8 @@ use unisono_transport::Result;
 
 use super::{Launcher, Target, arithmetic};
 use crate::layout::{
-    EXCHANGE_RANKS, Exchange, Exchanges, FewExchanges, Hop, MOST_CALLS, MOST_RECIPES, MOST_TEAMS, ManyExchanges,
-    NO_HOP, OWN_INPUT, RING_UNIT_BYTES, Recipe,
+    EXCHANGE_RANKS, Exchange, Exchanges, FewExchanges, Hop, MOST_CALLS, MOST_RECIPES, MOST_TEAMS,
+    ManyExchanges, NO_HOP, OWN_INPUT, RING_UNIT_BYTES, Recipe,
 };
 
 /// The data in a packet, which is half of it.
@@ -27,7 +27,13 @@ impl ExchangeLaunch {
     }
 
     /// Adds a call, in as many rounds as the ring needs.
-    pub fn add(&mut self, target: &mut Target, call: &Call, geometry: &Geometry, form: &program::Exchange) -> Result<()> {
+    pub fn add(
+        &mut self,
+        target: &mut Target,
+        call: &Call,
+        geometry: &Geometry,
+        form: &program::Exchange,
+    ) -> Result<()> {
         let (recipe, stride) = (recipe(call, form, target.launcher.placement.near), geometry.stride);
         let room = target.launcher.arena.ring_bytes_in_a_launch() / RING_UNIT_BYTES;
         let longest = u64::from(room / form.slots as u32 * RING_UNIT_BYTES / 2);
@@ -114,7 +120,7 @@ impl ExchangeLaunch {
 fn most_threads(Launcher { gpu, placement, .. }: &Launcher, teams: u32) -> u32 {
     let block = MOST_TEAMS * placement.team_threads;
     let is_light = width(placement.near) < EXCHANGE_RANKS as usize && 2 * block <= gpu.info().max_block;
-    if is_light { block } else { teams * placement.team_threads }
+    (teams * placement.team_threads) << u32::from(is_light)
 }
 
 /// The rows of the kernel that serves so many ranks.
@@ -147,7 +153,9 @@ fn recipe(call: &Call, form: &program::Exchange, ranks: usize) -> Recipe {
     for relay in &form.relays {
         recipe.relay_slots[relay.place] = relay.slot as u8;
     }
-    for (hop, (receives, reduces)) in recipe.hops.iter_mut().zip([(&form.receives, form.reduces), (&form.relayed, false)]) {
+    for (hop, (receives, reduces)) in
+        recipe.hops.iter_mut().zip([(&form.receives, form.reduces), (&form.relayed, false)])
+    {
         for (number, receive) in receives.iter().enumerate() {
             // A reduction's sources lie in the rows' order of `fold.h`, and leave one result.
             let reversed = number.reverse_bits() >> (usize::BITS - width(ranks).ilog2());

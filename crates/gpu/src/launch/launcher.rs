@@ -19,6 +19,8 @@ use crate::{
     topology::Placement,
 };
 
+const BYTES_WORTH_A_BLOCK: u64 = 32 << 10;
+
 pub struct Launcher {
     pub gpu: Gpu,
     pub kernels: Arc<Kernels>,
@@ -80,7 +82,7 @@ impl Target<'_> {
 
     /// The blocks and threads for so many teams. They spread over multiprocessors as far as their `bytes` are worth it.
     pub(super) fn grid(&self, teams: u32, bytes: u64) -> (u32, u32) {
-        let worthwhile = bytes.div_ceil(self.launcher.placement.block_knob).min(teams.into()) as u32;
+        let worthwhile = bytes.div_ceil(BYTES_WORTH_A_BLOCK).min(teams.into()) as u32;
         let blocks = worthwhile.max(teams.div_ceil(self.room.teams)).clamp(1, self.room.blocks);
         (blocks, teams.div_ceil(blocks).clamp(1, self.room.teams) * self.launcher.placement.team_threads)
     }
@@ -88,7 +90,7 @@ impl Target<'_> {
     /// Whether buffers of this length would only push staging out of the cache.
     pub(super) fn streams(&self, bytes: u64) -> bool {
         let Launcher { gpu, placement, .. } = &*self.launcher;
-        bytes * u64::from(placement.ranks_per_gpu) > gpu.info().l2_bytes as u64 * placement.stream_knob / 100
+        bytes * u64::from(placement.ranks_per_gpu) > gpu.info().l2_bytes as u64 / 4
     }
 
     /// Puts the words in the argument, or else in the queue.

@@ -12,6 +12,8 @@ use crate::{
 
 /// Spans begin on cache lines.
 const LINE: u64 = 128;
+/// Past this, the flags cost more than an offer and a fence.
+const MOST_IN_PACKETS: u64 = 256 << 10;
 
 #[derive(Default)]
 pub struct TransferLaunch {
@@ -25,14 +27,14 @@ pub struct TransferLaunch {
 fn route(Launcher { placement, arena, .. }: &Launcher, transfer: &Transfer, place: usize) -> (Stage, u64) {
     let span =
         |pipes: u32, least: u64| transfer.bytes.div_ceil(pipes.into()).next_multiple_of(LINE).max(least);
-    let in_packets = u64::from(arena.pair_pipes * arena.pair_slot_bytes / 2).min(placement.transfer_knobs[0]);
+    let in_packets = u64::from(arena.pair_pipes * arena.pair_slot_bytes / 2).min(MOST_IN_PACKETS);
     if placement.sliced || place >= placement.near {
         (Stage::Fixed, span(arena.pipes, 16 << 10))
     } else if transfer.bytes <= in_packets {
-        (Stage::Packets, span(arena.pair_pipes, placement.transfer_knobs[1]))
+        (Stage::Packets, span(arena.pair_pipes, 8 << 10))
     } else {
         let stage = if transfer.direction == Direction::Send { Stage::Announcing } else { Stage::Offering };
-        (stage, span(arena.pipes, placement.transfer_knobs[2]))
+        (stage, span(arena.pipes, 32 << 10))
     }
 }
 

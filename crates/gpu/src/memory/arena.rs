@@ -3,7 +3,6 @@
 use unisono_plan::Area;
 
 use crate::{
-    knob,
     layout::{COUNTER_BYTES, EXCHANGE_RANKS, HEADER_BYTES, MOST_CALLS, Pipe, PipeState, State},
     topology::Placement,
 };
@@ -51,26 +50,19 @@ impl Arena {
             (placement.ranks.len() as u32, placement.near as u32, placement.channels);
         let (spins, is_one_machine) = (!placement.sliced, placement.far == 0);
         let has_flags = spins && is_one_machine && ranks > 1;
-        // Ranks that share a GPU also share its cache, and staging that stays there costs little.
-        let cached = |all: u32| if spins { all / placement.ranks_per_gpu } else { all };
         let least = Area::least_bytes(ranks as usize) as u32;
         let area = |all: u32, most: u32| ((all / 2 / channels).min(most) / (4 * KIB) * 4 * KIB).max(least);
         let plain = match (is_one_machine, spins) {
-            (true, true) => area(
-                cached(knob("STAGING", 96.0) as u32 * MIB).min(24 * MIB),
-                knob("AREA", 512.0) as u32 * KIB,
-            ),
+            (true, true) => area(16 * MIB, 512 * KIB),
             (true, false) => area(32 * MIB, 512 * KIB),
             // Across a network each round pays the latency of every hop.
             (false, _) => area(24 * MIB, 2 * MIB),
         };
-        let area_bytes =
-            [plain, if has_flags { area(knob("LINES", 8.0) as u32 * MIB, 128 * KIB) } else { 0 }];
-        let ring_bytes =
-            if has_flags && ranks <= EXCHANGE_RANKS { knob("RING", 8.0) as u32 * MIB } else { 0 };
+        let area_bytes = [plain, if has_flags { area(4 * MIB, 128 * KIB) } else { 0 }];
+        let ring_bytes = if has_flags && ranks <= EXCHANGE_RANKS { 8 * MIB } else { 0 };
 
         let pipes = match spins && is_one_machine {
-            true => (channels / 2).clamp(1, knob("PIPES", 64.0) as u32),
+            true => (channels / 2).clamp(1, 64),
             false => (128 / ranks).clamp(1, channels.min(32)),
         };
         let far_slot_bytes = (8 * MIB / 2 / ranks / pipes).min(128 * KIB) / KIB * KIB;
@@ -78,11 +70,7 @@ impl Arena {
             true => ((4 * MIB / 2 / near / (32 * KIB)).clamp(1, pipes), 32 * KIB),
             false => (pipes, far_slot_bytes),
         };
-        let pool_bytes = if spins {
-            cached(knob("POOL", 24.0) as u32 * MIB).min(knob("POOLMAX", 12.0) as u32 * MIB)
-        } else {
-            0
-        };
+        let pool_bytes = if spins { 12 * MIB } else { 0 };
 
         let mut end = 2 * MOST_CALLS * near * HEADER_BYTES;
         let mut take = |bytes: u32| {
@@ -112,7 +100,7 @@ impl Arena {
             far_slot_bytes,
             pool,
             pool_bytes,
-            pool_slot_bytes: knob("SLOT", 128.0) as u32 * KIB,
+            pool_slot_bytes: 128 * KIB,
             flagged_bytes: areas[0],
             bytes: end,
             state_bytes: size_of::<State>() + (2 * ranks * pipes) as usize * size_of::<PipeState>(),

@@ -4,7 +4,6 @@ use unisono_plan::{Costs, Machine, Network, Route, Topology};
 
 use super::Placement;
 use crate::{
-    knob,
     layout::{MOST_OPERANDS, ROWS},
     memory::{Arena, Links},
 };
@@ -31,27 +30,28 @@ pub fn machine(
     };
     let slot_distance = if links.direct { 1.0 } else { distance };
     let meeting = if placement.sliced { 150.0 * f64::from(placement.ranks_per_gpu) } else { 0.0 };
-    // Fitted to `bench --plan all` on an H100, where a wait grows with the peers that it polls.
-    let wait = |alone: f64, each: f64| alone + each * ranks as f64 + meeting;
+    // Fitted to `bench --plan all` on one Hopper GPU, where a start and a wait grow with the ranks.
+    let growing = |alone: f64, each: f64| alone + each * ranks as f64;
+    let wait = |alone, each| growing(alone, each) + meeting;
     let costs = Costs {
-        start: [1.5, 4.5, 1.5],
-        long_start: 3.1,
-        direct_start: 0.5,
-        hop: [wait(2.5, 0.6), wait(3.2, 0.1), wait(2.2, 0.26)],
-        // Time-sliced ranks have no short cut.
-        short_hop: if placement.sliced { wait(5.6, 0.6) } else { 0.2 },
-        read_hop: wait(0.5, 0.1),
-        write_hop: wait(0.4, 0.45),
+        start: [0.5, 3.5, 0.5].map(|alone| growing(alone, 0.8)),
+        long_start: growing(4.5, 0.25),
+        direct_start: growing(4.0, 0.25),
+        // Each round of packets is a launch.
+        hop: [wait(1.0, 0.5), wait(2.4, 0.55), wait(2.4, 0.55)],
+        short_hop: 1.5,
+        read_hop: wait(2.5, 0.0),
+        write_hop: wait(2.8, 0.0),
         operand: 0.0,
         push_start: 0.0,
-        slot_load: [2.0, 2.0, 0.7].map(|weight| weight * slot_distance),
-        slot_store: [2.0, 2.5, 1.5].map(|weight| weight * distance),
+        slot_load: [3.8, 6.0, 0.7].map(|weight| weight * slot_distance),
+        slot_store: [3.8, 6.0, 1.5].map(|weight| weight * distance),
         // On one GPU, ranks that read the same bytes find them in its cache.
         peer_load: if distance == 1.0 { 0.25 } else { distance },
         peer_store: distance * 0.9,
-        channel_rate: 30e3,
-        rank_rate: 4.4e6 / f64::from(placement.ranks_per_gpu),
-        channel_traffic: [knob("T0", 32.0), knob("T1", 32.0), knob("T2", 32.0)].map(|kib| kib * 1024.0),
+        channel_rate: 20e3,
+        rank_rate: 3.3e6 / f64::from(placement.ranks_per_gpu),
+        channel_traffic: [32.0, 64.0, 64.0].map(|kibibytes| kibibytes * 1024.0),
         network: Network { latency: network.latency + PROXY_ROUND_TRIP, ..network },
     };
     let direct = (links.direct && !placement.sliced) || ranks == 1;

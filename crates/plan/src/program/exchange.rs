@@ -65,18 +65,34 @@ impl Exchange {
         for step in &sending.steps {
             let ([from], false) = (&step.sources[..], step.reduces) else { return None };
             for to in &step.destinations {
-                (from.place == Place::Input && to.place == Place::Slot && to.rank != from.rank).then_some(())?;
+                (from.place == Place::Input && to.place == Place::Slot && to.rank != from.rank)
+                    .then_some(())?;
                 sends.push(Send { part: from.index, place: to.rank, slot: to.index });
             }
         }
         let reduces = matches!(&receiving.steps[..], [step] if step.reduces);
         let (receives, relays) = receive(receiving, reduces)?;
-        let (relayed, further) = last.first().map_or(Some(Default::default()), |phase| receive(phase, false))?;
-        let own = |receives: &[Receive]| receives.iter().filter(|receive| matches!(receive.source, Source::Input(_))).count();
-        let is_one_each = |sends: &[Send]| sends.iter().enumerate().all(|(at, send)| sends[..at].iter().all(|other| other.place != send.place));
+        let (relayed, further) =
+            last.first().map_or(Some(Default::default()), |phase| receive(phase, false))?;
+        let own = |receives: &[Receive]| {
+            receives.iter().filter(|receive| matches!(receive.source, Source::Input(_))).count()
+        };
+        let is_one_each = |sends: &[Send]| {
+            sends
+                .iter()
+                .enumerate()
+                .all(|(at, send)| sends[..at].iter().all(|other| other.place != send.place))
+        };
         let fits = own(&receives) <= 1 && own(&relayed) == 0 && is_one_each(&sends) && is_one_each(&relays);
-        (fits && further.is_empty() && (relays.is_empty() || receiving.steps.len() == 1))
-            .then_some(Self { sends, receives, reduces, relays, relayed, splits: plan.splits(), slots: plan.slots })
+        (fits && further.is_empty() && (relays.is_empty() || receiving.steps.len() == 1)).then_some(Self {
+            sends,
+            receives,
+            reduces,
+            relays,
+            relayed,
+            splits: plan.splits(),
+            slots: plan.slots,
+        })
     }
 }
 

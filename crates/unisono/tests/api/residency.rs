@@ -83,13 +83,17 @@ fn launch_in_opposite_orders(world: &Communicator) -> Result<()> {
     let (device, rank) = (world.device(), world.rank());
     let lane = |_| Ok((world.split(Some(0), 0)?.unwrap(), Stream::new(device)?));
     let lanes = (0..4).map(lane).collect::<Result<Vec<_>>>()?;
-    let data = |rank: usize, lane: usize, count: usize| (0..count).map(move |at| (at * 8 + lane * 2 + rank) as u32);
+    let data =
+        |rank: usize, lane: usize, count: usize| (0..count).map(move |at| (at * 8 + lane * 2 + rank) as u32);
     let meet = || world.on(&lanes[0].1).barrier().and_then(|()| lanes[0].1.synchronize());
     // Each kernel, and each form of transfer, has its own way to take over the work of a block without room.
     let mut kept = Vec::new();
-    for (late, sums, count) in [(0, true, COUNT), (1, true, COUNT / 32), (0, false, COUNT), (1, false, COUNT / 16)] {
+    for (late, sums, count) in
+        [(0, true, COUNT), (1, true, COUNT / 32), (0, false, COUNT), (1, false, COUNT / 16)]
+    {
         let buffer = |lane| Buffer::from_slice(device, &data(rank, lane, count).collect::<Vec<_>>());
-        let mut buffers = (0..4).map(|lane| Ok((buffer(lane)?, buffer(lane)?))).collect::<Result<Vec<_>>>()?;
+        let mut buffers =
+            (0..4).map(|lane| Ok((buffer(lane)?, buffer(lane)?))).collect::<Result<Vec<_>>>()?;
         meet()?;
         let mut calls: Vec<_> = lanes.iter().zip(&mut buffers).collect();
         if rank == late {
