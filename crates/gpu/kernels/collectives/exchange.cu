@@ -208,8 +208,8 @@ class Unit {
       const u64 address = exchange_.output + part_offset(hop.parts[row], at);
       if (!is_inside(hop.parts[row], at)) continue;
       UNISONO_UNLIKELY(!is_whole_)
-          ? store_ragged(address, length(hop.parts[row], at), rows[row][0], rows[row][1], 0, 0)
-          : arch::store<u64>(address, rows[row][0] | u64(rows[row][1]) << 32);
+      ? store_ragged(address, length(hop.parts[row], at), rows[row][0], rows[row][1], 0, 0)
+      : arch::store<u64>(address, rows[row][0] | u64(rows[row][1]) << 32);
     }
   }
 

@@ -48,13 +48,13 @@ fn a_gpu_never_takes_an_earlier_calls_packets() {
     }
     on_devices(&[Device::Cuda(0), Device::Cuda(1)], |world| {
         let (device, rank) = (world.device(), world.rank());
-        let (stream, mut output) = (Stream::new(device)?, Buffer::from_slice(device, &[0u32; COUNT])?);
+        let (stream, output) = (Stream::new(device)?, Buffer::from_slice(device, &[0u32; COUNT])?);
         let inputs =
             (0..24).map(|call| Buffer::from_slice(device, &vec![call; COUNT])).collect::<Result<Vec<_>>>()?;
         for (input, call) in inputs.iter().zip(0..) {
             // The other rank then looks before anything has come.
             std::thread::sleep(std::time::Duration::from_millis(100 * rank as u64));
-            let (from, to) = (input.as_ptr().cast(), output.as_mut_ptr().cast());
+            let (from, to) = (input.address() as *const u8, output.address() as *mut u8);
             let sum = Call::collective(Collective::AllReduce, from, to, COUNT, DType::U32);
             // SAFETY: the buffers outlive the wait for the stream.
             unsafe { raw::submit(&world, &[sum.plan("one-shot/ll/push".parse()?)], &[stream.raw()]) }?;
