@@ -145,7 +145,6 @@ fn recipe(call: &Call, form: &program::Exchange, ranks: usize) -> Recipe {
         reduces: form.reduces.into(),
         scalar_is_address: call.scalar_is_address.into(),
         element_shift: signature.dtype.size().ilog2() as u8,
-        ..Recipe::zeroed()
     };
     for send in &form.sends {
         (recipe.send_parts[send.place], recipe.send_slots[send.place]) = (send.part as u8, send.slot as u8);
