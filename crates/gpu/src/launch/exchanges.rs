@@ -12,6 +12,8 @@ use crate::layout::{
 
 /// The data in a packet, which is half of it.
 const PACKET_DATA: u32 = 8;
+/// With more of each part than this, the waves of a block would queue for their instructions.
+const LEAST_SPAN: u32 = 2 << 10;
 
 #[derive(Default)]
 pub struct ExchangeLaunch {
@@ -75,10 +77,8 @@ impl ExchangeLaunch {
         // Each exchange's last unit may be short, so there are as few as can be more than the blocks.
         let spare = blocks.saturating_sub(self.len() as u32 - 1).max(blocks.div_ceil(2));
         let all: u32 = self.exchanges.iter().map(|exchange| exchange.bytes).sum();
-        // Each turn of a block's loop waits for memory, so one is all that it takes while there are blocks to spare.
         let most_threads = most_threads(launcher, target.room.teams);
-        let turn = longest.min((most_threads - wave) * PACKET_DATA);
-        let span = turn.max(all.div_ceil(spare)).next_multiple_of(PACKET_DATA * wave);
+        let span = longest.min(LEAST_SPAN).max(all.div_ceil(spare)).next_multiple_of(PACKET_DATA * wave);
         let mut units = 0;
         for exchange in &mut self.exchanges {
             exchange.first_unit = units as u8;

@@ -119,7 +119,8 @@ impl Arena {
             (bytes > 0).then_some(Area { bytes: bytes.into(), depth: 2, payload, frame })
         };
         [
-            area(self.ring_bytes_in_a_launch() / self.channels, 8, 16),
+            // The ring is not divided among channels, so their rounding must not make a call look too long for it.
+            area(self.ring_bytes_in_a_launch().div_ceil(self.channels).next_multiple_of(4 * KIB), 8, 16),
             area(self.area_bytes[1], 112, 128).filter(|_| whole_lines),
             area(self.area_bytes[0], 16, 16),
         ]

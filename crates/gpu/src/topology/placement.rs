@@ -15,9 +15,6 @@ use crate::{
 const MOST_RANKS_ON_A_GPU: usize = 8;
 /// A rank with a GPU of its own leaves the other multiprocessors to the work that it overlaps.
 const BLOCKS_ON_OWN_GPU: u32 = 32;
-/// The teams of a block share its fetching of instructions, so a few whole blocks beat many halves. A rank with
-/// fewer multiprocessors than this takes halves, which leave room for more launches.
-const LEAST_FOR_WHOLE_BLOCKS: u32 = 12;
 /// These outrun any network, and each sends messages of its own.
 const CHANNELS_ACROSS_MACHINES: u32 = 8;
 
@@ -135,15 +132,14 @@ impl Placement {
         }
         let sharers = |rank| if take_turns { in_context(rank) } else { beside(rank).count() } as u32;
         let share = |rank: usize| devices[rank].multiprocessors / sharers(rank);
-        let has_whole = (0..ranks).all(|rank| share(rank) >= LEAST_FOR_WHOLE_BLOCKS);
         let blocks = devices.iter().enumerate().map(|(rank, device)| {
             let usual = if beside(rank).count() == 1 { BLOCKS_ON_OWN_GPU } else { MOST_BLOCKS };
             let wanted = device.most_blocks.unwrap_or(usual.max(device.least_blocks.unwrap_or(0)));
-            // A third of the GPU stays free for the first blocks of other launches.
-            wanted.min(if has_whole { 2 * share(rank) / 3 } else { share(rank) }).clamp(1, MOST_BLOCKS)
+            wanted.min(share(rank)).clamp(1, MOST_BLOCKS)
         });
         let (blocks, rank) = (blocks.min().unwrap_or(1), session.rank());
-        let is_roomy = has_whole || (0..ranks).all(|rank| 2 * blocks <= share(rank));
+        // Blocks fill their multiprocessors only where that leaves half of the GPU to others.
+        let is_roomy = (0..ranks).all(|rank| 2 * blocks <= share(rank));
         let teams = if is_roomy { MOST_TEAMS } else { MOST_TEAMS / 2 };
         let channels = if far == 0 { blocks * teams } else { (blocks * teams).min(CHANNELS_ACROSS_MACHINES) };
         let near = session.near_ranks();

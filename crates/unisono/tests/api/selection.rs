@@ -124,7 +124,7 @@ fn a_stored_plan_that_gpus_cannot_run_is_passed_over() -> Result<()> {
     }
     let device = Device::Cuda(0);
     let identity = Identity { device: internal::device_name(device)?, ..tuning(Placement::Threads).identity };
-    for (stored, runs) in [(SLOW_PLAN, true), ("two-shot/ll/push", false), ("ring/ll/push", false)] {
+    for (stored, runs) in [(SLOW_PLAN, true), ("two-shot/ll/push", true), ("ring/ll/push", false)] {
         let mut tuning = Tuning { identity: identity.clone(), ..tuning(Placement::Threads) };
         tuning.rules.iter_mut().for_each(|rule| rule.variant = stored.parse().unwrap());
         tuning.save(&identity.default_path().unwrap())?;
