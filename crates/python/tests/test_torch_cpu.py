@@ -175,7 +175,8 @@ def test_a_call_that_cannot_be_withdrawn_fails_its_group(job):
             with blames(unisono.Timeout, 1):
                 work.wait(soon)
     dist.barrier()
-    with pytest.raises(unisono.Error, match="timed out"):
+    # Rank 1 may learn first that its peer has given the transfer up.
+    with pytest.raises(unisono.Error, match="timed out|rank 0 .* aborted" if job.rank else "timed out"):
         dist.recv(values[:1], 1 - job.rank, groups[1])
     assert values.tolist() == [0, 0]
 

@@ -54,13 +54,20 @@ fn assert_flat(device: Device, mut round: impl FnMut() -> Result<()>) -> Result<
     growths.sort_unstable();
     // The simulator's pool of threads grows now and then, whereas a leak shows in every stretch.
     let median = growths[STRETCHES / 2] * STRETCHES as isize;
-    let growth = if device == Device::Host { growths.iter().sum() } else { median };
-    assert!(growth < (HEAP_TOLERANCE * rounds) as isize, "the heap has grown by {growths:?} bytes");
+    let is_as_before = |now: &Usage| {
+        let growth = if device == Device::Host { now.heap_bytes - before.heap_bytes } else { median };
+        growth < (HEAP_TOLERANCE * rounds) as isize
+            && now.counts.iter().zip(before.counts).all(|(&after, before)| after <= before)
+    };
 
-    // A driver frees what a graph held in its own time.
+    // The watcher forgets ended communicators in its own time, and so does a driver with what a graph held.
     let deadline = Instant::now() + Duration::from_secs(10);
-    while Usage::now(device)?.counts.iter().zip(before.counts).any(|(&after, before)| after > before) {
-        assert!(Instant::now() < deadline, "{before:?} has grown to {:?}", Usage::now(device)?);
+    while !is_as_before(&Usage::now(device)?) {
+        assert!(
+            Instant::now() < deadline,
+            "{before:?} has grown to {:?}, by {growths:?}",
+            Usage::now(device)?
+        );
         std::thread::sleep(Duration::from_millis(20));
     }
     Ok(())
