@@ -37,7 +37,7 @@ impl Canary {
         // SAFETY: the GPU can write the word, which outlives the stream's work.
         unsafe { self.verifier.fill(stream.raw(), &values, self.mark.address(), 1) }?;
         while mark.load(Ordering::SeqCst) == 0 {
-            if session(communicator).alarm().is_raised() {
+            if session(communicator).abort_flag().is_raised() {
                 sleep(TEMPTATION);
                 break;
             }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use unisono::{Buffer, Communicator, Result, Stream, raw};
-use unisono_transport::now;
+use unisono_bootstrap::now;
 
 use crate::call::{Call, Place};
 use crate::canary::Canary;

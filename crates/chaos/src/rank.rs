@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use unisono::{AbortHandle, Collective, Communicator, Config, Result, UniqueId, Window};
-use unisono_transport::now;
+use unisono_bootstrap::now;
 
 use crate::call::{Call, Place};
 use crate::equipment::Equipment;

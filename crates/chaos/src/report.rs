@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use unisono::{Error, ErrorKind};
-use unisono_transport::now;
+use unisono_bootstrap::now;
 
 use crate::fault::Fault;
 use crate::trial::Conditions;

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use unisono_transport::standard::write_all;
+use unisono_bootstrap::standard::write_all;
 
 use crate::failure::{Context, Result};
 

@@ -6,8 +6,8 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use unisono_bootstrap::{Result, now};
 use unisono_plan::Signature;
-use unisono_transport::{Result, now};
 
 use crate::{
     driver::{Gpu, Kernel, Launch, OwnedStream, PinnedMemory},

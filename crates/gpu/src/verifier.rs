@@ -5,8 +5,8 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
+use unisono_bootstrap::Result;
 use unisono_numeric::exact::{Mismatch, Values, Verdict};
-use unisono_transport::Result;
 
 use crate::{
     compiler::kernels,

@@ -1,13 +1,13 @@
 //! What both executors make of a call before they run it.
 
+use unisono_bootstrap::{Error, ErrorKind, Result, Session};
 use unisono_numeric::{Op, Reduction};
 use unisono_plan::{Call, Signature};
-use unisono_transport::{Error, ErrorKind, Result, Session};
 
 /// Fails if the session has, or is not this process's own.
 #[inline]
 pub(crate) fn check_usable(session: &Session) -> Result<()> {
-    session.alarm().check()?;
+    session.abort_flag().check()?;
     if session.is_inherited() {
         let message = "a forked child used its parent's communicator; a child must make one of its own";
         return Err(Error::new(ErrorKind::InvalidUsage, message));

@@ -3,9 +3,9 @@
 //! The plan is turned into offsets once, since at this size walking it takes as long as the exchange. Peers cannot
 //! tell the short cut from the plan.
 
+use unisono_bootstrap::Result;
 use unisono_numeric::{Op, Reduction, Sink, Source, reduce};
 use unisono_plan::{Call, Choice, Chosen, Operand, Place, Protocol, Route, Signature};
-use unisono_transport::Result;
 
 use crate::float_mode::DefaultFloatMode;
 use crate::frames::{self, Frames, Lines};

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use unisono_bootstrap::{Result, Session};
 use unisono_numeric::streams_poorly;
 use unisono_plan::{Call, Chosen, Geometry, Policy, Selector, Transfer};
-use unisono_transport::{Result, Session};
 
 use crate::call::{check_usable, reduction, scalar, streams, unserved};
 use crate::exchange::Exchanges;
@@ -65,7 +65,7 @@ impl Executor {
     }
 
     /// Runs the collectives in order and then all transfers at once, and returns when the buffers are free.
-    /// Any failure raises the session's alarm.
+    /// Any failure raises the session's abort flag.
     ///
     /// # Safety
     /// The arguments must have been checked, and each buffer and scalar must be valid and left alone until the
@@ -183,7 +183,7 @@ impl Executor {
             if offset >= geometry.stride.min(geometry.total) {
                 return Ok(());
             }
-            rounds.waiter.session.alarm().check()?;
+            rounds.waiter.session.abort_flag().check()?;
             rounds.begin_round(ring)?;
         }
     }
@@ -216,21 +216,21 @@ fn gather_buffers(
 fn watch_signatures(session: &Arc<Session>, segment: &Arc<Segment>) {
     // Were the watcher to hold the session, a rank could be seen to leave only after its drop had returned.
     let names: Vec<_> = (0..session.ranks()).map(|rank| session.describe(rank)).collect();
-    let (alarm, segment) = (session.alarm().clone(), Arc::downgrade(segment));
+    let (abort_flag, segment) = (session.abort_flag().clone(), Arc::downgrade(segment));
     session.on_tick(Box::new(move || {
-        if let Some(segment) = segment.upgrade().filter(|_| !alarm.is_raised())
+        if let Some(segment) = segment.upgrade().filter(|_| !abort_flag.is_raised())
             && let Some(error) = mismatch::find(&segment, |rank| names[rank].clone())
         {
-            alarm.raise(error);
+            abort_flag.raise(error);
         }
     }));
 }
 
 #[cfg(test)]
 mod tests {
+    use unisono_bootstrap::{Join, UniqueId};
     use unisono_numeric::{DType, Op};
     use unisono_plan::{Collective, Signature};
-    use unisono_transport::{Join, UniqueId};
 
     use super::*;
 

@@ -4,7 +4,7 @@
 
 use std::io;
 
-use unisono_transport::{Error, Result, Session};
+use unisono_bootstrap::{Error, Result, Session};
 
 pub(crate) struct Fetcher {
     /// By rank.

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
+use unisono_bootstrap::{Result, Session};
 use unisono_plan::{Area, Costs, Machine, Network, Route, Topology};
-use unisono_transport::{Result, Session};
 
 use crate::frames::{Frames, Lines, Words};
 use crate::segment::MOST_LEAD;

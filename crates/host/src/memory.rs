@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use unisono_transport::{Result, SharedMemory};
+use unisono_bootstrap::{Result, SharedMemory};
 
 /// This process's live allocations, by address.
 static ALLOCATIONS: Mutex<BTreeMap<u64, Arc<SharedMemory>>> = Mutex::new(BTreeMap::new());

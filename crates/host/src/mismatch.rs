@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::fence;
 
+use unisono_bootstrap::Error;
 use unisono_plan::Signature;
-use unisono_transport::Error;
 
 use crate::header::Notice;
 use crate::segment::{MOST_LEAD, Segment};

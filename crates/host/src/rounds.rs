@@ -6,8 +6,8 @@
 use std::fmt;
 use std::sync::atomic::Ordering::Release;
 
+use unisono_bootstrap::{Error, ErrorKind, Result};
 use unisono_plan::Signature;
-use unisono_transport::{Error, ErrorKind, Result};
 
 use crate::frames::Words;
 use crate::header::{Header, Notice};

@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
+use unisono_bootstrap::{MAX_RANKS, Result, Session, SharedMemory};
 use unisono_plan::Area;
-use unisono_transport::{MAX_RANKS, Result, Session, SharedMemory};
 
 use crate::header::Header;
 use crate::machine;

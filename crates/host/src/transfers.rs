@@ -3,8 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use unisono_bootstrap::{Error, ErrorKind, Result, Session};
 use unisono_plan::{Direction, Transfer};
-use unisono_transport::{Error, ErrorKind, Result, Session};
 
 use crate::queue::Message;
 use crate::wait::Waiter;
@@ -80,7 +80,7 @@ impl<P: Passage> Transfers<P> {
         }
         self.open_lanes(group, rank, ranks);
         while !self.lanes.is_empty() {
-            carrier.session().alarm().check()?;
+            carrier.session().abort_flag().check()?;
             let mut any_moved = false;
             for lane in &mut self.lanes {
                 let streaming = lane.bytes >= streaming_bytes;

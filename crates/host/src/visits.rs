@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::time::Duration;
 
-use unisono_transport::{Result, Stopwatch};
+use unisono_bootstrap::{Result, Stopwatch};
 
 use crate::rounds::Rounds;
 use crate::segment::Segment;
@@ -42,7 +42,7 @@ impl Drop for Visit<'_> {
 #[inline]
 pub(crate) fn check(rounds: &Rounds) -> Result<()> {
     match rounds.segment().common().visits_ended.0.load(SeqCst) {
-        0 => rounds.waiter.session.alarm().check(),
+        0 => rounds.waiter.session.abort_flag().check(),
         failed => withdraw(rounds, failed as usize - 1),
     }
 }
@@ -55,7 +55,7 @@ fn withdraw(rounds: &Rounds, failed: usize) -> Result<()> {
     rounds.until(failed, || false)
 }
 
-/// Ends all visits for good, and waits for those in progress. The alarm must have been raised.
+/// Ends all visits for good, and waits for those in progress. The abort flag must have been raised.
 #[cold]
 pub(crate) fn end(rounds: &Rounds) {
     let (segment, session) = (rounds.segment(), &rounds.waiter.session);

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::futex::{self, Flags};
 use rustix::thread::sched_getcpu;
-use unisono_transport::{Error, Result, Session, Stopwatch};
+use unisono_bootstrap::{Error, Result, Session, Stopwatch};
 
 use crate::mismatch;
 use crate::segment::Segment;
@@ -39,7 +39,9 @@ pub(crate) struct Waiter {
 impl Waiter {
     pub fn new(session: Arc<Session>, segment: Arc<Segment>, crowded: bool) -> Self {
         let weak = Arc::downgrade(&segment);
-        session.alarm().on_raise(Box::new(move || _ = weak.upgrade().inspect(|own| ring(own, own.rank))));
+        session
+            .abort_flag()
+            .on_raise(Box::new(move || _ = weak.upgrade().inspect(|own| ring(own, own.rank))));
         Self { session, segment, crowded, looks: Cell::new(if crowded { 1 } else { LOOKS }) }
     }
 
@@ -78,11 +80,11 @@ impl Waiter {
         }
     }
 
-    /// Raises the alarm and returns its first cause.
+    /// Raises the abort flag and returns its first cause.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
-        self.session.alarm().raise(error.clone());
-        self.session.alarm().check().err().unwrap_or(error)
+        self.session.abort_flag().raise(error.clone());
+        self.session.abort_flag().check().err().unwrap_or(error)
     }
 
     #[cold]
@@ -166,7 +168,7 @@ mod tests {
     use std::sync::atomic::AtomicUsize;
 
     use rustix::thread::{CpuSet, sched_setaffinity};
-    use unisono_transport::{Join, UniqueId};
+    use unisono_bootstrap::{Join, UniqueId};
 
     use super::*;
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use unisono_transport::{Result, Session, SharedMemory};
+use unisono_bootstrap::{Result, Session, SharedMemory};
 
 use crate::memory;
 

@@ -167,16 +167,16 @@ impl Communicator {
         let rank = members.iter().position(|&member| member == parent.number).ok_or_else(outsider)?;
         let id =
             session(&*parent.member.get()?).child_id(format!("{label} {members:?}").as_bytes(), &members);
-        // An abort takes a GPU's failure, so this handle only ends the join. The branch then follows the alarm.
-        let (joining, alarm) = (Arc::new(AbortHandle::new()), parent.alarm.clone());
+        // An abort takes a GPU's failure, so this handle only ends the join. The branch then follows the abort flag.
+        let (joining, abort_flag) = (Arc::new(AbortHandle::new()), parent.abort_flag.clone());
         let weak = Arc::downgrade(&joining);
-        alarm.on_raise(Box::new(move || _ = weak.upgrade().inspect(|joining| joining.abort())));
+        abort_flag.on_raise(Box::new(move || _ = weak.upgrade().inspect(|joining| joining.abort())));
         let config = member::config(timeout)?.name(label).abort_handle((*joining).clone());
         let join = move || {
             let branch = unisono::Communicator::join_with(&id, rank, members.len(), device, &config);
             drop(joining);
-            let branch = branch.map_err(|error| alarm.check().err().unwrap_or(error))?;
-            session(&branch).alarm().follow(&alarm);
+            let branch = branch.map_err(|error| abort_flag.check().err().unwrap_or(error))?;
+            session(&branch).abort_flag().follow(&abort_flag);
             Ok(branch)
         };
         Self::wrap(this.py(), waiting::elsewhere(this.py(), parent.member.handle(), None, join)?, false)
@@ -189,7 +189,7 @@ impl Communicator {
 
     /// Raises if it has failed. Unlike `check`, it does not take the failure, so a held stream stays held.
     fn _peek(this: &Bound<Self>) -> PyResult<()> {
-        state(this).alarm.check().map_err(exception)
+        state(this).abort_flag.check().map_err(exception)
     }
 
     /// Takes any failure, and leaves it to `close` to raise.
@@ -200,7 +200,7 @@ impl Communicator {
     /// Fails it with a timeout that the caller has measured.
     fn _time_out(this: &Bound<Self>, message: &str, culprit: Option<usize>) {
         let error = culprit.into_iter().fold(Error::new(ErrorKind::Timeout, message), Error::blaming);
-        state(this).alarm.raise(error);
+        state(this).abort_flag.raise(error);
     }
 
     /// Whether `rank` has closed its communicator.

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use unisono::internal::{open_gpu, session};
 use unisono::raw::{self, Call, StreamHandle};
 use unisono::{Communicator, Device};
-use unisono_transport::Alarm;
+use unisono_bootstrap::AbortFlag;
 
 use crate::array::Array;
 use crate::errors::exception;
@@ -29,7 +29,7 @@ pub struct Rank {
     pub count: usize,
     pub device: Device,
     /// Outlives the communicator, so that an abort after its close still reaches its branches.
-    pub alarm: Alarm,
+    pub abort_flag: AbortFlag,
     /// `None` on the host, and where the caller keeps its arrays alive.
     pending: Mutex<Option<Pending>>,
     /// Whether the program has heard of a failure.
@@ -40,14 +40,14 @@ impl Rank {
     pub fn new(communicator: Communicator, holds_arrays: bool) -> PyResult<Arc<Self>> {
         let (number, count, device) = (communicator.rank(), communicator.ranks(), communicator.device());
         let pending = open_gpu(device).map_err(exception)?.filter(|_| holds_arrays).map(Pending::new);
-        let alarm = session(&communicator).alarm().clone();
+        let abort_flag = session(&communicator).abort_flag().clone();
         let member = Member::new(communicator, Communicator::abort_handle);
         Ok(close_at_exit(Self {
             member,
             number,
             count,
             device,
-            alarm,
+            abort_flag,
             pending: pending.into(),
             has_reported: false.into(),
         }))

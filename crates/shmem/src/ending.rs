@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use unisono::internal::Launch;
 use unisono::shmem::raw::Pe;
 use unisono::{Error, ErrorKind, Result};
-use unisono_transport::{Alarm, SharedMemory, standard};
+use unisono_bootstrap::{AbortFlag, SharedMemory, standard};
 
 use crate::job::{GPU, HOST, Job};
 use crate::output::flush_all;
@@ -27,7 +27,7 @@ static IS_ENDING: AtomicBool = AtomicBool::new(false);
 
 /// Two words that a machine's PEs share: the status of a global exit, and how many of them are ready to go.
 pub struct Ending {
-    alarm: Alarm,
+    abort_flag: AbortFlag,
     has_far_pes: bool,
     memory: SharedMemory,
     pes: u64,
@@ -36,15 +36,15 @@ pub struct Ending {
 impl Ending {
     /// A control call. From now on, a failure of the job ends this process.
     pub fn watch(pe: &Arc<Pe>) -> Result<Arc<Self>> {
-        let (session, alarm) = (pe.session(), pe.session().alarm().clone());
+        let (session, abort_flag) = (pe.session(), pe.session().abort_flag().clone());
         let ending = Arc::new(Self {
-            alarm: alarm.clone(),
+            abort_flag: abort_flag.clone(),
             has_far_pes: session.machines() > 1,
             memory: session.common_memory("exit", 16)?,
             pes: session.near_ranks().len() as u64,
         });
         let (pe, weak) = (Arc::downgrade(pe), Arc::downgrade(&ending));
-        alarm.on_raise(Box::new(move || {
+        abort_flag.on_raise(Box::new(move || {
             let (Some(pe), Some(ending)) = (pe.upgrade(), weak.upgrade()) else { return };
             std::thread::spawn(move || {
                 if ending.status().is_none() {
@@ -52,7 +52,7 @@ impl Ending {
                 }
                 take_charge();
                 ending.follow_global_exit();
-                exit_with(Some(pe.number()), &pe.status().expect_err("the alarm is raised").to_string());
+                exit_with(Some(pe.number()), &pe.status().expect_err("the abort flag is raised").to_string());
             });
         }));
         Ok(ending)
@@ -66,7 +66,7 @@ impl Ending {
     fn status(&self) -> Option<c_int> {
         let near = Some(self.words()[0].load(Acquire)).filter(|word| word & REQUESTED != 0);
         near.map(|word| word as c_int).or_else(|| {
-            let cause = self.alarm.check().err()?;
+            let cause = self.abort_flag.check().err()?;
             let (_, rest) = cause.message().split_once(ANNOUNCEMENT)?;
             rest.split(|letter: char| letter != '-' && !letter.is_ascii_digit()).next()?.parse().ok()
         })
@@ -99,7 +99,7 @@ impl Ending {
 pub fn global_exit(job: &Job, status: c_int) -> ! {
     take_charge();
     let _ = job.ending.words()[0].compare_exchange(0, REQUESTED | u64::from(status as u32), AcqRel, Acquire);
-    job.pe.session().alarm().raise(Error::new(ErrorKind::Aborted, format!("{ANNOUNCEMENT}{status}")));
+    job.pe.session().abort_flag().raise(Error::new(ErrorKind::Aborted, format!("{ANNOUNCEMENT}{status}")));
     job.ending.flush_with_the_others();
     std::process::exit(job.ending.status().unwrap_or(status))
 }
@@ -122,7 +122,7 @@ fn fail(call: &str, error: Error) -> ! {
     let mut number = Launch::from_env().ok().map(|launch| launch.rank);
     for job in jobs.filter(|job| !job.pe.session().is_inherited()) {
         job.ending.follow_global_exit();
-        job.pe.session().alarm().raise(Error::new(error.kind(), format!("{call}: {error}")));
+        job.pe.session().abort_flag().raise(Error::new(error.kind(), format!("{call}: {error}")));
         number = Some(job.pe.number());
     }
     exit_with(number, &format!("{call}: {error}"))

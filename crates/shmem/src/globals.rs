@@ -13,7 +13,7 @@ use rustix::fs::{MemfdFlags, SeekFrom, ftruncate, memfd_create, seek};
 use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mremap_fixed, munmap};
 use unisono::shmem::raw::Globals;
 use unisono::{Error, Result};
-use unisono_transport::{check_file_size, standard};
+use unisono_bootstrap::{check_file_size, standard};
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 

@@ -101,7 +101,7 @@ impl Job {
 
     /// What a split gave, or `None` if it was refused on every PE, which the program is told by a status.
     pub fn unless_refused<T>(&self, outcome: Result<T>) -> Result<Option<T>> {
-        let refusal = outcome.inspect_err(|cause| unisono_transport::info!("a split was refused: {cause}"));
+        let refusal = outcome.inspect_err(|cause| unisono_bootstrap::info!("a split was refused: {cause}"));
         self.pe.status().map(|()| refusal.ok())
     }
 

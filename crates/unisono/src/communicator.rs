@@ -4,9 +4,9 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, Weak};
 
+use unisono_bootstrap::{AbortFlag, Interface, Session};
 use unisono_gpu::Monitor;
 use unisono_host::{BiasedGuard, BiasedMutex};
-use unisono_transport::{Alarm, Interface, Session};
 
 use crate::engine::Engine;
 use crate::quarantine::Quarantine;
@@ -54,7 +54,7 @@ pub(crate) struct GpuSide {
     pub reach: Reach,
     pub quarantine: Arc<Quarantine>,
     /// Takes the failure when it is raised. It follows abort handles, which forget their followers but not their hooks.
-    pub taker: Alarm,
+    pub taker: AbortFlag,
 }
 
 impl Core {
@@ -76,14 +76,15 @@ impl Core {
     /// Gives any failure, and takes it.
     pub fn status(&self) -> Result<()> {
         self.check_process()?;
-        let Some(GpuSide { monitor, .. }) = &self.gpu else { return self.session.alarm().check() };
+        let Some(GpuSide { monitor, .. }) = &self.gpu else { return self.session.abort_flag().check() };
         monitor.check().inspect_err(|_| monitor.hold().take())
     }
 
     /// For a call that is about to return an error. NCCL's programs take a failure only by an abort or the like.
     #[cold]
     pub fn note_error(&self) {
-        if let Some(GpuSide { monitor, .. }) = self.gpu.as_ref().filter(|_| self.session.alarm().is_raised())
+        if let Some(GpuSide { monitor, .. }) =
+            self.gpu.as_ref().filter(|_| self.session.abort_flag().is_raised())
         {
             match self.session.interface() {
                 Interface::Nccl => monitor.hold().note_asked(),
@@ -100,7 +101,7 @@ impl Core {
     /// Keeps a drop from waiting for calls that the peers of a panicking thread may never make.
     pub fn fail_if_panicking(&self) {
         if std::thread::panicking() && !self.session.is_inherited() {
-            self.session.alarm().raise(Error::new(ErrorKind::Aborted, "its thread panicked"));
+            self.session.abort_flag().raise(Error::new(ErrorKind::Aborted, "its thread panicked"));
         }
     }
 }
@@ -152,11 +153,11 @@ impl Communicator {
     /// A handle with which any thread can end this communicator's calls.
     pub fn abort_handle(&self) -> AbortHandle {
         if self.core.session.is_inherited() {
-            // The alarm's hooks would reach the parent's kernels and peers.
+            // The abort flag's hooks would reach the parent's kernels and peers.
             return AbortHandle::new();
         }
-        let handle = AbortHandle(Alarm::new());
-        self.core.session.alarm().follow(&handle.0);
+        let handle = AbortHandle(AbortFlag::new());
+        self.core.session.abort_flag().follow(&handle.0);
         self.core.take_failure_at(&handle);
         handle
     }
@@ -193,7 +194,7 @@ pub fn id(communicator: &Communicator) -> UniqueId {
 pub fn poll_status(communicator: &Communicator) -> Result<()> {
     let core = &communicator.core;
     core.check_process()?;
-    let Some(GpuSide { monitor, .. }) = &core.gpu else { return core.session.alarm().check() };
+    let Some(GpuSide { monitor, .. }) = &core.gpu else { return core.session.abort_flag().check() };
     monitor.check().inspect_err(|_| monitor.hold().note_asked())
 }
 

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use unisono_bootstrap::{AbortFlag, Interface};
+use unisono_net::link::LinkKind;
 use unisono_plan::Hint;
-use unisono_transport::link::LinkKind;
-use unisono_transport::{Alarm, Interface};
 
 use crate::{Error, ErrorKind, Result, refuse};
 
@@ -128,7 +128,7 @@ impl Config {
 /// # Ok::<(), unisono::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct AbortHandle(pub(crate) Alarm);
+pub struct AbortHandle(pub(crate) AbortFlag);
 
 impl AbortHandle {
     /// A handle for [`Config::abort_handle`].

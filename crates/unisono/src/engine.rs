@@ -1,8 +1,8 @@
 //! Puts the host's and the GPU's executors behind one type.
 
+use unisono_bootstrap::log::{self, Level};
 use unisono_gpu::driver::Stream;
 use unisono_plan::{Call, Selector, Transfer};
-use unisono_transport::log::{self, Level};
 
 use crate::Result;
 use crate::raw::Recent;

@@ -67,17 +67,17 @@ pub use graph::Graph;
 pub use launcher::local_rank;
 pub use stream::Stream;
 pub use typed::{Collectives, Group, InPlace, Input, OnStream, Operator, Slice, SliceMut};
+pub use unisono_bootstrap::{Error, ErrorKind, MAX_RANKS, Result, UniqueId};
 pub use unisono_numeric::{DType, Element, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, Op, bf16, f16};
 pub use unisono_plan::Collective;
-pub use unisono_transport::{Error, ErrorKind, MAX_RANKS, Result, UniqueId};
 pub use window::Window;
 
 /// What this project's front ends need beyond the public contract. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use unisono_bootstrap::{Claim, Interface, check_interfaces, interfaces, interruption, log};
     pub use unisono_host::Bias;
     pub use unisono_plan::{ALGORITHMS, Algorithm, Hint, Protocol, Route, Rule, Shape, Variant};
-    pub use unisono_transport::{Claim, Interface, check_interfaces, interfaces, interruption, log};
 
     pub use crate::communicator::{device_bytes, id, identity, poll_status, session};
     pub use crate::device::{device_name, gpu_numbered, native_dtype, open_gpu};

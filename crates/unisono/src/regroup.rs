@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use unisono_transport::{Absence, Alarm, Session, Stopwatch};
+use unisono_bootstrap::{AbortFlag, Absence, Session, Stopwatch};
 
 use crate::start::start;
 use crate::{Communicator, Config, Error, ErrorKind, Result, refuse};
@@ -36,15 +36,16 @@ impl Communicator {
             let rank = members.iter().take_while(|&&member| member != self.rank()).count();
             let id = session.child_id(format!("split {} {color}", engine.splits).as_bytes(), &members);
             // While the bridge lives, an abort or a death in the parent ends the wait for the child's ranks.
-            let (bridge, alarm) = (Alarm::new(), Alarm::new());
-            bridge.follow(session.alarm());
-            alarm.follow(&bridge);
-            let join = || start(id, rank, members.len(), self.device(), &self.placed(config), alarm.clone());
-            session.watch_members(&members, Absence::Silent, &alarm, join).map_err(|error| {
+            let (bridge, abort_flag) = (AbortFlag::new(), AbortFlag::new());
+            bridge.follow(session.abort_flag());
+            abort_flag.follow(&bridge);
+            let join =
+                || start(id, rank, members.len(), self.device(), &self.placed(config), abort_flag.clone());
+            session.watch_members(&members, Absence::Silent, &abort_flag, join).map_err(|error| {
                 let error = renumber(error, "split", session, &members);
                 // The culprit may have been unable to tell the child's ranks, or be holding up the parent's too.
                 if matches!(error.kind(), ErrorKind::System | ErrorKind::Timeout) {
-                    session.alarm().raise(error.clone());
+                    session.abort_flag().raise(error.clone());
                 }
                 error
             })
@@ -94,13 +95,14 @@ impl Communicator {
         let Ok(new_rank) = survivors.binary_search(&rank) else {
             refuse!(InvalidArgument, "shrink: rank {rank} excludes itself; only the ranks that stay call it")
         };
-        let (session, alarm) = (&self.core.session, Alarm::new());
+        let (session, abort_flag) = (&self.core.session, AbortFlag::new());
         check_survivors(session, &survivors)?;
         let id = session.child_id(format!("shrink to {survivors:?}").as_bytes(), &survivors);
         let explain = |error| explain(error, session, &survivors);
         let join =
-            || start(id, new_rank, survivors.len(), self.device(), &self.placed(config), alarm.clone());
-        let child = session.watch_members(&survivors, Absence::Lost, &alarm, || join().map_err(explain))?;
+            || start(id, new_rank, survivors.len(), self.device(), &self.placed(config), abort_flag.clone());
+        let child =
+            session.watch_members(&survivors, Absence::Lost, &abort_flag, || join().map_err(explain))?;
         let confirmed = child.core.session.confirm(&config.abort_handle.clone().unwrap_or_default().0);
         confirmed.map(|()| child).map_err(explain)
     }

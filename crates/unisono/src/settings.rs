@@ -8,10 +8,10 @@ use std::str::FromStr;
 use std::sync::Once;
 use std::time::Duration;
 
+use unisono_bootstrap::Key;
+use unisono_bootstrap::log::{self, Level};
+use unisono_net::link::LinkKind;
 use unisono_plan::{Algorithm, Protocol};
-use unisono_transport::Key;
-use unisono_transport::link::LinkKind;
-use unisono_transport::log::{self, Level};
 
 use crate::shmem::Backend;
 use crate::{Result, UniqueId, refuse};

@@ -5,11 +5,11 @@ use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
+use unisono_bootstrap::{AbortFlag, Join, Network, Session, log};
 use unisono_gpu::driver::Gpu;
 use unisono_gpu::{Options, compiler};
 use unisono_host::BiasedMutex;
 use unisono_plan::{Hint, Policy, Rule};
-use unisono_transport::{Alarm, Join, Network, Session, log};
 
 use crate::communicator::{Core, GpuSide};
 use crate::device::device_name;
@@ -38,7 +38,7 @@ impl Communicator {
         device: Device,
         config: &Config,
     ) -> Result<Self> {
-        start(*id, rank, ranks, device, config, Alarm::new())
+        start(*id, rank, ranks, device, config, AbortFlag::new())
     }
 
     /// Joins the job that `unisono run`, torchrun, mpirun or srun started.
@@ -63,7 +63,7 @@ impl Communicator {
 
     /// Like [`all`](Self::all), with options.
     pub fn all_with(devices: &[Device], config: &Config) -> Result<Vec<Self>> {
-        let (id, ranks, first_failure) = (UniqueId::for_this_machine()?, devices.len(), Alarm::new());
+        let (id, ranks, first_failure) = (UniqueId::for_this_machine()?, devices.len(), AbortFlag::new());
         if !(1..=MAX_RANKS).contains(&ranks) {
             refuse!(
                 InvalidArgument,
@@ -75,9 +75,9 @@ impl Communicator {
             Local::prepare(device, config)?;
         }
         let join = |rank: usize| {
-            let alarm = Alarm::new();
-            alarm.follow(&first_failure);
-            start(id, rank, ranks, devices[rank], config, alarm)
+            let abort_flag = AbortFlag::new();
+            abort_flag.follow(&first_failure);
+            start(id, rank, ranks, devices[rank], config, abort_flag)
                 .map_err(|error| first_failure.raise(error))
                 .ok()
         };
@@ -98,30 +98,30 @@ impl Communicator {
     }
 }
 
-/// Joins with `alarm` as the new communicator's.
+/// Joins with `abort_flag` as the new communicator's.
 pub(crate) fn start(
     id: UniqueId,
     rank: usize,
     ranks: usize,
     device: Device,
     config: &Config,
-    alarm: Alarm,
+    abort_flag: AbortFlag,
 ) -> Result<Communicator> {
     if let Some(handle) = &config.abort_handle {
-        alarm.follow(&handle.0);
+        abort_flag.follow(&handle.0);
     }
     let local = Local::prepare(device, config).inspect_err(|error| {
-        // Arriving with a raised alarm waits for nobody, and leaves the cause for the other ranks.
-        alarm.raise(error.clone());
+        // Arriving with a raised abort flag waits for nobody, and leaves the cause for the other ranks.
+        abort_flag.raise(error.clone());
         let network =
             Network { host: config.host.clone().or_else(Settings::host_from_env), ..Network::default() };
-        let _ = Session::join(Join { alarm: alarm.clone(), network, ..Join::new(id, rank, ranks) });
+        let _ = Session::join(Join { abort_flag: abort_flag.clone(), network, ..Join::new(id, rank, ranks) });
     })?;
     let timeout = config.deadline(&local.settings);
-    let (terms, network, interface) = (local.terms(), local.network(), config.interface);
+    let (settings, network, interface) = (local.terms(), local.network(), config.interface);
     let session =
-        Arc::new(Session::join(Join { id, rank, ranks, terms, timeout, alarm, network, interface })?);
-    let core = local.build(&session).inspect_err(|error| session.alarm().raise(error.clone()))?;
+        Arc::new(Session::join(Join { id, rank, ranks, settings, timeout, abort_flag, network, interface })?);
+    let core = local.build(&session).inspect_err(|error| session.abort_flag().raise(error.clone()))?;
     config.abort_handle.iter().for_each(|handle| core.take_failure_at(handle));
     log::info!("{}", core.description);
     Ok(Communicator { core: Arc::new(core) })
@@ -234,7 +234,7 @@ impl<'a> Local<'a> {
                 recorder.follow(executor.trace())?;
                 description = format!("{description}; {}", executor.description());
                 let (monitor, quarantine) = (executor.monitor(), Quarantine::of(session.id()));
-                let (taker, hold) = (Alarm::new(), Arc::downgrade(monitor.hold()));
+                let (taker, hold) = (AbortFlag::new(), Arc::downgrade(monitor.hold()));
                 taker.on_raise(Box::new(move || _ = hold.upgrade().inspect(|hold| hold.take())));
                 (
                     Executor::Gpu(executor.into()),

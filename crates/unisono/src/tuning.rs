@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use unisono_bootstrap::log;
 use unisono_plan::{Collective, Rule, Variant};
-use unisono_transport::log;
 
 use crate::{Error, Result, refuse};
 

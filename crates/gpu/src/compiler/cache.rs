@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 /// How long to wait for another process's compilation, which may have been stopped half way.
 const PATIENCE: Duration = Duration::from_secs(30);

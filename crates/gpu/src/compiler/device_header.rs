@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{LazyLock, Mutex};
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use crate::compiler::{self, Source};
 use crate::driver::{Gpu, Kernel, Module};

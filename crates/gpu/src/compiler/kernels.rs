@@ -7,7 +7,7 @@ use std::{
     thread,
 };
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::Source;
 use crate::{

@@ -11,7 +11,7 @@ mod search;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use crate::driver::{Architecture, Vendor, device_error};
 use program::Compiler;

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, c_char};
 
 use libloading::Library;
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::Source;
 use crate::driver::table::{Handle, SUCCESS, Status, function_table};

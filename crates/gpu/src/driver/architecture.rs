@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use unisono_bootstrap::Result;
 use unisono_numeric::DType;
-use unisono_transport::Result;
 
 use super::{Vendor, device_error};
 

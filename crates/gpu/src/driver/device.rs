@@ -5,7 +5,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Mutex, PoisonError};
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::table::{self, Api, Handle, call};
 use super::vendor::{Driver, Own, by_vendor};

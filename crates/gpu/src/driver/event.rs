@@ -2,7 +2,7 @@
 
 use std::ptr::null;
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::table::{self, Handle, call};
 use super::vendor::by_vendor;

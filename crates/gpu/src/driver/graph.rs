@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 use std::thread;
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::table::{self, Handle, call};
 use super::{Gpu, Stream, device_error};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use unisono_transport::{Error, Result};
+use unisono_bootstrap::{Error, Result};
 
 use super::cuda::memory::{Mapping, Physical};
 use super::vendor::{Own, by_vendor};

@@ -37,7 +37,7 @@ use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use unisono_transport::{Error, ErrorKind};
+use unisono_bootstrap::{Error, ErrorKind};
 
 pub(crate) fn device_error(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Device, message.into())

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, c_void};
 
 use bytemuck::Pod;
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::table::{self, Handle, call};
 use super::vendor::by_vendor;

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::table::{self, call};
 use super::vendor::by_vendor;

@@ -2,7 +2,7 @@
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::cuda::memory::{Physical, descriptor_of, grant};
 use super::table::call;

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
-use unisono_transport::{Result, warn};
+use unisono_bootstrap::{Result, warn};
 
 use super::cuda::memory::{Mapping, Physical, descriptor_of};
 use super::table::{self, IpcHandle, call};

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::Gpu;
 use super::table::{self, Handle, call};

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ops::Deref;
 
-use unisono_transport::{Error, Result};
+use unisono_bootstrap::{Error, Result};
 
 use super::{Vendor, device_error};
 

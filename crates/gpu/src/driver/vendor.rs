@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use libloading::Library;
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::table::{self, Api, Status, call};
 use super::{cuda, device_error, hip, library_containing};

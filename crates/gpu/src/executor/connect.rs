@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use unisono_bootstrap::{Result, Session};
 use unisono_plan::{Policy, Selector, Topology};
-use unisono_transport::{Result, Session};
 
 use super::Executor;
 use crate::{
@@ -20,15 +20,16 @@ use crate::{
 impl Executor {
     /// Collective. Loads the kernels and connects to every peer.
     pub fn new(session: Arc<Session>, gpu: Gpu, policy: Policy, options: Options) -> Result<Self> {
-        let alarm = session.alarm().clone();
-        Self::connect(session, gpu, policy, &options).inspect_err(|cause| alarm.raise(cause.clone()))
+        let abort_flag = session.abort_flag().clone();
+        Self::connect(session, gpu, policy, &options).inspect_err(|cause| abort_flag.raise(cause.clone()))
     }
 
     fn connect(session: Arc<Session>, gpu: Gpu, policy: Policy, options: &Options) -> Result<Self> {
         let (rank, ranks) = (session.rank(), session.ranks());
         let placement = Placement::agree(&session, &gpu, options)?;
         let (loader, traces, cache) = (gpu.clone(), options.traces, options.cache.clone());
-        let kernels = session.alarm().interrupt(move || Kernels::of(&loader, traces, cache.as_deref()))?;
+        let kernels =
+            session.abort_flag().interrupt(move || Kernels::of(&loader, traces, cache.as_deref()))?;
         let arena = Arena::new(&placement);
         let signals = Arc::new(Signals::new(&session, &gpu, &placement)?);
         let residency = Residency::new(&gpu, &placement)?;
@@ -57,7 +58,7 @@ impl Executor {
             && !placement.sliced
             && placement.far == 0
             && threads_on.as_ref().is_none_or(|others| !others.is_empty());
-        let link = (placement.far != 0).then(|| session.open_link("GPU proxy")).transpose()?;
+        let link = (placement.far != 0).then(|| unisono_net::open_link(&session, "GPU proxy")).transpose()?;
         let link_name = link.as_ref().map(|link| link.name());
         let topology = Topology::new(session.members().iter().map(|member| member.machine));
         let mut machine = costs::machine(topology, link_name.as_deref(), &placement, &arena, &links);

@@ -4,8 +4,8 @@ mod connect;
 
 use std::sync::Arc;
 
+use unisono_bootstrap::{Result, Session};
 use unisono_plan::{Call, Selector, Transfer};
-use unisono_transport::{Result, Session};
 
 use crate::{
     driver::Stream,
@@ -63,7 +63,7 @@ impl Executor {
             self.ordering.after(streams, capture.as_ref())?;
             self.windows.registry.iter_mut().try_for_each(|registry| registry.end(streams[0]))
         };
-        launch().inspect_err(|cause| self.session.alarm().raise(cause.clone()))?;
+        launch().inspect_err(|cause| self.session.abort_flag().raise(cause.clone()))?;
         // A transfer's peer is often late on purpose, and one thread may drive several ranks of a process.
         if capture.is_none() && transfers.is_empty() && self.launcher.placement.ranks_in_context == 1 {
             self.launcher.signals.flags.iter().for_each(|flags| flags.await_meetings());

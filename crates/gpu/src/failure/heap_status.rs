@@ -3,9 +3,9 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
+use unisono_bootstrap::standard::write_all;
+use unisono_bootstrap::{Error, ErrorKind, Interface, Result, Session};
 use unisono_numeric::DType;
-use unisono_transport::standard::write_all;
-use unisono_transport::{Error, ErrorKind, Interface, Result, Session};
 
 use crate::driver::{Gpu, PinnedMemory};
 use crate::one_sided::layout::{Compare, Fault, LINE_BYTES, PRINT_SLOTS, Phase, Piece, Status};
@@ -22,7 +22,7 @@ impl HeapStatus {
         let memory = PinnedMemory::allocate(gpu, size_of::<Status>())?;
         let status = Arc::new(Self { session: session.clone(), memory, lines_written: Mutex::new(0) });
         let weak = Arc::downgrade(&status);
-        session.alarm().on_raise(Box::new(move || _ = weak.upgrade().inspect(|status| status.abort())));
+        session.abort_flag().on_raise(Box::new(move || _ = weak.upgrade().inspect(|status| status.abort())));
         let weak = Arc::downgrade(&status);
         session.on_tick(Box::new(move || _ = weak.upgrade().inspect(|status| status.tick())));
         Ok(status)
@@ -51,16 +51,16 @@ impl HeapStatus {
     /// Writes the lines that kernels have printed, and gives the first cause of a failure.
     pub fn check(&self) -> Result<()> {
         self.write_lines();
-        let alarm = self.session.alarm();
+        let abort_flag = self.session.abort_flag();
         match Fault::numbered(word!(self.status(), fault).load(Acquire) as u32) {
-            None | Some(Fault::None) => alarm.check(),
-            Some(Fault::Aborted) => alarm.check().map_err(|cause| {
+            None | Some(Fault::None) => abort_flag.check(),
+            Some(Fault::Aborted) => abort_flag.check().map_err(|cause| {
                 let error = Error::new(cause.kind(), format!("{cause}; that ended {}", self.wait()));
                 cause.rank().map_or(error.clone(), |rank| error.blaming(rank))
             }),
             Some(fault) => {
-                alarm.raise(self.explain(fault));
-                alarm.check()
+                abort_flag.raise(self.explain(fault));
+                abort_flag.check()
             }
         }
     }

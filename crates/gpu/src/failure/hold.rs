@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use unisono_transport::{Alarm, ErrorKind, Result, Session, warn};
+use unisono_bootstrap::{AbortFlag, ErrorKind, Result, Session, warn};
 
 use crate::{
     driver::{Gpu, PinnedMemory},
@@ -24,7 +24,7 @@ const TICKS_BEFORE_TRAP: u32 = 100;
 /// One communicator's say over its failed kernels.
 pub struct Hold {
     words: PinnedMemory,
-    alarm: Alarm,
+    abort_flag: AbortFlag,
     /// The calls that are waiting for the GPU, and will return any failure.
     waiters: AtomicU32,
     was_asked: AtomicBool,
@@ -38,13 +38,13 @@ impl Hold {
     pub(crate) fn start(session: &Session, gpu: &Gpu) -> Result<Arc<Self>> {
         let hold = Arc::new(Self {
             words: PinnedMemory::allocate(gpu, size_of::<layout::Hold>())?,
-            alarm: session.alarm().clone(),
+            abort_flag: session.abort_flag().clone(),
             waiters: 0.into(),
             was_asked: false.into(),
             ticks_held: 0.into(),
         });
         let weak = Arc::downgrade(&hold);
-        session.alarm().on_cause(move |cause| {
+        session.abort_flag().on_cause(move |cause| {
             let is_taken =
                 |hold: &Arc<Self>| cause.kind() == ErrorKind::Aborted || hold.waiters.load(SeqCst) > 0;
             weak.upgrade().filter(is_taken).inspect(|hold| hold.take());
@@ -72,7 +72,7 @@ impl Hold {
     /// For a call that is about to wait for the GPU, and will then return any failure.
     pub fn waiter(self: &Arc<Self>) -> Waiter {
         self.waiters.fetch_add(1, SeqCst);
-        if self.alarm.is_raised() {
+        if self.abort_flag.is_raised() {
             self.take();
         }
         Waiter(self.clone())
@@ -91,7 +91,7 @@ impl Hold {
     }
 
     fn tick(&self, rank: usize) {
-        let Err(cause) = self.alarm.check() else { return };
+        let Err(cause) = self.abort_flag.check() else { return };
         if self.waiters.load(SeqCst) > 0 {
             self.take();
         }

@@ -10,8 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use unisono_bootstrap::{AbortFlag, Error, ErrorKind, Result, Session, Stopwatch};
 use unisono_plan::Signature;
-use unisono_transport::{Alarm, Error, ErrorKind, Result, Session, Stopwatch};
 
 use super::Hold;
 use crate::{
@@ -127,7 +127,7 @@ impl Signals {
         let (signals, began) = (Arc::downgrade(self), Instant::now());
         // Without a thread, the watcher's ticks do the same more slowly.
         let _ = thread::Builder::new().name("unisono-abort".into()).spawn(move || {
-            unisono_transport::leave_signals_to_the_program();
+            unisono_bootstrap::leave_signals_to_the_program();
             // Graphs can be replayed for as long as they live, so this lasts as long as the flags do.
             while signals.upgrade().map(|signals| signals.flags.as_ref().map(StreamFlags::release)).is_some()
             {
@@ -170,12 +170,12 @@ impl Drop for Watch {
 pub struct Monitor {
     signals: Weak<Signals>,
     session: Weak<Session>,
-    alarm: Alarm,
+    abort_flag: AbortFlag,
     hold: Arc<Hold>,
 }
 
 impl Monitor {
-    /// Ties the signals to the session's alarm and watcher. `advice` ends a report of a slow wait.
+    /// Ties the signals to the session's abort flag and watcher. `advice` ends a report of a slow wait.
     pub(crate) fn start(
         session: &Arc<Session>,
         signals: &Arc<Signals>,
@@ -184,11 +184,11 @@ impl Monitor {
         let monitor = Self {
             signals: Arc::downgrade(signals),
             session: Arc::downgrade(session),
-            alarm: session.alarm().clone(),
+            abort_flag: session.abort_flag().clone(),
             hold: signals.hold.clone(),
         };
         let aborted = monitor.signals.clone();
-        monitor.alarm.on_raise(Box::new(move || aborted.upgrade().iter().for_each(Signals::abort)));
+        monitor.abort_flag.on_raise(Box::new(move || aborted.upgrade().iter().for_each(Signals::abort)));
 
         let (watched, waits) = (monitor.clone(), Mutex::new(vec![None; session.ranks()]));
         let watch = Watch(Arc::new(Mutex::new(Some((session.clone(), signals.clone())))));
@@ -201,7 +201,7 @@ impl Monitor {
                 let mut waits = waits.lock().unwrap_or_else(PoisonError::into_inner);
                 let judged = (waits.iter_mut().enumerate())
                     .try_for_each(|(peer, wait)| judge(session, signals, peer, wait, advice));
-                return judged.unwrap_or_else(|cause| watched.alarm.raise(cause));
+                return judged.unwrap_or_else(|cause| watched.abort_flag.raise(cause));
             }
             signals.flags.iter().for_each(StreamFlags::release);
         }));
@@ -216,11 +216,11 @@ impl Monitor {
     /// The communicator's failure, counting one that a kernel has only just found.
     pub fn check(&self) -> Result<()> {
         if let Some(signals) = self.signals.upgrade().filter(|signals| signals.finding() != 0)
-            && let Some(session) = self.session.upgrade().filter(|_| !self.alarm.is_raised())
+            && let Some(session) = self.session.upgrade().filter(|_| !self.abort_flag.is_raised())
         {
             session.fail(signals.disagreement(&session));
         }
-        self.alarm.check()
+        self.abort_flag.check()
     }
 }
 

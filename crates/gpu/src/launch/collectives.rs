@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
+use unisono_bootstrap::Result;
 use unisono_numeric::{DType, Op};
 use unisono_plan::{Call, Choice, Chosen, Protocol, program};
-use unisono_transport::Result;
 
 use super::{Target, arithmetic, words::append};
 use crate::{

@@ -1,8 +1,8 @@
 //! Puts exchanges of packets together into a launch.
 
 use bytemuck::{Zeroable, bytes_of};
+use unisono_bootstrap::Result;
 use unisono_plan::{Call, Geometry, program};
-use unisono_transport::Result;
 
 use super::{Launcher, Target, arithmetic};
 use crate::layout::{

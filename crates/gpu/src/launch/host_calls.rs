@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use crate::compiler::device_header::HOST_CALL_THREADS;
 use crate::driver::{Gpu, Launch, OwnedStream, PinnedMemory, Stream};

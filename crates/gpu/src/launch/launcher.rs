@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::{
     queue::Queue,

@@ -17,8 +17,8 @@ mod words;
 
 use std::ops::Range;
 
+use unisono_bootstrap::{Error, ErrorKind, Result};
 use unisono_plan::{Call, Selector, Transfer};
-use unisono_transport::{Error, ErrorKind, Result};
 
 use collectives::CollectiveLaunch;
 use exchanges::ExchangeLaunch;

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use unisono_transport::{Error, ErrorKind, Result};
+use unisono_bootstrap::{Error, ErrorKind, Result};
 
 use crate::driver::{Capture, Event, Gpu, RecordNode, Stream};
 

@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use crate::{
     driver::{Gpu, PinnedMemory},

@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use crate::{
     driver::{DeviceMemory, Gpu, OwnedStream},

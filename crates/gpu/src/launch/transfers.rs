@@ -1,8 +1,8 @@
 //! Puts a group's sends and receives into one launch.
 
 use bytemuck::Zeroable;
+use unisono_bootstrap::Result;
 use unisono_plan::{Direction, Transfer};
-use unisono_transport::Result;
 
 use super::{Launcher, Target, arithmetic, words::append};
 use crate::{

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak},
 };
 
-use unisono_transport::{Error, ErrorKind, Result, Session, SharedMemory, warn};
+use unisono_bootstrap::{Error, ErrorKind, Result, Session, SharedMemory, warn};
 
 use super::Arena;
 use crate::{

@@ -5,7 +5,7 @@
 
 use std::{mem::offset_of, os::fd::AsFd, sync::Arc};
 
-use unisono_transport::{Error, ErrorKind, Result, warn};
+use unisono_bootstrap::{Error, ErrorKind, Result, warn};
 
 use super::{Connector, Links};
 use crate::{
@@ -37,7 +37,7 @@ impl Switch {
         }
         let (loader, options) = (gpu.clone(), options.clone());
         let kernel = session
-            .alarm()
+            .abort_flag()
             .interrupt(move || Kernels::multicast(&loader, options.traces, options.cache.as_deref()))?;
 
         let bytes = (connector.arena.bytes as usize).next_multiple_of(gpu.page_bytes()?);

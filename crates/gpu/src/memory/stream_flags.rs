@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use unisono_transport::{Result, Session};
+use unisono_bootstrap::{Result, Session};
 
 use super::links::PinnedShared;
 use crate::{

@@ -2,8 +2,8 @@
 
 use std::{ops::Range, os::fd::AsFd, sync::Arc};
 
+use unisono_bootstrap::{Result, Session};
 use unisono_plan::Call;
-use unisono_transport::{Result, Session};
 
 use super::Registry;
 use crate::{

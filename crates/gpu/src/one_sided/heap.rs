@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
-use unisono_transport::remote::Ranges;
-use unisono_transport::{Error, ErrorKind, Result, Session};
+use unisono_bootstrap::{Error, ErrorKind, Result, Session};
+use unisono_net::remote::Ranges;
 
 use super::layout::{Backend, Header, MOST_PES, MOST_TEAMS, Members, Pe, SCRATCH_BYTES, TeamState, VERSION};
 use super::lock;
@@ -18,7 +18,7 @@ use crate::launch::host_calls::Workspaces;
 use crate::memory::heap::Space;
 use crate::proxy::offload::Offload;
 
-const _: () = assert!(MOST_PES >= unisono_transport::MAX_RANKS);
+const _: () = assert!(MOST_PES >= unisono_bootstrap::MAX_RANKS);
 
 /// What all PEs have agreed on, and where compiled kernels are kept.
 pub struct HeapOptions {

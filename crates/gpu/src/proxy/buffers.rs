@@ -2,8 +2,8 @@
 
 use std::sync::atomic::AtomicU64;
 
-use unisono_transport::link::{Link, Memory, Region};
-use unisono_transport::{Result, warn};
+use unisono_bootstrap::{Result, warn};
+use unisono_net::link::{Link, Memory, Region};
 
 use crate::driver::{DeviceMemory, Gpu, PinnedMemory};
 use crate::layout::{Doorbell, OUTBOX_AREAS, Pipe};

@@ -9,9 +9,9 @@ use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use unisono_bootstrap::{Result, Session};
 use unisono_plan::program::{Message, Program, messages};
 use unisono_plan::{Geometry, Selector, Signature};
-use unisono_transport::{Result, Session};
 
 use super::buffers::ProxyBuffers;
 use super::wire::{Header, Load, Wire};

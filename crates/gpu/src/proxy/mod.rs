@@ -17,9 +17,9 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
+use unisono_bootstrap::{Error, ErrorKind, Result, Session};
+use unisono_net::link::Link;
 use unisono_plan::Selector;
-use unisono_transport::link::Link;
-use unisono_transport::{Error, ErrorKind, Result, Session};
 
 use crate::failure::Signals;
 pub use buffers::ProxyBuffers;
@@ -67,7 +67,7 @@ impl Proxy {
             bell: bell.clone(),
         };
         let run = move || {
-            unisono_transport::leave_signals_to_the_program();
+            unisono_bootstrap::leave_signals_to_the_program();
             let panicked =
                 |_| Err(Error::new(ErrorKind::Internal, "the proxy panicked; please report this bug"));
             if let Err(cause) = catch_unwind(AssertUnwindSafe(|| worker.run())).unwrap_or_else(panicked) {
@@ -109,7 +109,7 @@ impl Worker {
     fn run(&mut self) -> Result<()> {
         let (mut last_work, mut reported) = (Instant::now(), Vec::new());
         loop {
-            self.session.alarm().check()?;
+            self.session.abort_flag().check()?;
             let is_last_look = self.bell.must_stop.load(Ordering::SeqCst);
             if self.work()? {
                 last_work = Instant::now();

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::buffers::{End, ProxyBuffers};
 use super::wire::{Load, Wire};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
-use unisono_transport::link::{Event, Link, Region, Write};
-use unisono_transport::{Error, ErrorKind, Result, Session};
+use unisono_bootstrap::{Error, ErrorKind, Result, Session};
+use unisono_net::link::{Event, Link, Region, Write};
 
 use super::ProxyBuffers;
 

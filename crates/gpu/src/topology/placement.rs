@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use unisono_transport::{Error, ErrorKind, Result, Session, warn};
+use unisono_bootstrap::{Error, ErrorKind, Result, Session, warn};
 
 use super::rank_set;
 use crate::{

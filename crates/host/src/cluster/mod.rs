@@ -19,8 +19,8 @@ mod wait;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use unisono_bootstrap::{Result, Session};
 use unisono_plan::{Call, Policy, Selector, Signature, Topology, Transfer};
-use unisono_transport::{Result, Session};
 
 use crate::call::{check_usable, reduction, scalar, streams, unserved};
 use crate::float_mode::DefaultFloatMode;
@@ -123,7 +123,7 @@ impl ClusterExecutor {
                 Job { call, label: self.label, geometry, reduction, streams, offset: round * geometry.chunk };
             // SAFETY: the caller vouches for the buffers, and the geometry is theirs.
             unsafe { job.run(schedule, &mut self.pipes, &mut self.workspace, &mut *self.reducer) }?;
-            self.pipes.session.alarm().check()?;
+            self.pipes.session.abort_flag().check()?;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
-use unisono_transport::{Error, Result, Session, SharedMemory};
+use unisono_bootstrap::{Error, Result, Session, SharedMemory};
 
 use super::ring::Ring;
 use crate::segment::Apart;

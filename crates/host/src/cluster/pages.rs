@@ -1,7 +1,7 @@
 //! Private memory that is backed only where it is touched.
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
-use unisono_transport::{Error, Result};
+use unisono_bootstrap::{Error, Result};
 
 pub(super) struct Pages {
     pub address: *mut u8,

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
-use unisono_transport::link::{Event, Link, Memory, Region, Write};
-use unisono_transport::{Error, ErrorKind, Result, Session};
+use unisono_bootstrap::{Error, ErrorKind, Result, Session};
+use unisono_net::link::{Event, Link, Memory, Region, Write};
 
 use super::nearby::Nearby;
 use super::pages::Pages;
@@ -95,7 +95,7 @@ impl Pipes {
         Ok(Self {
             is_crowded: machine::is_crowded(&session)?,
             nearby: Nearby::new(&session, rings)?,
-            link: session.open_link("the host executor")?,
+            link: unisono_net::open_link(&session, "the host executor")?,
             rings,
             ends: (0..session.ranks()).map(|_| Default::default()).collect(),
             unsent: Vec::new(),

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
+use unisono_bootstrap::Result;
 use unisono_plan::{Network, NetworkReduction, Operand, Phase, Place, Step, Topology};
-use unisono_transport::Result;
 
 use super::pipes::Pipes;
 use super::round::{Job, Workspace};

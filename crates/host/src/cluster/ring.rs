@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use bytemuck::{Pod, Zeroable};
 
 pub(super) const HEAD: usize = size_of::<Head>();
-const _: () = assert!(HEAD == unisono_transport::link::HEAD_BYTES);
+const _: () = assert!(HEAD == unisono_net::link::HEAD_BYTES);
 
 const SHORTEST_LAP: usize = 64 << 10;
 

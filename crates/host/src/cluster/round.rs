@@ -5,9 +5,9 @@
 
 use std::fmt;
 
+use unisono_bootstrap::Result;
 use unisono_numeric::{Reduction, Sink, Source, copy, reduce};
 use unisono_plan::{Call, Geometry, Signature};
-use unisono_transport::Result;
 
 use super::pages::Pages;
 use super::pipes::{COLLECTIVES, Pipe, Pipes, Reservation};

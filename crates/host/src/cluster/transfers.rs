@@ -1,8 +1,8 @@
 //! Passes sends and receives through the pipes, in pieces that each say how long the whole is.
 
+use unisono_bootstrap::{Result, Session};
 use unisono_numeric::{Sink, copy};
 use unisono_plan::{Direction, Transfer};
-use unisono_transport::{Result, Session};
 
 use super::pipes::{Pipe, Pipes, Reservation, TRANSFERS};
 use super::ring::{HEAD, Label};

@@ -3,13 +3,13 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use unisono_transport::{Result, Stopwatch};
+use unisono_bootstrap::{Result, Stopwatch};
 
 use super::pipes::Pipes;
 
 const SPINNING: Duration = Duration::from_micros(100);
 const YIELDING: Duration = Duration::from_millis(2);
-/// Nothing wakes a sleeper for an alarm or a departure.
+/// Nothing wakes a sleeper for an abort flag or a departure.
 const NAP: Duration = Duration::from_millis(50);
 /// Data of a peer that has left may still be on its way, for as long as some of it keeps coming.
 const TRAILING: Duration = Duration::from_millis(200);
@@ -55,7 +55,7 @@ impl Pipes {
             if is_ready(self) {
                 return Ok(());
             }
-            self.session.alarm().check()?;
+            self.session.abort_flag().check()?;
             let now = Instant::now();
             let last_move = last_move.get_or_insert(now);
             if has_moved {

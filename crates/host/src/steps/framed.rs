@@ -1,8 +1,8 @@
 //! Steps under LL and LL128: slots are unpacked a piece at a time, and results are packed into slots.
 
+use unisono_bootstrap::Result;
 use unisono_numeric::{Reduction, Sink};
 use unisono_plan::{Operand, Phase, Place, Step};
-use unisono_transport::Result;
 
 use super::Round;
 use crate::frames::{self, Frames, Lines};

@@ -2,11 +2,11 @@
 
 mod framed;
 
+use unisono_bootstrap::{Error, Result};
 use unisono_numeric::{
     MAX_SOURCES, Op, Reduction, Sink, Source, copy, copy_from_peer, copy_long, prefetch, reduce,
 };
 use unisono_plan::{Chosen, Operand, Phase, Place, Protocol, Route, Step};
-use unisono_transport::{Error, Result};
 
 use crate::fetch::Fetcher;
 use crate::frames::{Lines, Words};
@@ -15,7 +15,7 @@ use crate::segment::Segment;
 use crate::staging::Staging;
 use crate::visits::{self, Visit};
 
-/// How much of a direct step is done between looks at the alarm.
+/// How much of a direct step is done between looks at the abort flag.
 const DIRECT_PIECE: usize = 1 << 20;
 
 const FETCHED_AHEAD: usize = 256;
@@ -35,7 +35,7 @@ unsafe impl Send for Workspace {}
 
 impl Workspace {
     pub fn new(ranks: usize) -> Self {
-        const { assert!(unisono_transport::MAX_RANKS <= MAX_SOURCES) };
+        const { assert!(unisono_bootstrap::MAX_RANKS <= MAX_SOURCES) };
         Self {
             buffers: vec![[0; 2]; ranks].into(),
             sources: Vec::with_capacity(ranks),

@@ -82,7 +82,7 @@ fn messages_past_the_cache_are_right() {
 
 #[test]
 fn the_most_ranks_work() {
-    on_ranks(unisono_transport::MAX_RANKS, |mut rank| {
+    on_ranks(unisono_bootstrap::MAX_RANKS, |mut rank| {
         rank.run(Case::new(Collective::AllReduce, 1000)).unwrap();
         rank.run(Case::new(Collective::AllToAll, 3)).unwrap();
     });

@@ -4,10 +4,10 @@ use std::sync::Barrier;
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
+use unisono_bootstrap::ErrorKind::*;
+use unisono_bootstrap::{Error, UniqueId};
 use unisono_numeric::{DType, Op};
 use unisono_plan::Collective::{self, *};
-use unisono_transport::ErrorKind::*;
-use unisono_transport::{Error, UniqueId};
 
 use crate::rank::{Case, Rank, Runner, assert_error, on_machines, on_ranks};
 
@@ -99,7 +99,7 @@ fn ranks_that_only_send_are_told_by_the_watcher_or_when_the_ring_is_full() {
         let outcome =
             (0..calls).try_for_each(|_| rank.run(Case::new(Broadcast, 4).with(|call| call.root = root)));
         assert!(outcome.is_err() || calls == 1);
-        assert_error(&rank.await_alarm(), InvalidUsage, &["call 2:", "root 0", "root 1"]);
+        assert_error(&rank.await_abort_flag(), InvalidUsage, &["call 2:", "root 0", "root 1"]);
     }
     on_ranks(2, |rank| only_send(rank, 1));
     on_ranks(2, |rank| only_send(rank, 1000));
@@ -110,18 +110,18 @@ fn ranks_that_only_send_are_told_by_the_watcher_or_when_the_ring_is_full() {
 fn an_abort_ends_a_wait_on_every_rank() {
     for case in [Case::new(AllReduce, 1), Case::new(AllReduce, 100_000), Case::new(Collective::Barrier, 0)] {
         on_ranks(3, |mut rank| {
-            let alarm = rank.session.alarm().clone();
+            let abort_flag = rank.session.abort_flag().clone();
             rank.meet();
             match rank.rank {
                 0 => scope(|scope| {
                     scope.spawn(|| {
                         sleep(Duration::from_millis(20));
-                        alarm.raise(Error::new(Aborted, "stop"));
+                        abort_flag.raise(Error::new(Aborted, "stop"));
                     });
                     assert_error(&rank.run(case).unwrap_err(), Aborted, &["stop"]);
                 }),
                 1 => assert_error(&rank.run(case).unwrap_err(), Remote, &["rank 0 (", "stop"]),
-                _ => _ = rank.await_alarm(),
+                _ => _ = rank.await_abort_flag(),
             }
         });
     }
@@ -145,7 +145,7 @@ fn no_peer_writes_to_a_buffer_after_its_owner_has_failed() {
             scalar: 0,
             scalar_is_address: false,
         };
-        let alarm = rank.session.alarm().clone();
+        let abort_flag = rank.session.abort_flag().clone();
         scope(|scope| {
             if rank.rank == 1 {
                 scope.spawn(|| {
@@ -153,7 +153,7 @@ fn no_peer_writes_to_a_buffer_after_its_owner_has_failed() {
                     while unsafe { (address as *const u8).read_volatile() } == 0 {
                         std::thread::yield_now();
                     }
-                    alarm.raise(Error::new(Aborted, "stop"));
+                    abort_flag.raise(Error::new(Aborted, "stop"));
                 });
             }
             // SAFETY: the buffer is as long as the call says.

@@ -2,10 +2,10 @@
 
 use std::process::{Command, Stdio};
 
+use unisono_bootstrap::ErrorKind::Remote;
+use unisono_bootstrap::UniqueId;
 use unisono_host::HostMemory;
 use unisono_plan::Collective;
-use unisono_transport::ErrorKind::Remote;
-use unisono_transport::UniqueId;
 
 use crate::collectives::every_plan;
 use crate::rank::{Case, DEADLINE, Rank, assert_error};

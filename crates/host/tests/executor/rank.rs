@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use unisono_bootstrap::{Error, ErrorKind, Join, Network, Result, Session, UniqueId};
 use unisono_host::{ClusterExecutor, Executor};
 use unisono_numeric::exact::{Pattern, Values};
 use unisono_numeric::{DType, Op};
 use unisono_plan::{Call, Collective, Policy, Selector, Shape, Signature, Transfer};
-use unisono_transport::{Error, ErrorKind, Join, Network, Result, Session, UniqueId};
 
 /// Long enough for a loaded machine; no test should come near it.
 pub const DEADLINE: Duration = Duration::from_secs(60);
@@ -129,14 +129,14 @@ impl<E: Runner> Rank<E> {
         self.session.all_gather("meet", &()).unwrap();
     }
 
-    /// Waits for the alarm without making any call.
-    pub fn await_alarm(&self) -> Error {
+    /// Waits for the abort flag without making any call.
+    pub fn await_abort_flag(&self) -> Error {
         let began = Instant::now();
-        while !self.session.alarm().is_raised() {
-            assert!(began.elapsed() < DEADLINE, "the alarm was never raised");
+        while !self.session.abort_flag().is_raised() {
+            assert!(began.elapsed() < DEADLINE, "the abort flag was never raised");
             std::thread::sleep(Duration::from_millis(5));
         }
-        self.session.alarm().check().unwrap_err()
+        self.session.abort_flag().check().unwrap_err()
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use unisono_bootstrap::ErrorKind::{InvalidUsage, Remote};
 use unisono_numeric::DType;
 use unisono_numeric::exact::{Pattern, Values};
 use unisono_plan::Direction::{self, Receive, Send};
 use unisono_plan::Transfer;
-use unisono_transport::ErrorKind::{InvalidUsage, Remote};
 
 use crate::rank::{Rank, Runner, assert_error, on_machines, on_ranks};
 
@@ -99,7 +99,7 @@ fn a_difference_in_size_names_both_and_writes_nothing() {
     fn differ(mut rank: Rank<impl Runner>, sent: usize, expected: usize) {
         let error = if rank.rank == 0 {
             let outcome = rank.transfer(&[transfer(Send, 1, &mut vec![1; sent])]);
-            outcome.err().unwrap_or_else(|| rank.await_alarm())
+            outcome.err().unwrap_or_else(|| rank.await_abort_flag())
         } else {
             let mut buffer = vec![0; expected + 64];
             let error = rank.transfer(&[transfer(Receive, 0, &mut buffer[..expected])]).unwrap_err();

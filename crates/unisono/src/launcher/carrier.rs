@@ -7,7 +7,7 @@ use std::sync::{Once, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use unisono_transport::{SlowWait, Stopwatch};
+use unisono_bootstrap::{SlowWait, Stopwatch};
 
 use super::variables::{Variables, number};
 use super::{pmix, torch_store};

@@ -12,7 +12,7 @@ mod variables;
 use std::sync::Mutex;
 
 use source::Source;
-use unisono_transport::Claim;
+use unisono_bootstrap::Claim;
 use variables::{Place, Variables};
 
 use crate::settings::Settings;

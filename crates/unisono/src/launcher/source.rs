@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 use std::{fs, thread};
 
-use unisono_transport::{SlowWait, Stopwatch, ancestors, check_interfaces, log};
+use unisono_bootstrap::{SlowWait, Stopwatch, ancestors, check_interfaces, log};
 
 use super::carrier::Carrier;
 use super::variables::{Place, Variables, number};

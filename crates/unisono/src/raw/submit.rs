@@ -29,7 +29,7 @@ pub unsafe fn submit(communicator: &Communicator, calls: &[Call], streams: &[Str
 unsafe fn check_and_run(core: &Core, calls: &[Call], streams: &[StreamHandle]) -> Result<()> {
     let streams = StreamHandle::unwrap_all(streams);
     let engine = &mut *core.engine()?;
-    core.session.alarm().check()?;
+    core.session.abort_flag().check()?;
     if let [call] = calls
         && let Some(checked) = engine.recent.get(call)
     {
@@ -75,7 +75,7 @@ pub unsafe fn submit_all(groups: &[(&Communicator, &[Call], &[StreamHandle])]) -
         let spawn = |group| {
             std::thread::Builder::new().spawn_scoped(scope, move || run(group)).map_err(|cause| {
                 let error = Error::system("starting a thread for a rank's calls", cause);
-                group.0.core.session.alarm().raise(error.clone());
+                group.0.core.session.abort_flag().raise(error.clone());
                 error
             })
         };

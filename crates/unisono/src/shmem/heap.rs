@@ -154,7 +154,7 @@ impl Heap {
     /// A handle with which any thread can end this job's waits, in kernels too.
     pub fn abort_handle(&self) -> AbortHandle {
         let session = self.raw().session();
-        if session.is_inherited() { AbortHandle::new() } else { AbortHandle(session.alarm().clone()) }
+        if session.is_inherited() { AbortHandle::new() } else { AbortHandle(session.abort_flag().clone()) }
     }
 }
 

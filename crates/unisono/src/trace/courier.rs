@@ -21,7 +21,7 @@ impl Courier {
     pub fn start(marks: Arc<KernelTrace>, file: Arc<TraceFile>) -> Result<Self> {
         let (stop, stopped) = mpsc::channel();
         let carry = move || {
-            unisono_transport::leave_signals_to_the_program();
+            unisono_bootstrap::leave_signals_to_the_program();
             let mut goes_on = true;
             while goes_on {
                 goes_on = stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
-use unisono_transport::{Alarm, check_file_size, now};
+use unisono_bootstrap::{AbortFlag, check_file_size, now};
 
 use super::format::{Event, Header, Record};
 use crate::{Error, Result, lock};
@@ -18,20 +18,20 @@ pub(super) struct TraceFile {
     path: PathBuf,
     /// With its length.
     file: Mutex<(File, usize)>,
-    alarm: Alarm,
+    abort_flag: AbortFlag,
 }
 
 impl TraceFile {
-    /// The file records the alarm's cause, and raises the alarm when it cannot be written.
-    pub fn create(directory: &Path, header: &Header, alarm: &Alarm) -> Result<Arc<Self>> {
+    /// The file records the abort flag's cause, and raises the abort flag when it cannot be written.
+    pub fn create(directory: &Path, header: &Header, abort_flag: &AbortFlag) -> Result<Arc<Self>> {
         let path = directory.join(format!("{}-rank{}.trace", header.communicator, header.rank));
         let file = fs::create_dir_all(directory)
             .and_then(|()| File::options().append(true).create_new(true).open(&path))
             .map_err(|cause| Error::system(&format!("creating {path:?} for UNISONO_TRACE"), cause))?;
-        let trace = Arc::new(Self { path, file: Mutex::new((file, 0)), alarm: alarm.clone() });
+        let trace = Arc::new(Self { path, file: Mutex::new((file, 0)), abort_flag: abort_flag.clone() });
         trace.write([header])?;
         let weak = Arc::downgrade(&trace);
-        alarm.on_cause(move |cause| {
+        abort_flag.on_cause(move |cause| {
             let _ =
                 weak.upgrade().map(|trace| trace.write_now([Event::Failure { cause: cause.to_string() }]));
         });
@@ -46,8 +46,9 @@ impl TraceFile {
 
     pub fn write(&self, lines: impl IntoIterator<Item = impl Serialize>) -> Result<()> {
         self.append(lines).or_else(|cause| {
-            self.alarm.raise(Error::system(&format!("writing {:?} for UNISONO_TRACE", self.path), cause));
-            self.alarm.check()
+            self.abort_flag
+                .raise(Error::system(&format!("writing {:?} for UNISONO_TRACE", self.path), cause));
+            self.abort_flag.check()
         })
     }
 

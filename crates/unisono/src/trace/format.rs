@@ -1,8 +1,8 @@
 //! The format of a trace file: lines of JSON, the first a [`Header`] and each of the others a [`Record`].
 
 use serde::{Deserialize, Serialize};
+use unisono_bootstrap::Session;
 pub use unisono_gpu::KernelEvent;
-use unisono_transport::Session;
 
 use crate::Device;
 

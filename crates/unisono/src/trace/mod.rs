@@ -7,9 +7,9 @@ pub mod format;
 use std::path::Path;
 use std::sync::Arc;
 
+use unisono_bootstrap::Session;
 use unisono_gpu::KernelTrace;
 use unisono_plan::{Call, Direction, Signature, Transfer};
-use unisono_transport::Session;
 
 use crate::{Device, Result};
 use courier::Courier;
@@ -35,8 +35,9 @@ impl Recorder {
         trace: Option<&Path>,
     ) -> Result<Self> {
         session.set_names(name, describe);
-        let create =
-            |directory| TraceFile::create(directory, &Header::new(session, name, device), session.alarm());
+        let create = |directory| {
+            TraceFile::create(directory, &Header::new(session, name, device), session.abort_flag())
+        };
         Ok(Self {
             session: session.clone(),
             collectives: 0,

@@ -37,7 +37,7 @@ impl Failed {
         };
         if from_graph { stream.capture(queue)?.launch(&stream) } else { queue() }?;
         let began = Instant::now();
-        while !session(communicator).alarm().is_raised() {
+        while !session(communicator).abort_flag().is_raised() {
             assert!(began.elapsed() < Duration::from_secs(60), "the disagreement went unnoticed");
             sleep(Duration::from_millis(10));
         }

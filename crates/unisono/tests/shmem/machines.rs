@@ -6,8 +6,8 @@ use unisono::ErrorKind::{InvalidUsage, Remote};
 use unisono::shmem::raw::{Meeting, Pe, Span, Team};
 use unisono::shmem::{Backend, Heap, Options, Update};
 use unisono::{Device, UniqueId};
+use unisono_net::link::LinkKind;
 use unisono_testkit::{Double, FabricDouble, rerun};
-use unisono_transport::link::LinkKind;
 
 use crate::{assert_fails, calls, config, each_pe, kernels};
 

@@ -1,6 +1,6 @@
 //! How CUDA describes a GPU, makes it current, and joins it to others.
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::Api;
 use crate::driver::table::{self, Handle, call};

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::{Access, AllocationProperties, Api, Location};
 use crate::driver::memory::exhausted;

@@ -2,7 +2,7 @@
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::memory::{Mapping, Physical};
 use crate::driver::table::{Table, call, function_table};

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::{Api, BatchedOperation, LaunchAttribute, LaunchConfig};
 use crate::driver::table::{self, Handle, call};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
-use unisono_transport::{Result, warn};
+use unisono_bootstrap::{Result, warn};
 
 use super::{Api, Properties};
 use crate::driver::table::{self, Handle, call};

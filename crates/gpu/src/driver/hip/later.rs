@@ -47,7 +47,7 @@ pub fn run(gpu: &Gpu, call: impl FnOnce(&Gpu) + Send + 'static) {
 }
 
 fn serve() {
-    unisono_transport::leave_signals_to_the_program();
+    unisono_bootstrap::leave_signals_to_the_program();
     let next = || {
         let mut backlog = backlog();
         let call = if backlog.is_exiting { None } else { backlog.calls.pop_front() };

@@ -5,7 +5,7 @@
 
 use std::io;
 
-use unisono_transport::{Error, Result};
+use unisono_bootstrap::{Error, Result};
 
 use super::device::enabled_peers;
 use super::{Api, PointerAttributes, later};

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::null;
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::Api;
 use crate::driver::table::{self, Handle, Status, call};

@@ -4,7 +4,7 @@ mod whole;
 
 use std::os::fd::AsFd;
 
-use unisono_transport::{Result, Session, info};
+use unisono_bootstrap::{Result, Session, info};
 
 use crate::driver::{Gpu, Reservation, Vendor};
 use whole::WholeHeaps;

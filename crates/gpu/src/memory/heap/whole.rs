@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Weak};
 
-use unisono_transport::{Error, ErrorKind, Result, Session};
+use unisono_bootstrap::{Error, ErrorKind, Result, Session};
 
 use crate::driver::{DeviceMemory, Export, Gpu, OwnedStream};
 use crate::memory::local_arenas;

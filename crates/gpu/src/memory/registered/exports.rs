@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use unisono_transport::{Result, Session};
+use unisono_bootstrap::{Result, Session};
 
 use super::{
     imports::Imports,

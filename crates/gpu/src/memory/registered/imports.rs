@@ -6,7 +6,7 @@ use std::{
     sync::Mutex,
 };
 
-use unisono_transport::{Result, descriptors, info};
+use unisono_bootstrap::{Result, descriptors, info};
 
 use super::{
     lock,

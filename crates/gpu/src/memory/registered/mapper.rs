@@ -13,7 +13,7 @@ use std::{
 };
 
 use bytemuck::Zeroable;
-use unisono_transport::{Error, Result, leave_signals_to_the_program};
+use unisono_bootstrap::{Error, Result, leave_signals_to_the_program};
 
 use super::{
     lock,

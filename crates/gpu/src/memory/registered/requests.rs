@@ -13,7 +13,7 @@ use rustix::{
     io::Errno,
     net::{AddressFamily, RecvFlags, SocketType, socketpair},
 };
-use unisono_transport::{Result, Session, descriptors};
+use unisono_bootstrap::{Result, Session, descriptors};
 
 use super::{lock, mapper::Enrolment};
 

@@ -13,8 +13,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use unisono_transport::remote::{self, Action, Change, Ranges, Remote, Target};
-use unisono_transport::{Error, ErrorKind, Result, Session, SharedMemory};
+use unisono_bootstrap::{Error, ErrorKind, Result, Session, SharedMemory};
+use unisono_net::remote::{self, Action, Change, Ranges, Remote, Target};
 
 use crate::driver::{Gpu, Pinning};
 use crate::one_sided::layout::{Kind, PAYLOAD_BYTES, Phase, RING_SLOTS, Request, Ring};
@@ -59,9 +59,9 @@ impl Offload {
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = stop.clone();
         let thread = thread::Builder::new().name("unisono-offload".into()).spawn(move || {
-            unisono_transport::leave_signals_to_the_program();
+            unisono_bootstrap::leave_signals_to_the_program();
             if let Err(error) = server.run(&stopped) {
-                server.session.alarm().raise(error);
+                server.session.abort_flag().raise(error);
             }
         });
         let thread = thread.map_err(|cause| Error::system("starting the RO back end's thread", cause))?;
@@ -97,7 +97,7 @@ impl Server {
         let gpu = self.gpu.clone();
         let _entered = gpu.enter()?;
         let (mut last_work, mut stopped_at) = (Instant::now(), None);
-        while !self.session.alarm().is_raised() {
+        while !self.session.abort_flag().is_raised() {
             let is_stopped = stop.load(Acquire);
             let mut has_worked = false;
             for index in 0..self.near.len() {

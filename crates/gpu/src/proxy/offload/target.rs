@@ -1,7 +1,7 @@
 //! How the RO back end's thread reaches its PE's heap: by copies and stream writes, which need no room on the GPU.
 
-use unisono_transport::Result;
-use unisono_transport::remote::{Change, Target};
+use unisono_bootstrap::Result;
+use unisono_net::remote::{Change, Target};
 
 use crate::driver::{Gpu, MemoryOperation, OwnedStream, PinnedMemory};
 use crate::one_sided::layout::{Atomic, PAYLOAD_BYTES, RING_SLOTS};
@@ -24,7 +24,7 @@ impl GpuMemory {
 
     /// Idle staging, as the host and the GPU find it. No request is longer than the whole.
     fn stage(&mut self, bytes: usize) -> Result<(*mut u8, u64)> {
-        const { assert!(unisono_transport::remote::PIECE_BYTES <= STAGING_BYTES) };
+        const { assert!(unisono_net::remote::PIECE_BYTES <= STAGING_BYTES) };
         if self.used + bytes > STAGING_BYTES {
             self.complete()?;
         }

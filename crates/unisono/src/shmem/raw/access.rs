@@ -258,7 +258,7 @@ impl Pe {
         if let Some(courier) = &self.courier {
             return courier.quiet();
         }
-        self.gpu.as_ref().map_or_else(|| self.session().alarm().check(), |gpu| gpu.quiet())
+        self.gpu.as_ref().map_or_else(|| self.session().abort_flag().check(), |gpu| gpu.quiet())
     }
 }
 

@@ -12,8 +12,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
-use unisono_transport::remote::{Action, Change, PIECE_BYTES, Ranges, Remote, Request, Target};
-use unisono_transport::{Session, Stopwatch};
+use unisono_bootstrap::{Session, Stopwatch};
+use unisono_net::remote::{Action, Change, PIECE_BYTES, Ranges, Remote, Request, Target};
 
 use super::access::update;
 use super::{Atomic, Blocks};
@@ -68,7 +68,7 @@ impl Courier {
         });
         let served = shared.clone();
         let thread = thread::Builder::new().name("unisono-courier".into()).spawn(move || {
-            unisono_transport::leave_signals_to_the_program();
+            unisono_bootstrap::leave_signals_to_the_program();
             let _ = served.serve();
         });
         let thread = thread.map_err(|cause| Error::system("starting the one-sided calls' thread", cause))?;
@@ -213,17 +213,17 @@ impl Shared {
         self.guard(driver, work)
     }
 
-    /// The alarm is read and raised under the lock, so nobody uses the link after anybody has seen a failure.
+    /// The abort flag is read and raised under the lock, so nobody uses the link after anybody has seen a failure.
     fn guard<T>(
         &self,
         mut driver: MutexGuard<Driver>,
         work: impl FnOnce(&mut Driver) -> Result<T>,
     ) -> Result<T> {
-        let alarm = self.session.alarm();
-        alarm.check()?;
+        let abort_flag = self.session.abort_flag();
+        abort_flag.check()?;
         work(&mut driver).map_err(|error| {
-            alarm.raise(error.clone());
-            alarm.check().err().unwrap_or(error)
+            abort_flag.raise(error.clone());
+            abort_flag.check().err().unwrap_or(error)
         })
     }
 

@@ -1,6 +1,6 @@
 //! The calls on a host heap whose target is on another machine, and the places by which it knows their addresses.
 
-use unisono_transport::remote::{Action, Change, Ranges, Request};
+use unisono_net::remote::{Action, Change, Ranges, Request};
 
 use super::courier::Courier;
 use super::{Atomic, Blocks, Pe, SignalUpdate};

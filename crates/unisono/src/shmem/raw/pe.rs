@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use unisono_bootstrap::{AbortFlag, Session, log};
 use unisono_gpu::compiler;
 use unisono_gpu::one_sided::{GpuHeap, HeapOptions};
-use unisono_transport::remote::Ranges;
-use unisono_transport::{Alarm, Session, log};
+use unisono_net::remote::Ranges;
 
 use super::allocator::Allocator;
 use super::courier::Courier;
@@ -57,15 +57,15 @@ pub struct Meeting {
 impl Meeting {
     /// Joins the job `id`, and waits until every PE has.
     pub fn join(launch: (UniqueId, usize, usize), options: &Options) -> Result<Self> {
-        Self::join_with_alarm(launch, options, Alarm::new())
+        Self::join_with_abort_flag(launch, options, AbortFlag::new())
     }
 
-    fn join_with_alarm(
+    fn join_with_abort_flag(
         (id, number, count): (UniqueId, usize, usize),
         options: &Options,
-        alarm: Alarm,
+        abort_flag: AbortFlag,
     ) -> Result<Self> {
-        let world = start(id, number, count, Device::Host, &options.config.clone().untuned(), alarm)?;
+        let world = start(id, number, count, Device::Host, &options.config.clone().untuned(), abort_flag)?;
         Ok(Self { world, options: options.clone() })
     }
 
@@ -89,7 +89,7 @@ impl Meeting {
         let session = self.world.core.session.clone();
         Pe::build(self, device, globals)
             .map(Arc::new)
-            .inspect_err(|error| session.alarm().raise(error.clone()))
+            .inspect_err(|error| session.abort_flag().raise(error.clone()))
     }
 }
 
@@ -111,8 +111,12 @@ impl Pe {
         let core = &communicator.core;
         let options = Options::new().bytes(bytes).config(core.config.clone());
         let id = core.session.child_id(b"signals", &(0..core.ranks).collect::<Vec<_>>());
-        Meeting::join_with_alarm((id, core.rank, core.ranks), &options, core.session.alarm().clone())?
-            .build(core.device, None)
+        Meeting::join_with_abort_flag(
+            (id, core.rank, core.ranks),
+            &options,
+            core.session.abort_flag().clone(),
+        )?
+        .build(core.device, None)
     }
 
     fn build(meeting: Meeting, device: Device, globals: Option<Globals>) -> Result<Self> {
@@ -214,7 +218,7 @@ impl Pe {
         if self.is_offloaded() { Span { start: self.number, stride: 1, size: 1 } } else { self.node }
     }
 
-    /// The job's session. Its alarm is every team's too.
+    /// The job's session. Its abort flag is every team's too.
     #[inline]
     pub fn session(&self) -> &Session {
         &self.world.core.session
@@ -223,13 +227,13 @@ impl Pe {
     /// The first cause, if the job has failed.
     pub fn status(&self) -> Result<()> {
         self.world.core.check_process()?;
-        self.gpu.as_ref().map_or_else(|| self.session().alarm().check(), GpuHeap::check)
+        self.gpu.as_ref().map_or_else(|| self.session().abort_flag().check(), GpuHeap::check)
     }
 
     /// Fails the job, and gives the first cause.
     #[cold]
     pub(super) fn fail(&self, error: Error) -> Error {
-        self.session().alarm().raise(error.clone());
+        self.session().abort_flag().raise(error.clone());
         self.status().err().unwrap_or(error)
     }
 }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use unisono_transport::{Alarm, log};
+use unisono_bootstrap::{AbortFlag, log};
 
 use super::collectives::exchange;
 use super::layout::{self, Kind, Reduce};
@@ -71,22 +71,22 @@ impl Team {
                 .inspect_err(|cause| log::info!("a team's collectives will use one block, since {cause}"))
                 .ok()
         });
-        self.pe.session().alarm().check()
+        self.pe.session().abort_flag().check()
     }
 
     fn join(&self) -> Result<Programs> {
-        let (pe, job, alarm) = (&self.pe, self.pe.session().alarm(), Alarm::new());
+        let (pe, job, abort_flag) = (&self.pe, self.pe.session().abort_flag(), AbortFlag::new());
         let members = self.world_numbers();
         let id = pe.session().child_id(&self.id.derive(b"programs").to_bytes(), &members);
         // The job can do without a communicator that does not start, but fails with one that has.
-        alarm.follow(job);
-        let communicator = start(id, self.number, members.len(), pe.device, &pe.config, alarm.clone())?;
+        abort_flag.follow(job);
+        let communicator = start(id, self.number, members.len(), pe.device, &pe.config, abort_flag.clone())?;
         if let (Executor::Gpu(executor), Some(heap)) = (&mut communicator.core.engine()?.executor, pe.gpu()) {
             let heaps = members.iter().map(|&member| heap.address(member)).collect();
             executor.adopt(heap.pe().heap, heap.pe().stride, heaps)?;
             // A failed call holds its stream only until the job has failed too, since that ends every wait on a heap.
             let (job, hold) = (job.clone(), Arc::downgrade(executor.monitor().hold()));
-            alarm.on_cause(move |cause| {
+            abort_flag.on_cause(move |cause| {
                 job.raise(cause);
                 hold.upgrade().inspect(|hold| hold.take());
             });

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::mm::{Advice, madvise};
-use unisono_transport::{Session, SharedMemory};
+use unisono_bootstrap::{Session, SharedMemory};
 
 use crate::{Error, ErrorKind, Result};
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use unisono_gpu::Hold;
-use unisono_transport::remote::Ranges;
+use unisono_net::remote::Ranges;
 
 use super::access::transfer;
 use super::far::FIRST_WINDOW;

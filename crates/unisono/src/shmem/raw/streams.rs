@@ -44,7 +44,7 @@ impl Team {
     pub unsafe fn queue(&self, call: &Call, stream: StreamHandle) -> Result<()> {
         let (kind, call) = self.check(call)?;
         self.check_reach(kind, &call)?;
-        self.pe.session().alarm().check()?;
+        self.pe.session().abort_flag().check()?;
         // SAFETY: the call has been checked, but for what the caller vouches for.
         unsafe {
             match self.programs().zip(translate(&call)) {

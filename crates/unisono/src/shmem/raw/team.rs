@@ -205,8 +205,9 @@ impl Team {
         }
         let join = || {
             let (session, members) = (self.pe.session(), self.world_numbers());
-            let (id, alarm) = (session.child_id(&self.id.to_bytes(), &members), session.alarm().clone());
-            start(id, self.number, self.span.size, Device::Host, &self.pe.config, alarm)
+            let (id, abort_flag) =
+                (session.child_id(&self.id.to_bytes(), &members), session.abort_flag().clone());
+            start(id, self.number, self.span.size, Device::Host, &self.pe.config, abort_flag)
         };
         self.communicator.get_or_init(join).as_ref().map_err(Error::clone)
     }

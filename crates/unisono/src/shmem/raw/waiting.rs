@@ -5,7 +5,7 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use unisono_transport::{Stopwatch, log};
+use unisono_bootstrap::{Stopwatch, log};
 
 use super::access::update;
 use super::courier::{Courier, LAST_WORDS};
@@ -94,7 +94,7 @@ impl Pe {
         if self.crowded {
             std::thread::yield_now();
         }
-        self.session().alarm().check()
+        self.session().abort_flag().check()
     }
 
     #[inline]
@@ -119,7 +119,7 @@ impl Pe {
         warned: &mut bool,
         describe: &dyn Fn() -> String,
     ) -> Result<()> {
-        unisono_transport::interruption::allow();
+        unisono_bootstrap::interruption::allow();
         self.status()?;
         let (own, timeout) = (self.number, self.session().timeout());
         let give_up = |kind, why: &str| {

@@ -1,0 +1,141 @@
+//! Follows a long wait to its cause: the rank that the awaited rank waits for, and so on, across communicators.
+//!
+//! A rank that has waited long notes a *chain*: its own wait, and then the chain on the awaited rank's *bulletin*.
+//! The watcher puts a process's chains on the bulletins of all its ranks, so a chain grows by a link at each tick
+//! until it ends or meets itself. Another thread could still make the missing call, so a cycle only explains a
+//! warning or a timeout, and never causes one.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use crate::os::text::Text;
+use crate::{lock, process};
+
+const MOST_LINKS: usize = 8;
+const CHAIN_BYTES: usize = 4072;
+
+/// A waiting rank and a watcher both speak several times in this long.
+pub(crate) const SILENCE: Duration = Duration::from_millis(700);
+
+/// One rank's wait for another.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Wait {
+    /// The communicator's key.
+    pub communicator: u64,
+    pub waiter: usize,
+    pub awaited: usize,
+    pub text: String,
+}
+
+/// Waits, each for a rank whose process is held up in the next. In a cycle, the last repeats an earlier one.
+#[derive(Clone)]
+pub(crate) struct Chain(Vec<Wait>);
+
+/// A chain that starts in this process, and when it was last seen to hold.
+pub(crate) struct Stall(Chain, Instant);
+
+/// What a rank's watcher says of its process.
+#[repr(C, align(64))]
+pub(crate) struct Bulletin {
+    /// The time of the last tick.
+    beat: AtomicU64,
+    /// Odd while the chain is being written.
+    edition: AtomicU64,
+    chain: Text<CHAIN_BYTES>,
+}
+
+/// Nanoseconds on a clock that all processes of the machine share.
+pub fn now() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+impl Wait {
+    fn start(&self) -> (u64, usize) {
+        (self.communicator, self.waiter)
+    }
+}
+
+impl Chain {
+    /// Continues `own` with what the awaited rank has published, and leaves the result for the watcher.
+    pub fn note(own: Wait, awaited: Vec<Wait>) -> Self {
+        let start = own.start();
+        let mut chain = Self(vec![own]);
+        for link in awaited {
+            if !chain.is_cycle() && chain.0.len() < MOST_LINKS {
+                chain.0.push(link);
+            }
+        }
+        let mut stalls = lock(&process::current().stalls);
+        stalls.retain(|Stall(other, _)| other.0[0].start() != start);
+        stalls.push(Stall(chain.clone(), Instant::now()));
+        chain
+    }
+
+    fn is_cycle(&self) -> bool {
+        self.0
+            .split_last()
+            .is_some_and(|(last, earlier)| earlier.iter().any(|link| link.start() == last.start()))
+    }
+
+    /// The rank at which the chain leaves its first communicator.
+    pub fn culprit(&self) -> usize {
+        let own = &self.0[0];
+        let inside = |link: &&Wait| link.communicator == own.communicator && link.awaited != own.waiter;
+        self.0.iter().take_while(inside).last().unwrap_or(own).awaited
+    }
+
+    /// Lines to add to a message about the first wait.
+    pub fn explain(&self) -> String {
+        let (links, heading) = match self.is_cycle() {
+            true => (
+                &self.0[..self.0.len() - 1],
+                "\n  the waits form a cycle, so order the calls alike on all ranks:",
+            ),
+            false => (&self.0[1..], ""),
+        };
+        links.iter().fold(heading.to_owned(), |text, link| format!("{text}\n  {}", link.text))
+    }
+}
+
+impl Bulletin {
+    /// Says that the process runs, and what holds up `rank`: a wait of its own, or one in another communicator.
+    pub fn publish(&self, communicator: u64, rank: usize) {
+        self.beat.store(now(), Relaxed);
+        let mut stalls = lock(&process::current().stalls);
+        stalls.retain(|Stall(_, seen)| seen.elapsed() < SILENCE);
+        // Where ranks are threads, the one of the same number is the likeliest to be the same thread.
+        let chain = (stalls.iter().map(|Stall(chain, _)| &chain.0))
+            .filter(|links| links[0].communicator != communicator || links[0].waiter == rank)
+            .max_by_key(|links| (links[0].communicator == communicator, links[0].waiter == rank));
+        let text = chain.and_then(|links| serde_json::to_vec(links).ok()).unwrap_or_default();
+        if !self.chain.bytes().eq(text.iter().copied()) {
+            self.edition.fetch_add(1, Relaxed);
+            fence(Release);
+            self.chain.write(&text);
+            self.edition.fetch_add(1, Release);
+        }
+    }
+
+    /// How long the process has not run, if that is long.
+    pub fn silence(&self) -> Option<Duration> {
+        let beat = Some(self.beat.load(Relaxed)).filter(|&beat| beat != 0)?;
+        Some(Duration::from_nanos(now().saturating_sub(beat))).filter(|&silence| silence > SILENCE)
+    }
+
+    /// The chain that holds the rank up.
+    pub fn waits(&self) -> Vec<Wait> {
+        let read = |_| {
+            std::thread::yield_now();
+            let (edition, text) = (self.edition.load(Acquire), self.chain.read());
+            fence(Acquire);
+            (edition % 2 == 0 && self.edition.load(Relaxed) == edition).then_some(text)
+        };
+        let text = (0..100).find_map(read).filter(|_| self.silence().is_none());
+        text.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
+    }
+}

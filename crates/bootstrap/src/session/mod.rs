@@ -1,0 +1,459 @@
+//! A rank's membership of a communicator: who its peers are, and how failures pass between them.
+
+pub(crate) mod control;
+mod departures;
+pub(crate) mod entry;
+pub(crate) mod interface;
+mod mismatch;
+pub(crate) mod segment;
+mod share;
+mod span;
+pub(crate) mod survivors;
+
+use std::fmt::{self, Display};
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use crate::LinkKind;
+use crate::health::history::Calls;
+use crate::health::mesh::Mesh;
+use crate::health::timeout::SlowWait;
+use crate::health::wait_for::{Chain, Wait};
+use crate::health::watcher::{self, Watcher};
+use crate::session::entry::{Member, Occupant, Seat};
+use crate::session::segment::Board;
+use crate::tcp::{Credentials, Listener};
+use crate::{
+    AbortFlag, CallNamer, Error, ErrorKind, Interface, Join, Result, UniqueId, history, lock, process,
+};
+use rustix::io::Errno;
+
+/// A wait for a rank on another machine that lasts this long opens a line to it.
+const WATCH_AFTER: Duration = Duration::from_millis(200);
+
+/// One rank's tie to the others, made by [`Session::join`].
+///
+/// Raising any rank's abort flag raises them all, and so does the death of a rank. Through NCCL's interface, though, a
+/// death or an abort fails only the ranks that [need](Self::has_left) that one. Dropping the session is a clean
+/// leave that waits for no peer; dropping it in a panic is a failure.
+pub struct Session {
+    id: UniqueId,
+    timeout: Option<Duration>,
+    members: Vec<Member>,
+    link: LinkKind,
+    /// Never dropped in a forked child, where it stands for the parent's seat and thread.
+    occupant: ManuallyDrop<Occupant>,
+    pub(crate) watched: ManuallyDrop<Arc<Watched>>,
+    /// The last barrier passed; locked for the length of a control call.
+    pub(crate) round: Mutex<u64>,
+}
+
+/// The part of a session that the watcher and the abort flag's hook see.
+pub(crate) struct Watched {
+    pub board: Arc<Board>,
+    /// `None` if all ranks are on one machine.
+    pub mesh: Option<Arc<Mesh>>,
+    pub rank: usize,
+    pub ranks: usize,
+    pub abort_flag: AbortFlag,
+    interface: Interface,
+    generation: u64,
+    /// What messages call the communicator, and how they name its calls.
+    names: OnceLock<(String, CallNamer)>,
+    /// Set if the watcher compares the ranks' calls: how to name them, and how many it has asked the peers about.
+    pub comparison: OnceLock<(CallNamer, AtomicU64)>,
+    checks: Mutex<Vec<Check>>,
+    /// When the last tick at the usual pace was. Held during any tick.
+    ticking: Mutex<Option<Instant>>,
+    dropped: AtomicBool,
+}
+
+#[derive(Clone)]
+struct Check {
+    run: Arc<dyn Fn() + Send + Sync>,
+    /// Whether it also runs between the usual ticks, when the watcher is in a hurry.
+    polls: bool,
+}
+
+impl Session {
+    pub(crate) fn new(join: &Join, board: Arc<Board>, occupant: Occupant, mesh: Option<Arc<Mesh>>) -> Self {
+        let mut homes = Vec::new();
+        let mut place = |seat: &Seat| {
+            let machine = homes.iter().position(|&home| home == seat.home()).unwrap_or(homes.len());
+            homes.extend((machine == homes.len()).then(|| seat.home()));
+            seat.member().map(|member| Member { machine, ..member })
+        };
+        let members = board.seats[..join.ranks].iter().filter_map(&mut place).collect();
+        let watched = Arc::new(Watched {
+            board,
+            mesh: mesh.filter(|_| homes.len() > 1),
+            comparison: OnceLock::new(),
+            rank: join.rank,
+            ranks: join.ranks,
+            abort_flag: join.abort_flag.clone(),
+            interface: join.interface,
+            generation: process::generation(),
+            names: OnceLock::new(),
+            checks: Mutex::default(),
+            ticking: Mutex::default(),
+            dropped: false.into(),
+        });
+        let weak = Arc::downgrade(&watched);
+        join.abort_flag
+            .on_raise(Box::new(move || _ = weak.upgrade().inspect(|watched| watched.spread_failure())));
+        let weak = Arc::downgrade(&watched);
+        join.abort_flag.annotate_with(move |cause| match weak.upgrade() {
+            Some(watched) => {
+                let lines = watched.last_calls(cause.rank());
+                cause.with_last_calls(lines).with_lost(watched.board.lost(watched.ranks))
+            }
+            None => cause,
+        });
+        watched.board.bulletins[join.rank].publish(watched.board.communicator(), join.rank);
+        let weak = Arc::downgrade(&watched);
+        occupant.watcher.add(move || weak.upgrade().inspect(|watched| watched.tick()).is_some());
+        Self {
+            id: join.id,
+            timeout: join.timeout,
+            members,
+            link: join.network.link,
+            occupant: ManuallyDrop::new(occupant),
+            watched: ManuallyDrop::new(watched),
+            round: Mutex::new(0),
+        }
+    }
+
+    /// The id under which the ranks joined.
+    pub fn id(&self) -> UniqueId {
+        self.id
+    }
+
+    /// This rank's number.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.watched.rank
+    }
+
+    /// How many ranks joined.
+    #[inline]
+    pub fn ranks(&self) -> usize {
+        self.watched.ranks
+    }
+
+    /// This rank's abort flag.
+    #[inline]
+    pub fn abort_flag(&self) -> &AbortFlag {
+        &self.watched.abort_flag
+    }
+
+    /// How long a late rank is waited for. `None` is for ever.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    /// The link that all ranks have asked for.
+    pub fn link_kind(&self) -> LinkKind {
+        self.link
+    }
+
+    /// What opens the service that `rank` offers under `name`.
+    pub fn credentials(&self, name: &str, rank: usize) -> Credentials {
+        self.id.pass(name, self.board().communicator(), rank)
+    }
+
+    /// The error for a connection to `rank` that has ended with `cause`.
+    pub fn lost_connection(&self, rank: usize, cause: Errno) -> Error {
+        segment::loss(rank, &self.describe(rank), cause)
+    }
+
+    /// Who makes the calls.
+    pub fn interface(&self) -> Interface {
+        self.watched.interface
+    }
+
+    /// Where each rank runs, by rank.
+    pub fn members(&self) -> &[Member] {
+        &self.members
+    }
+
+    /// How many machines the ranks are on.
+    pub fn machines(&self) -> usize {
+        self.members.iter().map(|member| member.machine + 1).max().unwrap_or(1)
+    }
+
+    /// Whether `rank` is on this rank's machine.
+    #[inline]
+    pub fn is_near(&self, rank: usize) -> bool {
+        self.members[rank].machine == self.members[self.rank()].machine
+    }
+
+    /// The ranks on this rank's machine, itself included, in order.
+    pub fn near_ranks(&self) -> Vec<usize> {
+        (0..self.ranks()).filter(|&rank| self.is_near(rank)).collect()
+    }
+
+    /// Names `rank` for a message: "rank 2 (host, pid 77)".
+    pub fn describe(&self, rank: usize) -> String {
+        self.board().describe(rank)
+    }
+
+    /// Tells this communicator from all others. It is the same on every rank and, unlike the id, no secret.
+    pub fn tag(&self) -> String {
+        format!("{:012x}", self.board().communicator() >> 16)
+    }
+
+    /// Says what messages call the communicator, by default its [tag](Self::tag), and its recorded calls.
+    pub fn set_names(&self, communicator: Option<&str>, calls: CallNamer) {
+        let shorten = |name: &str| format!("{:?}", name.chars().take(40).collect::<String>());
+        let _ = self.watched.names.set((communicator.map_or_else(|| self.tag(), shorten), calls));
+    }
+
+    /// Adds a call to this rank's last few, which errors show. One thread calls it at a time.
+    ///
+    /// A call that not all ranks make has the `number` 0.
+    #[inline]
+    pub fn record(&self, number: u64, call: [u64; 2]) {
+        self.board().histories[self.rank()].record(number, call);
+    }
+
+    /// For two ranks with their different calls: the calls' number if it is still known, and the rank at fault.
+    pub fn arbitrate(&self, sides: [(usize, [u64; 2]); 2]) -> (Option<u64>, usize) {
+        history::arbitrate(&self.watched.all_calls(), sides)
+    }
+
+    /// Whether this is a forked child's copy of its parent's session, which it may only drop.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.watched.is_inherited()
+    }
+
+    /// Runs `check` on the watcher thread about ten times a second, and never after the session's drop returns.
+    ///
+    /// The drop waits for a running check, so a check must not block.
+    pub fn on_tick(&self, check: Box<dyn Fn() + Send + Sync>) {
+        self.add_check(Check { run: check.into(), polls: false });
+    }
+
+    /// Like [`on_tick`](Self::on_tick), but at the [poll interval](Self::poll_interval), for a check that judges waits.
+    pub fn on_poll(&self, check: Box<dyn Fn() + Send + Sync>) {
+        self.add_check(Check { run: check.into(), polls: true });
+    }
+
+    fn add_check(&self, check: Check) {
+        if !self.is_inherited() {
+            lock(&self.watched.checks).push(check);
+        }
+    }
+
+    /// Judges a wait for `peer` at the call `what`; call it now and then, with `warned` false at first and `waited`
+    /// from a [`Stopwatch`](crate::Stopwatch).
+    ///
+    /// It warns once, after 60 s or half the timeout. At the timeout it raises the abort flag, blaming `peer` or
+    /// the rank that holds that one up. It fails whenever the abort flag is raised.
+    pub fn late(&self, peer: usize, what: &dyn Display, waited: Duration, warned: &mut bool) -> Result<()> {
+        crate::interruption::allow();
+        self.abort_flag().check()?;
+        if let Some(deserter) = self.interface().lets_peers_leave().then(|| self.deserter()).flatten() {
+            return Err(self.fail(self.departure(deserter, what)));
+        }
+        self.judge_wait(peer, || self.describe(peer), what, waited, || !std::mem::replace(warned, true))
+            .map_err(|error| self.fail(error))
+    }
+
+    /// Judges a wait for `whom`, of whom `peer` is followed to the cause.
+    pub(crate) fn judge_wait(
+        &self,
+        peer: usize,
+        whom: impl FnOnce() -> String,
+        what: &dyn Display,
+        waited: Duration,
+        first_to_warn: impl FnOnce() -> bool,
+    ) -> Result<()> {
+        let (board, rank) = (self.board(), self.rank());
+        let wait = SlowWait { rank, what, waited, timeout: self.timeout };
+        if self.watched.mesh.is_some() {
+            Listener::check(waited)?;
+        }
+        if let Some(mesh) = self.watched.mesh_to(peer).filter(|_| waited >= WATCH_AFTER) {
+            mesh.ask(Some(peer));
+            mesh.has_reached(peer)?;
+        }
+        if !wait.is_worth_following() {
+            return Ok(());
+        }
+        let name = self.watched.names.get().map_or_else(|| self.tag(), |(name, _)| name.clone());
+        let [waiter, awaited] = [rank, peer].map(|rank| self.describe(rank));
+        let text = format!("in communicator {name}, {waiter} waits for {awaited} at {what}");
+        let own = Wait { communicator: board.communicator(), waiter: rank, awaited: peer, text };
+        let waits = self
+            .watched
+            .mesh_to(peer)
+            .map_or_else(|| board.bulletins[peer].waits(), |mesh| mesh.status(peer).waits);
+        let chain = Chain::note(own, waits);
+        let culprit = Some(chain.culprit()).filter(|&culprit| culprit < self.ranks()).unwrap_or(peer);
+        self.watched.mesh_to(culprit).map(|mesh| mesh.ask(Some(culprit)));
+        let explain = |is_warning: bool| {
+            let stopped = self.silence(culprit).map_or_else(String::new, |silence| {
+                format!("\n  {} has not run for {silence:.1?}: it may be stopped", self.describe(culprit))
+            });
+            // An error gets the calls when it is raised.
+            let calls = if is_warning { self.watched.last_calls(Some(culprit)) } else { String::new() };
+            chain.explain() + &stopped + &calls
+        };
+        wait.judge_and_explain(whom, explain, first_to_warn).map_err(|error| error.blaming(culprit))
+    }
+
+    /// How long the process of `rank` has not run, if that is long.
+    pub fn silence(&self, rank: usize) -> Option<Duration> {
+        self.watched
+            .mesh_to(rank)
+            .map_or_else(|| self.board().bulletins[rank].silence(), |mesh| mesh.silence(rank))
+    }
+
+    #[inline]
+    pub(crate) fn board(&self) -> &Board {
+        &self.watched.board
+    }
+
+    pub(crate) fn watcher(&self) -> &Watcher {
+        &self.occupant.watcher
+    }
+
+    /// Like the abort flag's check, but without waiting for the next tick to learn of a peer's failure.
+    pub(crate) fn check_now(&self) -> Result<()> {
+        self.watched.notice_failure();
+        self.abort_flag().check()
+    }
+
+    /// Raises the abort flag and returns the first cause, which may be an earlier one than `error`.
+    #[cold]
+    pub fn fail(&self, error: Error) -> Error {
+        self.watched.notice_failure();
+        self.abort_flag().raise(error.clone());
+        self.abort_flag().check().err().unwrap_or(error)
+    }
+}
+
+impl Watched {
+    #[inline]
+    fn is_inherited(&self) -> bool {
+        self.generation != process::generation()
+    }
+
+    /// The mesh, if `rank` is on another machine.
+    pub fn mesh_to(&self, rank: usize) -> Option<&Arc<Mesh>> {
+        self.mesh.as_ref().filter(|_| !self.board.seats[rank].is_on(self.board.key()))
+    }
+
+    /// For a rank on another machine, they are those that it last told this rank of.
+    fn calls(&self, rank: usize) -> Calls {
+        self.mesh_to(rank).map_or_else(|| self.board.histories[rank].calls(), |mesh| mesh.status(rank).calls)
+    }
+
+    pub fn all_calls(&self) -> Vec<Calls> {
+        (0..self.ranks).map(|rank| self.calls(rank)).collect()
+    }
+
+    /// A line for the rank at fault and one for this rank, where they have made calls.
+    fn last_calls(&self, culprit: Option<usize>) -> String {
+        let line = |rank: usize| {
+            let calls = (rank < self.ranks).then(|| self.calls(rank))?.describe(self.names.get()?.1)?;
+            let known = if self.mesh_to(rank).is_some() { " known" } else { "" };
+            Some(format!("\n  last{known} calls of rank {rank}: {calls}"))
+        };
+        culprit.filter(|&rank| rank != self.rank).into_iter().chain([self.rank]).filter_map(line).collect()
+    }
+
+    pub fn notice_failure(&self) {
+        let failure = || match self.interface.lets_peers_leave() {
+            true => self.board.reported(),
+            false => self.board.failure(self.ranks),
+        };
+        if !self.abort_flag.is_raised()
+            && let Some(failure) = failure()
+        {
+            self.abort_flag.raise(failure);
+        }
+    }
+
+    fn spread_failure(&self) {
+        if !self.is_inherited()
+            && !self.dropped.load(Ordering::Acquire)
+            && let Err(cause) = self.abort_flag.check()
+        {
+            let blamed = match cause.kind() {
+                ErrorKind::Aborted => Some(self.rank),
+                _ => cause.rank().filter(|_| cause.is_departure()),
+            };
+            if blamed.is_none() || !self.interface.lets_peers_leave() {
+                self.board.report(self.rank, &self.board.describe(self.rank), &cause);
+            }
+            blamed.inspect(|&blamed| self.board.give_up(self.rank, blamed));
+            self.mesh.iter().for_each(|mesh| mesh.spread());
+        }
+    }
+
+    fn tick(&self) {
+        let mut last = lock(&self.ticking);
+        let is_due = last.is_none_or(|last| last.elapsed() >= watcher::TICK * 9 / 10);
+        if is_due {
+            *last = Some(Instant::now());
+        }
+        watcher::tick_within(self.board.poll_interval(watcher::TICK));
+        let is_live = || !self.dropped.load(Ordering::Acquire);
+        // The watcher serves other sessions too, so it must outlive a panic in a hook or a check.
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            if is_due && is_live() {
+                self.notice_failure();
+                self.board.bulletins[self.rank].publish(self.board.communicator(), self.rank);
+                self.mesh.iter().for_each(|mesh| mesh.spread());
+                self.compare_calls();
+            }
+            let checks = lock(&self.checks).clone();
+            let checks = checks.iter().filter(|check| is_due || check.polls);
+            checks.take_while(|_| is_live()).for_each(|check| (check.run)());
+        }));
+        if outcome.is_err() {
+            let message =
+                format!("a background check of rank {} panicked; please report this bug", self.rank);
+            let _ = catch_unwind(AssertUnwindSafe(|| {
+                self.abort_flag.raise(Error::new(ErrorKind::Internal, message))
+            }));
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            return;
+        }
+        if std::thread::panicking() {
+            self.abort_flag().raise(Error::new(ErrorKind::Aborted, "its thread panicked"));
+        }
+        // The thread that raised the abort flag may not have reached the hook yet.
+        self.watched.spread_failure();
+        self.watched.dropped.store(true, Ordering::Release);
+        if !self.occupant.watcher.is_this_thread() {
+            drop(lock(&self.watched.ticking));
+        }
+        // SAFETY: neither field is used again.
+        let (watched, occupant) =
+            unsafe { (ManuallyDrop::take(&mut self.watched), ManuallyDrop::take(&mut self.occupant)) };
+        let watcher = occupant.watcher.clone();
+        drop(occupant);
+        // An abort must return in time even if a link is cut.
+        let patience = Duration::from_millis(if watched.abort_flag.is_raised() { 200 } else { 30_000 });
+        watched.mesh.iter().for_each(|mesh| mesh.leave(patience));
+        drop((watched, watcher));
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Session(rank {} of {}, {:?})", self.rank(), self.ranks(), self.id)
+    }
+}

@@ -1,0 +1,102 @@
+//! What a session does only because it spans machines: calls its neighbours, carries control calls across, and
+//! says where its children meet.
+
+use std::sync::Arc;
+
+use crate::health::mesh::{Mesh, Parcel};
+use crate::health::timeout::{self, GLANCE};
+use crate::session::control::Call;
+use crate::{Error, ErrorKind, Result, Session, Stopwatch, UniqueId};
+
+impl Session {
+    /// The id for a communicator of `members`, which are ranks of this one. All get the same for one `label`.
+    ///
+    /// They meet at the first member, whose session must last until they have joined. So the child needs neither
+    /// the maker of this session's id nor any rank that it leaves out.
+    pub fn child_id(&self, label: &[u8], members: &[usize]) -> UniqueId {
+        let id = self.id().derive(label);
+        let Some(&first) = members.first() else { return id };
+        let address = self.board().seats[first].address().filter(|_| self.machines() > 1);
+        let id = address.map_or(id, |address| id.with_root(&address));
+        let machine = |rank: usize| self.members()[rank].machine;
+        if members.iter().all(|&member| machine(member) == machine(first)) { id.enclosed() } else { id }
+    }
+
+    /// Opens this rank's lines, so that none is still being dialled when a neighbour leaves.
+    pub(crate) fn call_neighbours(&self) -> Result<()> {
+        let Some(mesh) = &self.watched.mesh else { return Ok(()) };
+        let place = self.near_ranks().partition_point(|&rank| rank < self.rank());
+        let neighbours: Vec<_> = self.distances().map(|distance| self.rank_at(distance, place)).collect();
+        neighbours.iter().for_each(|&neighbour| mesh.call(neighbour));
+        let (began, mut warned) = (Stopwatch::start(), false);
+        for neighbour in neighbours {
+            loop {
+                let rings = self.board().rings();
+                if mesh.has_reached(neighbour).map_err(|error| self.fail(error))? {
+                    break;
+                }
+                self.check_now()?;
+                self.late(neighbour, &"initialisation", began.elapsed(), &mut warned)?;
+                self.board().sleep(rings, GLANCE);
+            }
+        }
+        Ok(())
+    }
+
+    /// The powers of two below the machine count.
+    fn distances(&self) -> impl Iterator<Item = usize> + use<> {
+        let machines = self.machines();
+        (0..).map(|power| 1 << power).take_while(move |&distance| distance < machines)
+    }
+
+    /// The rank at `place`, counting round, on the machine `distance` after this one.
+    fn rank_at(&self, distance: usize, place: usize) -> usize {
+        let machine = (self.members()[self.rank()].machine + distance) % self.machines();
+        let ranks: Vec<_> =
+            (0..self.ranks()).filter(|&rank| self.members()[rank].machine == machine).collect();
+        ranks[place % ranks.len()]
+    }
+}
+
+impl Call<'_> {
+    /// Turns the messages of this machine's ranks into all ranks'.
+    ///
+    /// The machines' lowest ranks double what they know at each step, and then tell their own machines.
+    pub fn exchange_between_machines(&mut self, mesh: &Arc<Mesh>, near: Vec<String>) -> Result<Vec<String>> {
+        let session = self.session;
+        let mut known: Parcel = self.near.iter().copied().zip(near).collect();
+        if session.rank() == self.near[0] {
+            for distance in session.distances() {
+                mesh.post(session.rank_at(distance, 0), known.clone());
+                known.extend(self.await_parcel(mesh, session.rank_at(session.machines() - distance, 0))?);
+                known.sort_by_key(|&(rank, _)| rank);
+                known.dedup_by_key(|&mut (rank, _)| rank);
+            }
+        }
+        if self.near.len() > 1 {
+            let own = (session.rank() == self.near[0]).then(|| serde_json::to_vec(&known).ok()).flatten();
+            known =
+                serde_json::from_str(&self.exchange_nearby(&own.unwrap_or_default())?[0]).unwrap_or_default();
+        }
+        if !known.iter().map(|&(rank, _)| rank).eq(0..session.ranks()) {
+            let message =
+                format!("{} did not gather one value from each rank; please report this bug", self.name);
+            return Err(Error::new(ErrorKind::Internal, message));
+        }
+        Ok(known.into_iter().map(|(_, message)| message).collect())
+    }
+
+    fn await_parcel(&self, mesh: &Mesh, sender: usize) -> Result<Parcel> {
+        let (session, began) = (self.session, Stopwatch::start());
+        loop {
+            let rings = session.board().rings();
+            match mesh.collect(sender) {
+                (Some(parcel), _) => return Ok(parcel),
+                (None, false) => return Err(session.departure(sender, &self.name)),
+                (None, true) => session.check_now()?,
+            }
+            self.judge_wait(&[sender], began)?;
+            session.board().sleep(rings, timeout::nap(session.ranks()));
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Makes a child session among ranks of which any may be lost meanwhile, with the same outcome on all survivors.
+
+use std::sync::{Arc, Mutex};
+
+use rustix::io::Errno;
+
+use crate::health::timeout::{GLANCE, SlowWait};
+use crate::session::Watched;
+use crate::session::entry::Seat;
+use crate::{AbortFlag, Error, ErrorKind, Result, Session, Stopwatch, lock};
+
+/// The most ranks that one calls to find out whether they live.
+const MOST_SUCCESSORS: usize = 16;
+
+impl Session {
+    /// Runs `join`, in which the `members` of this session make a child whose abort flag is `abort_flag`.
+    ///
+    /// The child's ranks cannot see each other before they have met, so the abort flag is raised from here if a member
+    /// `is_gone`. The error has the member's number in the child.
+    pub fn watch_members<T>(
+        &self,
+        members: &[usize],
+        is_gone: Absence,
+        abort_flag: &AbortFlag,
+        join: impl FnOnce() -> T,
+    ) -> T {
+        let (watched, members, abort_flag) =
+            (Arc::clone(&self.watched), members.to_vec(), abort_flag.clone());
+        let check = move || {
+            watched.call_successors(&members);
+            if let Some(place) = members.iter().position(|&rank| is_gone.holds(&watched.board.seats[rank])) {
+                let message =
+                    format!("{} left the parent communicator", watched.board.describe(members[place]));
+                abort_flag.raise(Error::new(ErrorKind::Remote, message).blaming(place));
+            }
+        };
+        let check = Arc::new(Mutex::new(Some(check)));
+        let weak = Arc::downgrade(&check);
+        self.watcher().add(move || {
+            weak.upgrade().is_some_and(|check| lock(&check).as_ref().map(|run| run()).is_some())
+        });
+        let outcome = join();
+        // Waits for a check that is running, since a member may rightly leave from now on.
+        lock(&check).take();
+        outcome
+    }
+
+    /// Says that this rank has its communicator, and waits until each other rank has said so or has died.
+    ///
+    /// A death can fail the set-up of some ranks after others have finished theirs. Those drop their sessions
+    /// instead of calling this, which then fails on the rest. It heeds `abort` and not the abort flag, which a death raises.
+    pub fn confirm(&self, abort: &AbortFlag) -> Result<()> {
+        let (board, everyone) = (self.board(), Vec::from_iter(0..self.ranks()));
+        board.seats[self.rank()].note_ready();
+        board.ring();
+        let (began, mut warned, what) = (Stopwatch::start(), false, &"the end of its set-up");
+        loop {
+            let rings = board.rings();
+            let unready = everyone.iter().map(|&rank| (rank, board.seats[rank].standing()));
+            let awaited = unready
+                .filter(|(_, standing)| !standing.is_ready && (standing.has_left || standing.loss.is_none()))
+                .max_by_key(|(_, standing)| standing.has_left);
+            self.watched.mesh.iter().for_each(|mesh| mesh.spread());
+            let Some((peer, standing)) = awaited else { return Ok(()) };
+            if standing.has_left {
+                return Err(self.fail(self.departure(peer, what)));
+            }
+            crate::interruption::allow();
+            abort.check()?;
+            SlowWait { rank: self.rank(), what, waited: began.elapsed(), timeout: self.timeout() }
+                .judge(|| self.describe(peer), || !std::mem::replace(&mut warned, true))
+                .map_err(|error| self.fail(error.blaming(peer)))?;
+            self.watched.call_successors(&everyone);
+            board.sleep(rings, GLANCE);
+        }
+    }
+}
+
+/// When a rank can no longer be expected in a child.
+#[derive(Clone, Copy)]
+pub enum Absence {
+    /// Once it is [lost](Session::lost). Ranks that have failed still shrink.
+    Lost,
+    /// Once it [makes no more calls](Session::has_left).
+    Silent,
+}
+
+impl Absence {
+    fn holds(self, seat: &Seat) -> bool {
+        match self {
+            Self::Lost => seat.is_lost(),
+            Self::Silent => seat.has_fallen_silent(),
+        }
+    }
+}
+
+impl Watched {
+    /// Mends the mesh after losses, which may have split it or taken all who would see another death.
+    ///
+    /// Each of `members` calls the next few that it takes to be alive. That closes a ring, and finds those that are not.
+    fn call_successors(&self, members: &[usize]) {
+        let lost = self.board.lost(self.ranks);
+        let place = members.iter().position(|&rank| rank == self.rank).unwrap_or(0);
+        let others = members[place + 1..].iter().chain(&members[..place]).filter(|rank| !lost.contains(rank));
+        for &peer in others.take((2 * lost.len()).min(MOST_SUCCESSORS)) {
+            let Some(mesh) = self.mesh_to(peer) else { continue };
+            mesh.call(peer);
+            if mesh.has_reached(peer).is_err_and(|error| error.kind() == ErrorKind::Remote) {
+                mesh.note_loss(peer, Errno::NOTCONN);
+            }
+        }
+    }
+}

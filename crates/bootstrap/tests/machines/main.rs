@@ -1,0 +1,27 @@
+//! Sessions whose ranks are threads that pretend to be on several machines, and so talk over loopback.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod sessions;
+mod strangers;
+
+use unisono_bootstrap::{Join, Network, Session, UniqueId};
+
+/// A request from the machine that `layout` gives the rank: one letter for each.
+fn request(id: UniqueId, rank: usize, layout: &str) -> Join {
+    let network = Network { host: Some(layout[rank..=rank].to_owned()), ..Network::default() };
+    Join { network, ..common::request(id, rank, layout.len()) }
+}
+
+/// Runs `body` on `count` threads under a new id.
+fn on_threads<T: Send>(count: usize, body: impl Fn(UniqueId, usize) -> T + Sync) -> Vec<T> {
+    let (id, body) = (UniqueId::new().unwrap(), &body);
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || body(id, index))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn on_ranks<T: Send>(layout: &str, body: impl Fn(Session) -> T + Sync) -> Vec<T> {
+    on_threads(layout.len(), |id, rank| body(Session::join(request(id, rank, layout)).unwrap()))
+}

@@ -1,0 +1,6 @@
+//! Moves data between machines: links over TCP or a fabric, and one-sided requests over them.
+
+pub mod link;
+pub mod remote;
+
+pub use link::open::open_link;
