@@ -33,6 +33,8 @@ namespace {
 namespace fs = std::filesystem;
 using unisono::simulator::ImageHeader;
 
+constexpr int kArchitectures[] = {75, 80, 86, 89, 90, 100, 103, 120, 121};
+
 std::string read_file(const fs::path& path) {
   std::ostringstream content;
   content << std::ifstream(path, std::ios::binary).rdbuf();
@@ -142,6 +144,16 @@ nvrtcResult nvrtcVersion(int* major, int* minor) {
   return NVRTC_SUCCESS;
 }
 
+nvrtcResult nvrtcGetNumSupportedArchs(int* count) {
+  *count = std::size(kArchitectures);
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetSupportedArchs(int* architectures) {
+  memcpy(architectures, kArchitectures, sizeof kArchitectures);
+  return NVRTC_SUCCESS;
+}
+
 const char* nvrtcGetErrorString(nvrtcResult result) {
   switch (result) {
     case NVRTC_SUCCESS:
@@ -212,3 +224,7 @@ nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* image) {
   memcpy(image, program->image.data(), program->image.size());
   return NVRTC_SUCCESS;
 }
+
+// The simulated driver compiles no assembly.
+nvrtcResult nvrtcGetPTXSize(nvrtcProgram, size_t*) { return NVRTC_ERROR_INVALID_PROGRAM; }
+nvrtcResult nvrtcGetPTX(nvrtcProgram, char*) { return NVRTC_ERROR_INVALID_PROGRAM; }

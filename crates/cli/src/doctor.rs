@@ -121,8 +121,7 @@ fn machine(findings: &mut Findings, vendor: Vendor) -> Result<()> {
         &Source { name: "probe.cu", text, headers: &[], defines: &[] },
         None,
     ) {
-        Ok(_) => findings
-            .fact("compiler", format_args!("{} compiles for {}", vendor.compiler(), info.architecture)),
+        Ok(_) => findings.fact("compiler", compiler::describe(info.architecture)?),
         Err(cause) => findings.problem(cause),
     }
 }

@@ -105,5 +105,5 @@ fn the_command_finds_the_compiler_of_the_cuda_extra() {
     let mut doctor = installed.command(&installed.packages.join("bin/unisono"));
     double.apply(doctor.args(["doctor", "--device", "host"]));
     let output = doctor.env("LD_LIBRARY_PATH", &driver).output().unwrap();
-    assert!(String::from_utf8_lossy(&output.stdout).contains("NVRTC compiles for"), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stdout).contains("compiles for sm_90"), "{output:?}");
 }

@@ -29,4 +29,4 @@ pub use rocm::{hip_clang, hip_include, real_hip, rocm};
 pub use setup::{repository, run};
 pub use skip::{relay_skips, skip};
 pub use system::{assert_in_c, debian};
-pub use tools::{Tools, real_nvrtc, tools};
+pub use tools::{Tools, nvrtc_12, real_nvrtc, tools};

@@ -60,3 +60,14 @@ pub fn tools() -> &'static Tools {
 pub fn real_nvrtc(command: &mut Command) {
     prepend(command, "LD_LIBRARY_PATH", &tools().cuda_libraries);
 }
+
+/// The directory of an NVRTC of CUDA 12, such as `12.8.93`, which is installed if this checkout lacks it.
+pub fn nvrtc_12(release: &str) -> PathBuf {
+    let directory = target().join("nvrtc").join(release);
+    once(&directory, release, || {
+        let mut pip = Command::new(tools().program("python"));
+        pip.args(["-m", "pip", "install", "--quiet", "--upgrade", "--target"]).arg(&directory);
+        run(pip.arg(format!("nvidia-cuda-nvrtc-cu12=={release}")));
+    });
+    directory.join("nvidia/cuda_nvrtc/lib")
+}

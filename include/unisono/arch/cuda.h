@@ -1,4 +1,4 @@
-// Lanes, memory ordering and conversions on NVIDIA GPUs (sm_80 and later).
+// Lanes, memory ordering and conversions on NVIDIA GPUs (sm_70 and later).
 //
 // Device code reaches global memory only through these functions, by address, so that the simulator
 // sees every access.
@@ -15,7 +15,8 @@
   extern "C" __global__ void __launch_bounds__(most_threads, 1) name(const __grid_constant__ Args args)
 
 #define UNISONO_NATIVE_LEAST 1
-#if __CUDA_ARCH__ >= 890
+#if __CUDA_ARCH__ >= 900 || \
+    (__CUDA_ARCH__ == 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
 #define UNISONO_NATIVE_FP8 1
 #endif
 
@@ -246,6 +247,7 @@ UNISONO_DEVICE FloatPair widen_f16(u32 pair) {
   return wide;
 }
 
+#if __CUDA_ARCH__ >= 800
 UNISONO_DEVICE u32 narrow_f16(FloatPair wide) {
   u32 pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(wide.high), "f"(wide.low));
@@ -257,6 +259,24 @@ UNISONO_DEVICE u32 narrow_bf16(FloatPair wide) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(wide.high), "f"(wide.low));
   return pair;
 }
+#else
+UNISONO_DEVICE u32 narrow_f16(FloatPair wide) {
+  u32 pair;
+  asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(pair)
+      : "f"(wide.low), "f"(wide.high));
+  return pair;
+}
+
+UNISONO_DEVICE u32 narrow_bfloat(float value) {
+  const u32 bits = bits_of(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+UNISONO_DEVICE u32 narrow_bf16(FloatPair wide) {
+  return narrow_bfloat(wide.low) | narrow_bfloat(wide.high) << 16;
+}
+#endif
 
 #ifdef UNISONO_NATIVE_FP8
 UNISONO_DEVICE FloatPair widen_e4m3(u16 pair) {

@@ -3,7 +3,7 @@
 //! A rank's first call then waits for one that its peer has queued last, so none may hold up another.
 
 use std::sync::Arc;
-use std::{env, thread};
+use std::thread;
 
 use unisono::raw::{self, StreamHandle};
 use unisono::{Communicator, Config, Device, Graph};
@@ -21,8 +21,7 @@ pub fn make_room(rank: &mut Rank) -> Result<usize> {
     let mut room = WANTED;
     if rank.device != Device::Host {
         // A kernel that waits takes a hardware queue of its process, and at least one multiprocessor.
-        let (variable, usual) = job.vendor().hardware_queues();
-        let queues = env::var(variable).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(usual);
+        let (_, queues) = job.vendor().hardware_queues();
         let in_process = if job.placement == Placement::Threads { job.ranks_per_gpu() } else { 1 };
         room = room.min(queues / in_process).min(job.multiprocessors() / job.ranks_per_gpu());
     }

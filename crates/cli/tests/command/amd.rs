@@ -30,7 +30,7 @@ fn an_owners_report_tests_the_cards() {
     let outcome = on(&gfx942(), "0,1", "doctor --device hip --report").arg(&path).output().unwrap();
     let report = std::fs::read_to_string(path).unwrap();
     assert!(outcome.status.success(), "{report}");
-    for words in ["has not run on hardware", "hip:1", "over xGMI", "hipRTC compiles for gfx942", "HIP 7."] {
+    for words in ["has not run on hardware", "hip:1", "over xGMI", "compiles for gfx942", "HIP 7."] {
         assert!(report.contains(words), "{words}: {report}");
     }
     assert_eq!(report.matches("Passed: ").count(), 4, "{report}");

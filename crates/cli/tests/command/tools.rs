@@ -37,7 +37,9 @@ fn the_doctor_shows_the_links_between_gpus() {
     Double::new().apply(command.env("CUDA_VISIBLE_DEVICES", "0,1,2"));
     let out = succeeds(&mut command);
     assert!(
-        ["over NVLink", "no peer access", "NVRTC compiles"].iter().all(|fact| out.contains(fact)),
+        ["over NVLink", "no peer access", "NVRTC 13.0 compiles for sm_90"]
+            .iter()
+            .all(|fact| out.contains(fact)),
         "{out}"
     );
 }

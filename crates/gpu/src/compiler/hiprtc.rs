@@ -1,11 +1,15 @@
 //! Finds AMD's run-time compiler, and says how it is to compile.
 
+use std::sync::OnceLock;
+
+use unisono_transport::Result;
+
 use super::program::Compiler;
-use crate::driver::{Architecture, Vendor};
+use crate::driver::{Architecture, Vendor, device_error};
 
 const NAMES: [&str; 3] = ["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"];
 
-pub fn options(architecture: Architecture) -> Vec<String> {
+pub fn options(architecture: Architecture, defines: &[String]) -> Vec<String> {
     let fixed = [
         "-std=c++17",
         "-O3",
@@ -14,11 +18,19 @@ pub fn options(architecture: Architecture) -> Vec<String> {
         "-fno-gpu-flush-denormals-to-zero",
         "-fhip-fp32-correctly-rounded-divide-sqrt",
     ];
-    [format!("--offload-arch={architecture}")].into_iter().chain(fixed.map(String::from)).collect()
+    super::with_defines(
+        [format!("--offload-arch={architecture}")].into_iter().chain(fixed.map(String::from)),
+        defines,
+    )
+}
+
+pub fn compiler() -> Result<&'static Compiler> {
+    static FOUND: OnceLock<Result<Compiler, String>> = OnceLock::new();
+    FOUND.get_or_init(find).as_ref().map_err(device_error)
 }
 
 /// A runtime may not load what a later compiler makes, so the one beside it comes first.
-pub fn find() -> Result<Compiler, String> {
+fn find() -> Result<Compiler, String> {
     let runtime = Vendor::Hip.identity().map(|runtime| runtime.library);
     let beside = runtime.iter().flat_map(|runtime| NAMES.map(|name| runtime.with_file_name(name)));
     let mut paths = beside.chain(NAMES.map(Into::into));

@@ -9,12 +9,10 @@ pub(crate) mod program;
 mod search;
 
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
 use unisono_bootstrap::Result;
 
-use crate::driver::{Architecture, Vendor, device_error};
-use program::Compiler;
+use crate::driver::{Architecture, Vendor};
 
 /// One translation unit, with everything that it includes.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +27,7 @@ pub struct Source<'a> {
     pub defines: &'a [String],
 }
 
-/// Gives machine code for `architecture` (90 is sm_90). The compiler is loaded only if `cache` lacks it.
+/// Gives code that a card of `architecture` loads (90 is sm_90). The compiler is loaded only if `cache` lacks it.
 pub fn build(
     architecture: impl Into<Architecture>,
     source: &Source,
@@ -37,7 +35,10 @@ pub fn build(
 ) -> Result<Vec<u8>> {
     let architecture = architecture.into();
     let (vendor, options) = (architecture.vendor(), options(architecture, source.defines));
-    let compile = || compiler(vendor)?.compile(source, &options);
+    let compile = || match architecture {
+        Architecture::Sm(capability) => nvrtc::compile(capability, source),
+        Architecture::Gfx(_) => hiprtc::compiler()?.compile(source, &options, None),
+    };
     match cache {
         Some(directory) => cache::Entry::new(directory, key(vendor, source, &options)).read_or_make(compile),
         None => compile(),
@@ -46,14 +47,25 @@ pub fn build(
 
 /// What the compiler is told. Results must have the host's bits, so nothing may be fused, flushed or approximated.
 pub fn options(architecture: Architecture, defines: &[String]) -> Vec<String> {
-    let fixed = if architecture.vendor() == Vendor::Cuda { nvrtc::options } else { hiprtc::options };
-    fixed(architecture).into_iter().chain(defines.iter().map(|define| format!("-D{define}"))).collect()
+    match architecture {
+        Architecture::Sm(capability) => nvrtc::options(nvrtc::Target::Cubin(capability), defines),
+        Architecture::Gfx(_) => hiprtc::options(architecture, defines),
+    }
 }
 
-fn compiler(vendor: Vendor) -> Result<&'static Compiler> {
-    static COMPILERS: [OnceLock<Result<Compiler, String>>; 2] = [const { OnceLock::new() }; 2];
-    let find = if vendor == Vendor::Cuda { nvrtc::find } else { hiprtc::find };
-    COMPILERS[vendor as usize].get_or_init(find).as_ref().map_err(device_error)
+/// Which compiler serves a card, and what it makes for it: `NVRTC 12.8 compiles for sm_100`.
+pub fn describe(architecture: impl Into<Architecture>) -> Result<String> {
+    Ok(match architecture.into() {
+        Architecture::Sm(capability) => {
+            let (compiler, target) = nvrtc::choose(capability)?;
+            format!("{compiler} compiles for {target}")
+        }
+        architecture => format!("{} compiles for {architecture}", hiprtc::compiler()?),
+    })
+}
+
+fn with_defines(fixed: impl IntoIterator<Item = String>, defines: &[String]) -> Vec<String> {
+    fixed.into_iter().chain(defines.iter().map(|define| format!("-D{define}"))).collect()
 }
 
 /// The user's cache directory for kernels, by the XDG convention.

@@ -1,6 +1,7 @@
 //! Calls a run-time compiler. NVRTC and hipRTC have one interface under two sets of names.
 
 use std::ffi::{CStr, CString, c_char};
+use std::fmt;
 
 use libloading::Library;
 use unisono_bootstrap::Result;
@@ -25,7 +26,7 @@ function_table! {
 }
 
 /// The pair of functions that give the length of a program's output and then its bytes.
-type Output =
+pub type Output =
     (unsafe extern "C" fn(Handle, *mut usize) -> Status, unsafe extern "C" fn(Handle, *mut u8) -> Status);
 
 pub struct Compiler {
@@ -51,7 +52,8 @@ impl Compiler {
         }
     }
 
-    pub fn compile(&self, source: &Source, options: &[String]) -> Result<Vec<u8>> {
+    /// Gives the machine code, or else the `other` output.
+    pub fn compile(&self, source: &Source, options: &[String], other: Option<Output>) -> Result<Vec<u8>> {
         let unit = CStrings::new([source.text, source.name])?;
         let names = CStrings::new(source.headers.iter().map(|header| header.0))?;
         let texts = CStrings::new(source.headers.iter().map(|header| header.1))?;
@@ -74,7 +76,7 @@ impl Compiler {
             self.check("create a program", status)?;
             let status = (api.nvrtcCompileProgram)(program, options.count(), options.array());
             let outcome = match self.check(&format!("compile {}", source.name), status) {
-                Ok(()) => self.fetch((api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), program),
+                Ok(()) => self.fetch(other.unwrap_or((api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)), program),
                 Err(cause) => {
                     let log = self.fetch((api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog), program);
                     let log = String::from_utf8_lossy(log.as_deref().unwrap_or_default());
@@ -92,8 +94,7 @@ impl Compiler {
         }
         // SAFETY: every status, known or not, has a static name.
         let name = unsafe { CStr::from_ptr((self.error_name)(status)) }.to_string_lossy();
-        let (compiler, (major, minor)) = (self.vendor.compiler(), self.version);
-        Err(device_error(format!("{compiler} {major}.{minor} could not {action} ({name})")))
+        Err(device_error(format!("{self} could not {action} ({name})")))
     }
 
     /// # Safety
@@ -107,6 +108,13 @@ impl Compiler {
             self.check("hand over its output", read(program, bytes.as_mut_ptr()))?;
             Ok(bytes)
         }
+    }
+}
+
+/// `NVRTC 12.8`.
+impl fmt::Display for Compiler {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{} {}.{}", self.vendor.compiler(), self.version.0, self.version.1)
     }
 }
 

@@ -20,6 +20,17 @@ impl Architecture {
     /// The AMD processors that `include/unisono/arch/hip.h` is written for.
     pub const AMD: [Self; 4] = [Self::Gfx(0x90a), Self::Gfx(0x942), Self::Gfx(0x950), Self::Gfx(0x1100)];
 
+    /// Refuses a card from before Volta, which lacks the memory model that the kernels are written in.
+    pub(crate) fn of_capability(capability: u32) -> Result<Self> {
+        match capability {
+            70.. => Ok(Self::Sm(capability)),
+            _ => Err(device_error(format!(
+                "the GPU's architecture is sm_{capability}, and only sm_70 (Volta) and later are supported; hide it \
+                 with CUDA_VISIBLE_DEVICES, or run on the host"
+            ))),
+        }
+    }
+
     /// Reads a target such as `gfx942:sramecc+:xnack-`. Code for the bare processor suits any features.
     pub(super) fn of_amd_target(target: &str) -> Result<Self> {
         let processor = target.split(':').next().unwrap_or_default();

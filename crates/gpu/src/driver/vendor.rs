@@ -87,12 +87,14 @@ impl Vendor {
         }
     }
 
-    /// The variable that sets how many hardware queues a process's streams share, and its default.
+    /// The variable that sets how many hardware queues a process's streams share, and how many this one has.
     pub fn hardware_queues(self) -> (&'static str, usize) {
-        match self {
+        let (variable, usual) = match self {
             Self::Cuda => ("CUDA_DEVICE_MAX_CONNECTIONS", 8),
             Self::Hip => ("GPU_MAX_HW_QUEUES", 4),
-        }
+        };
+        let asked = std::env::var(variable).ok().and_then(|text| text.trim().parse().ok());
+        (variable, asked.filter(|&queues| queues > 0).unwrap_or(usual))
     }
 
     /// Its link between GPUs that is faster than PCI Express, and carries every atomic operation.

@@ -83,15 +83,14 @@ impl Placement {
                 "{ranks} ranks are too many: a GPU communicator takes up to {MOST_PLACES}"
             ));
         }
-        let (queues_variable, default_queues) = gpu.vendor().hardware_queues();
-        let queues = std::env::var(queues_variable).ok().and_then(|text| text.trim().parse().ok());
+        let (queues_variable, queues) = gpu.vendor().hardware_queues();
         let devices = session.all_gather(
             "GPUs",
             &DeviceInfo {
                 uuid: info.uuid,
                 multiprocessors: info.multiprocessors,
                 under_mps: info.under_mps,
-                queues: queues.filter(|&queues| queues > 0).unwrap_or(default_queues),
+                queues,
                 least_blocks: options.least_blocks,
                 most_blocks: options.most_blocks,
                 host_staging: options.host_staging,

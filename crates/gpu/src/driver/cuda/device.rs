@@ -18,7 +18,7 @@ impl Api {
         Ok(Info {
             name: driver.name(device)?,
             uuid: self.uuid(driver, device)?,
-            architecture: Architecture::Sm(attribute(major)? * 10 + attribute(minor)?),
+            architecture: Architecture::of_capability(attribute(major)? * 10 + attribute(minor)?)?,
             multiprocessors: attribute(super::DEVICE_MULTIPROCESSOR_COUNT)?,
             wave: attribute(super::DEVICE_WARP_SIZE)?,
             max_block: attribute(super::DEVICE_MAX_THREADS_PER_BLOCK)?,
