@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::program::Compiler;
 use crate::driver::{Architecture, Vendor, device_error};

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, OnceLock};
 
 use libloading::Library;
-use unisono_transport::Result;
+use unisono_bootstrap::Result;
 
 use super::program::Compiler;
 use super::{Source, search};
