@@ -301,6 +301,22 @@ typedef struct ncclSimInfo_v22200 {
 /* Ends a group without running it, and estimates its time. */
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* simInfo);
 
+typedef enum { NCCL_ENCRYPTION_MODE_NONE = 0, NCCL_ENCRYPTION_MODE_PSK = 1 } ncclEncryptionMode_t;
+
+typedef struct ncclEncryptionConfig_v23200 {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  int mode;
+  const char* psk; /* A string of at least 32 bytes. */
+} ncclEncryptionConfig_t;
+#define NCCL_ENCRYPTION_CONFIG_INITIALIZER \
+  {sizeof(ncclEncryptionConfig_t), 0xcafebeef, NCCL_VERSION_CODE, NCCL_ENCRYPTION_MODE_NONE, NULL}
+
+/* Encrypts the TCP traffic of the ids and communicators that this process makes from now on. Null clears the
+ * key, and UNISONO_SECRET then applies if it is set. */
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t* config);
+
 #ifdef __cplusplus
 }
 #endif

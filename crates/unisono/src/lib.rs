@@ -75,7 +75,7 @@ pub use window::Window;
 /// What this project's front ends need beyond the public contract. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use unisono_bootstrap::{Claim, Interface, check_interfaces, interfaces, interruption, log};
+    pub use unisono_bootstrap::{Claim, Interface, Key, check_interfaces, interfaces, interruption, log};
     pub use unisono_host::Bias;
     pub use unisono_plan::{ALGORITHMS, Algorithm, Hint, Protocol, Route, Rule, Shape, Variant};
 

@@ -87,7 +87,7 @@ settings! {
     UNISONO_CACHE => cache: PathBuf = parsed, "a directory", "`~/.cache/unisono/kernels`",
         "Where compiled kernels are kept.";
     UNISONO_SECRET => secret: Key = parsed, "any text", "none",
-        "A key that every process of the job must have. It is mixed into the unique id's secret, and never sent.";
+        "A key that every process of the job must have. TCP traffic is encrypted under it, and it is never sent.";
     UNISONO_ID => id: UniqueId = parsed, "256 hexadecimal digits", "from the launcher",
         "The job's unique id. `unisono run` sets it.";
     UNISONO_RANK => rank: usize = number, "a number from 0", "from the launcher",

@@ -32,7 +32,7 @@ pub struct Claim {
 impl Claim {
     /// Claims `rank` among this user's processes on this machine.
     pub fn take(id: UniqueId, rank: usize) -> Result<Self> {
-        let address = abstract_address(id.with_key_from_env().digest("unisono claim", &rank.to_le_bytes()))?;
+        let address = abstract_address(id.with_current_key().digest("unisono claim", &rank.to_le_bytes()))?;
         let socket = socket()?;
         match net::bind(&socket, &address).and_then(|()| net::listen(&socket, 1024)) {
             Ok(()) => return Ok(Self { id, listener: Some(socket), rank }),

@@ -179,8 +179,8 @@ impl UniqueId {
     }
 
     /// A child keeps its parent's key, since its root knows no other.
-    pub(crate) fn with_key_from_env(self) -> Self {
-        Self { key: self.key.or_else(Key::from_env), ..self }
+    pub(crate) fn with_current_key(self) -> Self {
+        Self { key: self.key.or_else(Key::current), ..self }
     }
 
     /// Whether anyone who can reach the root could work out the secret.
@@ -275,7 +275,7 @@ impl UniqueId {
         let secret = first_bytes(&self.bytes[SECRET]);
         // The service's name is without the key, so that the root can tell a wrong key from another job.
         let (family, service) = (first_bytes(&self.bytes[FAMILY]), Root::service(&secret));
-        Credentials { secret: Key::mix(self.key, secret), family, service }
+        Credentials { secret: Key::mix(self.key, secret), family, service, key: self.key }
     }
 
     /// What opens the service that `rank` of a communicator offers under `name`.

@@ -63,7 +63,7 @@ impl Session {
     ///
     /// After a failure one rank may stay for up to a second, to tell the ranks that are still on their way.
     pub fn join(join: Join) -> Result<Self> {
-        let join = Join { id: join.id.with_key_from_env(), ..join };
+        let join = Join { id: join.id.with_current_key(), ..join };
         Arrival::new(&join).and_then(Arrival::run).inspect_err(|error| join.abort_flag.raise(error.clone()))
     }
 }

@@ -306,7 +306,9 @@ pub(crate) fn loss(rank: usize, who: &str, cause: Errno) -> Error {
         }
         Errno::NOTCONN => format!("{who} cannot be reached: it has ended, or its machine is down or cut off"),
         Errno::BADMSG | Errno::MSGSIZE => {
-            format!("{who} sent a damaged message; use one build of unisono on all")
+            format!(
+                "{who} sent a damaged message, or it was altered on its way; use one build of unisono on all"
+            )
         }
         _ => format!("the link to {who} is cut, or its machine is down: {cause}"),
     };

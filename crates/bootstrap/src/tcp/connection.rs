@@ -142,6 +142,10 @@ impl Reader {
         let mut buffer = [0; 16 << 10];
         let bytes = self.socket.read(&mut buffer)?;
         self.received.extend(&buffer[..bytes]);
+        while self.socket.has_unread() {
+            let bytes = self.socket.read(&mut buffer)?;
+            self.received.extend(&buffer[..bytes]);
+        }
         let mut rest = &self.received[..];
         while let Some(message) = next_message(&mut rest)?.filter(|_| !line.has_ended()) {
             (self.hear)(line, Ok(message));

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
+use super::encryption::{OPENING_BYTES, Opening};
 use super::handshake::{ANSWER_BYTES, Caller, Challenge, Credentials, Hello, Verdict};
 use super::reactor::{Handle, Task};
 use super::socket::{CUT_AFTER, SHORTAGE_PATIENCE, is_shortage};
@@ -43,8 +44,9 @@ impl Unreachable {
         }
         if let [(address, Errno::KEYREJECTED)] = self.0[..] {
             let message = format!(
-                "rank {caller} was refused by {whom}, at {address}: their UNISONO_SECRET differs, or only one has \
-                 it; give every process of the job the same"
+                "rank {caller} was refused by {whom}, at {address}: their key for encryption differs, or only one \
+                 has one; give every process of the job the same UNISONO_SECRET or ncclSetEncryption key, and the \
+                 same release of unisono"
             );
             return Error::new(ErrorKind::InvalidUsage, message);
         }
@@ -130,6 +132,24 @@ struct Handshake {
     /// The challenge, or once the hello is sent the answer.
     received: Vec<u8>,
     hello: Option<Hello>,
+    opening: Option<Opening>,
+}
+
+impl Handshake {
+    /// The length of the message that it waits for.
+    fn awaited(&self) -> usize {
+        let is_accepted = self.received.first() == Some(&(Verdict::Accepted as u8));
+        match self.hello {
+            None => size_of::<Challenge>(),
+            Some(_) if is_accepted && self.opening.is_some() => ANSWER_BYTES + OPENING_BYTES,
+            Some(_) => ANSWER_BYTES,
+        }
+    }
+
+    fn into_socket(self) -> Result<Socket, Errno> {
+        let cipher = self.opening.map(|opening| opening.finish(&self.received[ANSWER_BYTES..]));
+        Ok(self.socket.encrypted(cipher.transpose()?))
+    }
 }
 
 impl Dialler {
@@ -176,26 +196,28 @@ impl Dialler {
         let Some(call) = &mut attempt.call else {
             if attempt.due <= Instant::now() {
                 let socket = Socket::connect(attempt.address)?;
-                attempt.call = Some(Handshake { socket, received: Vec::new(), hello: None });
+                attempt.call = Some(Handshake { socket, received: Vec::new(), hello: None, opening: None });
             }
             return Ok(None);
         };
-        let length = if call.hello.is_some() { ANSWER_BYTES } else { size_of::<Challenge>() };
-        let mut buffer = [0; ANSWER_BYTES];
-        let bytes = call.socket.read(&mut buffer[..length - call.received.len()])?;
+        let mut buffer = [0; ANSWER_BYTES + OPENING_BYTES];
+        let bytes = call.socket.read(&mut buffer[..call.awaited() - call.received.len()])?;
         call.received.extend(&buffer[..bytes]);
         match &call.hello {
-            _ if call.received.len() < length => Ok(None),
+            _ if call.received.len() < call.awaited() => Ok(None),
             None => {
                 let challenge = std::mem::take(&mut call.received).try_into().expect("it has that length");
                 let own_challenge = process::random().map_err(|_| Errno::AGAIN)?;
-                let hello = Hello::new(&self.pass, self.site, self.caller, challenge, own_challenge);
-                let is_sent = call.socket.write(&hello.bytes)? == hello.bytes.len();
+                let mut hello = Hello::new(&self.pass, self.site, self.caller, challenge, own_challenge);
+                call.opening = hello.open_encryption(&self.pass)?;
+                let is_sent = call.socket.write(&hello.bytes[..hello.length()])? == hello.length();
                 call.hello = Some(hello);
                 if is_sent { Ok(None) } else { Err(Errno::AGAIN) }
             }
             Some(hello) => match hello.verdict(&self.pass.secret, &crate::first_bytes(&call.received)) {
-                Verdict::Accepted => Ok(attempt.call.take().map(|call| Dialled::Accepted(call.socket))),
+                Verdict::Accepted => {
+                    attempt.call.take().map(|call| call.into_socket().map(Dialled::Accepted)).transpose()
+                }
                 Verdict::Declined => Ok(Some(Dialled::Declined)),
                 Verdict::Unknown => Err(Errno::CONNREFUSED),
                 Verdict::WrongKey => {

@@ -3,15 +3,24 @@
 //! The listener sends a challenge. The caller sends a *hello*: whom it wants, who it is, a challenge of its own,
 //! and a keyed hash of all that. The listener answers with a verdict and its own keyed hash. The messages have
 //! fixed lengths, and no version may change them.
+//!
+//! Under a key, a Noise message follows the hello and an accepting answer, and all after that is encrypted.
+
+use rustix::io::Result;
 
 use super::Site;
+use super::encryption::{Cipher, OPENING_BYTES, Opening};
+use crate::Key;
 
 pub(crate) type Secret = [u8; 16];
 pub(crate) type Challenge = [u8; 16];
 
 const MAGIC: &[u8; 8] = b"unisono\0";
 const BODY_BYTES: usize = 58;
-pub(crate) const HELLO_BYTES: usize = BODY_BYTES + 32;
+const PLAIN_HELLO_BYTES: usize = BODY_BYTES + 32;
+pub(crate) const HELLO_BYTES: usize = PLAIN_HELLO_BYTES + OPENING_BYTES;
+/// The bit in the number of a caller's stream that announces a Noise message.
+const ENCRYPTS: u16 = 1 << 15;
 pub(crate) const ANSWER_BYTES: usize = 33;
 
 /// What opens one service.
@@ -21,6 +30,8 @@ pub struct Credentials {
     /// No secret. From it the maker of an id works out the id's secret again.
     pub family: [u8; 8],
     pub service: [u8; 16],
+    /// What the connection is encrypted under.
+    pub key: Option<Key>,
 }
 
 /// Who calls.
@@ -56,14 +67,37 @@ impl Hello {
         challenge: Challenge,
         own_challenge: Challenge,
     ) -> Self {
-        let (rank, stream) = (caller.rank.to_le_bytes(), caller.stream.to_le_bytes());
+        let stream = caller.stream | if pass.key.is_some() { ENCRYPTS } else { 0 };
+        let (rank, stream) = (caller.rank.to_le_bytes(), stream.to_le_bytes());
         let body =
             [&MAGIC[..], &pass.family, &pass.service, &site.0, &rank, &stream, &own_challenge].concat();
         let mut hello = Self { bytes: [0; HELLO_BYTES], challenge };
         hello.bytes[..BODY_BYTES].copy_from_slice(&body);
         let proof = hello.proof(&pass.secret, None);
-        hello.bytes[BODY_BYTES..].copy_from_slice(proof.as_bytes());
+        hello.bytes[BODY_BYTES..PLAIN_HELLO_BYTES].copy_from_slice(proof.as_bytes());
         hello
+    }
+
+    /// Adds the caller's Noise message, if there is a key.
+    pub fn open_encryption(&mut self, pass: &Credentials) -> Result<Option<Opening>> {
+        let Some(key) = pass.key else { return Ok(None) };
+        let (opening, message) = Opening::new(&key.for_noise(&pass.secret), &self.context())?;
+        self.bytes[PLAIN_HELLO_BYTES..].copy_from_slice(&message);
+        Ok(Some(opening))
+    }
+
+    /// The listener's end of the encryption, and the Noise message that follows its answer.
+    pub fn accept_encryption(&self, key: Key, secret: &Secret) -> Result<(Cipher, [u8; OPENING_BYTES])> {
+        Cipher::accept(&key.for_noise(secret), &self.context(), &self.bytes[PLAIN_HELLO_BYTES..])
+    }
+
+    fn context(&self) -> Vec<u8> {
+        [&self.challenge, &self.bytes[..BODY_BYTES]].concat()
+    }
+
+    /// How many of its bytes travel, as far as those that have come can tell.
+    pub fn length(&self) -> usize {
+        if u16::from_le_bytes(self.field(40)) & ENCRYPTS == 0 { PLAIN_HELLO_BYTES } else { HELLO_BYTES }
     }
 
     /// Whether a hello can begin like this.
@@ -85,12 +119,15 @@ impl Hello {
     }
 
     pub fn caller(&self) -> Caller {
-        Caller { rank: u16::from_le_bytes(self.field(38)), stream: u16::from_le_bytes(self.field(40)) }
+        Caller {
+            rank: u16::from_le_bytes(self.field(38)),
+            stream: u16::from_le_bytes(self.field(40)) & !ENCRYPTS,
+        }
     }
 
     pub fn is_proven(&self, secret: &Secret) -> bool {
         // Hashes compare in constant time.
-        self.proof(secret, None) == self.bytes[BODY_BYTES..]
+        self.proof(secret, None) == self.bytes[BODY_BYTES..PLAIN_HELLO_BYTES]
     }
 
     pub fn answer(&self, secret: &Secret, verdict: Verdict) -> [u8; ANSWER_BYTES] {
@@ -127,7 +164,7 @@ mod tests {
     #[test]
     fn only_the_secret_proves_a_hello_and_only_for_its_challenge() {
         let (secret, caller) = (*b"a job's secret..", Caller { rank: 300, stream: 2 });
-        let pass = Credentials { secret, family: [1; 8], service: [2; 16] };
+        let pass = Credentials { secret, family: [1; 8], service: [2; 16], key: None };
         let hello = Hello::new(&pass, Site([3; 6]), caller, [4; 16], [5; 16]);
         assert_eq!(
             (hello.family(), hello.service(), hello.site(), hello.caller()),
@@ -135,7 +172,7 @@ mod tests {
         );
         assert!(hello.is_proven(&secret) && !hello.is_proven(&[0; 16]));
         assert!(!Hello { challenge: [6; 16], ..hello }.is_proven(&secret));
-        for index in 0..HELLO_BYTES {
+        for index in 0..hello.length() {
             let mut bytes = hello.bytes;
             bytes[index] ^= 1;
             assert!(!Hello { bytes, ..hello }.is_proven(&secret), "byte {index}");

@@ -34,6 +34,7 @@ pub struct Incoming {
     socket: Socket,
     hello: Hello,
     secret: Secret,
+    key: Option<Key>,
 }
 
 impl Incoming {
@@ -46,8 +47,13 @@ impl Incoming {
     }
 
     fn answer(self, verdict: Verdict) -> Option<Socket> {
-        let sent = self.socket.write(&self.hello.answer(&self.secret, verdict));
-        (sent == Ok(ANSWER_BYTES)).then_some(self.socket)
+        let (mut answer, mut cipher) = (self.hello.answer(&self.secret, verdict).to_vec(), None);
+        if let Some(key) = self.key.filter(|_| verdict == Verdict::Accepted) {
+            let (own, reply) = self.hello.accept_encryption(key, &self.secret).ok()?;
+            answer.extend(reply);
+            cipher = Some(own);
+        }
+        (self.socket.write(&answer) == Ok(answer.len())).then(|| self.socket.encrypted(cipher))
     }
 }
 
@@ -75,7 +81,7 @@ struct Directory {
 /// The ids that this process has made.
 #[derive(Default)]
 struct Issued {
-    /// `UNISONO_SECRET`, as it was for the latest.
+    /// The process's key, as it was for the latest.
     key: Option<Key>,
     /// Those for which ranks may come from other machines, by family and branch.
     awaited: HashMap<([u8; 8], [u8; 12]), Hold>,
@@ -130,7 +136,7 @@ impl Listener {
     pub fn issue(&self, family: [u8; 8]) -> Result<Secret> {
         let (directory, mut issued) = (&self.directory, lock(&self.directory.issued));
         issued.awaited.insert((family, [0; 12]), directory.port.hold().map_err(cannot_listen)?);
-        issued.key = Key::from_env();
+        issued.key = Key::current();
         if !issued.takes_notices
             && let Ok(socket) = Notice::listen(self.address.port)
         {
@@ -213,8 +219,8 @@ impl Directory {
         services.retain(|service| service.pass.service == hello.service());
         let service = services.iter().find(|service| hello.is_proven(&service.pass.secret));
         let issued = self.secret_of(hello.family());
-        let secret =
-            service.map_or_else(|| Key::mix(lock(&self.issued).key, issued), |found| found.pass.secret);
+        let key = service.map_or_else(|| lock(&self.issued).key, |found| found.pass.key);
+        let secret = service.map_or_else(|| Key::mix(key, issued), |found| found.pass.secret);
         let is_known = !services.is_empty() || hello.service() == Root::service(&issued);
         if !(is_known && [self.site, Site::UNKNOWN].contains(&hello.site())) {
             let _ = socket.write(&[Verdict::Unknown as u8; ANSWER_BYTES]);
@@ -224,12 +230,12 @@ impl Directory {
             // It has proved nothing, so it may neither end the join nor fill the log.
             static WARNED: Once = Once::new();
             WARNED.call_once(|| {
-                warn!("a rank with another UNISONO_SECRET was refused; give all ranks the same")
+                warn!("a rank with another UNISONO_SECRET or ncclSetEncryption key was refused; give all the same")
             });
             let _ = socket.write(&[Verdict::WrongKey as u8; ANSWER_BYTES]);
             return;
         }
-        let call = Incoming { caller: hello.caller(), socket, hello, secret };
+        let call = Incoming { caller: hello.caller(), socket, hello, secret, key };
         match service {
             Some(service) => (service.take)(call),
             None => self.root.take(call),
@@ -346,7 +352,7 @@ impl Task for Porter {
                 };
                 stranger.received += bytes;
             }
-            if stranger.received == HELLO_BYTES {
+            if stranger.received >= stranger.hello.length() {
                 directory.connect(stranger.socket, stranger.hello);
             } else if Hello::may_start_with(&stranger.hello.bytes[..stranger.received])
                 && now < stranger.arrived + STRANGER_PATIENCE

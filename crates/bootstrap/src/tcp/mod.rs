@@ -5,6 +5,7 @@
 mod address;
 pub(crate) mod connection;
 mod dial;
+mod encryption;
 pub(crate) mod handshake;
 pub(crate) mod listener;
 mod notice;

@@ -1,8 +1,10 @@
 //! A TCP socket that never blocks, notices a cut, and is not kept open by a forked child.
 
+use std::io::{IoSlice, IoSliceMut};
 use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -10,8 +12,9 @@ use std::time::Duration;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
 
+use super::encryption::Cipher;
 use crate::os::descriptors::SOCKET_FLAGS;
-use crate::process;
+use crate::{lock, process};
 
 /// How long the other machine's kernel may say nothing. It answers for a stopped process, which is only late.
 pub(crate) const CUT_AFTER: Duration = Duration::from_secs(14);
@@ -40,6 +43,7 @@ pub(crate) fn is_shortage(cause: Errno) -> bool {
 pub struct Socket {
     fd: ManuallyDrop<OwnedFd>,
     generation: u64,
+    cipher: Option<Box<Mutex<Cipher>>>,
 }
 
 impl Socket {
@@ -80,32 +84,69 @@ impl Socket {
         net::getpeername(self).is_ok()
     }
 
-    /// Gives 0 if nothing has arrived. The end of the stream is an error.
+    /// Encrypts all that follows, if there is a cipher.
+    pub(crate) fn encrypted(mut self, cipher: Option<Cipher>) -> Self {
+        self.cipher = cipher.map(|cipher| Box::new(Mutex::new(cipher)));
+        self
+    }
+
+    /// Gives 0 if nothing has arrived. The end of the stream is an error, and so is altered ciphertext.
+    ///
+    /// Read on while it [has unread bytes](Self::has_unread), since its descriptor does not show those.
     #[inline]
     pub fn read(&self, buffer: &mut [u8]) -> Result<usize> {
-        match net::recv(self, buffer, RecvFlags::empty()) {
-            Ok((0, _)) => Err(Errno::CONNRESET),
-            Ok((bytes, _)) => Ok(bytes),
-            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-            Err(cause) => Err(cause),
+        self.read_vectored(&mut [IoSliceMut::new(buffer)])
+    }
+
+    /// Like [`read`](Self::read), into one buffer after the other.
+    #[inline]
+    pub fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> Result<usize> {
+        let receive =
+            |buffer: &mut [u8]| received(net::recv(self, buffer, RecvFlags::empty()).map(|got| got.0));
+        match (&self.cipher, buffers) {
+            (Some(cipher), buffers) => lock(cipher).read(buffers, receive),
+            (None, [buffer]) => receive(buffer),
+            (None, buffers) => {
+                let got = net::recvmsg(self, buffers, &mut Default::default(), RecvFlags::empty());
+                received(got.map(|got| got.bytes))
+            }
         }
     }
 
-    /// Gives 0 if there is no room.
+    /// Whether a read would go on with bytes that have already been taken from the kernel.
+    #[inline]
+    pub fn has_unread(&self) -> bool {
+        self.cipher.as_ref().is_some_and(|cipher| lock(cipher).has_unread())
+    }
+
+    /// Gives 0 if there is no room. The next write must go on with the bytes that this one has not taken.
     #[inline]
     pub fn write(&self, bytes: &[u8]) -> Result<usize> {
-        match net::send(self, bytes, SendFlags::NOSIGNAL) {
-            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-            outcome => outcome,
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    /// Like [`write`](Self::write), from one slice after the other.
+    #[inline]
+    pub fn write_vectored(&self, slices: &[IoSlice<'_>]) -> Result<usize> {
+        let send = |bytes: &[u8]| sent(net::send(self, bytes, SendFlags::NOSIGNAL));
+        match (&self.cipher, slices) {
+            (Some(cipher), _) => lock(cipher).write(slices, send),
+            (None, [bytes]) => send(bytes),
+            (None, _) => sent(net::sendmsg(self, slices, &mut Default::default(), SendFlags::NOSIGNAL)),
         }
     }
 
     /// Whether the other kernel holds all that was written. Closing before then can lose the rest.
     pub fn is_delivered(&self) -> bool {
+        self.unacknowledged() == 0
+    }
+
+    /// How many of the bytes on the wire the other kernel does not hold yet.
+    pub fn unacknowledged(&self) -> usize {
         let mut unacknowledged: libc::c_int = 0;
         // SAFETY: this request stores one integer.
         let status = unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TIOCOUTQ, &raw mut unacknowledged) };
-        status != 0 || unacknowledged == 0
+        if status == 0 { unacknowledged as usize } else { 0 }
     }
 
     /// Whether written data has long gone unanswered. Keep-alive probes cover only an idle connection, and the
@@ -136,7 +177,7 @@ impl Socket {
     pub(crate) fn new(fd: OwnedFd) -> Self {
         // This installs the fork handler.
         process::current();
-        let socket = Self { fd: ManuallyDrop::new(fd), generation: process::generation() };
+        let socket = Self { fd: ManuallyDrop::new(fd), generation: process::generation(), cipher: None };
         socket.mark().map(|(word, bit)| word.fetch_or(bit, Relaxed));
         socket
     }
@@ -155,6 +196,16 @@ impl Socket {
         let number = self.fd.as_raw_fd() as usize;
         OPEN.get(number / 64).map(|word| (word, 1 << (number % 64)))
     }
+}
+
+#[inline]
+fn received(outcome: Result<usize>) -> Result<usize> {
+    if outcome == Ok(0) { Err(Errno::CONNRESET) } else { sent(outcome) }
+}
+
+#[inline]
+fn sent(outcome: Result<usize>) -> Result<usize> {
+    if matches!(outcome, Err(Errno::AGAIN | Errno::INTR)) { Ok(0) } else { outcome }
 }
 
 impl AsFd for Socket {

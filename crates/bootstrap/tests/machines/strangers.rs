@@ -1,11 +1,11 @@
 //! What a job does about those who come to its port without its secret.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use unisono_bootstrap::{ErrorKind, Join, Session, UniqueId};
+use unisono_bootstrap::{Error, ErrorKind, Join, Session, UniqueId};
 
 use crate::common::{DEADLINE, assert_error, eventually, exercise};
 use crate::{on_threads, request};
@@ -73,9 +73,56 @@ fn a_wrong_key_fails_only_the_rank_that_brings_it_and_the_port_closes_after_the_
         let root = scope.spawn(|| Session::join(request(id("right"), 0, "ab")).unwrap());
         for wrong in [plain, id("wrong")] {
             let error = Session::join(request(wrong, 1, "ab")).unwrap_err();
-            assert_error(&error, ErrorKind::InvalidUsage, None, &["rank 1", "UNISONO_SECRET differs"]);
+            assert_error(
+                &error,
+                ErrorKind::InvalidUsage,
+                None,
+                &["rank 1", "key for encryption differs", "UNISONO_SECRET"],
+            );
         }
         let _sessions = (Session::join(request(id("right"), 1, "ab")).unwrap(), root.join().unwrap());
         assert!(TcpStream::connect(("127.0.0.1", port)).is_err());
     });
+}
+
+/// Passes on what `from` sends, with one bit flipped at `altered`, and gives all of it.
+fn relay(mut from: &TcpStream, mut to: &TcpStream, altered: Option<usize>) -> Vec<u8> {
+    let (mut seen, mut byte) = (Vec::new(), [0]);
+    while from.read_exact(&mut byte).is_ok()
+        && to.write_all(&[byte[0] ^ u8::from(altered == Some(seen.len()))]).is_ok()
+    {
+        seen.extend(byte);
+    }
+    let _ = to.shutdown(Shutdown::Both);
+    seen
+}
+
+#[test]
+fn under_a_key_nothing_is_readable_and_an_altered_byte_ends_the_connection() {
+    for altered in [None, Some(160)] {
+        let (port, tap) = (free_port(), TcpListener::bind("127.0.0.1:0").unwrap());
+        let ranks = [(0, port), (1, tap.local_addr().unwrap().port())].map(|(rank, port)| {
+            let id = UniqueId::at(&format!("tapped {altered:?}"), "127.0.0.1", port).unwrap();
+            request(id.with_key("key".parse().unwrap()), rank, "ab")
+        });
+        let abort_flags = ranks.each_ref().map(|join| join.abort_flag.clone());
+        let ranks =
+            ranks.map(|join| std::thread::spawn(|| Session::join(join).map(|session| exercise(&session))));
+        eventually(|| TcpStream::connect(("127.0.0.1", port)).is_ok());
+        let (caller, root) = (tap.accept().unwrap().0, TcpStream::connect(("127.0.0.1", port)).unwrap());
+        let [said, answered] = std::thread::scope(|scope| {
+            let back = scope.spawn(|| relay(&root, &caller, None));
+            [relay(&caller, &root, altered), back.join().unwrap()]
+        });
+        let is_text = |bytes: &[u8]| bytes.iter().all(u8::is_ascii);
+        assert!(!said.windows(48).chain(answered.windows(48)).any(is_text), "{}", said.escape_ascii());
+        // The root's side of the handshake has 97 bytes.
+        assert_eq!(answered.len() > 97, altered.is_none());
+        if altered.is_some() {
+            abort_flags
+                .iter()
+                .for_each(|flag| flag.raise(Error::new(ErrorKind::Aborted, "the test is over")));
+        }
+        assert_eq!(ranks.map(|rank| rank.join().unwrap().is_ok()), [altered.is_none(); 2]);
+    }
 }

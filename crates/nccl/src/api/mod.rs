@@ -6,6 +6,7 @@
 
 mod collectives;
 mod configured;
+mod encryption;
 mod init;
 mod lifecycle;
 mod memory;

@@ -6,7 +6,6 @@ use std::ffi::c_int;
 
 use unisono::Result;
 
-use crate::abi::{self, Header, Versioned};
 use crate::status::{Status, enter, invalid_usage};
 
 const DEVICE_INTERFACE: &str =
@@ -50,35 +49,4 @@ unserved! { DEVICE_INTERFACE, c_int, |_| -1;
 // Under `unisono preload` these would otherwise reach the program's own RCCL, with a communicator of ours.
 unserved! { "this extension of RCCL's: use the plain collectives", Status, std::convert::identity;
     mscclLoadAlgo mscclRunAlgo mscclUnloadAlgo ncclAllReduceWithBias
-}
-
-/// `ncclEncryptionConfig_t`, without its key.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Encryption {
-    header: Header,
-    mode: c_int,
-}
-
-// SAFETY: it is `repr(C)`, and holds a header followed by an integer.
-unsafe impl Versioned for Encryption {
-    const INITIALIZER: &str = "NCCL_ENCRYPTION_CONFIG_INITIALIZER";
-}
-
-/// Accepts only the mode that asks for no encryption.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclSetEncryption(config: *const Encryption) -> Status {
-    enter("ncclSetEncryption", || {
-        if config.is_null() {
-            return Err(abi::null("config"));
-        }
-        let none = Encryption { header: Header { size: 0, magic: 0, version: 0 }, mode: 0 };
-        // SAFETY: the module's contract.
-        match unsafe { none.overlay(config) }?.mode {
-            0 => Ok(()),
-            _ => {
-                Err(invalid_usage("unisono does not serve encryption: its ranks talk through shared memory"))
-            }
-        }
-    })
 }

@@ -3,6 +3,7 @@
 mod common;
 mod fabric;
 mod link;
+mod tcp;
 
 use unisono_bootstrap::{Join, Network, UniqueId};
 

@@ -90,7 +90,14 @@ impl Connection {
             sockets[stream].as_ref().map_or(Ok(0), |socket| socket.read(into))
         };
         // SAFETY: the caller's promise is passed on.
-        let outcome = unsafe { self.inbound.advance(read, regions, each) };
+        let mut advance = |inbound: &mut Inbound| unsafe { inbound.advance(read, regions, each) };
+        let mut outcome = advance(&mut self.inbound);
+        let is_due = |inbound: &Inbound, stream: usize| {
+            inbound.awaits(stream) && sockets[stream].as_ref().is_some_and(Socket::has_unread)
+        };
+        while outcome.is_ok() && (0..MOST_STREAMS).any(|stream| is_due(&self.inbound, stream)) {
+            outcome = advance(&mut self.inbound).map(|_| true);
+        }
         self.is_deaf |= self.inbound.has_said_farewell;
         match outcome {
             Err(Fault::Broken(cause)) => {

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 
 use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use super::frame::{self, Frame, MOST_STREAMS, SHORTEST_STRIPE};
 use crate::link::Write;
@@ -128,10 +127,7 @@ impl Outbound {
                 // SAFETY: the source is valid until its write has been reported, which comes after this.
                 let parts = [own, unsafe { std::slice::from_raw_parts(piece.source, piece.borrowed) }]
                     .map(IoSlice::new);
-                match sendmsg(socket, &parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL) {
-                    Err(Errno::AGAIN | Errno::INTR) => 0,
-                    outcome => outcome?,
-                }
+                socket.write_vectored(&parts)?
             };
             let own = sent.min(piece.own);
             queue.bytes.drain(..own);
