@@ -57,6 +57,11 @@ fn three_machines_from_graphs() {
 }
 
 #[test]
+fn collnet_reduces_in_software() {
+    passes(&Double::new().mps(true), "0,1", "--hosts 2,2 --only collnet");
+}
+
+#[test]
 fn no_access_races() {
     passes(&Double::new().sanitized(true), "0", "-n 2 --placement threads");
 }

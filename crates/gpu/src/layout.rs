@@ -319,21 +319,29 @@ shared! {
         scalar_is_address: u8,
         /// Whether its buffers are too long to be worth keeping in the cache.
         streams: u8,
-        padding: [u8; 5],
+        /// The code of the staged program's variant, by which the proxy finds it.
+        variant: u8,
+        padding: [u8; 4],
     }
 
     /// Pinned host memory through which a channel's team and the proxy take turns.
     struct Doorbell {
-        /// Counts the rounds that the team has begun, and publishes the four fields after it.
+        /// Counts the rounds that the team has begun, and publishes the fields up to `done`.
         begun: u64,
         signature: [u64; 2],
         /// Where the round's chunk begins in each part, and its greatest length.
         offset: u64,
         length: u64,
         scalar: u64,
+        /// The call's number, its variant's code, and its `Program`'s sizes.
+        call: u64,
+        variant: u64,
+        total: u64,
+        stride: u64,
+        slot_bytes: u64,
         /// Counts the phases that the team has left in the outbox.
         done: u64,
-        padding: [u64; 9],
+        padding: [u64; 4],
         /// Counts the phases that the team may run, and publishes the inbox and the scalar of each of the program's places.
         ready: u64,
         scalars: [u64; MOST_PLACES as usize],

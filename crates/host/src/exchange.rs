@@ -1,17 +1,18 @@
 //! The short cut for small calls: one round of LL128, in which a rank fills its slots and then reads its peers'.
 //!
-//! The plan is turned into offsets once, since at this size walking it takes as long as the exchange. Peers cannot
-//! tell the short cut from the plan.
+//! The program is turned into offsets once, since at this size walking it takes as long as the exchange. Peers cannot
+//! tell the short cut from the program.
 
 use unisono_bootstrap::Result;
 use unisono_numeric::{Op, Reduction, Sink, Source, reduce};
-use unisono_plan::{Call, Choice, Chosen, Operand, Place, Protocol, Route, Signature};
+use unisono_plan::program::{Operand, Space};
+use unisono_plan::{Call, Choice, Chosen, Protocol, Route, Signature};
 
 use crate::float_mode::DefaultFloatMode;
-use crate::frames::{self, Frames, Lines};
 use crate::rounds::Rounds;
 use crate::segment::Segment;
-use crate::staging::Ring;
+use crate::segment::frames::{self, Frames, Lines};
+use crate::segment::staging::Ring;
 
 const ENTRIES: usize = 16;
 /// The longest part that is reduced this way.
@@ -71,13 +72,12 @@ impl Exchanges {
 
     /// Says whether the choice has a short cut, which is then known.
     pub fn learn(&mut self, signature: &Signature, choice: &Choice, segment: &Segment) -> bool {
-        let Chosen { plan, geometry, .. } = &choice.staged;
-        let (variant, bytes) = (plan.variant, geometry.stride as usize);
+        let Chosen { program, geometry, .. } = &choice.staged;
+        let (variant, bytes) = (program.variant, geometry.stride as usize);
         let is_short = (variant.protocol, variant.route) == (Protocol::LL128, Route::Pull)
-            && segment.ranks > 1
+            && segment.places > 1
             && choice.direct.is_none()
-            && plan.phases.len() == 2
-            && !(plan.splits() || plan.carries_partials)
+            && program.phases.iter().map(|phase| phase.repeats).eq([1, 1])
             && bytes > 0
             && geometry.chunk >= geometry.stride
             && (!signature.collective.reduces() || (bytes <= MOST_REDUCED && signature.op != Op::PreMulSum));
@@ -85,31 +85,33 @@ impl Exchanges {
             return false;
         }
         let (_, distance) = segment.areas(Ring::LL128, 0);
-        let offset = |operand: &Operand| match operand.place {
-            Place::Slot => operand.rank * distance + operand.index * geometry.slot as usize,
-            _ => operand.index * bytes,
+        let offset = |operand: &Operand| match operand.space {
+            Space::Slot => operand.place * distance + operand.index.first * geometry.slot as usize,
+            _ => operand.index.first * bytes,
         };
         let entry = &mut self.entries[index(signature)];
         (entry.signature, entry.bytes, entry.own) = (None, bytes, None);
         entry.sends.clear();
         entry.receives.clear();
         entry.terms.clear();
-        for (number, phase) in plan.phases.iter().enumerate() {
+        for (number, phase) in program.phases.iter().enumerate() {
             for step in &phase.steps {
-                if step.reduces && !(entry.terms.is_empty() && step.destinations.len() == 1) {
+                let is_whole = geometry.length(step.part.first, 0, geometry.chunk) == geometry.stride
+                    && step.operands().all(|operand| !operand.is_partial);
+                if !is_whole || step.reduces && !(entry.terms.is_empty() && step.destinations.len() == 1) {
                     return false;
                 }
                 for (source, to) in
                     step.sources.iter().flat_map(|from| step.destinations.iter().map(move |to| (from, to)))
                 {
                     let (hop, term) = (Hop { from: offset(source), to: offset(to) }, entry.terms.len());
-                    match (number, source.place, to.place, step.reduces) {
-                        (0, Place::Input, Place::Slot, false) => entry.sends.push(hop),
-                        (_, Place::Input, Place::Output, _) if entry.own.is_none() => {
+                    match (number, source.space, to.space, step.reduces) {
+                        (0, Space::Input, Space::Slot, false) => entry.sends.push(hop),
+                        (_, Space::Input, Space::Output, _) if entry.own.is_none() => {
                             (entry.own, entry.own_term) = (Some(hop), term);
                         }
-                        (1, Place::Slot, Place::Output, false) => entry.receives.push((source.sender, hop)),
-                        (1, Place::Slot, Place::Output, true) => {
+                        (1, Space::Slot, Space::Output, false) => entry.receives.push((source.sender, hop)),
+                        (1, Space::Slot, Space::Output, true) => {
                             entry.receives.push((source.sender, Hop { to: term * MOST_REDUCED, ..hop }));
                         }
                         _ => return false,
@@ -139,7 +141,7 @@ impl Exchanges {
         let flag = Lines::flag(rounds.round(), rounds.digest());
         let landing = if reduces { self.landings.as_mut_ptr().cast() } else { output };
 
-        // SAFETY: the offsets are those of a checked plan, whose phases run in order here. A frame is read only
+        // SAFETY: the offsets are those of a checked program, whose phases run in order here. A frame is read only
         // once it has arrived, and a landing holds a part.
         unsafe {
             for hop in &*sends {
@@ -176,7 +178,7 @@ impl Exchanges {
                 let Signature { dtype, op, count, .. } = *signature;
                 terms[*own_term].address = input.add(hop.from);
                 let sink = Sink { address: output.add(hop.to), partial: false, streaming: false };
-                let reduction = Reduction { dtype, op, ranks: rounds.segment().ranks as u32 };
+                let reduction = Reduction { dtype, op, ranks: rounds.segment().places as u32 };
                 let _mode = DefaultFloatMode::enter(Some(reduction));
                 reduce(reduction, terms, &[sink], count as usize);
             }

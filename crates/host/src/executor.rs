@@ -1,27 +1,34 @@
-//! One rank's executor: takes calls, settles on a plan with its peers, and runs the plan's rounds.
+//! One rank's executor: takes calls, settles on a plan with its peers, and runs its program's rounds.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use unisono_bootstrap::{Result, Session};
 use unisono_numeric::streams_poorly;
-use unisono_plan::{Call, Chosen, Geometry, Policy, Selector, Transfer};
+use unisono_plan::{Call, Geometry, Policy, Protocol, Selector, Signature, Topology, Transfer};
 
 use crate::call::{check_usable, reduction, scalar, streams, unserved};
+use crate::direct::fetch::Fetcher;
+use crate::direct::visits;
+use crate::direct::windows::Windows;
 use crate::exchange::Exchanges;
-use crate::fetch::Fetcher;
 use crate::float_mode::DefaultFloatMode;
+use crate::machine;
+use crate::mismatch::Mismatch;
+use crate::network::Network;
 use crate::rounds::Rounds;
 use crate::segment::Segment;
-use crate::staging::Staging;
+use crate::segment::staging::{Ring, Staging};
 use crate::steps::{Job, Round, Workspace};
 use crate::transfers::Transfers;
 use crate::wait::Waiter;
-use crate::windows::Windows;
-use crate::{machine, mismatch, visits};
 
 const MOST_FETCHING_RANKS: usize = 64;
 
 /// Runs one rank's collectives and transfers on host memory.
+///
+/// Across machines the ranks must [record](Session::record) their collectives, so that those who disagree are found even
+/// when they wait for different peers.
 pub struct Executor {
     segment: Arc<Segment>,
     peers: Vec<usize>,
@@ -35,32 +42,43 @@ pub struct Executor {
     streaming_bytes: u64,
 }
 
+// SAFETY: the network is shared only between parts of one executor, which move together.
+unsafe impl Send for Executor {}
+
 impl Executor {
     /// All ranks call it together, with the same policy.
     pub fn new(session: Arc<Session>, policy: Policy) -> Result<Self> {
-        let ranks = session.ranks();
-        let crowded = machine::is_crowded(&session)?;
-        let segment = Arc::new(Segment::new(&session)?);
+        let topology = Topology::new(session.members().iter().map(|member| member.machine));
+        let (crowded, windows) = (machine::is_crowded(&session)?, Windows::new(&session));
+        let (model, network, fetcher) = if topology.machines() > 1 {
+            let link = unisono_net::open_link(&session, "the host executor")?;
+            let model = machine::model(topology, &link.name());
+            let area = model.areas[Protocol::Simple as usize].map_or(0, |area| area.bytes as usize);
+            let network = Network::new(&session, link, model.most_channels as usize, area);
+            (model, Some(Rc::new(network.map_err(|error| session.fail(error))?)), None)
+        } else {
+            // The probe and the fetches both take a system call for each peer.
+            let wants_fetcher = !windows.are_in_use() && session.ranks() <= MOST_FETCHING_RANKS;
+            let fetcher = if wants_fetcher { Fetcher::probe(&session)? } else { None };
+            let fetched_bytes = if fetcher.is_some() { machine::fetched_bytes(&session)? } else { 0..0 };
+            (machine::alone(machine::model(topology, ""), crowded, fetched_bytes), None, fetcher)
+        };
+        let segment = Arc::new(Segment::new(&session, &model)?);
         watch_signatures(&session, &segment);
-        let windows = Windows::new(&session);
-        // The probe and the fetches both take a system call for each peer.
-        let wants_fetcher = !windows.are_in_use() && ranks <= MOST_FETCHING_RANKS;
-        let fetcher = if wants_fetcher { Fetcher::probe(&session)? } else { None };
-        let fetched_bytes = if fetcher.is_some() { machine::fetched_bytes(&session)? } else { 0..0 };
-        let mut selector =
-            Selector::new(machine::machine(ranks, crowded, fetched_bytes), policy, session.rank());
+        let workspace = Workspace::new(segment.places, model.most_channels as usize);
+        let mut selector = Selector::new(model, policy, session.rank());
         selector.set_peers_reachable(windows.are_in_use());
         Ok(Self {
-            rounds: Rounds::new(Waiter::new(session, segment.clone(), crowded)),
+            rounds: Rounds::new(Waiter::new(session, segment.clone(), network, crowded)),
             peers: segment.peers().collect(),
+            exchanges: Exchanges::new(segment.places),
+            streaming_bytes: machine::streaming_bytes(segment.places),
+            transfers: Transfers::new(),
             segment,
             selector,
-            workspace: Workspace::new(ranks),
-            exchanges: Exchanges::new(ranks),
+            workspace,
             fetcher,
-            transfers: Transfers::default(),
             windows,
-            streaming_bytes: machine::streaming_bytes(ranks),
         })
     }
 
@@ -73,6 +91,12 @@ impl Executor {
     #[inline]
     pub unsafe fn run(&mut self, calls: &[Call], transfers: &[Transfer]) -> Result<()> {
         check_usable(&self.rounds.waiter.session)?;
+        // SAFETY: the caller vouches for the buffers, and a link that has failed does not touch them again.
+        unsafe { self.run_group(calls, transfers) }.map_err(|error| self.rounds.waiter.session.fail(error))
+    }
+
+    #[inline]
+    unsafe fn run_group(&mut self, calls: &[Call], transfers: &[Transfer]) -> Result<()> {
         // SAFETY: the caller vouches for the buffers.
         unsafe {
             for call in calls {
@@ -82,10 +106,19 @@ impl Executor {
                 }
             }
             if !transfers.is_empty() {
-                self.transfers.run(&mut self.rounds.waiter, transfers, self.streaming_bytes)?;
+                self.transfers.run(&self.rounds.waiter, transfers, self.streaming_bytes)?;
             }
         }
-        Ok(())
+        let waiter = &self.rounds.waiter;
+        let unflushed = || waiter.network.as_ref()?.connections.borrow().unflushed();
+        unflushed().map_or(Ok(()), |peer| {
+            waiter.poll_until(&[peer], &"the delivery of its last data", &|| unflushed().is_none())
+        })
+    }
+
+    /// What carries data between the machines, if there are several.
+    pub fn link_name(&self) -> Option<String> {
+        Some(self.rounds.waiter.network.as_ref()?.connections.borrow().link_name())
     }
 
     /// The selection that calls go through.
@@ -94,7 +127,7 @@ impl Executor {
     }
 
     /// Lets peers use these bytes in place, and gives the window's id. All ranks call it together, and all get
-    /// `None` if ranks are in several processes and some rank's bytes are not in one [`HostMemory`].
+    /// `None` if ranks are on several machines, or in several processes and some rank's bytes are not in one [`HostMemory`].
     ///
     /// [`HostMemory`]: crate::HostMemory
     pub fn register(&mut self, address: u64, bytes: u64) -> Result<Option<u64>> {
@@ -135,65 +168,61 @@ impl Executor {
             ..
         } = self;
         let signature = &call.signature;
-        let Some(choice) = selector.choose(signature) else {
-            return Err(rounds.waiter.fail(unserved(signature)));
-        };
+        let choice = selector.choose(signature).ok_or_else(|| unserved(signature))?;
         if exchanges.learn(signature, choice, segment) {
             // SAFETY: the caller vouches for the buffers.
             return unsafe { exchanges.run(call, rounds) };
         }
         let direct = choice.direct_for(call.in_place).filter(|_| is_within_reach || choice.fetches);
-        let reduction = reduction(signature, segment.ranks);
+        let reduction = reduction(signature, rounds.waiter.session.ranks());
         let _mode = DefaultFloatMode::enter(reduction);
+        let network = rounds.waiter.network.clone();
         let job = Job {
             segment,
-            chosen: &choice.staged,
-            staging: Staging::new(segment.ranks, signature.collective, &choice.staged),
+            network: network.as_deref(),
+            program: &choice.staged.program,
+            geometry: &choice.staged.geometry,
+            staging: Staging::new(segment.area(Ring::Short), signature.collective, &choice.staged),
             reduction,
             streams: streams(call, *streaming_bytes),
             claims: call.input_bytes.max(call.output_bytes) >= *streaming_bytes && streams_poorly(),
             fetcher: fetcher.as_ref().filter(|_| choice.fetches),
         };
         let (buffers, ring) = ([call.input, call.output], job.staging.ring);
-        workspace.buffers[segment.rank] = buffers;
+        workspace.buffers[segment.place] = buffers;
         // SAFETY: the caller vouches for the scalar.
         rounds.begin_call(signature, unsafe { scalar(call) }, direct.map(|_| buffers));
         rounds.begin_round(ring)?;
 
         if let Some(chosen) = direct {
-            let whole = (chosen.geometry.chunk < chosen.geometry.stride).then(|| in_one_round(chosen));
-            let chosen = whole.as_ref().unwrap_or(chosen);
+            // A direct program has no slots to outgrow, and the host counts bytes in 64 bits, so it needs no chunks.
+            let (program, geometry) =
+                (&*chosen.program, &Geometry { chunk: chosen.geometry.span, ..chosen.geometry });
             let mapped_by = (!choice.fetches).then_some(&*windows);
             let outcome = gather_buffers(rounds, peers, mapped_by, workspace).and_then(|all_offered| {
                 if all_offered {
                     // SAFETY: every rank has offered its buffers for this very call.
-                    unsafe { Round::new(&Job { chosen, ..job }, rounds, workspace, 0).run() }?;
+                    unsafe { Round::new(&Job { program, geometry, ..job }, rounds, workspace, 0).run() }?;
                 }
                 Ok(all_offered)
             });
+            let outcome = outcome.map_err(|error| rounds.waiter.session.fail(error));
             if outcome.inspect_err(|_| visits::end(rounds))? {
                 return Ok(());
             }
         }
         let (geometry, mut offset) = (&choice.staged.geometry, 0);
         loop {
-            // SAFETY: a staged plan names only this rank's buffers, which the caller vouches for.
+            // SAFETY: a staged program names only this rank's buffers, which the caller vouches for.
             unsafe { Round::new(&job, rounds, workspace, offset).run() }?;
             offset += geometry.chunk;
-            if offset >= geometry.stride.min(geometry.total) {
+            if offset >= geometry.span.min(geometry.stride).min(geometry.total) {
                 return Ok(());
             }
             rounds.waiter.session.abort_flag().check()?;
             rounds.begin_round(ring)?;
         }
     }
-}
-
-/// A direct plan has no slots to outgrow, and the host counts bytes in 64 bits, so it needs no chunks.
-#[cold]
-fn in_one_round(direct: &Chosen) -> Chosen {
-    debug_assert_eq!(direct.plan.slots, 0);
-    Chosen { geometry: Geometry { chunk: direct.geometry.stride, ..direct.geometry }, ..direct.clone() }
 }
 
 /// Learns where the peers' buffers are, and says whether all are on offer.
@@ -214,14 +243,17 @@ fn gather_buffers(
 
 /// Has the watcher compare signatures too, since ranks that only send never wait for each other.
 fn watch_signatures(session: &Arc<Session>, segment: &Arc<Segment>) {
+    if segment.places < session.ranks() {
+        return session.compare_calls(Signature::describe);
+    }
     // Were the watcher to hold the session, a rank could be seen to leave only after its drop had returned.
     let names: Vec<_> = (0..session.ranks()).map(|rank| session.describe(rank)).collect();
     let (abort_flag, segment) = (session.abort_flag().clone(), Arc::downgrade(segment));
     session.on_tick(Box::new(move || {
         if let Some(segment) = segment.upgrade().filter(|_| !abort_flag.is_raised())
-            && let Some(error) = mismatch::find(&segment, |rank| names[rank].clone())
+            && let Some(mismatch) = Mismatch::find(&segment)
         {
-            abort_flag.raise(error);
+            abort_flag.raise(mismatch.error(|rank| names[rank].clone()));
         }
     }));
 }
@@ -230,12 +262,13 @@ fn watch_signatures(session: &Arc<Session>, segment: &Arc<Segment>) {
 mod tests {
     use unisono_bootstrap::{Join, UniqueId};
     use unisono_numeric::{DType, Op};
-    use unisono_plan::{Collective, Signature};
+    use unisono_plan::Collective;
 
     use super::*;
+    use crate::segment::header::Notice;
 
     fn broadcast(executor: &mut Executor, plan: &str, value: u32) {
-        let is_root = executor.segment.rank == 0;
+        let is_root = executor.segment.place == 0;
         let mut data = [if is_root { value } else { 0 }; 50];
         let (collective, variant) = (Collective::Broadcast, plan.parse().ok());
         let call = Call {
@@ -253,6 +286,34 @@ mod tests {
         // SAFETY: the buffer is as long as the call says.
         unsafe { executor.run(&[call], &[]) }.unwrap();
         assert_eq!(data, [value; 50], "{plan}");
+    }
+
+    #[test]
+    fn a_peer_that_stalls_as_it_posts_its_first_header_has_its_call_named() {
+        let (id, collective) = (UniqueId::new().unwrap(), Collective::Barrier);
+        let barrier =
+            Signature { collective, count: 0, dtype: DType::F32, op: Op::Sum, root: 0, variant: None };
+        let odd = Signature { collective: Collective::AllReduce, dtype: DType::I64, ..barrier };
+        let rank = |rank| {
+            let session = Arc::new(Session::join(Join::new(id, rank, 2)).unwrap());
+            let mut rounds = Executor::new(session.clone(), Policy::default()).unwrap().rounds;
+            if rank == 1 {
+                let (notice, round) =
+                    (Notice { call: 1, signature: odd.to_words(), ..Notice::default() }, rounds.round() + 1);
+                rounds.segment().header(1, round).post(round, &notice);
+            }
+            session.all_gather("posted", &()).unwrap();
+            if rank == 0 {
+                rounds.begin_call(&barrier, 0, None);
+                rounds.begin_round(Ring::Simple).unwrap();
+                let error = rounds.hear(1, 0).unwrap_err().to_string();
+                assert!(
+                    error.contains(&format!("called {odd}")) && error.contains("called barrier"),
+                    "{error}"
+                );
+            }
+        };
+        std::thread::scope(|scope| _ = [0, 1].map(|number| scope.spawn(move || rank(number))));
     }
 
     #[test]

@@ -4,38 +4,37 @@ use std::ops::Range;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 use unisono_bootstrap::{Result, Session};
-use unisono_plan::{Area, Costs, Machine, Network, Route, Topology};
+use unisono_plan::{Area, Costs, Machine, Network, Route, Switches, Topology};
 
-use crate::frames::{Frames, Lines, Words};
 use crate::segment::MOST_LEAD;
+use crate::segment::frames::{Frames, Lines, Words};
 
 const KIB: u64 = 1024;
 
-/// The staging of each protocol.
-pub(crate) fn areas(ranks: usize) -> [Area; 3] {
-    let bytes = |wanted: u64| wanted.max(Area::least_bytes(ranks));
-    let deep = if ranks <= 32 { MOST_LEAD } else { 4 };
-    [
-        Area { bytes: bytes(4 * KIB), depth: 4, payload: Words::PAYLOAD as u64, frame: Words::FRAME as u64 },
-        Area {
-            bytes: bytes(8 * KIB),
-            depth: deep,
-            payload: Lines::PAYLOAD as u64,
-            frame: Lines::FRAME as u64,
-        },
-        // Large enough to make a round's waits negligible, and small enough to stay in the cache.
-        Area {
-            bytes: bytes(if ranks <= 16 { 256 * KIB } else { 512 * KIB }),
-            depth: 4,
-            payload: 1,
-            frame: 1,
-        },
-    ]
-}
+/// The most that a round moves through a rank's slots across machines, and the most channels that it is cut into.
+const NETWORK_ROUND: u64 = 2048 * KIB;
+const NETWORK_CHANNELS: u64 = 4;
 
-/// The room in the queue from one rank to another: a power of two, and at most 2 MiB for all of a rank's.
-pub(crate) fn queue_bytes(ranks: usize) -> usize {
-    ((2 << 20) / ranks.next_power_of_two()).min(256 << 10)
+/// One channel's staging for each protocol.
+fn areas(topology: &Topology) -> [Area; 3] {
+    let (ranks, fullest) = (topology.ranks(), topology.sizes().max().unwrap_or(1));
+    let (ll, ll128, simple) = match topology.machines() {
+        // Large enough to make a round's waits negligible, and small enough to stay in the cache.
+        1 => (4 * KIB, 8 * KIB, if ranks <= 16 { 256 * KIB } else { 512 * KIB }),
+        _ => (4 * KIB, 32 * KIB, NETWORK_ROUND / NETWORK_CHANNELS),
+    };
+    // A plan with more slots than a flagged area holds is not offered in that protocol.
+    let flagged = |bytes: u64, depth, payload: usize, frame: usize| Area {
+        bytes: bytes.max(Area::least_bytes(fullest)),
+        depth,
+        payload: payload as u64,
+        frame: frame as u64,
+    };
+    [
+        flagged(ll, 4, Words::PAYLOAD, Words::FRAME),
+        flagged(ll128, if fullest <= 32 { MOST_LEAD } else { 4 }, Lines::PAYLOAD, Lines::FRAME),
+        Area { bytes: simple.max(Area::least_bytes(ranks)), depth: 4, payload: 1, frame: 1 },
+    ]
 }
 
 /// The size of output from which stores should bypass the cache.
@@ -97,43 +96,40 @@ fn costs(delay: f64) -> Costs {
     }
 }
 
-pub(crate) fn machine(ranks: usize, crowded: bool, fetched_bytes: Range<u64>) -> Machine {
+/// What selection is told about a job with a core for each rank, and the named kind of link between its machines.
+pub fn model(topology: Topology, link: &str) -> Machine {
+    let (areas, network) = (areas(&topology), Network::of_link(link));
+    let (is_one_machine, costs) = (topology.machines() == 1, Costs { network, ..costs(0.0) });
+    let machine = Machine {
+        topology,
+        most_slots: usize::MAX,
+        most_flagged_sources: None,
+        registers_alone: false,
+        // A rank stands in for the switch.
+        switches: Switches { reducer: Some(network), multicast: false },
+        routes: Route::ALL.to_vec(),
+        fetched_bytes: 0..0,
+        polls_peers: true,
+        areas: areas.map(Some),
+        least_channels: 1,
+        most_channels: 1,
+        costs,
+    };
+    if is_one_machine {
+        return alone(machine, false, 0..0);
+    }
+    let most_channels = (NETWORK_ROUND / areas[2].bytes).max(1) as u32;
+    Machine { routes: vec![Route::Push], most_channels, ..machine }
+}
+
+/// Adds what the ranks of a job on one machine have learnt about it.
+pub(crate) fn alone(machine: Machine, crowded: bool, fetched_bytes: Range<u64>) -> Machine {
+    let ranks = machine.topology.ranks();
     // On shared cores a wait lasts until the scheduler has given the other ranks a turn.
     let turn = if crowded { ranks as f64 } else { 0.0 };
     // Two ranks trade slots only in plans of one hop, so each further wait costs them more.
     let untraded = if ranks == 2 { 0.35 } else { 0.0 };
-    Machine {
-        topology: Topology::one_machine(ranks),
-        most_slots: usize::MAX,
-        most_flagged_sources: None,
-        registers_alone: false,
-        switches: Default::default(),
-        routes: Route::ALL.to_vec(),
-        fetched_bytes,
-        polls_peers: true,
-        areas: areas(ranks).map(Some),
-        least_channels: 1,
-        most_channels: 1,
-        costs: costs(turn + untraded),
-    }
-}
-
-/// The most that a round moves through a rank's slots, across machines. Each pipe in use may hold thrice as much.
-pub(crate) fn cluster_area_bytes(ranks: usize) -> usize {
-    if ranks <= 64 { 2 << 20 } else { 1 << 20 }
-}
-
-/// Across machines there are only parcels, which carry `simple/push` and need no greeting.
-pub(crate) fn cluster(topology: Topology, area_bytes: usize, link: &str) -> Machine {
-    let one = machine(topology.ranks(), false, 0..0);
-    let network = Network::of_link(link);
-    Machine {
-        topology,
-        routes: vec![Route::Push],
-        areas: [None, None, Some(Area { bytes: area_bytes as u64, depth: 2, payload: 1, frame: 1 })],
-        costs: Costs { push_start: 0.0, network, ..costs(0.0) },
-        ..one
-    }
+    Machine { fetched_bytes, costs: costs(turn + untraded), ..machine }
 }
 
 #[cfg(test)]
@@ -142,8 +138,9 @@ mod tests {
 
     #[test]
     fn two_ranks_pay_for_untraded_slots_only_on_one_machine() {
-        let apart = |ranks| cluster(Topology::new(0..ranks), 1 << 20, "tcp").costs;
+        let apart = |ranks| model(Topology::new(0..ranks), "tcp").costs;
         assert_eq!((apart(2).hop, apart(2).short_hop), (apart(3).hop, apart(3).short_hop));
-        assert!(machine(2, false, 0..0).costs.short_hop > machine(3, false, 0..0).costs.short_hop);
+        let together = |ranks| model(Topology::one_machine(ranks), "tcp").costs;
+        assert!(together(2).short_hop > together(3).short_hop);
     }
 }

@@ -1,19 +1,20 @@
 //! One rank's passage through the rounds: posting, signalling, hearing from peers and reusing memory.
 //!
-//! To *hear* from a peer is to see that it has started a round with the same digest. It has then finished all
+//! Peers are places here. To *hear* from one is to see that it has started a round with the same digest. It has then finished all
 //! earlier rounds, which is how a rank learns that their areas and headers are free.
 
 use std::fmt;
 use std::sync::atomic::Ordering::Release;
 
-use unisono_bootstrap::{Error, ErrorKind, Result};
+use unisono_bootstrap::{Error, Result};
+use unisono_net::connection::Label;
 use unisono_plan::Signature;
 
-use crate::frames::Words;
-use crate::header::{Header, Notice};
-use crate::mismatch;
+use crate::mismatch::Mismatch;
+use crate::segment::frames::Words;
+use crate::segment::header::{Header, Notice};
+use crate::segment::staging::Ring;
 use crate::segment::{MOST_LEAD, Segment};
-use crate::staging::Ring;
 use crate::wait::Waiter;
 
 pub(crate) struct Rounds {
@@ -21,7 +22,7 @@ pub(crate) struct Rounds {
     /// The round that was posted last.
     round: u64,
     notice: Notice,
-    /// By rank: the last round in which it was heard.
+    /// By place: the last round in which it was heard.
     heard: Box<[u64]>,
     /// No entry of `heard` is lower.
     floor: u64,
@@ -33,7 +34,7 @@ impl Rounds {
     pub fn new(waiter: Waiter) -> Self {
         // Starting here, no look back goes below zero.
         let round = MOST_LEAD;
-        let heard = vec![round; waiter.segment.ranks].into();
+        let heard = vec![round; waiter.segment.places].into();
         Self { waiter, round, notice: Notice::default(), heard, floor: round, epochs: Default::default() }
     }
 
@@ -52,10 +53,16 @@ impl Rounds {
         self.notice.digest
     }
 
-    /// A rank's header for this round.
+    /// What this round's messages to other machines say in place of a header.
+    pub fn label(&self) -> Label {
+        let Notice { digest, call, signature, scalar, .. } = self.notice;
+        Label { digest, call, words: signature, scalar }
+    }
+
+    /// A place's header for this round.
     #[inline]
-    pub fn header(&self, rank: usize) -> &Header {
-        self.segment().header(rank, self.round)
+    pub fn header(&self, place: usize) -> &Header {
+        self.segment().header(place, self.round)
     }
 
     /// Sets what the following rounds will post.
@@ -78,8 +85,8 @@ impl Rounds {
         }
         self.notice.digest = digest_after(self.notice.digest, round, self.notice.signature);
         let segment = self.segment();
-        self.header(segment.rank).post(round, &self.notice);
-        segment.desk(segment.rank).round.0.store(round, Release);
+        self.header(segment.place).post(round, &self.notice);
+        segment.entry(segment.place).round.0.store(round, Release);
         self.waiter.wake_all();
         Ok(())
     }
@@ -87,12 +94,12 @@ impl Rounds {
     /// Tells peers that this round's first `phases` are done.
     #[inline]
     pub fn signal(&self, phases: usize) {
-        self.header(self.segment().rank).signal(self.round, phases);
+        self.header(self.segment().place).signal(self.round, phases);
     }
 
     /// Waits until `peer` has done this round's first `phases`, in the same call as this rank.
     #[inline]
-    fn hear(&mut self, peer: usize, phases: usize) -> Result<()> {
+    pub fn hear(&mut self, peer: usize, phases: usize) -> Result<()> {
         if phases == 0 && self.heard[peer] == self.round {
             return Ok(());
         }
@@ -118,7 +125,10 @@ impl Rounds {
     /// Waits, as part of this call, for something that `peer` will write.
     #[inline]
     pub fn until(&self, peer: usize, is_ready: impl Fn() -> bool) -> Result<()> {
-        self.waiter.until(&[peer], self, is_ready)
+        if self.waiter.spin(&is_ready) {
+            return Ok(());
+        }
+        self.waiter.poll_until(&[self.segment().ranks[peer]], self, &is_ready)
     }
 
     /// Leaves out rounds. Every rank must have finished all earlier ones.
@@ -133,7 +143,7 @@ impl Rounds {
         let header = self.segment().header(peer, round);
         self.until(peer, || header.has_reached(round, phases))?;
         if header.digest() != digest {
-            return Err(self.disagreement(peer));
+            return Err(self.disagreement(round));
         }
         self.heard[peer] = round;
         Ok(())
@@ -143,7 +153,7 @@ impl Rounds {
     fn raise_floor(&mut self, round: u64, depth: u64) -> Result<()> {
         // Waiting for half the ring at once leaves a slower peer's headers alone most of the time.
         let target = round - depth / 2;
-        let digest = self.segment().header(self.segment().rank, target).digest();
+        let digest = self.segment().header(self.segment().place, target).digest();
         let mut floor = self.round;
         for peer in self.segment().peers() {
             if self.heard[peer] + depth <= round {
@@ -163,19 +173,14 @@ impl Rounds {
         if std::mem::replace(&mut self.epochs[(self.round % area.depth) as usize], epoch) != epoch {
             let (first, distance) = segment.areas(Ring::LL, self.round);
             // SAFETY: it is this rank's area, and all ranks have finished the round that last used it.
-            unsafe { first.add(segment.rank * distance).write_bytes(0, area.bytes as usize) };
+            unsafe { first.add(segment.place * distance).write_bytes(0, segment.round_bytes(Ring::LL)) };
         }
     }
 
     #[cold]
-    fn disagreement(&self, peer: usize) -> Error {
-        let session = &self.waiter.session;
-        let error = mismatch::find(self.segment(), |rank| session.describe(rank)).unwrap_or_else(|| {
-            let (peer, rank) = (session.describe(peer), session.rank());
-            let message = format!("{peer} made other calls than rank {rank}, which is at {self}");
-            Error::new(ErrorKind::InvalidUsage, message)
-        });
-        self.waiter.fail(error)
+    fn disagreement(&self, round: u64) -> Error {
+        let mismatch = Mismatch::up_to(self.segment(), round).expect("both ranks have posted the round");
+        mismatch.raise(&self.waiter.session, self.segment())
     }
 }
 
@@ -186,9 +191,9 @@ impl fmt::Display for Rounds {
     }
 }
 
-/// Adds the signature of the round or call `number` to a digest.
+/// Adds the signature of the round `number` to a digest.
 #[inline]
-pub(crate) fn digest_after(digest: u64, number: u64, [count, kinds]: [u64; 2]) -> u64 {
+fn digest_after(digest: u64, number: u64, [count, kinds]: [u64; 2]) -> u64 {
     mix(mix(digest.wrapping_add(number) ^ count) ^ kinds)
 }
 

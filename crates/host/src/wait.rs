@@ -1,33 +1,45 @@
-//! Waiting for peers: spin, then yield, then sleep, and give up when the wait can never end.
+//! Waiting for peers: spin, then yield, then sleep, serve the network meanwhile, and give up when the wait can
+//! never end.
 //!
 //! A rank that signals looks for sleepers without a fence, so it can miss one that lies down in that very
 //! moment. A sleeper's first nap is short for that reason. By its end, either the signal or the sleeper is visible.
 
 use std::cell::Cell;
 use std::fmt::Display;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use rustix::thread::futex::{self, Flags};
 use rustix::thread::sched_getcpu;
-use unisono_bootstrap::{Error, Result, Session, Stopwatch};
+use unisono_bootstrap::{Result, Session, Stopwatch};
 
-use crate::mismatch;
+use crate::mismatch::Mismatch;
+use crate::network::Network;
 use crate::segment::Segment;
 
 /// About 100 microseconds, in which a peer gets through a round of the largest size.
 const LOOKS: u32 = 3000;
+/// Between two polls of the network, each of which costs far more than a look.
+const LOOKS_PER_POLL: u32 = 64;
+const SPINNING: Duration = Duration::from_micros(100);
 const YIELDING: Duration = Duration::from_millis(2);
 const FIRST_NAP: Duration = Duration::from_millis(1);
 const NAP: Duration = Duration::from_millis(100);
+/// A sleeper wakes either for its bell or for the network, so across machines it naps for this share of its wait.
+const NAP_SHARE: u32 = 8;
+/// Data of a rank that has left another machine may still be on its way, for as long as some of it keeps coming.
+const TRAILING: Duration = Duration::from_millis(200);
 
-/// The values of a bell, beside 1 more than the one peer that is awaited.
+/// The values of a bell, beside 1 more than the one place that is awaited.
 const AWAKE: u32 = 0;
 const AWAITS_SEVERAL: u32 = u32::MAX;
 
 /// One rank's view of its communicator, with the means to wait in it.
 pub(crate) struct Waiter {
+    /// `None` on one machine.
+    pub network: Option<Rc<Network>>,
     pub session: Arc<Session>,
     pub segment: Arc<Segment>,
     /// Whether the ranks outnumber their cores.
@@ -37,18 +49,19 @@ pub(crate) struct Waiter {
 }
 
 impl Waiter {
-    pub fn new(session: Arc<Session>, segment: Arc<Segment>, crowded: bool) -> Self {
+    pub fn new(
+        session: Arc<Session>,
+        segment: Arc<Segment>,
+        network: Option<Rc<Network>>,
+        crowded: bool,
+    ) -> Self {
         let weak = Arc::downgrade(&segment);
         session
             .abort_flag()
-            .on_raise(Box::new(move || _ = weak.upgrade().inspect(|own| ring(own, own.rank))));
-        Self { session, segment, crowded, looks: Cell::new(if crowded { 1 } else { LOOKS }) }
-    }
-
-    /// Waits until one of `peers` has made `is_ready` true.
-    #[inline]
-    pub fn until(&self, peers: &[usize], what: &dyn Display, is_ready: impl Fn() -> bool) -> Result<()> {
-        if self.spin(&is_ready) { Ok(()) } else { self.linger(peers, what, &is_ready) }
+            .on_raise(Box::new(move || _ = weak.upgrade().inspect(|own| ring(own, own.place))));
+        let waiter = Self { network, session, segment, crowded, looks: Cell::new(0) };
+        waiter.set_looks(crowded);
+        waiter
     }
 
     /// The first stage of a wait alone. Says whether `is_ready` came true.
@@ -71,47 +84,68 @@ impl Waiter {
         }
     }
 
-    /// Wakes `peer` if it may be waiting for this rank.
+    /// Wakes the rank at a place if it may be waiting for this one.
     #[inline]
     pub fn wake(&self, peer: usize) {
-        let awaited = self.segment.common().bells[peer].load(Relaxed);
-        if awaited == AWAITS_SEVERAL || awaited == self.segment.rank as u32 + 1 {
+        let awaited = self.segment.entry(peer).bell.0.load(Relaxed);
+        if awaited == AWAITS_SEVERAL || awaited == self.segment.place as u32 + 1 {
             ring(&self.segment, peer);
         }
     }
 
-    /// Raises the abort flag and returns its first cause.
-    #[cold]
-    pub fn fail(&self, error: Error) -> Error {
-        self.session.abort_flag().raise(error.clone());
-        self.session.abort_flag().check().err().unwrap_or(error)
-    }
-
-    #[cold]
-    fn ring_for_sleepers(&self) {
-        let Segment { rank, .. } = *self.segment;
-        for peer in self.segment.peers() {
-            if self.segment.common().bells[peer].load(Relaxed) == rank as u32 + 1 {
-                ring(&self.segment, peer);
-            }
+    /// The stages after the [spin](Self::spin). Waits until one of the `ranks` has made `is_ready` true.
+    #[inline(never)]
+    pub fn poll_until(&self, ranks: &[usize], what: &dyn Display, is_ready: &dyn Fn() -> bool) -> Result<()> {
+        if is_ready() {
+            return Ok(());
         }
-    }
-
-    #[cold]
-    fn linger(&self, peers: &[usize], what: &dyn Display, is_ready: &dyn Fn() -> bool) -> Result<()> {
-        let began = Instant::now();
-        while began.elapsed() < YIELDING {
-            self.give_way();
+        let is_near =
+            self.network.is_none() || ranks.iter().all(|&rank| self.segment.place_of(rank).is_some());
+        let mut wait = Wait { ranks, what, is_ready, is_near, since: None, warned: false };
+        let mut moved = None;
+        loop {
+            let has_moved = self.poll(&wait)?;
+            if is_ready() {
+                return Ok(());
+            }
+            let now = Instant::now();
+            let idle = now - *if has_moved { moved.insert(now) } else { moved.get_or_insert(now) };
+            if idle >= YIELDING {
+                let sleepers = &self.segment.common().sleepers.0;
+                sleepers.fetch_add(1, SeqCst);
+                let outcome = self.sleep(&mut wait);
+                self.segment.entry(self.segment.place).bell.0.store(AWAKE, Relaxed);
+                sleepers.fetch_sub(1, Relaxed);
+                (moved, _) = (None, outcome?);
+            } else if self.network.is_none() || self.looks.get() == 1 || idle >= SPINNING {
+                self.give_way();
+            } else if is_near {
+                self.spin(is_ready);
+            }
             if is_ready() {
                 return Ok(());
             }
         }
-        let common = self.segment.common();
-        common.sleepers.0.fetch_add(1, SeqCst);
-        let outcome = self.sleep(peers, what, is_ready);
-        common.bells[self.segment.rank].store(AWAKE, Relaxed);
-        common.sleepers.0.fetch_sub(1, Relaxed);
-        outcome
+    }
+
+    #[cold]
+    fn ring_for_sleepers(&self) {
+        let segment = &*self.segment;
+        let awaits_this =
+            |&peer: &usize| segment.entry(peer).bell.0.load(Relaxed) == segment.place as u32 + 1;
+        segment.peers().filter(awaits_this).for_each(|peer| ring(segment, peer));
+    }
+
+    fn set_looks(&self, shares_core: bool) {
+        let most = if self.network.is_some() { LOOKS_PER_POLL } else { LOOKS };
+        self.looks.set(if shares_core { 1 } else { most });
+    }
+
+    /// Says whether the network has moved.
+    fn poll(&self, wait: &Wait) -> Result<bool> {
+        let Some(network) = &self.network else { return Ok(false) };
+        self.session.abort_flag().check()?;
+        network.poll(Some(wait.ranks[0]).filter(|_| wait.ranks.len() == 1 && !wait.is_near))
     }
 
     /// Yields. Even with cores to spare, the scheduler may put two ranks on one, where a spin only delays the peer.
@@ -119,44 +153,62 @@ impl Waiter {
         if self.crowded {
             return std::thread::yield_now();
         }
-        let (yielded, core) = (&self.segment.common().yielded.0, sched_getcpu() as u32 + 1);
-        let is_shared = self.segment.peers().any(|peer| yielded[peer].load(Relaxed) == core);
-        self.looks.set(if is_shared { 1 } else { LOOKS });
-        yielded[self.segment.rank].store(core, Relaxed);
+        let (yielded, core) = (|place| &self.segment.entry(place).yielded.0, sched_getcpu() as u32 + 1);
+        self.set_looks(self.segment.peers().any(|peer| yielded(peer).load(Relaxed) == core));
+        yielded(self.segment.place).store(core, Relaxed);
         std::thread::yield_now();
-        yielded[self.segment.rank].store(0, Relaxed);
+        yielded(self.segment.place).store(0, Relaxed);
     }
 
-    fn sleep(&self, peers: &[usize], what: &dyn Display, is_ready: &dyn Fn() -> bool) -> Result<()> {
-        let bell = &self.segment.common().bells[self.segment.rank];
-        let awaited = if let &[peer] = peers { peer as u32 + 1 } else { AWAITS_SEVERAL };
-        let (began, mut warned) = (Stopwatch::start(), false);
+    /// Returns once the wait is over, or the network has moved.
+    fn sleep(&self, wait: &mut Wait) -> Result<()> {
+        let (session, segment) = (&*self.session, &*self.segment);
+        let only_place = if let &[rank] = wait.ranks { segment.place_of(rank) } else { None };
+        let awaited = only_place.map_or(AWAITS_SEVERAL, |place| place as u32 + 1);
+        let (bell, asleep) = (&segment.entry(segment.place).bell.0, Stopwatch::start());
         loop {
             let nap = if bell.swap(awaited, SeqCst) == awaited { NAP } else { FIRST_NAP };
-            let departed = peers.iter().find(|&&peer| self.session.has_left(peer));
-            if is_ready() {
-                return Ok(());
+            let is_silent = |rank| asleep.elapsed() >= TRAILING || segment.place_of(rank).is_some();
+            let departed = wait.ranks.iter().find(|&&rank| session.has_left(rank) && is_silent(rank));
+            let has_moved = self.poll(wait);
+            if (wait.is_ready)() {
+                return has_moved.map(drop);
             }
-            if let Some(error) = mismatch::find(&self.segment, |rank| self.session.describe(rank)) {
-                return Err(self.fail(error));
+            if let Some(mismatch) = Mismatch::find(segment) {
+                return Err(mismatch.raise(session, segment));
             }
-            if let Some(&peer) = departed {
-                return Err(self.fail(self.session.departure(peer, what)));
+            let waited = wait.since.get_or_insert_with(Stopwatch::start).elapsed();
+            let has_moved = has_moved?;
+            if let Some(&peer) = departed.filter(|_| !has_moved) {
+                return Err(session.fail(session.departure(peer, wait.what)));
             }
-            self.session.late(peers[0], what, began.elapsed(), &mut warned)?;
-            // However it ends, the loop looks again.
-            let _ = futex::wait(
-                bell,
-                Flags::empty(),
-                awaited,
-                self.session.poll_interval(nap).try_into().ok().as_ref(),
-            );
+            session.late(wait.ranks[0], wait.what, waited, &mut wait.warned)?;
+            let share = self.network.as_ref().map_or(NAP, |_| (YIELDING + asleep.elapsed()) / NAP_SHARE);
+            let nap = session.poll_interval(nap.min(share));
+            match &self.network {
+                _ if has_moved => return Ok(()),
+                Some(network) if !wait.is_near => network.connections.borrow_mut().sleep(nap)?,
+                // However it ends, the loop looks again.
+                _ => _ = futex::wait(bell, Flags::empty(), awaited, nap.try_into().ok().as_ref()),
+            }
         }
     }
 }
 
-fn ring(segment: &Segment, rank: usize) {
-    let bell = &segment.common().bells[rank];
+/// A wait that its spin has not ended.
+struct Wait<'a> {
+    ranks: &'a [usize],
+    what: &'a dyn Display,
+    is_ready: &'a dyn Fn() -> bool,
+    /// Whether all of the ranks are on this machine.
+    is_near: bool,
+    /// When it first slept.
+    since: Option<Stopwatch>,
+    warned: bool,
+}
+
+fn ring(segment: &Segment, place: usize) {
+    let bell = &segment.entry(place).bell.0;
     if bell.swap(AWAKE, SeqCst) != AWAKE {
         // It fails only for a bad address.
         let _ = futex::wake(bell, Flags::empty(), 1);
@@ -169,6 +221,7 @@ mod tests {
 
     use rustix::thread::{CpuSet, sched_setaffinity};
     use unisono_bootstrap::{Join, UniqueId};
+    use unisono_plan::Topology;
 
     use super::*;
 
@@ -178,11 +231,12 @@ mod tests {
         core.set(sched_getcpu());
         let rank = |rank: usize| {
             let session = Arc::new(Session::join(Join::new(id, rank, 2)).unwrap());
-            let waiter = Waiter::new(session.clone(), Arc::new(Segment::new(&session).unwrap()), false);
+            let segment = Segment::new(&session, &crate::model(Topology::one_machine(2), "")).unwrap();
+            let waiter = Waiter::new(session.clone(), segment.into(), None, false);
             sched_setaffinity(None, &core).unwrap();
             let mut fewest_looks = LOOKS;
             for turn in (rank..200).step_by(2) {
-                waiter.until(&[1 - rank], &"its turn", || turns.load(SeqCst) == turn).unwrap();
+                waiter.poll_until(&[1 - rank], &"its turn", &|| turns.load(SeqCst) == turn).unwrap();
                 fewest_looks = fewest_looks.min(waiter.looks.get());
                 turns.store(turn + 1, SeqCst);
                 waiter.wake_all();

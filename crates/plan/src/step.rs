@@ -10,7 +10,7 @@
 //! Across machines it owes less, since a rank hears only from the peers that its plan names: data lands in a
 //! rank's slots once *that* rank has finished the round that last used the area. In return a plan loads nothing
 //! over a network link. It writes a peer's slots only in a phase that signals the peer, and the peer waits for it
-//! in its next phase, so that one message can carry the data and the signal.
+//! in its next phase, so that the data's message is also the signal.
 
 use crate::{Route, Variant};
 
@@ -89,11 +89,14 @@ pub struct Phase {
     pub steps: Vec<Step>,
     /// The peers that wait for this phase.
     pub signals: Vec<usize>,
-    /// What the network reduces after the steps, and before the next phase.
+    /// What the network reduces after the steps, during the next phase.
     pub network_reductions: Vec<NetworkReduction>,
 }
 
 /// Hands the network a partial result, and takes back its reduction with one from every other machine.
+///
+/// The next phase is the network's, and the one after that reads the result. A slot for each machine follows `slot`,
+/// so that a rank can [stand in](crate::program::with_software_reducer) for the switch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NetworkReduction {
     /// The rank's own slot, which holds the one and then the other.

@@ -87,7 +87,7 @@ impl Variant {
     }
 
     /// A byte that is never 0, for signatures.
-    pub(crate) fn code(self) -> u8 {
+    pub fn code(self) -> u8 {
         const { assert!(ALGORITHMS.len() * 12 < 256, "a variant's code no longer fits a byte") };
         1 + (self.algorithm * 3 + self.protocol as u8) * 4 + self.route as u8
     }

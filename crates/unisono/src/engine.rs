@@ -39,7 +39,6 @@ impl Engine {
 
 pub(crate) enum Executor {
     Host(Box<unisono_host::Executor>),
-    Cluster(Box<unisono_host::ClusterExecutor>),
     Gpu(Box<unisono_gpu::Executor>),
 }
 
@@ -61,7 +60,6 @@ impl Executor {
         unsafe {
             match self {
                 Self::Host(executor) => executor.run(calls, transfers),
-                Self::Cluster(executor) => executor.run(calls, transfers),
                 Self::Gpu(executor) if streams.is_empty() => {
                     executor.enqueue(&[Stream::default()], calls, transfers)
                 }
@@ -74,7 +72,6 @@ impl Executor {
     pub fn selector(&mut self) -> &mut Selector {
         match self {
             Self::Host(executor) => executor.selector(),
-            Self::Cluster(executor) => executor.selector(),
             Self::Gpu(executor) => executor.selector(),
         }
     }
@@ -82,7 +79,6 @@ impl Executor {
     pub fn register(&mut self, address: u64, bytes: u64) -> Result<Option<u64>> {
         match self {
             Self::Host(executor) => executor.register(address, bytes),
-            Self::Cluster(_) => Ok(None),
             Self::Gpu(executor) => executor.register(address, bytes),
         }
     }
@@ -91,7 +87,6 @@ impl Executor {
     pub fn locate(&self, window: u64, rank: usize, address: u64) -> u64 {
         match self {
             Self::Host(executor) => executor.locate(rank, address),
-            Self::Cluster(_) => unreachable!("ranks on several machines get no window"),
             Self::Gpu(executor) => executor.locate(window, rank),
         }
     }
@@ -99,21 +94,20 @@ impl Executor {
     pub fn deregister(&mut self, window: u64) {
         match self {
             Self::Host(executor) => executor.deregister(window),
-            Self::Cluster(_) => {}
             Self::Gpu(executor) => executor.deregister(window),
         }
     }
 
     pub fn drain(&mut self) -> Result<()> {
         match self {
-            Self::Host(_) | Self::Cluster(_) => Ok(()),
+            Self::Host(_) => Ok(()),
             Self::Gpu(executor) => executor.drain(),
         }
     }
 
     pub fn device_bytes(&self) -> u64 {
         match self {
-            Self::Host(_) | Self::Cluster(_) => 0,
+            Self::Host(_) => 0,
             Self::Gpu(executor) => executor.device_bytes(),
         }
     }

@@ -214,19 +214,19 @@ impl<'a> Local<'a> {
         let mut recorder =
             Recorder::new(session, self.config.name.as_deref(), device, self.settings.trace.as_deref())?;
         let (executor, gpu) = match self.gpu {
-            None if session.machines() > 1 => {
-                let executor = unisono_host::ClusterExecutor::new(session.clone(), policy)?;
-                let (machines, link) = (session.machines(), executor.link_name());
-                description +=
-                    &format!("; {link} between its {machines} machines, and shared memory within each");
-                (Executor::Cluster(executor.into()), None)
-            }
             None => {
-                description += match one_process {
-                    true => "; each other's buffers, since the ranks are in one process",
-                    false => "; shared memory, since the ranks are processes of one machine",
+                let executor = unisono_host::Executor::new(session.clone(), policy)?;
+                let machines = session.machines();
+                description += &match (executor.link_name(), one_process) {
+                    (Some(link), _) => {
+                        format!("; {link} between its {machines} machines, and shared memory within each")
+                    }
+                    (None, true) => "; each other's buffers, since the ranks are in one process".to_owned(),
+                    (None, false) => {
+                        "; shared memory, since the ranks are processes of one machine".to_owned()
+                    }
                 };
-                (Executor::Host(unisono_host::Executor::new(session.clone(), policy)?.into()), None)
+                (Executor::Host(executor.into()), None)
             }
             Some(gpu) => {
                 let executor =

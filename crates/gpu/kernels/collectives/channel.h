@@ -206,12 +206,17 @@ class Slice {
   }
 
   // Takes the place of the headers for ranks on other machines.
-  UNISONO_DEVICE void tell_proxy(u64 offset, u32 length) const {
+  UNISONO_DEVICE void tell_proxy(const Program& program, u64 offset, u32 length) const {
     arch::store_relaxed(doorbell(kDoorbell_signature), item_.signature[0]);
     arch::store_relaxed(doorbell(kDoorbell_signature) + 8, item_.signature[1]);
     arch::store_relaxed(doorbell(kDoorbell_offset), offset);
     arch::store_relaxed(doorbell(kDoorbell_length), length);
     arch::store_relaxed(doorbell(kDoorbell_scalar), own_weight());
+    arch::store_relaxed(doorbell(kDoorbell_call), call_ % kCallNumbers);
+    arch::store_relaxed(doorbell(kDoorbell_variant), item_.variant);
+    arch::store_relaxed(doorbell(kDoorbell_total), program.total);
+    arch::store_relaxed(doorbell(kDoorbell_stride), program.stride);
+    arch::store_relaxed(doorbell(kDoorbell_slot_bytes), program.slot_bytes);
     arch::store_release(doorbell(kDoorbell_begun), round_ + 1);
   }
 
@@ -266,7 +271,7 @@ class Slice {
     const u32 most = program.span - within < program.chunk ? u32(program.span - within) : program.chunk;
     if (UNISONO_UNLIKELY(work_.doorbells != 0) && lane == 0 && repeat == 0 &&
         &phase == at<Phase>(program.phases))
-      tell_proxy(offset, most);
+      tell_proxy(program, offset, most);
 
     if (lane == 0) scratch_.round = round_;
     bool is_ragged = false;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use unisono_bootstrap::{Result, Session};
-use unisono_plan::{Policy, Selector, Topology};
+use unisono_plan::{Policy, Selector, Switches, Topology};
 
 use super::Executor;
 use crate::{
@@ -63,11 +63,11 @@ impl Executor {
         let topology = Topology::new(session.members().iter().map(|member| member.machine));
         let mut machine = costs::machine(topology, link_name.as_deref(), &placement, &arena, &links);
         machine.registers_alone = registers_alone;
-        machine.switches.multicast = switch.is_some();
-        let new_selector = || Selector::new(machine.clone(), policy.clone(), rank);
+        // A rank stands in for a switch that reduces.
+        machine.switches = Switches { reducer: Some(machine.costs.network), multicast: switch.is_some() };
         let proxy = link.map(|mut link| -> Result<_> {
             let buffers = Arc::new(ProxyBuffers::new(&gpu, &mut *link, &placement, &arena)?);
-            Ok((Proxy::start(&session, link, &buffers, &signals, new_selector())?, buffers))
+            Ok((Proxy::start(&session, link, &buffers, &signals)?, buffers))
         });
         let (proxy, buffers) = proxy.transpose()?.unzip();
         let advice = match placement.ranks_in_context > 1 {
@@ -81,7 +81,8 @@ impl Executor {
         let last_launch = Arc::new(Event::new(&gpu)?);
         let connect_registry = || Registry::connect(&session, &gpu, monitor.clone(), last_launch.clone());
         let (registry, imports) = registers_alone.then(connect_registry).transpose()?.unzip();
-        let (windows, mut selector) = (Windows::new(&gpu, &placement, threads_on, registry), new_selector());
+        let (windows, mut selector) =
+            (Windows::new(&gpu, &placement, threads_on, registry), Selector::new(machine, policy, rank));
         selector.set_peers_reachable(windows.any_in_reach());
         // All the memory that kernels use, which a graph keeps alive after its communicator has gone.
         let memory = (

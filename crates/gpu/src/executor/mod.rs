@@ -47,7 +47,14 @@ impl Executor {
         if calls.is_empty() && transfers.is_empty() {
             return Ok(());
         }
-        self.proxy.iter().for_each(|(proxy, _)| proxy.wake());
+        if let Some((proxy, _)) = &self.proxy {
+            for Call { signature, .. } in calls {
+                self.selector
+                    .choose(signature)
+                    .inspect(|choice| proxy.learn(signature, &choice.staged.program));
+            }
+            proxy.wake();
+        }
         let default = [Stream::default()];
         let streams = if streams.is_empty() { &default } else { streams };
         let _entered = self.launcher.gpu.enter()?;

@@ -102,7 +102,8 @@ impl CollectiveLaunch {
             reduces: (ranks > 1 || op == Op::PreMulSum).into(),
             scalar_is_address: call.scalar_is_address.into(),
             streams: target.streams(call.input_bytes.max(call.output_bytes)).into(),
-            padding: [0; 5],
+            variant: choice.staged.program.variant.code(),
+            padding: [0; 4],
         }
     }
 

@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicU64;
 
 use unisono_bootstrap::{Result, warn};
+use unisono_net::connection::Staging;
 use unisono_net::link::{Link, Memory, Region};
 
 use crate::driver::{DeviceMemory, Gpu, PinnedMemory};
@@ -15,11 +16,11 @@ pub struct ProxyBuffers {
     /// What the proxy tells the pipes' ends, what those tell it, and then a doorbell for each channel.
     control: PinnedMemory,
     payload: Payload,
-    pub(super) region: Region,
-    /// The ranks on other machines.
-    pub far: u64,
+    region: Region,
+    /// The ranks on other machines, in the order of their places.
+    pub(super) far: Vec<usize>,
     /// How many are on this one.
-    near: usize,
+    pub(super) near: usize,
     /// The size of the pipes' controls, each way.
     pipe_control_bytes: usize,
     pub channels: usize,
@@ -78,7 +79,7 @@ impl ProxyBuffers {
             control: PinnedMemory::allocate(gpu, 2 * pipe_control_bytes + channels * size_of::<Doorbell>())?,
             payload,
             region,
-            far: placement.far,
+            far: placement.ranks[placement.near..].to_vec(),
             near: placement.near,
             pipe_control_bytes,
             channels,
@@ -114,15 +115,22 @@ impl ProxyBuffers {
         if let Payload::Device(memory) = &self.payload { memory.len() as u64 } else { 0 }
     }
 
-    /// Where the link finds the payload.
-    pub(super) fn payload(&self) -> *const u8 {
-        match &self.payload {
-            Payload::Host(memory) => memory.host(),
-            Payload::Device(memory) => memory.address() as *const u8,
-        }
+    /// The payload, as the link finds it.
+    pub(super) fn staging(&self) -> Staging {
+        let address = match &self.payload {
+            Payload::Host(memory) => memory.host().expose_provenance(),
+            Payload::Device(memory) => memory.address() as usize,
+        };
+        Staging { address, region: self.region }
     }
 
-    /// These three are offsets into any rank's payload.
+    /// Where the link finds these bytes of the payload.
+    pub(super) fn address(&self, offset: u64, bytes: usize) -> *mut u8 {
+        assert!(self.region.holds(offset, bytes as u64), "a slot lies in the payload");
+        std::ptr::with_exposed_provenance_mut(self.staging().address + offset as usize)
+    }
+
+    /// These three are offsets into the payload.
     pub(super) fn inbox(&self, channel: usize) -> u64 {
         channel as u64 * self.area_bytes
     }
@@ -143,8 +151,7 @@ impl ProxyBuffers {
 
     /// A word of the [`Pipe`] that the proxy writes to an end, or of the one that it reads from there.
     pub(super) fn pipe(&self, end: End, from_kernel: bool, field: usize) -> &AtomicU64 {
-        let place = self.near + (self.far & ((1 << end.peer) - 1)).count_ones() as usize;
-        let index = (2 * place + usize::from(end.sends)) * self.pipes + end.pipe;
+        let index = (2 * end.place + usize::from(end.sends)) * self.pipes + end.pipe;
         self.word(usize::from(from_kernel) * self.pipe_control_bytes + index * size_of::<Pipe>() + field)
     }
 
@@ -158,7 +165,8 @@ impl ProxyBuffers {
 /// This rank's end of a pipe.
 #[derive(Clone, Copy)]
 pub(super) struct End {
-    pub peer: usize,
+    /// The other end's.
+    pub place: usize,
     pub pipe: usize,
     pub sends: bool,
 }

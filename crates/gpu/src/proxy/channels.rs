@@ -1,125 +1,114 @@
 //! Takes each channel's rounds across the network, phase by phase, in turns with its kernel.
 //!
-//! A rank sends headers only to its *neighbours*: those that its plan names, and the ranks before and after it. If any two ranks
-//! disagree on a call then two that follow each other do, whatever plans they have picked. Nothing is written to a
-//! peer before its header has shown that it is in the same round of the same call.
+//! A channel has a lane to each peer, and every message is labelled with its round and call. In each round a rank also
+//! hears from its *neighbours*, the ranks before and after it: if any two ranks disagree on a call then two that follow
+//! each other do, whatever plans they have picked. A neighbour that gets no message in the first phase gets an empty one.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::mem::offset_of;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex};
 
-use unisono_bootstrap::{Result, Session};
-use unisono_plan::program::{Message, Program, messages};
-use unisono_plan::{Geometry, Selector, Signature};
+use unisono_bootstrap::{Result, Session, lock};
+use unisono_net::connection::{Connection, Connections, Header, Label};
+use unisono_plan::program::{Message, Phase, Program};
+use unisono_plan::{Collective, Geometry, Signature};
 
 use super::buffers::ProxyBuffers;
-use super::wire::{Header, Load, Wire};
 use crate::failure::calls_differ;
 use crate::layout::{Doorbell, PHASE_BITS};
-use crate::topology::rank_set::{self, members};
 
-/// What crosses in each phase of a plan.
-type Schedule = Arc<[(Crossings, Vec<Message>)]>;
+/// The programs that kernels have been given, by collective, root and the variant's code.
+#[derive(Default)]
+pub struct Programs(Mutex<HashMap<(Collective, u32, u8), Arc<Program>>>);
 
-/// The far peers that a phase waits for, and those that it signals.
-struct Crossings {
-    waits: u64,
-    signals: u64,
+impl Programs {
+    pub fn add(&self, signature: &Signature, program: &Arc<Program>) {
+        let key = (signature.collective, signature.root, program.variant.code());
+        lock(&self.0).entry(key).or_insert_with(|| program.clone());
+    }
 }
 
 pub struct Channels {
-    session: Arc<Session>,
-    buffers: Arc<ProxyBuffers>,
-    selector: Selector,
-    /// By the address of the plan, which the selector keeps.
-    schedules: HashMap<usize, Schedule>,
+    common: Common,
     channels: Vec<Channel>,
 }
 
+struct Common {
+    session: Arc<Session>,
+    buffers: Arc<ProxyBuffers>,
+    programs: Arc<Programs>,
+    /// Those on other machines. The kernels compare calls with the rest.
+    neighbours: Vec<usize>,
+}
+
+#[derive(Default)]
 struct Channel {
+    lane: usize,
     /// That of the round in progress, or else of the next.
     number: u64,
     round: Option<Round>,
-    /// By peer: its headers that have not been checked, and its signals that no phase has used.
-    headers: Vec<VecDeque<Header>>,
-    signals: Vec<u32>,
-    /// The writes that still read the outbox.
-    unsent: usize,
+    /// The neighbours that have not been heard, each with whether its first message is the empty one.
+    unheard: Vec<(usize, bool)>,
+    /// The peers whose messages may still be in the outbox.
+    unsent: Vec<usize>,
 }
 
-/// Sets of ranks are bits.
 struct Round {
-    signature: [u64; 2],
-    phases: Schedule,
+    label: Label,
     program: Arc<Program>,
     geometry: Geometry,
     /// Where the round's chunk begins in each part, and its greatest length.
     chunk: (u64, u64),
     /// How many times larger than its elements a partial result is.
     widening: u64,
-    unchecked: u64,
+    /// The phase, how often it has run before, and how many runs of any phase have ended.
     phase: usize,
-    /// Once the kernel has been let into the phase: the peers that it has yet to signal.
-    unsignalled: Option<u64>,
+    time: usize,
+    ended: u64,
+    /// How many of the phase's messages have been taken, or `None` once the kernel has been let in.
+    received: Option<usize>,
 }
 
 impl Channels {
-    pub fn new(session: &Arc<Session>, buffers: &Arc<ProxyBuffers>, selector: Selector) -> Self {
-        let channel = |_| Channel {
-            number: 0,
-            round: None,
-            headers: vec![VecDeque::new(); session.ranks()],
-            signals: vec![0; session.ranks()],
-            unsent: 0,
-        };
-        let channels = (0..buffers.channels).map(channel).collect();
+    pub fn new(session: &Arc<Session>, buffers: &Arc<ProxyBuffers>, programs: &Arc<Programs>) -> Self {
+        let adjacent = [session.rank().wrapping_sub(1), session.rank() + 1].into_iter();
+        let neighbours = adjacent.filter(|&rank| rank < session.ranks() && !session.is_near(rank)).collect();
         Self {
-            session: session.clone(),
-            buffers: buffers.clone(),
-            selector,
-            schedules: HashMap::new(),
-            channels,
+            channels: (0..buffers.channels).map(|lane| Channel { lane, ..Channel::default() }).collect(),
+            common: Common {
+                session: session.clone(),
+                buffers: buffers.clone(),
+                programs: programs.clone(),
+                neighbours,
+            },
         }
     }
 
-    pub fn note_header(&mut self, channel: usize, peer: usize, header: Header) {
-        self.channels[channel].headers[peer].push_back(header);
-    }
-
-    pub fn note_signal(&mut self, channel: usize, peer: usize) {
-        self.channels[channel].signals[peer] += 1;
-    }
-
-    pub fn note_sent(&mut self, channel: usize) {
-        self.channels[channel].unsent -= 1;
-    }
-
-    /// Gives each peer that holds up a round, with the round's signature.
-    pub fn each_wait(&self, mut each: impl FnMut(usize, [u64; 2])) {
-        for channel in &self.channels {
-            let Some(round) = &channel.round else { continue };
-            let silent =
-                round.unsignalled.map_or_else(|| channel.silent(&round.phases[round.phase].0), |_| 0);
-            members(round.unchecked | silent).for_each(|peer| each(peer, round.signature));
-        }
+    /// Peers that hold up a round, each with the round's signature.
+    pub fn waits(&self) -> impl Iterator<Item = (usize, [u64; 2])> {
+        let rounds = self.channels.iter().filter_map(|channel| Some((channel, channel.round.as_ref()?)));
+        rounds.flat_map(|(channel, round)| {
+            let sender = round.awaited().map(|message| round.program.ranks[message.place]);
+            let receiver =
+                channel.unsent.last().copied().filter(|_| round.received.is_some() && sender.is_none());
+            let unheard = channel.unheard.iter().map(|&(peer, _)| peer);
+            unheard.chain(sender).chain(receiver).map(|peer| (peer, round.label.words))
+        })
     }
 
     /// Says whether any channel has moved.
-    pub fn advance(&mut self, wire: &mut Wire) -> Result<bool> {
-        let mut any = false;
-        for index in 0..self.channels.len() {
-            let round = match self.channels[index].round.take() {
-                None => self.begin(index, wire)?.inspect(|_| any = true),
-                running => running,
-            };
+    pub fn advance(&mut self, connections: &mut Connections) -> Result<bool> {
+        let (common, mut any) = (&self.common, false);
+        for channel in &mut self.channels {
+            let round =
+                channel.round.take().or_else(|| channel.begin(common, connections).inspect(|_| any = true));
             let Some(mut round) = round else { continue };
-            any |= self.check_headers(index, &mut round)?;
-            let channel = &mut self.channels[index];
-            while round.phase < round.phases.len() && channel.step(index, &mut round, &self.buffers, wire)? {
+            any |= channel.hear_neighbours(&round, common, connections)?;
+            while round.phase < round.program.phases.len() && channel.step(&mut round, common, connections)? {
                 any = true;
             }
-            if round.phase < round.phases.len() {
+            if round.phase < round.program.phases.len() {
                 channel.round = Some(round);
             } else {
                 channel.number += 1;
@@ -127,144 +116,192 @@ impl Channels {
         }
         Ok(any)
     }
-
-    /// Sends the neighbours a header, if the kernel has begun the next round.
-    fn begin(&mut self, index: usize, wire: &mut Wire) -> Result<Option<Round>> {
-        let (number, far) = (self.channels[index].number, self.buffers.far);
-        let doorbell = |field| self.buffers.doorbell(index, field);
-        if doorbell(offset_of!(Doorbell, begun)).load(Acquire) != number + 1 {
-            return Ok(None);
-        }
-        let words = [0, 8].map(|word| doorbell(offset_of!(Doorbell, signature) + word).load(Relaxed));
-        let signature = Signature::from_words(words).expect("the kernel was given a signature");
-        let chosen = &self.selector.choose(&signature).expect("the rank's own selector chose a plan").staged;
-        let phases = self.schedules.entry(Arc::as_ptr(&chosen.plan).addr()).or_insert_with(|| {
-            let among = |ranks: &[usize]| far & rank_set::of(ranks.iter().copied());
-            let schedule = chosen.plan.phases.iter().map(|phase| {
-                let crossings = Crossings { waits: among(&phase.waits), signals: among(&phase.signals) };
-                (crossings, messages(phase, |rank| far >> rank & 1 == 1).collect())
-            });
-            schedule.collect()
-        });
-
-        let own = 1u64 << self.session.rank();
-        let neighbours = phases
-            .iter()
-            .fold(far & (own << 1 | own >> 1), |set, (phase, _)| set | phase.waits | phase.signals);
-        let header = Header {
-            round: number,
-            signature: words,
-            scalar: doorbell(offset_of!(Doorbell, scalar)).load(Relaxed),
-        };
-        members(neighbours).try_for_each(|peer| wire.send_header(peer, index, header))?;
-
-        let [offset, length] = [offset_of!(Doorbell, offset), offset_of!(Doorbell, length)]
-            .map(|field| doorbell(field).load(Relaxed));
-        Ok(Some(Round {
-            signature: words,
-            phases: phases.clone(),
-            program: chosen.program.clone(),
-            geometry: chosen.geometry,
-            chunk: (offset, length),
-            widening: (signature.dtype.accumulator_size() / signature.dtype.size()) as u64,
-            unchecked: neighbours,
-            phase: 0,
-            unsignalled: None,
-        }))
-    }
-
-    /// Compares the headers that have come, and says whether there were any.
-    fn check_headers(&mut self, index: usize, round: &mut Round) -> Result<bool> {
-        let (channel, before) = (&mut self.channels[index], round.unchecked);
-        for peer in members(before) {
-            // Only ranks that disagree send headers in other rounds, and the pair that is next to each other reports that.
-            let headers = &mut channel.headers[peer];
-            let Some(at) = headers.iter().position(|header| header.round == channel.number) else {
-                continue;
-            };
-            let Header { signature, scalar, .. } = headers[at];
-            headers.drain(..=at);
-            if signature != round.signature {
-                return Err(calls_differ(&self.session, round.signature, peer, signature));
-            }
-            if let Some(place) = round.program.ranks.iter().position(|&rank| rank == peer) {
-                self.buffers
-                    .doorbell(index, offset_of!(Doorbell, scalars) + 8 * place)
-                    .store(scalar, Relaxed);
-            }
-            round.unchecked &= !(1 << peer);
-        }
-        Ok(round.unchecked != before)
-    }
 }
 
 impl Channel {
-    /// The peers whose signal the phase still lacks.
-    fn silent(&self, phase: &Crossings) -> u64 {
-        rank_set::of(members(phase.waits).filter(|&peer| self.signals[peer] == 0))
+    /// Takes up the next round, if the kernel has begun it. The inbox is then free.
+    fn begin(&mut self, common: &Common, connections: &mut Connections) -> Option<Round> {
+        let doorbell = |field| common.buffers.doorbell(self.lane, field);
+        if doorbell(offset_of!(Doorbell, begun)).load(Acquire) != self.number + 1 {
+            return None;
+        }
+        let posted = |field| doorbell(field).load(Relaxed);
+        let words = [0, 8].map(|word| posted(offset_of!(Doorbell, signature) + word));
+        let signature = Signature::from_words(words).expect("the kernel was given a signature");
+        let key = (signature.collective, signature.root, posted(offset_of!(Doorbell, variant)) as u8);
+        let (call, scalar) = (posted(offset_of!(Doorbell, call)), posted(offset_of!(Doorbell, scalar)));
+        let round = Round {
+            label: Label { digest: self.number, call, words, scalar },
+            program: lock(&common.programs.0)[&key].clone(),
+            geometry: Geometry {
+                total: posted(offset_of!(Doorbell, total)),
+                stride: posted(offset_of!(Doorbell, stride)),
+                slot: posted(offset_of!(Doorbell, slot_bytes)),
+                ..Geometry::default()
+            },
+            chunk: (posted(offset_of!(Doorbell, offset)), posted(offset_of!(Doorbell, length))),
+            widening: (signature.dtype.accumulator_size() / signature.dtype.size()) as u64,
+            phase: 0,
+            time: 0,
+            ended: 0,
+            received: Some(0),
+        };
+
+        let program = &*round.program;
+        for &peer in &common.neighbours {
+            let names =
+                |messages: &[Message]| messages.iter().any(|message| program.ranks[message.place] == peer);
+            if !names(&program.phases[0].sends) {
+                let empty = Header { label: round.label, bytes: 0 };
+                // SAFETY: it has no source.
+                unsafe { connections.send(self.to(peer), empty, std::ptr::null()) };
+            }
+            let is_empty = program.turns().nth(1).is_none_or(|(second, _)| !names(&second.receives));
+            if is_empty {
+                connections.expect(self.to(peer), 0, 0);
+            }
+            self.unheard.push((peer, is_empty));
+        }
+        for (phase, time) in program.turns() {
+            for message in &phase.receives {
+                let (slot, bytes) = round.slot(phase, time, message);
+                let offset = common.buffers.inbox(self.lane) + slot;
+                connections.expect(self.to(program.ranks[message.place]), offset as usize, bytes);
+            }
+        }
+        Some(round)
     }
 
-    /// Lets the kernel into the phase, or sends what it has left there. Says whether either could be done.
-    fn step(
+    /// Says whether any has been heard.
+    fn hear_neighbours(
         &mut self,
-        index: usize,
-        round: &mut Round,
-        buffers: &ProxyBuffers,
-        wire: &mut Wire,
+        round: &Round,
+        common: &Common,
+        connections: &mut Connections,
     ) -> Result<bool> {
-        let (phase, _) = &round.phases[round.phase];
-        let counter = self.number << PHASE_BITS | (round.phase as u64 + 1);
-        let unsignalled = match round.unsignalled {
-            None => {
-                // A round leaves nothing to be done, so that a rank whose kernels have ended may go.
-                let is_last = round.phase + 1 == round.phases.len();
-                let unchecked = round.unchecked & if is_last { u64::MAX } else { phase.waits };
-                let is_busy = self.unsent > 0 && (is_last || phase.signals != 0);
-                if is_busy || unchecked | self.silent(phase) != 0 {
-                    return Ok(false);
-                }
-                members(phase.waits).for_each(|peer| self.signals[peer] -= 1);
-                buffers.doorbell(index, offset_of!(Doorbell, ready)).store(counter, Release);
-                phase.signals
+        let before = self.unheard.len();
+        for index in (0..before).rev() {
+            let (peer, is_empty) = self.unheard[index];
+            let Some(header) = self.header(peer, round, common, connections)? else { continue };
+            if is_empty && header.bytes > 0 {
+                return Err(connections.garbled(peer));
+            } else if is_empty {
+                // SAFETY: an empty message has arrived with its header, and nothing is copied.
+                unsafe { connections.take(self.to(peer), std::ptr::null_mut()) };
             }
-            Some(unsignalled) => {
-                let checked = unsignalled & !round.unchecked;
-                if checked == 0 || buffers.doorbell(index, offset_of!(Doorbell, done)).load(Acquire) < counter
-                {
-                    return Ok(false);
-                }
-                members(checked).try_for_each(|peer| self.send(index, peer, round, buffers, wire))?;
-                unsignalled & !checked
-            }
+            self.unheard.swap_remove(index);
+        }
+        Ok(self.unheard.len() < before)
+    }
+
+    /// The header of the peer's next message, once one of this round has come.
+    fn header(
+        &self,
+        peer: usize,
+        round: &Round,
+        common: &Common,
+        connections: &Connections,
+    ) -> Result<Option<Header>> {
+        // Only ranks that disagree send in other rounds, and a pair of neighbours reports that.
+        let is_due = |Header { label, .. }: &Header| {
+            (label.digest, label.call) == (round.label.digest, round.label.call)
         };
-        round.unsignalled = Some(unsignalled).filter(|&peers| peers != 0);
-        round.phase += usize::from(unsignalled == 0);
+        match connections.header(self.to(peer), 0).filter(is_due) {
+            Some(Header { label, .. }) if label.words != round.label.words => {
+                Err(calls_differ(&common.session, round.label.words, peer, label.words))
+            }
+            header => Ok(header),
+        }
+    }
+
+    /// Takes a message, lets the kernel into the phase, or sends what it has left there. Says whether any could be done.
+    fn step(&mut self, round: &mut Round, common: &Common, connections: &mut Connections) -> Result<bool> {
+        if let Some(&message) = round.awaited() {
+            return self.receive(round, &message, common, connections);
+        }
+        let (program, buffers, lane) = (&*round.program, &*common.buffers, self.lane);
+        let (phase, counter) = (&program.phases[round.phase], self.number << PHASE_BITS | (round.ended + 1));
+        if round.received.is_some() {
+            // A round leaves nothing to be done, so that a rank whose kernels have ended may go.
+            let is_last = round.phase + 1 == program.phases.len() && round.time + 1 == phase.repeats;
+            if is_last || !phase.sends.is_empty() {
+                while self
+                    .unsent
+                    .pop_if(|&mut peer| connections.has_sent(Connection { peer, lane }))
+                    .is_some()
+                {}
+                if !self.unsent.is_empty() || is_last && !self.unheard.is_empty() {
+                    return Ok(false);
+                }
+            }
+            buffers.doorbell(lane, offset_of!(Doorbell, ready)).store(counter, Release);
+            round.received = None;
+            return Ok(true);
+        }
+        if !phase.sends.is_empty()
+            && buffers.doorbell(lane, offset_of!(Doorbell, done)).load(Acquire) < counter
+        {
+            return Ok(false);
+        }
+        for message in &phase.sends {
+            let (peer, (slot, bytes)) =
+                (program.ranks[message.place], round.slot(phase, round.time, message));
+            let source = buffers.address(buffers.outbox(lane) + slot, bytes);
+            // SAFETY: the payload outlives the connections, and the kernel is kept from the outbox until it is sent.
+            unsafe { connections.send(self.to(peer), Header { label: round.label, bytes }, source) };
+            self.unsent.push(peer);
+        }
+        round.time = (round.time + 1) % phase.repeats;
+        round.phase += usize::from(round.time == 0);
+        (round.ended, round.received) = (round.ended + 1, Some(0));
         Ok(true)
     }
 
-    fn send(
-        &mut self,
-        index: usize,
-        peer: usize,
-        round: &Round,
-        buffers: &ProxyBuffers,
-        wire: &mut Wire,
-    ) -> Result<()> {
-        let (geometry, (offset, most)) = (&round.geometry, round.chunk);
-        let load = |&Message { to, part, outbox }: &Message| Load {
-            from: buffers.outbox(index) + outbox as u64 * geometry.slot,
-            to: buffers.inbox(index) + to.index as u64 * geometry.slot,
-            bytes: geometry.length(part, offset, most) * if to.partial { round.widening } else { 1 },
+    fn receive(
+        &self,
+        round: &mut Round,
+        message: &Message,
+        common: &Common,
+        connections: &mut Connections,
+    ) -> Result<bool> {
+        let (peer, buffers) = (round.program.ranks[message.place], &*common.buffers);
+        let is_heard = self.unheard.iter().all(|&(neighbour, _)| neighbour != peer);
+        let Some(header) = self.header(peer, round, common, connections)?.filter(|_| is_heard) else {
+            return Ok(false);
         };
-        let messages = round.phases[round.phase].1.iter().filter(|message| message.to.rank == peer);
-        let mut loads = messages.map(load).filter(|load| load.bytes > 0);
-        // A signal goes even with no data.
-        let mut next = loads.next().or(Some(Load { from: 0, to: 0, bytes: 0 }));
-        while let Some(load) = next {
-            next = loads.next();
-            wire.deliver(peer, index, load, next.is_none())?;
-            self.unsent += 1;
+        let (slot, bytes) = round.slot(&round.program.phases[round.phase], round.time, message);
+        if header.bytes != bytes {
+            return Err(connections.garbled(peer));
         }
-        Ok(())
+        if !connections.has_arrived(self.to(peer)) {
+            return Ok(false);
+        }
+        // SAFETY: the slot is as long as the message, and only a payload in host memory gets eager ones.
+        unsafe { connections.take(self.to(peer), buffers.address(buffers.inbox(self.lane) + slot, bytes)) };
+        let scalar = buffers.doorbell(self.lane, offset_of!(Doorbell, scalars) + 8 * message.place);
+        scalar.store(header.label.scalar, Relaxed);
+        round.received = round.received.map(|count| count + 1);
+        Ok(true)
+    }
+
+    fn to(&self, peer: usize) -> Connection {
+        Connection { peer, lane: self.lane }
+    }
+}
+
+impl Round {
+    /// The next message that the phase needs.
+    fn awaited(&self) -> Option<&Message> {
+        self.program.phases[self.phase].receives.get(self.received?)
+    }
+
+    /// The message's offset in the inbox or the outbox, and its length.
+    fn slot(&self, phase: &Phase, time: usize, message: &Message) -> (u64, usize) {
+        phase.slot_of(message).map_or((0, 0), |(step, slot)| {
+            let bytes =
+                self.geometry.length(step.part.part(time, self.program.parts), self.chunk.0, self.chunk.1);
+            let widening = if slot.is_partial { self.widening } else { 1 };
+            (slot.index.slot(time) as u64 * self.geometry.slot, (bytes * widening) as usize)
+        })
     }
 }

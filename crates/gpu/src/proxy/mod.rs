@@ -1,159 +1,127 @@
-//! The thread that carries a rank's chunks to and from other machines, while its kernels run.
+//! The proxy: the progress thread's task of carrying a rank's chunks to and from other machines, while its kernels run.
 //!
 //! Kernels leave what they send in an outbox, and find what they receive in an inbox. They also post each round's
-//! signature, from which the proxy picks the same plan. So it needs no word from the host, and graphs replay.
+//! signature and sizes, by which the proxy finds their program. So it needs no word from the host, and graphs replay.
 
 mod buffers;
 mod channels;
 pub mod offload;
 mod pipes;
-mod wire;
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustix::event::{EventfdFlags, eventfd};
-use unisono_bootstrap::{Error, ErrorKind, Result, Session};
+use unisono_bootstrap::{Result, Session, Stopwatch};
+use unisono_net::connection::Connections;
 use unisono_net::link::Link;
-use unisono_plan::Selector;
+use unisono_net::progress::{Served, Task};
+use unisono_plan::Signature;
+use unisono_plan::program::Program;
 
 use crate::failure::Signals;
 pub use buffers::ProxyBuffers;
-use channels::Channels;
+use channels::{Channels, Programs};
 use pipes::Pipes;
-use wire::{Arrival, Wire};
 
-/// How long the proxy looks for work before it begins to nap.
-const SPINNING: Duration = Duration::from_micros(500);
-/// Nothing can wake it for a kernel, so it naps for this share of the time that it has been idle.
-const NAP_SHARE: u32 = 200;
-const SHORTEST_NAP: Duration = Duration::from_micros(20);
-const LONGEST_NAP: Duration = Duration::from_millis(10);
-
-/// Dropping it delivers what kernels have sent, and ends the thread.
+/// Dropping it delivers what kernels have sent.
 pub struct Proxy {
-    bell: Arc<Bell>,
-    thread: Option<JoinHandle<()>>,
-}
-
-struct Bell {
-    descriptor: OwnedFd,
-    is_napping: AtomicBool,
-    must_stop: AtomicBool,
+    served: Served<Worker>,
+    programs: Arc<Programs>,
 }
 
 impl Proxy {
-    /// A control call. `selector` must choose as the rank's own does.
+    /// A control call. The buffers must have been made for the link.
     pub fn start(
         session: &Arc<Session>,
         link: Box<dyn Link>,
         buffers: &Arc<ProxyBuffers>,
         signals: &Arc<Signals>,
-        selector: Selector,
     ) -> Result<Self> {
-        let descriptor = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .map_err(|cause| Error::system("making the proxy's bell", cause))?;
-        let bell = Arc::new(Bell { descriptor, is_napping: false.into(), must_stop: false.into() });
-        let mut worker = Worker {
-            wire: Wire::new(session, link, buffers)?,
-            channels: Channels::new(session, buffers, selector),
-            pipes: Pipes::new(buffers),
+        let can_copy =
+            !session.all_gather("payloads on cards", &(buffers.device_bytes() > 0))?.contains(&true);
+        let (pipes, programs) = (Pipes::new(buffers), Arc::<Programs>::default());
+        let worker = Worker {
+            // SAFETY: the worker holds the buffers for longer than the connections.
+            connections: unsafe {
+                Connections::new(session, link, buffers.staging(), pipes.lanes(), can_copy)
+            },
+            channels: Channels::new(session, buffers, &programs),
+            pipes,
+            reported: Vec::new(),
             session: session.clone(),
             signals: signals.clone(),
-            bell: bell.clone(),
         };
-        let run = move || {
-            unisono_bootstrap::leave_signals_to_the_program();
-            let panicked =
-                |_| Err(Error::new(ErrorKind::Internal, "the proxy panicked; please report this bug"));
-            if let Err(cause) = catch_unwind(AssertUnwindSafe(|| worker.run())).unwrap_or_else(panicked) {
-                worker.session.fail(cause);
-            }
-        };
-        let thread = thread::Builder::new().name("unisono-proxy".into()).spawn(run);
-        Ok(Self { bell, thread: Some(thread.map_err(|cause| Error::system("starting the proxy", cause))?) })
+        Ok(Self { served: Served::new(worker)?, programs })
+    }
+
+    /// Must precede the launch of a call that runs the program.
+    pub fn learn(&self, signature: &Signature, program: &Arc<Program>) {
+        self.programs.add(signature, program);
     }
 
     /// Says that a kernel is about to need it.
     pub fn wake(&self) {
-        if self.bell.is_napping.swap(false, Ordering::SeqCst) {
-            // It fails only if the bell has been rung too often to count.
-            let _ = rustix::io::write(&self.bell.descriptor, &1u64.to_ne_bytes());
-        }
+        self.served.wake();
     }
 }
 
 impl Drop for Proxy {
     fn drop(&mut self) {
-        self.bell.must_stop.store(true, Ordering::SeqCst);
-        self.wake();
-        // It has turned any panic into the communicator's failure.
-        let _ = self.thread.take().map(JoinHandle::join);
+        if let Some(mut worker) = self.served.withdraw()
+            && let Err(cause) = worker.finish()
+        {
+            worker.session.fail(cause);
+        }
     }
 }
 
 struct Worker {
-    wire: Wire,
+    /// Before those that hold the buffers.
+    connections: Connections,
     channels: Channels,
     pipes: Pipes,
+    /// The peers that the watcher has been told are awaited.
+    reported: Vec<usize>,
     session: Arc<Session>,
     signals: Arc<Signals>,
-    bell: Arc<Bell>,
+}
+
+impl Task for Worker {
+    fn session(&self) -> &Session {
+        &self.session
+    }
+
+    fn advance(&mut self, is_idle: bool) -> Result<bool> {
+        let Self { connections, channels, pipes, reported, signals, .. } = self;
+        let has_moved = channels.advance(connections)?
+            | pipes.advance(connections)?
+            | connections.poll(None, |connection| pipes.note_news(connection))?;
+        if has_moved {
+            reported.drain(..).for_each(|peer| signals.report_progress(peer));
+        } else if is_idle && reported.is_empty() {
+            for (peer, call) in channels.waits() {
+                signals.report_wait(peer, call);
+                reported.push(peer);
+            }
+        }
+        Ok(has_moved)
+    }
 }
 
 impl Worker {
-    fn run(&mut self) -> Result<()> {
-        let (mut last_work, mut reported) = (Instant::now(), Vec::new());
-        loop {
-            self.session.abort_flag().check()?;
-            let is_last_look = self.bell.must_stop.load(Ordering::SeqCst);
-            if self.work()? {
-                last_work = Instant::now();
-                reported.drain(..).for_each(|peer| self.signals.report_progress(peer));
-            } else if is_last_look {
-                return Ok(());
-            } else if last_work.elapsed() < SPINNING {
-                thread::yield_now();
-            } else {
-                if reported.is_empty() {
-                    self.channels.each_wait(|peer, call| {
-                        self.signals.report_wait(peer, call);
-                        reported.push(peer);
-                    });
-                }
-                if self.nap(last_work.elapsed() / NAP_SHARE)? {
-                    last_work = Instant::now();
-                }
+    /// A send's kernel ends once its last piece is in the outbox, which may be before the receiver has made room.
+    fn finish(&mut self) -> Result<()> {
+        let (began, mut warned) = (Stopwatch::start(), false);
+        while !self.session.abort_flag().is_raised() {
+            if self.advance(false)? {
+                continue;
             }
+            let Some(peer) = self.connections.unsent().find(|&peer| !self.session.has_left(peer)) else {
+                break;
+            };
+            self.session.late(peer, &"the delivery of its last data", began.elapsed(), &mut warned)?;
+            self.connections.sleep(Duration::from_millis(10))?;
         }
-    }
-
-    /// Says whether anything moved.
-    fn work(&mut self) -> Result<bool> {
-        let Self { wire, channels, pipes, .. } = self;
-        let sent = channels.advance(wire)? | pipes.advance(wire)?;
-        let arrived = wire.poll(|peer, arrival| match arrival {
-            Arrival::Header { channel, header } => channels.note_header(channel, peer, header),
-            Arrival::Signal { channel } => channels.note_signal(channel, peer),
-            Arrival::Sent { channel } => channels.note_sent(channel),
-            Arrival::Filled { pipe, posted } => pipes.note_filled(pipe, peer, posted),
-            Arrival::Emptied { pipe, count } => pipes.note_emptied(pipe, peer, count),
-        })?;
-        Ok(sent | arrived)
-    }
-
-    /// Says whether the bell was rung.
-    fn nap(&mut self, length: Duration) -> Result<bool> {
-        let Bell { descriptor, is_napping, must_stop } = &*self.bell;
-        is_napping.store(true, Ordering::SeqCst);
-        if !must_stop.load(Ordering::SeqCst) {
-            self.wire.sleep(descriptor.as_fd(), length.clamp(SHORTEST_NAP, LONGEST_NAP))?;
-        }
-        is_napping.store(false, Ordering::Relaxed);
-        Ok(rustix::io::read(descriptor, &mut [0; 8]).is_ok())
+        Ok(())
     }
 }

@@ -2,11 +2,12 @@
 
 use unisono_bootstrap::Result;
 use unisono_numeric::{Reduction, Sink};
-use unisono_plan::{Operand, Phase, Place, Step};
+use unisono_plan::Route;
+use unisono_plan::program::{Operand, Phase, Space, Step};
 
 use super::Round;
-use crate::frames::{self, Frames, Lines};
-use crate::staging::Ring;
+use crate::segment::frames::{self, Frames, Lines};
+use crate::segment::staging::Ring;
 
 /// How much of a framed step is unpacked at a time: whole frames and whole elements, in whole cache lines.
 const FRAMED_PIECE: usize = 32 * Lines::PAYLOAD;
@@ -18,17 +19,26 @@ const MOST_WIDENING: usize = 4;
 #[repr(align(64))]
 pub(super) struct Cell(#[expect(dead_code, reason = "reached through pointers")] [u8; FRAMED_PIECE]);
 
-pub(super) fn scratch(ranks: usize) -> Box<[Cell]> {
-    vec![Cell([0; FRAMED_PIECE]); ranks + 2 * MOST_WIDENING].into()
+pub(super) fn scratch(places: usize) -> Box<[Cell]> {
+    vec![Cell([0; FRAMED_PIECE]); places + 2 * MOST_WIDENING].into()
+}
+
+#[inline]
+fn slots(operands: &[Operand]) -> impl Iterator<Item = &Operand> + Clone {
+    operands.iter().filter(|operand| operand.space == Space::Slot)
 }
 
 impl Round<'_> {
     #[inline]
     pub(super) unsafe fn framed_phase<F: Frames>(&mut self, phase: &Phase) -> Result<()> {
-        if !F::SHOWS_DIGEST {
-            self.rounds.hear_all(&phase.waits, 0)?;
+        let is_pushed = self.job.program.variant.route == Route::Push;
+        for step in phase.steps.iter().filter(|_| is_pushed || !F::SHOWS_DIGEST) {
+            // A rank that disagrees must not overwrite what another has put in a third one's slots.
+            let owners = slots(&step.destinations).filter(|_| is_pushed).map(|slot| slot.place);
+            let senders = slots(&step.sources).filter(|_| !F::SHOWS_DIGEST).map(|slot| slot.sender);
+            owners.chain(senders).try_for_each(|peer| self.rounds.hear(peer, 0))?;
         }
-        if phase.waits.len() > 1 {
+        if self.slots_read(phase).nth(1).is_some() {
             self.watch_first_frames::<F>(phase);
             self.fetch_sources(phase);
         }
@@ -52,12 +62,15 @@ impl Round<'_> {
     /// Bets that the next round is like this one, and takes back the lines that it would fill from the peers
     /// that last read them. Its stores then need not wait for that.
     #[inline]
-    pub(super) fn claim_next_slots(&self) {
+    pub(super) fn claim_next_slots(&mut self) {
         let (next, _) = self.rounds.segment().areas(Ring::LL128, self.rounds.round() + 1);
         let shift = next.addr().wrapping_sub(self.areas.0.addr());
-        for step in self.job.chosen.plan.phases.iter().flat_map(|phase| &phase.steps) {
-            for slot in step.destinations.iter().filter(|operand| operand.place == Place::Slot) {
-                Lines::claim(self.address(slot).wrapping_add(shift), self.length(step));
+        for (phase, time) in self.job.program.turns() {
+            self.turn_to(0, time);
+            for step in &phase.steps {
+                for slot in slots(&step.destinations) {
+                    Lines::claim(self.address(slot).wrapping_add(shift), self.length(step));
+                }
             }
         }
     }
@@ -73,10 +86,10 @@ impl Round<'_> {
     #[inline]
     unsafe fn copy_framed<F: Frames>(&mut self, step: &Step, start: usize, bytes: usize) -> Result<()> {
         let source = &step.sources[0];
-        // SAFETY: a checked plan's operands are in bounds, and the same memory or apart. A cell holds a piece.
+        // SAFETY: a checked program's operands are in bounds, and the same memory or apart. A cell holds a piece.
         unsafe {
-            let data = if source.place == Place::Slot {
-                let landing = match step.destinations.last().filter(|last| last.place != Place::Slot) {
+            let data = if source.space == Space::Slot {
+                let landing = match step.destinations.last().filter(|last| last.space != Space::Slot) {
                     Some(buffer) => self.address(buffer).add(start),
                     None => self.workspace.scratch.as_mut_ptr().cast(),
                 };
@@ -86,7 +99,7 @@ impl Round<'_> {
                 self.address(source).add(start)
             };
             for destination in &step.destinations {
-                if destination.place == Place::Slot {
+                if destination.space == Space::Slot {
                     self.pack::<F>(destination, start, data, bytes);
                 } else if self.address(destination).add(start) != data {
                     self.address(destination).add(start).copy_from_nonoverlapping(data, bytes);
@@ -104,11 +117,7 @@ impl Round<'_> {
         start: usize,
         bytes: usize,
     ) -> Result<()> {
-        let widening = |operand: &Operand| match operand.partial {
-            true => reduction.dtype.accumulator_size() / reduction.dtype.size(),
-            false => 1,
-        };
-        let is_slot = |operand: &&Operand| operand.place == Place::Slot;
+        let is_slot = |operand: &&Operand| operand.space == Space::Slot;
         let cells = self.workspace.scratch.len();
         let scratch = self.workspace.scratch.as_mut_ptr();
         let (result, mut used) = (scratch.cast::<u8>(), MOST_WIDENING);
@@ -117,24 +126,25 @@ impl Round<'_> {
         // SAFETY: as for a copy. Each framed source has cells of its own, and the result has the first ones.
         unsafe {
             for operand in &step.sources {
+                let times = self.widening(operand);
                 let data = if is_slot(&operand) {
-                    let (landing, times) = (scratch.add(used).cast(), widening(operand));
+                    let landing = scratch.add(used).cast();
                     used += times;
                     assert!(used <= cells, "a step has more framed sources than there is room for");
                     self.unpack::<F>(operand, start * times, landing, bytes * times)?;
                     landing
                 } else {
-                    self.address(operand).add(start)
+                    self.address(operand).add(start * times)
                 };
                 let source = self.source(operand, data, reduction);
                 self.workspace.sources.push(source);
             }
             for operand in step.destinations.iter().filter(|operand| !is_slot(operand)) {
-                let sink = self.sink(operand, start);
+                let sink = self.sink(operand, start * self.widening(operand));
                 self.workspace.sinks.push(sink);
             }
-            let slots = step.destinations.iter().filter(is_slot);
-            let partial = slots.clone().next().map(|slot| slot.partial);
+            let slots = slots(&step.destinations);
+            let partial = slots.clone().next().map(|slot| slot.is_partial);
             self.workspace.sinks.extend(partial.map(|partial| Sink {
                 address: result,
                 partial,
@@ -142,8 +152,8 @@ impl Round<'_> {
             }));
             self.reduce(reduction, bytes);
             for slot in slots {
-                assert!(Some(slot.partial) == partial, "a step's slots hold one kind of result");
-                self.pack::<F>(slot, start * widening(slot), result, bytes * widening(slot));
+                assert!(Some(slot.is_partial) == partial, "a step's slots hold one kind of result");
+                self.pack::<F>(slot, start * self.widening(slot), result, bytes * self.widening(slot));
             }
         }
         Ok(())

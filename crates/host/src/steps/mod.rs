@@ -1,19 +1,21 @@
-//! Carries out one round of a plan: its waits, its steps and its signals.
+//! Carries out one round of a program: its waits, its steps and its signals, on each channel in turn.
 
+mod far;
 mod framed;
 
 use unisono_bootstrap::{Error, Result};
-use unisono_numeric::{
-    MAX_SOURCES, Op, Reduction, Sink, Source, copy, copy_from_peer, copy_long, prefetch, reduce,
-};
-use unisono_plan::{Chosen, Operand, Phase, Place, Protocol, Route, Step};
+use unisono_net::connection::Connection;
+use unisono_numeric::{Op, Reduction, Sink, Source, copy, copy_from_peer, copy_long, prefetch, reduce};
+use unisono_plan::program::{Operand, Phase, Program, Space, Step};
+use unisono_plan::{Geometry, Protocol, Route};
 
-use crate::fetch::Fetcher;
-use crate::frames::{Lines, Words};
+use crate::direct::fetch::Fetcher;
+use crate::direct::visits::{self, Visit};
+use crate::network::Network;
 use crate::rounds::Rounds;
 use crate::segment::Segment;
-use crate::staging::Staging;
-use crate::visits::{self, Visit};
+use crate::segment::frames::{Lines, Words};
+use crate::segment::staging::Staging;
 
 /// How much of a direct step is done between looks at the abort flag.
 const DIRECT_PIECE: usize = 1 << 20;
@@ -22,8 +24,12 @@ const FETCHED_AHEAD: usize = 256;
 
 /// Room that steps reuse, so that a call allocates nothing.
 pub(crate) struct Workspace {
-    /// By rank: the addresses of its input and output in this process.
+    /// By near place: the addresses of its input and output in this process.
     pub buffers: Box<[[u64; 2]]>,
+    /// By place: the pre-multiplier that has come from another machine.
+    scalars: Vec<u64>,
+    /// By channel: where it has sent messages whose sources may be in use.
+    unsent: Box<[Vec<Connection>]>,
     sources: Vec<Source>,
     sinks: Vec<Sink>,
     /// Holds a piece of each framed source, and of the result.
@@ -34,13 +40,14 @@ pub(crate) struct Workspace {
 unsafe impl Send for Workspace {}
 
 impl Workspace {
-    pub fn new(ranks: usize) -> Self {
-        const { assert!(unisono_bootstrap::MAX_RANKS <= MAX_SOURCES) };
+    pub fn new(places: usize, channels: usize) -> Self {
         Self {
-            buffers: vec![[0; 2]; ranks].into(),
-            sources: Vec::with_capacity(ranks),
-            sinks: Vec::with_capacity(ranks + 1),
-            scratch: framed::scratch(ranks),
+            buffers: vec![[0; 2]; places].into(),
+            scalars: Vec::new(),
+            unsent: vec![Vec::new(); channels].into(),
+            sources: Vec::with_capacity(places),
+            sinks: Vec::with_capacity(places + 1),
+            scratch: framed::scratch(places),
         }
     }
 }
@@ -48,7 +55,9 @@ impl Workspace {
 /// What stays the same through all rounds of a call.
 pub(crate) struct Job<'a> {
     pub segment: &'a Segment,
-    pub chosen: &'a Chosen,
+    pub network: Option<&'a Network>,
+    pub program: &'a Program,
+    pub geometry: &'a Geometry,
     pub staging: Staging,
     /// `None` where there is nothing to combine.
     pub reduction: Option<Reduction>,
@@ -60,61 +69,91 @@ pub(crate) struct Job<'a> {
     pub fetcher: Option<&'a Fetcher>,
 }
 
+impl Job<'_> {
+    #[inline]
+    fn is_framed(&self) -> bool {
+        self.program.variant.protocol != Protocol::Simple
+    }
+}
+
 /// A round that has been begun.
 pub(crate) struct Round<'a> {
     job: &'a Job<'a>,
     rounds: &'a mut Rounds,
     workspace: &'a mut Workspace,
-    /// Where the round's chunk begins in each part.
-    offset: u64,
-    /// Rank 0's area, and the distance to the next rank's.
+    /// Where the round's chunk begins in each channel's span, and its greatest length.
+    chunk: (u64, u64),
+    /// The first place's areas, and the distance to the next one's.
     areas: (*mut u8, usize),
-    /// Whether each of two ranks has the slots that the plan gives the other.
+    /// Whether each of two ranks has the slots that the program gives the other.
     is_traded: bool,
+    /// The channel that has the turn, how often its phase has run before, and where its chunk begins in each part.
+    channel: usize,
+    time: usize,
+    offset: u64,
 }
 
 impl<'a> Round<'a> {
     #[inline]
-    pub fn new(job: &'a Job<'a>, rounds: &'a mut Rounds, workspace: &'a mut Workspace, offset: u64) -> Self {
+    pub fn new(job: &'a Job<'a>, rounds: &'a mut Rounds, workspace: &'a mut Workspace, start: u64) -> Self {
         let (Staging { ring, trades }, round) = (job.staging, rounds.round());
         let is_traded = trades && round & job.segment.area(ring).depth != 0;
-        Self { job, rounds, workspace, offset, areas: job.segment.areas(ring, round), is_traded }
+        let (chunk, areas) =
+            ((start, job.geometry.chunk.min(job.geometry.span - start)), job.segment.areas(ring, round));
+        Self { job, rounds, workspace, chunk, areas, is_traded, channel: 0, time: 0, offset: 0 }
     }
 
     /// # Safety
-    /// The workspace must hold the buffers of every rank that the plan names, valid for the job's geometry.
+    /// The workspace must hold the buffers of every place that the program names, valid for the job's geometry.
     #[inline]
     pub unsafe fn run(&mut self) -> Result<()> {
-        let plan = &*self.job.chosen.plan;
-        for (number, phase) in plan.phases.iter().enumerate() {
-            if plan.variant.route == Route::Push {
-                // A rank that disagrees must not overwrite what another has put in a third one's slots.
-                self.rounds.hear_all(&phase.signals, 0)?;
-            }
-            // SAFETY: the caller vouches for the buffers.
-            unsafe {
-                match plan.variant.protocol {
-                    Protocol::LL => self.framed_phase::<Words>(phase),
-                    Protocol::LL128 => self.framed_phase::<Lines>(phase),
-                    Protocol::Simple => self.plain_phase(number, phase),
-                }?;
-            }
-            if !phase.signals.is_empty() {
-                self.rounds.waiter.wake_all();
+        let (&Job { program, network, .. }, channels) = (self.job, self.job.geometry.channels as usize);
+        network.into_iter().for_each(|network| self.expect_messages(network));
+        // Each channel's phase counts as a turn, and a peer's previous phase is so many turns back.
+        let mut turns = 0;
+        for (phase, time) in program.turns() {
+            for channel in 0..channels {
+                self.turn_to(channel, time);
+                turns += 1;
+                if let Some(network) = network {
+                    self.receive(network, phase)?;
+                    self.settle(network)?;
+                }
+                // SAFETY: the caller vouches for the buffers, and the channel settles at its next turn.
+                unsafe {
+                    match program.variant.protocol {
+                        Protocol::LL => self.framed_phase::<Words>(phase),
+                        Protocol::LL128 => self.framed_phase::<Lines>(phase),
+                        Protocol::Simple => self.plain_phase(phase, turns, channels),
+                    }?;
+                    self.rounds.waiter.wake_all();
+                    network.map_or(Ok(()), |network| self.send(network, phase))?;
+                }
             }
         }
-        if plan.variant.protocol == Protocol::LL128 && plan.variant.route == Route::Pull {
+        if program.variant.protocol == Protocol::LL128 && program.variant.route == Route::Pull {
             self.claim_next_slots();
         }
         Ok(())
     }
 
-    unsafe fn plain_phase(&mut self, number: usize, phase: &Phase) -> Result<()> {
-        self.rounds.hear_all(&phase.waits, number)?;
+    #[inline]
+    fn turn_to(&mut self, channel: usize, time: usize) {
+        (self.channel, self.time) = (channel, time);
+        self.offset = channel as u64 * self.job.geometry.span + self.chunk.0;
+    }
+
+    unsafe fn plain_phase(&mut self, phase: &Phase, turns: usize, channels: usize) -> Result<()> {
+        let route = self.job.program.variant.route;
+        if route == Route::Push {
+            // A rank that disagrees must not overwrite what another has put in a third one's slots.
+            self.rounds.hear_all(&phase.signals, 0)?;
+        }
+        self.rounds.hear_all(&phase.waits, turns.saturating_sub(channels))?;
         if phase.waits.len() > 1 {
             self.fetch_sources(phase);
         }
-        if !self.job.chosen.plan.variant.route.is_direct() {
+        if !route.is_direct() {
             for step in &phase.steps {
                 // SAFETY: the peers that fill the step's sources have signalled.
                 unsafe { self.plain_piece(step, 0, self.length(step)) };
@@ -128,7 +167,7 @@ impl<'a> Round<'a> {
                     let bytes = DIRECT_PIECE.min(length - start);
                     // SAFETY: the owners of the buffers wait for the visit to end.
                     unsafe {
-                        match self.job.fetcher.filter(|_| step.sources[0].rank != self.job.segment.rank) {
+                        match self.job.fetcher.filter(|_| step.sources[0].place != self.job.segment.place) {
                             Some(fetcher) => self.fetch_piece(fetcher, step, start, bytes)?,
                             None => self.plain_piece(step, start, bytes),
                         }
@@ -139,7 +178,7 @@ impl<'a> Round<'a> {
             visits::check(self.rounds)?;
         }
         if !phase.signals.is_empty() {
-            self.rounds.signal(number + 1);
+            self.rounds.signal(turns);
         }
         Ok(())
     }
@@ -148,13 +187,13 @@ impl<'a> Round<'a> {
         let (source, waiter) = (&step.sources[0], &self.rounds.waiter);
         for destination in &step.destinations {
             let [from, to] = [source, destination].map(|operand| self.address(operand).wrapping_add(start));
-            // SAFETY: a plan that reads has this rank's output as its only destination.
-            if let Err(cause) = unsafe { fetcher.read(source.rank, from, to, bytes) } {
-                let doing = format!("reading the buffer of {}", waiter.session.describe(source.rank));
+            // SAFETY: a program that reads has this rank's output as its only destination.
+            if let Err(cause) = unsafe { fetcher.read(source.place, from, to, bytes) } {
+                let doing = format!("reading the buffer of {}", waiter.session.describe(source.place));
                 let is_gone = cause.raw_os_error() == Some(libc::ESRCH);
                 // The watcher knows how a process ended.
-                let outcome = if is_gone { self.rounds.until(source.rank, || false) } else { Ok(()) };
-                return outcome.and_then(|()| Err(waiter.fail(Error::system(&doing, cause))));
+                let outcome = if is_gone { self.rounds.until(source.place, || false) } else { Ok(()) };
+                return outcome.and_then(|()| Err(Error::system(&doing, cause)));
             }
         }
         Ok(())
@@ -163,20 +202,26 @@ impl<'a> Round<'a> {
     /// Does `bytes` of a step from `start` on. Only a step without partial results can start past 0.
     #[inline]
     unsafe fn plain_piece(&mut self, step: &Step, start: usize, bytes: usize) {
+        if bytes == 0 {
+            return;
+        }
         let Some(reduction) = self.job.reduction.filter(|_| step.reduces) else {
             let source = self.address(&step.sources[0]).wrapping_add(start);
             if self.job.claims {
                 self.list_sinks(step, start, false);
-                // SAFETY: a checked plan's operands are in bounds, ready, and the same memory or apart.
-                return unsafe { copy_long(source, &self.workspace.sinks, bytes) };
+                if !self.workspace.sinks.is_empty() {
+                    // SAFETY: a checked program's operands are in bounds, ready, and the same memory or apart.
+                    unsafe { copy_long(source, &self.workspace.sinks, bytes) };
+                }
+                return;
             }
             // One at a time, each is a block move. That replaces whole cache lines, where vector stores would
             // first fetch them from the peer that read them last.
-            for operand in &step.destinations {
+            for operand in step.destinations.iter().filter(|to| self.is_written(step, to)) {
                 // SAFETY: as above.
                 unsafe {
-                    match (step.sources[0].place, operand.place) {
-                        (Place::Slot, Place::Output) => {
+                    match (step.sources[0].space, operand.space) {
+                        (Space::Slot, Space::Output) => {
                             copy_from_peer(source, &[self.sink(operand, start)], bytes)
                         }
                         _ => copy(source, &[self.sink(operand, start)], bytes),
@@ -199,9 +244,16 @@ impl<'a> Round<'a> {
     fn list_sinks(&mut self, step: &Step, start: usize, may_stream: bool) {
         self.workspace.sinks.clear();
         for operand in &step.destinations {
-            let sink = self.sink(operand, start);
-            self.workspace.sinks.push(Sink { streaming: sink.streaming && may_stream, ..sink });
+            if self.is_written(step, operand) {
+                let sink = self.sink(operand, start);
+                self.workspace.sinks.push(Sink { streaming: sink.streaming && may_stream, ..sink });
+            }
         }
+    }
+
+    #[inline]
+    fn is_written(&self, step: &Step, destination: &Operand) -> bool {
+        destination.space != Space::Outbox || self.stand_in(step).is_none()
     }
 
     /// The slots that hold data for the phase, each with the bytes of its step.
@@ -209,7 +261,7 @@ impl<'a> Round<'a> {
     fn slots_read(&self, phase: &Phase) -> impl Iterator<Item = (*const u8, usize)> {
         let steps = phase.steps.iter().map(|step| (step, self.length(step))).filter(|&(_, bytes)| bytes > 0);
         steps.flat_map(move |(step, bytes)| {
-            let slots = step.sources.iter().filter(|source| source.place == Place::Slot);
+            let slots = step.sources.iter().filter(|source| source.space == Space::Slot);
             slots.map(move |slot| (self.address(slot).cast_const(), bytes))
         })
     }
@@ -233,42 +285,59 @@ impl<'a> Round<'a> {
 
     #[inline]
     fn length(&self, step: &Step) -> usize {
-        let geometry = &self.job.chosen.geometry;
-        geometry.length(step.part, self.offset, geometry.chunk) as usize
+        let part = step.part.part(self.time, self.job.program.parts);
+        self.job.geometry.length(part, self.offset, self.chunk.1) as usize
+    }
+
+    /// How many times longer than its elements the operand is.
+    #[inline]
+    fn widening(&self, operand: &Operand) -> usize {
+        let dtype = self.job.reduction.filter(|_| operand.is_partial).map(|reduction| reduction.dtype);
+        dtype.map_or(1, |dtype| dtype.accumulator_size() / dtype.size())
+    }
+
+    #[inline]
+    fn slot_offset(&self, slot: &Operand) -> usize {
+        slot.index.slot(self.time) * self.job.geometry.slot as usize
     }
 
     #[inline]
     fn address(&self, operand: &Operand) -> *mut u8 {
-        let geometry = &self.job.chosen.geometry;
-        let in_buffer = |buffer: usize| {
-            let start = self.workspace.buffers[operand.rank][buffer];
-            (start + operand.index as u64 * geometry.stride + self.offset) as *mut u8
-        };
-        match operand.place {
-            Place::Input => in_buffer(0),
-            Place::Output => in_buffer(1),
-            Place::Multicast => unreachable!("the host offers no multicast"),
-            Place::Slot => {
-                let (rank, index) = match self.is_traded {
-                    true => (1 - operand.rank, self.job.chosen.plan.slots - 1 - operand.index),
-                    false => (operand.rank, operand.index),
-                };
-                self.areas.0.wrapping_add(rank * self.areas.1 + index * geometry.slot as usize)
+        let Job { program, geometry, segment, staging, .. } = self.job;
+        match operand.space {
+            Space::Input | Space::Output => {
+                let start =
+                    self.workspace.buffers[operand.place][usize::from(operand.space == Space::Output)];
+                let part = operand.index.part(self.time, program.parts) as u64;
+                (start + part * geometry.stride + self.offset) as *mut u8
             }
+            Space::Slot if self.is_traded => {
+                let offset = (program.slots - 1) * geometry.slot as usize - self.slot_offset(operand);
+                self.areas.0.wrapping_add((1 - operand.place) * self.areas.1 + offset)
+            }
+            Space::Slot => {
+                let area =
+                    operand.place * self.areas.1 + self.channel * segment.area(staging.ring).bytes as usize;
+                self.areas.0.wrapping_add(area + self.slot_offset(operand))
+            }
+            Space::Inbox | Space::Outbox => self.far_address(operand),
         }
     }
 
     /// The operand's sender must have been heard.
     #[inline]
     fn source(&self, operand: &Operand, address: *const u8, reduction: Reduction) -> Source {
-        let scalar =
-            if reduction.op == Op::PreMulSum { self.rounds.header(operand.sender).scalar() } else { 0 };
-        Source { address, partial: operand.partial, scalar }
+        let scalar = match reduction.op {
+            Op::PreMulSum if operand.space == Space::Inbox => self.workspace.scalars[operand.sender],
+            Op::PreMulSum => self.rounds.header(operand.sender).scalar(),
+            _ => 0,
+        };
+        Source { address, partial: operand.is_partial, scalar }
     }
 
     #[inline]
     fn sink(&self, operand: &Operand, start: usize) -> Sink {
-        let streaming = self.job.streams && operand.place == Place::Output;
-        Sink { address: self.address(operand).wrapping_add(start), partial: operand.partial, streaming }
+        let streaming = self.job.streams && operand.space == Space::Output;
+        Sink { address: self.address(operand).wrapping_add(start), partial: operand.is_partial, streaming }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use unisono_numeric::{DType, Op};
 use unisono_plan::{Collective, Variant};
 
-use crate::rank::{Case, Rank, Runner, on_machines, on_ranks};
+use crate::rank::{Case, Rank, on_machines, on_ranks};
 
 /// Varies what the caller did not name with `turn`, alike on all ranks.
 fn varied(collective: Collective, variant: Option<Variant>, bytes: usize, ranks: usize, turn: usize) -> Case {
@@ -19,7 +19,7 @@ fn varied(collective: Collective, variant: Option<Variant>, bytes: usize, ranks:
     Case { in_place: turn % 3 == 1, offset: turn, arbitrary, ..case }
 }
 
-pub fn every_plan<E: Runner>(rank: &mut Rank<E>, sizes: &[usize], mut run: impl FnMut(&mut Rank<E>, Case)) {
+pub fn every_plan(rank: &mut Rank, sizes: &[usize], mut run: impl FnMut(&mut Rank, Case)) {
     let mut turn = 0;
     for &collective in Collective::ALL {
         let variants = rank.executor.selector().variants(collective);
@@ -50,7 +50,7 @@ fn every_plan_is_right_across_machines() {
     on_machines("aba", |mut rank| every_plan(&mut rank, &[2_500_009], |rank, case| rank.run(case).unwrap()));
 }
 
-fn every_type_and_operator(mut rank: Rank<impl Runner>) {
+fn every_type_and_operator(mut rank: Rank) {
     for variant in rank.executor.selector().variants(Collective::AllReduce) {
         for (dtype, op) in
             DType::ALL.iter().copied().flat_map(|dtype| Op::ALL.iter().map(move |&op| (dtype, op)))
@@ -90,7 +90,7 @@ fn the_most_ranks_work() {
 
 #[test]
 fn ranks_out_of_step_stay_right() {
-    fn drift(mut rank: Rank<impl Runner>) {
+    fn drift(mut rank: Rank) {
         // Long runs of rooted calls let some ranks get as far ahead as they may.
         for turn in 0..2000 {
             let collective = Collective::ALL[turn / 70 % Collective::ALL.len()];

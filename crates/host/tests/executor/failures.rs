@@ -9,10 +9,10 @@ use unisono_bootstrap::{Error, UniqueId};
 use unisono_numeric::{DType, Op};
 use unisono_plan::Collective::{self, *};
 
-use crate::rank::{Case, Rank, Runner, assert_error, on_machines, on_ranks};
+use crate::rank::{Case, Rank, assert_error, on_machines, on_ranks};
 
 /// Rank 1 makes the odd call as its third. All go on with calls that agree until they learn of it.
-fn disagree(mut rank: Rank<impl Runner>, usual: Case, odd: Case) {
+fn disagree(mut rank: Rank, usual: Case, odd: Case) {
     (0..2).for_each(|_| rank.run(Case::new(AllReduce, 1)).unwrap());
     let outcome = rank.run(if rank.rank == 1 { odd } else { usual });
     let error = outcome.and_then(|()| rank.run(Case::new(Barrier, 0))).unwrap_err();
@@ -92,7 +92,7 @@ fn every_plan_notices_a_disagreement() {
 
 #[test]
 fn ranks_that_only_send_are_told_by_the_watcher_or_when_the_ring_is_full() {
-    fn only_send(mut rank: Rank<impl Runner>, calls: usize) {
+    fn only_send(mut rank: Rank, calls: usize) {
         // Across machines, the first call between two ranks needs both.
         rank.run(Case::new(Barrier, 0)).unwrap();
         let root = rank.rank as u32;

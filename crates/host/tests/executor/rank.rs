@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use unisono_bootstrap::{Error, ErrorKind, Join, Network, Result, Session, UniqueId};
-use unisono_host::{ClusterExecutor, Executor};
+use unisono_host::Executor;
 use unisono_numeric::exact::{Pattern, Values};
 use unisono_numeric::{DType, Op};
-use unisono_plan::{Call, Collective, Policy, Selector, Shape, Signature, Transfer};
+use unisono_plan::{Call, Collective, Policy, Shape, Signature, Transfer};
 
 /// Long enough for a loaded machine; no test should come near it.
 pub const DEADLINE: Duration = Duration::from_secs(60);
@@ -15,57 +15,25 @@ pub const DEADLINE: Duration = Duration::from_secs(60);
 const GUARD: usize = 64;
 const UNTOUCHED: u8 = 0xa5;
 
-pub struct Rank<E = Executor> {
+pub struct Rank {
     pub rank: usize,
     pub ranks: usize,
     pub session: Arc<Session>,
-    pub executor: E,
-}
-
-/// What the two executors have in common.
-pub trait Runner {
-    unsafe fn run(&mut self, calls: &[Call], transfers: &[Transfer]) -> Result<()>;
-    fn selector(&mut self) -> &mut Selector;
-}
-
-impl Runner for Executor {
-    unsafe fn run(&mut self, calls: &[Call], transfers: &[Transfer]) -> Result<()> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.run(calls, transfers) }
-    }
-
-    fn selector(&mut self) -> &mut Selector {
-        self.selector()
-    }
-}
-
-/// Records its collectives, as that executor asks.
-pub struct Recording(ClusterExecutor, Arc<Session>, u64);
-
-impl Runner for Recording {
-    unsafe fn run(&mut self, calls: &[Call], transfers: &[Transfer]) -> Result<()> {
-        for call in calls {
-            self.2 += 1;
-            self.1.record(self.2, call.signature.to_words());
-        }
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.0.run(calls, transfers) }
-    }
-
-    fn selector(&mut self) -> &mut Selector {
-        self.0.selector()
-    }
+    pub executor: Executor,
+    collectives: u64,
 }
 
 impl Rank {
     pub fn join(id: UniqueId, rank: usize, ranks: usize, timeout: Duration) -> Self {
-        let join = Join { timeout: Some(timeout), ..Join::new(id, rank, ranks) };
-        let session = Arc::new(Session::join(join).unwrap());
-        Self { rank, ranks, executor: Executor::new(session.clone(), Policy::default()).unwrap(), session }
+        Self::new(Join { timeout: Some(timeout), ..Join::new(id, rank, ranks) })
     }
-}
 
-impl<E: Runner> Rank<E> {
+    fn new(join: Join) -> Self {
+        let session = Arc::new(Session::join(join).unwrap());
+        let executor = Executor::new(session.clone(), Policy::default()).unwrap();
+        Self { rank: session.rank(), ranks: session.ranks(), executor, session, collectives: 0 }
+    }
+
     /// Makes the call on buffers of its own, and panics if it succeeds with wrong data or writes out of bounds.
     pub fn run(&mut self, case: Case) -> Result<()> {
         self.run_in(case, &mut vec![0; case.room(self.ranks)])
@@ -100,6 +68,8 @@ impl<E: Runner> Rank<E> {
             scalar: if rank % 2 == 0 { scalar } else { &raw const scalar as u64 },
             scalar_is_address: rank % 2 == 1,
         };
+        self.collectives += 1;
+        self.session.record(self.collectives, signature.to_words());
         // SAFETY: both buffers lie in `memory`, and the scalar outlives the call.
         let outcome = unsafe { self.executor.run(&[call], &[]) };
 
@@ -159,16 +129,11 @@ pub fn on_ranks(ranks: usize, body: impl Fn(Rank) + Sync) {
 }
 
 /// Like [`on_ranks`], with each rank on the pretended machine that its letter in `layout` names.
-pub fn on_machines(layout: &str, body: impl Fn(Rank<Recording>) + Sync) {
+pub fn on_machines(layout: &str, body: impl Fn(Rank) + Sync) {
     let (id, ranks) = (UniqueId::new().unwrap(), layout.len());
     let work = |rank: usize| {
         let network = Network { host: Some(layout[rank..=rank].to_owned()), ..Network::default() };
-        let session = Arc::new(
-            Session::join(Join { timeout: Some(DEADLINE), network, ..Join::new(id, rank, ranks) }).unwrap(),
-        );
-        let executor =
-            Recording(ClusterExecutor::new(session.clone(), Policy::default()).unwrap(), session.clone(), 0);
-        body(Rank { rank, ranks, session, executor });
+        body(Rank::new(Join { timeout: Some(DEADLINE), network, ..Join::new(id, rank, ranks) }));
     };
     std::thread::scope(|scope| (0..ranks).for_each(|rank| _ = scope.spawn(move || work(rank))));
 }

@@ -8,7 +8,7 @@ use unisono_numeric::exact::{Pattern, Values};
 use unisono_plan::Direction::{self, Receive, Send};
 use unisono_plan::Transfer;
 
-use crate::rank::{Rank, Runner, assert_error, on_machines, on_ranks};
+use crate::rank::{Rank, assert_error, on_machines, on_ranks};
 
 pub fn transfer(direction: Direction, peer: usize, buffer: &mut [u8]) -> Transfer {
     Transfer {
@@ -25,7 +25,7 @@ fn contents(sender: usize, receiver: usize, number: usize) -> Values {
 }
 
 /// Every rank sends every rank a message of each size, in one group that lists the receives first.
-pub fn exchange(rank: &mut Rank<impl Runner>, sizes: &[usize]) {
+pub fn exchange(rank: &mut Rank, sizes: &[usize]) {
     let mut messages = Vec::new();
     for direction in [Receive, Send] {
         for (number, &bytes) in sizes.iter().enumerate() {
@@ -61,7 +61,7 @@ fn groups_of_any_sizes_arrive_in_order() {
 
 #[test]
 fn small_sends_need_no_receiver_yet() {
-    fn send_first(mut rank: Rank<impl Runner>) {
+    fn send_first(mut rank: Rank) {
         let peer = 1 - rank.rank;
         (0..20).for_each(|number| rank.transfer(&[transfer(Send, peer, &mut [number; 100])]).unwrap());
         for number in 0..20 {
@@ -96,7 +96,7 @@ fn a_slow_peer_holds_up_no_other() {
 
 #[test]
 fn a_difference_in_size_names_both_and_writes_nothing() {
-    fn differ(mut rank: Rank<impl Runner>, sent: usize, expected: usize) {
+    fn differ(mut rank: Rank, sent: usize, expected: usize) {
         let error = if rank.rank == 0 {
             let outcome = rank.transfer(&[transfer(Send, 1, &mut vec![1; sent])]);
             outcome.err().unwrap_or_else(|| rank.await_abort_flag())
@@ -117,7 +117,7 @@ fn a_difference_in_size_names_both_and_writes_nothing() {
 
 #[test]
 fn a_peer_that_leaves_is_named() {
-    fn be_left(mut rank: Rank<impl Runner>, direction: Direction) {
+    fn be_left(mut rank: Rank, direction: Direction) {
         if rank.rank == 0 {
             let error = rank.transfer(&[transfer(direction, 1, &mut vec![0; 1 << 20])]).unwrap_err();
             assert_error(&error, Remote, &["rank 1 (", "1048576 bytes"]);

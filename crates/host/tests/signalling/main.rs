@@ -1,20 +1,15 @@
 //! Runs the executor's own headers, frames and queues under loom, which tries the orders that memory may show.
 
 #[allow(dead_code)]
-#[path = "../../src/frames.rs"]
+#[path = "../../src/segment/frames.rs"]
 mod frames;
 #[allow(dead_code)]
-#[path = "../../src/header.rs"]
+#[path = "../../src/segment/header.rs"]
 mod header;
 #[allow(dead_code)]
-#[path = "../../src/queue.rs"]
+#[path = "../../src/segment/queue.rs"]
 mod queue;
 mod shared;
-
-mod segment {
-    #[derive(Default)]
-    pub struct Apart<T>(pub T);
-}
 
 use std::convert::Infallible;
 use std::sync::Arc;

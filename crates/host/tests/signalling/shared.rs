@@ -26,6 +26,9 @@ thread_local! {
 }
 
 #[derive(Default)]
+pub struct Apart<T>(pub T);
+
+#[derive(Default)]
 pub struct AtomicU64(loom::sync::atomic::AtomicU64);
 
 fn in_force(ordering: Ordering) -> Ordering {

@@ -50,7 +50,7 @@ impl InstructionSet {
     #[inline]
     pub unsafe fn reduce(self, reduction: Reduction, sources: &[Source], sinks: &[Sink], count: usize) {
         let Reduction { dtype, op, ranks } = reduction;
-        assert!((1..=MAX_SOURCES).contains(&sources.len()), "a reduction takes 1 to 256 sources");
+        assert!((1..=MAX_SOURCES).contains(&sources.len()), "a reduction takes 1 to {MAX_SOURCES} sources");
         assert!(ranks > 0 || op != Op::Average, "an average needs at least one rank");
         let kernels = match self {
             #[cfg(target_arch = "x86_64")]

@@ -140,7 +140,7 @@ unsafe fn fold<V: Vector, C: Codec, O: Operator, const N: usize>(
     let mut waiting = [const { MaybeUninit::<[V; N]>::uninit() }; MAX_SOURCES.ilog2() as usize];
     let (mut depth, mut taken) = (0, 0);
     // SAFETY: the caller vouches for the block. There is a source at `taken` whenever the loop begins.
-    // The stack holds one written entry for each set bit in the number of pairs taken, which is under 128.
+    // The stack holds one written entry for each set bit in the number of pairs taken, which is under `MAX_SOURCES`.
     unsafe {
         loop {
             let mut total = contribution::<V, C, N>(sources.get_unchecked(taken), scaled, first, lanes);

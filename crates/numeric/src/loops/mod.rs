@@ -15,7 +15,7 @@ use crate::{DType, Op};
 use instruction_set::InstructionSet;
 
 /// The most sources that one call to [`reduce`] combines.
-pub const MAX_SOURCES: usize = 256;
+pub const MAX_SOURCES: usize = 1 << 14;
 
 /// Memory that a reduction reads.
 #[derive(Clone, Copy, Debug)]

@@ -27,7 +27,8 @@ fn plan(b: Builder) -> Option<Plan> {
     let link = chain.binary_search(&rank).ok()?;
     let (above, below) = (link.checked_sub(1).map(|link| chain[link]), chain.get(link + 1).copied());
     let mut flow = Flow::new(b, 1);
-    let (mut held, [up, network, down]) = (flow.own(0), [1, 1, 1].map(|slots| flow.reserve(slots)));
+    let (mut held, up, down) = (flow.own(0), flow.reserve(1), flow.reserve(1));
+    let network = flow.reserve_for_network();
 
     if let Some(peer) = below {
         let hop = hops - 1 - link;
@@ -42,7 +43,7 @@ fn plan(b: Builder) -> Option<Plan> {
     if above.is_none() {
         flow.reduce_in_network(&mut held, network);
     }
-    flow.advance(1);
+    flow.advance(2);
 
     match above {
         Some(peer) => flow.receive(&mut held, Leg { hop: link - 1, peer, slot: down }),

@@ -21,8 +21,8 @@ const PATTERN: Pattern =
     Pattern { serves: &[AllReduce], shares: |_| 1, most_lanes: 8, collect, spread: |_, _| {} };
 
 fn collect(flow: &mut Flow, lane: &mut Lane) {
-    let slot = flow.reserve(1);
+    let slot = flow.reserve_for_network();
     lane.pieces.iter_mut().for_each(|piece| flow.reduce_in_network(&mut piece.held, slot));
-    flow.advance(1);
+    flow.advance(2);
     lane.pieces.iter_mut().for_each(|piece| flow.finish(&mut piece.held));
 }

@@ -66,6 +66,11 @@ impl Flow {
         self.b.plan.slots - slots
     }
 
+    /// Gives the first slot of a [`NetworkReduction`].
+    pub fn reserve_for_network(&mut self) -> usize {
+        self.reserve(1 + self.b.topology.machines())
+    }
+
     /// Ends a stage of so many hops. All ranks do so alike.
     pub fn advance(&mut self, hops: usize) {
         self.start += hops;
@@ -134,14 +139,14 @@ impl Flow {
         self.begin_step(held, hop + 1, sources);
     }
 
-    /// Has the network reduce the part over all machines, in one hop.
+    /// Has the network reduce the part over all machines, in two hops, with slots from [`Self::reserve_for_network`].
     pub fn reduce_in_network(&mut self, held: &mut Held, slot: usize) {
         let leg = Leg { hop: 0, peer: self.b.rank, slot };
         self.send(held, leg);
         self.b.plan.phases[self.start].network_reductions.push(NetworkReduction { slot, part: held.part });
-        let result = self.partial(leg);
+        let result = self.partial(Leg { hop: 1, ..leg });
         *held = Held::nothing(held.part);
-        self.merge(held, 0, vec![result], 0, slot);
+        self.merge(held, 1, vec![result], 0, slot);
     }
 
     /// Declares the part complete as a stage begins. A rank that does not want it must send it on at once.

@@ -10,7 +10,7 @@ mod network;
 mod repeat;
 
 pub use exchange::{Exchange, Receive, Send, Source};
-pub use network::{Message, messages};
+pub use network::{Message, with_software_reducer};
 
 use crate::Variant;
 
@@ -27,6 +27,8 @@ pub struct Program {
     pub place: usize,
     /// The parts of the longest buffer. A repeating phase counts parts modulo this.
     pub parts: usize,
+    /// How many slots a staging area, or the inbox, is cut into.
+    pub slots: usize,
     /// In order.
     pub phases: Vec<Phase>,
     /// The same work in its quicker form, if it is one round of packets.
@@ -48,6 +50,10 @@ pub struct Phase {
     pub awaits_network: bool,
     /// Whether the network has a signal, and perhaps data, to carry after it.
     pub feeds_network: bool,
+    /// What it needs from other machines before its steps.
+    pub receives: Vec<Message>,
+    /// What it has for them afterwards.
+    pub sends: Vec<Message>,
     /// The work.
     pub steps: Vec<Step>,
 }
@@ -113,8 +119,23 @@ impl Space {
     }
 }
 
+impl Index {
+    /// The slot at one of a phase's times.
+    #[inline]
+    pub fn slot(self, time: usize) -> usize {
+        self.first + time * self.advance
+    }
+
+    /// The part at one of a phase's times, in a program of so many `parts`.
+    #[inline]
+    pub fn part(self, time: usize, parts: usize) -> usize {
+        if time == 0 { self.first } else { self.slot(time) % parts }
+    }
+}
+
 impl Step {
     /// The sources, and then the destinations.
+    #[inline]
     pub fn operands(&self) -> impl Iterator<Item = &Operand> {
         self.sources.iter().chain(&self.destinations)
     }
@@ -124,5 +145,11 @@ impl Program {
     /// How many phases a round runs, counting each time that one repeats.
     pub fn length(&self) -> usize {
         self.phases.iter().map(|phase| phase.repeats).sum()
+    }
+
+    /// The phases as a round runs them, each with the times that it has run before.
+    #[inline]
+    pub fn turns(&self) -> impl Iterator<Item = (&Phase, usize)> {
+        self.phases.iter().flat_map(|phase| (0..phase.repeats).map(move |time| (phase, time)))
     }
 }

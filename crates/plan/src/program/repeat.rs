@@ -17,8 +17,8 @@ impl Phase {
     pub fn at(&self, time: usize, parts: usize) -> Self {
         let mut once = Self { repeats: 1, ..self.clone() };
         for (index, is_part) in indices(&mut once) {
-            let advanced = index.first + time * index.advance;
-            *index = Index { first: if is_part { advanced % parts } else { advanced }, advance: 0 };
+            *index =
+                Index { first: if is_part { index.part(time, parts) } else { index.slot(time) }, advance: 0 };
         }
         once
     }

@@ -1,12 +1,15 @@
 //! A program does what its plan says, and is no longer than it must be.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
 use unisono_plan::program::{self, Program, Space};
-use unisono_plan::{Collective, Operand, Place, Plan, Protocol, Topology, Variant};
+use unisono_plan::{Collective, Operand, Place, Plan, Protocol, Shape, Topology, Variant};
 
 use crate::{blocks, shape, uneven};
 
 /// Calls `check` with each rank's plan and program, for every variant and collective on a few topologies.
-fn each_program(check: impl Fn(&Plan, &Program, &Topology, usize)) {
+fn each_program(check: impl Fn(&Plan, &Program, Shape, &Topology, usize)) {
     let one_machine = [1, 2, 3, 4, 7, 8, 12].map(Topology::one_machine);
     for topology in one_machine.iter().chain(&[blocks(5, 1), blocks(8, 2), blocks(12, 4), uneven(9, 1)]) {
         for (variant, &collective) in
@@ -15,7 +18,8 @@ fn each_program(check: impl Fn(&Plan, &Program, &Topology, usize)) {
             let shape = shape(collective, topology.ranks(), 2);
             for rank in 0..topology.ranks() {
                 let Some(plan) = variant.plan(shape, topology, rank) else { break };
-                check(&plan, &Program::lower(&plan, shape, topology, rank), topology, rank);
+                let served = program::with_software_reducer(&plan, topology, rank);
+                check(&served, &Program::lower(&plan, shape, topology, rank), shape, topology, rank);
             }
         }
     }
@@ -43,7 +47,7 @@ fn raised(
 
 #[test]
 fn an_unrolled_program_is_its_plan() {
-    each_program(|plan, program, topology, rank| {
+    each_program(|plan, program, _, topology, rank| {
         let name = format!("{}, rank {rank} of {topology:?}", plan.variant);
         let is_near = |&peer: &usize| topology.share_machine(rank, peer);
         let bare = |operand: &Operand| (operand.place, operand.rank, operand.index, operand.partial);
@@ -72,10 +76,33 @@ fn an_unrolled_program_is_its_plan() {
     });
 }
 
+#[test]
+fn both_ends_list_the_same_messages_in_the_same_order() {
+    let ends = RefCell::new(BTreeMap::<_, [Vec<_>; 2]>::new());
+    each_program(|plan, program, shape, topology, rank| {
+        for (number, phase) in unrolled(program).enumerate() {
+            let sent =
+                phase.sends.iter().map(|sent| (sent, 0, (rank, program.ranks[sent.place], number + 1)));
+            let received =
+                phase.receives.iter().map(|from| (from, 1, (program.ranks[from.place], rank, number)));
+            for (message, end, way) in sent.chain(received) {
+                let slot = phase.slot_of(message);
+                assert!(slot.is_none_or(|(_, slot)| slot.space == [Space::Outbox, Space::Inbox][end]));
+                // Only the shares of a split message differ in length.
+                let length = slot.map(|(step, slot)| (plan.splits().then_some(step.part), slot.is_partial));
+                let case = (format!("{}, {shape:?}, {topology:?}", plan.variant), way);
+                ends.borrow_mut().entry(case).or_default()[end].push(length);
+            }
+        }
+    });
+    assert!(!ends.borrow().is_empty());
+    ends.take().iter().for_each(|(case, [sent, received])| assert_eq!(sent, received, "{case:?}"));
+}
+
 /// The data loop looks only at the first destination to learn whether to finish a result.
 #[test]
 fn no_step_mixes_partial_and_finished_destinations() {
-    each_program(|plan, program, topology, rank| {
+    each_program(|plan, program, _, topology, rank| {
         for step in program.phases.iter().flat_map(|phase| &phase.steps) {
             let is_like_the_first = |to: &program::Operand| to.is_partial == step.destinations[0].is_partial;
             assert!(

@@ -22,9 +22,9 @@ pub(crate) struct Visit<'a>(&'a AtomicBool);
 impl<'a> Visit<'a> {
     #[inline]
     pub fn begin(segment: &'a Segment) -> Self {
-        let visiting = &segment.desk(segment.rank).visiting.0;
+        let visiting = &segment.entry(segment.place).visiting.0;
         // Alone, a rank can spare itself the fence.
-        if segment.ranks > 1 {
+        if segment.places > 1 {
             visiting.store(true, SeqCst);
         }
         Self(visiting)
@@ -51,7 +51,7 @@ pub(crate) fn check(rounds: &Rounds) -> Result<()> {
 #[cold]
 fn withdraw(rounds: &Rounds, failed: usize) -> Result<()> {
     let segment = rounds.segment();
-    segment.desk(segment.rank).visiting.0.store(false, Release);
+    segment.entry(segment.place).visiting.0.store(false, Release);
     rounds.until(failed, || false)
 }
 
@@ -59,13 +59,14 @@ fn withdraw(rounds: &Rounds, failed: usize) -> Result<()> {
 #[cold]
 pub(crate) fn end(rounds: &Rounds) {
     let (segment, session) = (rounds.segment(), &rounds.waiter.session);
-    segment.common().visits_ended.0.store(segment.rank as u32 + 1, SeqCst);
+    segment.common().visits_ended.0.store(segment.place as u32 + 1, SeqCst);
     let began = Stopwatch::start();
     for peer in segment.peers() {
-        let is_thread = session.members()[peer].process == session.members()[segment.rank].process;
-        let is_stopped = || began.elapsed() > PATIENCE_WITH_THE_STOPPED && session.silence(peer).is_some();
-        while segment.desk(peer).visiting.0.load(SeqCst)
-            && (is_thread || !(session.lost().contains(&peer) || is_stopped()))
+        let rank = segment.ranks[peer];
+        let is_thread = session.members()[rank].process == session.members()[session.rank()].process;
+        let is_stopped = || began.elapsed() > PATIENCE_WITH_THE_STOPPED && session.silence(rank).is_some();
+        while segment.entry(peer).visiting.0.load(SeqCst)
+            && (is_thread || !(session.lost().contains(&rank) || is_stopped()))
         {
             std::thread::sleep(Duration::from_micros(100));
         }

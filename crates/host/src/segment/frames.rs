@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::shared::{copy_nonoverlapping, word};
+use super::shared::{copy_nonoverlapping, word};
 
 /// A way to cut data into frames that show when they have arrived.
 pub(crate) trait Frames {

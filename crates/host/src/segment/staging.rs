@@ -1,8 +1,6 @@
 //! Where a plan's slots lie: in which ring of areas, and whether two ranks trade them.
 
-use unisono_plan::{Area, Chosen, Collective, Protocol};
-
-use crate::machine;
+use unisono_plan::{Area, Chosen, Collective, Machine, Protocol};
 
 /// Areas that rounds use in turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,9 +15,10 @@ pub(crate) enum Ring {
 
 impl Ring {
     /// Each ring's area, in their order.
-    pub fn areas(ranks: usize) -> [Area; 4] {
-        let [ll, ll128, simple] = machine::areas(ranks);
-        [ll, ll128, simple, Area { bytes: short_bytes(ranks), depth: 16, ..simple }]
+    pub fn areas(machine: &Machine) -> [Area; 4] {
+        let [ll, ll128, simple] = machine.areas.map(|area| area.expect("the host has every protocol"));
+        let is_pair = machine.topology.ranks() == 2 && machine.topology.machines() == 1;
+        [ll, ll128, simple, Area { bytes: if is_pair { 32 << 10 } else { 0 }, depth: 16, ..simple }]
     }
 }
 
@@ -33,21 +32,18 @@ pub(crate) struct Staging {
 }
 
 impl Staging {
+    /// `short` is the area of that ring, which only a job of two ranks on one machine has.
     #[inline]
-    pub fn new(ranks: usize, collective: Collective, Chosen { plan, geometry, .. }: &Chosen) -> Self {
-        let ring = match plan.variant.protocol {
+    pub fn new(short: Area, collective: Collective, Chosen { program, geometry, .. }: &Chosen) -> Self {
+        let ring = match program.variant.protocol {
             Protocol::LL => return Self { ring: Ring::LL, trades: false },
             Protocol::LL128 => return Self { ring: Ring::LL128, trades: false },
-            Protocol::Simple if (1..=short_bytes(ranks)).contains(&(plan.slots as u64 * geometry.slot)) => {
+            Protocol::Simple if (1..=short.bytes).contains(&(program.slots as u64 * geometry.slot)) => {
                 Ring::Short
             }
             Protocol::Simple => Ring::Simple,
         };
         // After a second hop, a line is back with the rank that filled it.
-        Self { ring, trades: ranks == 2 && plan.phases.len() == 2 && !collective.has_root() }
+        Self { ring, trades: short.bytes > 0 && program.length() == 2 && !collective.has_root() }
     }
-}
-
-fn short_bytes(ranks: usize) -> u64 {
-    if ranks == 2 { 32 << 10 } else { 0 }
 }

@@ -7,8 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use unisono_numeric::Sink;
 
-use crate::segment::Apart;
-use crate::shared::{AtomicU64, copy};
+use super::shared::{Apart, AtomicU64, copy};
 
 const LINE: u64 = 64;
 const LENGTH: u64 = size_of::<u64>() as u64;

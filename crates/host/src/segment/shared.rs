@@ -6,6 +6,11 @@ pub(crate) use std::sync::atomic::AtomicU64;
 
 pub(crate) use unisono_numeric::copy;
 
+/// A value that shares no cache line, and no pair of lines, with another.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub(crate) struct Apart<T>(pub T);
+
 /// # Safety
 /// The address must be that of a flag, or of a word that holds one.
 #[inline(always)]

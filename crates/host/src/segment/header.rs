@@ -2,10 +2,10 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::shared::AtomicU64;
+use super::shared::AtomicU64;
 
-/// Enough for the phases of a ring of the most ranks.
-const PHASE_BITS: u32 = 10;
+/// Enough for the phases of a ring of the most ranks, on every channel. The rounds above them wrap around.
+const PHASE_BITS: u32 = 18;
 
 /// What a rank says at the start of a round.
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,12 +55,12 @@ impl Header {
 
     #[inline]
     pub fn has_reached(&self, round: u64, phases: usize) -> bool {
-        self.progress.load(Acquire) >= round << PHASE_BITS | phases as u64
+        self.progress.load(Acquire).wrapping_sub(round << PHASE_BITS | phases as u64) as i64 >= 0
     }
 
     /// The notice, if it is that of `round`.
     pub fn notice_of(&self, round: u64) -> Option<Notice> {
-        (self.progress.load(Acquire) >> PHASE_BITS == round).then(|| Notice {
+        ((self.progress.load(Acquire) ^ round << PHASE_BITS) >> PHASE_BITS == 0).then(|| Notice {
             digest: self.digest(),
             call: self.call.load(Relaxed) >> 1,
             signature: self.signature.each_ref().map(|word| word.load(Relaxed)),

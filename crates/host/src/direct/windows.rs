@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use unisono_bootstrap::{Result, Session, SharedMemory};
 
-use crate::memory;
+use super::memory;
 
 /// Memory that this rank offers.
 struct Offer {
@@ -24,7 +24,7 @@ struct Mapping {
 }
 
 pub(crate) struct Windows {
-    /// By rank: whether it is a thread of this process.
+    /// By rank: whether it is a thread of this process. Empty across machines, where there are no windows.
     is_local: Vec<bool>,
     all_local: bool,
     offers: Vec<Offer>,
@@ -35,10 +35,11 @@ pub(crate) struct Windows {
 
 impl Windows {
     pub fn new(session: &Session) -> Self {
-        let members = session.members();
-        let is_local: Vec<_> = members.iter().map(|m| m.process == members[session.rank()].process).collect();
+        let (members, is_one_machine) = (session.members(), session.machines() == 1);
+        let is_local = members.iter().map(|member| member.process == members[session.rank()].process);
+        let is_local: Vec<_> = is_local.take_while(|_| is_one_machine).collect();
         Self {
-            all_local: !is_local.contains(&false),
+            all_local: is_one_machine && !is_local.contains(&false),
             mappings: is_local.iter().map(|_| Vec::new()).collect(),
             is_local,
             offers: Vec::new(),
@@ -53,6 +54,9 @@ impl Windows {
 
     /// A control call.
     pub fn register(&mut self, session: &Session, address: u64, bytes: u64) -> Result<Option<u64>> {
+        if self.is_local.is_empty() {
+            return Ok(None);
+        }
         let memory = memory::holding(address, bytes);
         let offered: Vec<_> = self.offers.iter().map(|offer| offer.window).collect();
         let answers = session.all_gather("register host memory", &(memory.is_some(), offered))?;

@@ -1,0 +1,6 @@
+//! Direct access: using the buffers of peers on this machine in place.
+
+pub(crate) mod fetch;
+pub(crate) mod memory;
+pub(crate) mod visits;
+pub(crate) mod windows;

@@ -1,0 +1,370 @@
+//! The state of the connections to one peer, and the records in which both ends speak. It does no I/O.
+
+use std::collections::VecDeque;
+
+use bytemuck::{Pod, Zeroable, bytes_of};
+
+use crate::link::{Event, Region};
+
+/// A packet is whole records. Eager data follows its header, padded to a multiple of this.
+pub(super) const RECORD: usize = size_of::<Record>();
+
+/// A sender goes on while less than this is uncredited. The receiver credits half of it at a time.
+const WINDOW: usize = 288 << 10;
+/// More than a rank has room for in one lane.
+const MOST_GRANTS: usize = 1 << 16;
+
+// A record's kinds.
+const HEADER: u16 = 1;
+const GRANT: u16 = 2;
+const CREDIT: u16 = 3;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Record {
+    kind: u16,
+    lane: u16,
+    /// Of the message, the room or the credit.
+    bytes: u32,
+    values: [u64; 5],
+}
+
+/// Says what a message belongs to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Label {
+    /// Equal on both ends if they are in the same round of the same calls.
+    pub digest: u64,
+    /// Counts the communicator's collectives from 1.
+    pub call: u64,
+    /// A collective's signature, or what a transfer says of its length.
+    pub words: [u64; 2],
+    /// The sender's pre-multiplier.
+    pub scalar: u64,
+}
+
+/// What comes before a message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    /// The sender's, which the receiver compares with its own.
+    pub label: Label,
+    /// The length of the data.
+    pub bytes: usize,
+}
+
+/// A message that is not eager. A lane's messages are numbered from 0.
+#[derive(Clone, Copy)]
+pub(super) struct Long {
+    number: u64,
+    pub source: usize,
+    pub bytes: usize,
+}
+
+/// The room for the message of a number.
+#[derive(Clone, Copy)]
+pub(super) struct Grant {
+    number: u64,
+    pub region: Region,
+    pub offset: u64,
+    room: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Lane {
+    /// Messages whose headers have not left, with their sources.
+    queued: VecDeque<(Header, usize)>,
+    announced: u64,
+    uncredited: usize,
+    /// Those that have been announced and not sent. The link has the first `writing`.
+    long: VecDeque<Long>,
+    writing: usize,
+    grants: VecDeque<Grant>,
+
+    /// How many messages have been given room.
+    pub expected: u64,
+    /// Of the messages that have not been taken: their headers, the eager ones' data, and how many long ones are whole.
+    pub headers: VecDeque<Header>,
+    data: VecDeque<u8>,
+    landed: usize,
+    /// What the peer is owed for messages that have been taken, and for all that have come.
+    earned: usize,
+    owed: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Peer {
+    pub lanes: Vec<Lane>,
+    /// What waits to be handed to the link.
+    pub packet: Vec<u8>,
+    /// An eager message of which some is missing: its lane, its header and that many bytes.
+    arriving: Option<(usize, Header, usize)>,
+}
+
+impl Header {
+    fn is_eager(&self, eager_bytes: usize) -> bool {
+        self.bytes <= eager_bytes
+    }
+
+    /// What it takes of the window.
+    fn cost(&self, eager_bytes: usize) -> usize {
+        RECORD + if self.is_eager(eager_bytes) { self.bytes } else { 0 }
+    }
+}
+
+impl Lane {
+    pub fn queue(&mut self, header: Header, source: usize) {
+        self.queued.push_back((header, source));
+    }
+
+    pub fn has_sent(&self) -> bool {
+        self.queued.is_empty() && self.long.is_empty()
+    }
+
+    pub fn has_arrived(&self, eager_bytes: usize) -> bool {
+        self.headers.front().is_some_and(|header| header.is_eager(eager_bytes) || self.landed > 0)
+    }
+
+    /// The next long message that has its room. Room that is too small is left unused, and the header shows why.
+    pub fn next_write(&mut self) -> Option<(Long, Grant)> {
+        while self.grants.front()?.number < self.announced {
+            let grant = self.grants.pop_front()?;
+            let fits = |long: &&Long| long.number == grant.number && long.bytes <= grant.room;
+            if let Some(&long) = self.long.get(self.writing).filter(fits) {
+                self.writing += 1;
+                return Some((long, grant));
+            }
+        }
+        None
+    }
+}
+
+impl Peer {
+    pub fn lane(&mut self, lane: usize) -> &mut Lane {
+        if lane >= self.lanes.len() {
+            self.lanes.resize_with(lane + 1, Lane::default);
+        }
+        &mut self.lanes[lane]
+    }
+
+    pub fn has_sent(&self) -> bool {
+        self.lanes.iter().all(Lane::has_sent)
+    }
+
+    fn tell(&mut self, kind: u16, lane: usize, bytes: usize, values: [u64; 5]) {
+        let bytes = bytes.try_into().expect("a slot is shorter than 4 GiB");
+        self.packet.extend(bytes_of(&Record { kind, lane: lane as u16, bytes, values }));
+    }
+
+    /// Offers room for the next message that is expected.
+    pub fn grant(&mut self, lane: usize, Region { key, base, bytes }: Region, offset: usize, room: usize) {
+        let number = self.lane(lane).expected;
+        self.tell(GRANT, lane, room, [number, offset as u64, key, base, bytes]);
+    }
+
+    /// Adds to the packet the queued messages that the window admits.
+    ///
+    /// # Safety
+    /// Their sources must be readable.
+    pub unsafe fn announce(&mut self, number: usize, eager_bytes: usize) {
+        while self.lane(number).uncredited < WINDOW
+            && let Some((header, source)) = self.lanes[number].queued.pop_front()
+        {
+            self.tell(HEADER, number, header.bytes, bytemuck::cast(header.label));
+            let lane = &mut self.lanes[number];
+            if !header.is_eager(eager_bytes) {
+                lane.long.push_back(Long { number: lane.announced, source, bytes: header.bytes });
+            } else if header.bytes > 0 {
+                let source = std::ptr::with_exposed_provenance::<u8>(source);
+                // SAFETY: the caller vouches for the source.
+                self.packet.extend(unsafe { std::slice::from_raw_parts(source, header.bytes) });
+                self.packet.resize(self.packet.len().next_multiple_of(RECORD), 0);
+            }
+            lane.announced += 1;
+            lane.uncredited += header.cost(eager_bytes);
+        }
+    }
+
+    /// Takes a message that has arrived, and says whether the packet has gained a credit.
+    ///
+    /// # Safety
+    /// `to` must be writable for the message, if that is eager.
+    pub unsafe fn take(&mut self, number: usize, eager_bytes: usize, to: *mut u8) -> bool {
+        let lane = &mut self.lanes[number];
+        let header = lane.headers.pop_front().expect("a message has arrived");
+        if !header.is_eager(eager_bytes) {
+            lane.landed -= 1;
+        } else if header.bytes > 0 {
+            // SAFETY: the caller vouches for the destination.
+            let to = unsafe { std::slice::from_raw_parts_mut(to, header.bytes) };
+            std::io::Read::read_exact(&mut lane.data, to).expect("a header is listed once its data is whole");
+        }
+        lane.earned += header.cost(eager_bytes);
+        if lane.earned < WINDOW / 2 {
+            return false;
+        }
+        let credit = std::mem::take(&mut lane.earned);
+        lane.owed -= credit;
+        self.tell(CREDIT, number, credit, [0; 5]);
+        true
+    }
+
+    /// Takes in what the link has found, and names each lane that it concerns. `None` if no rank would have sent it.
+    pub fn note(
+        &mut self,
+        event: Event<'_>,
+        lanes: usize,
+        eager_bytes: usize,
+        each: &mut impl FnMut(usize),
+    ) -> Option<()> {
+        match event {
+            Event::Message { mut bytes, .. } => {
+                while !bytes.is_empty() {
+                    each(self.decode(&mut bytes, lanes, eager_bytes)?);
+                }
+            }
+            Event::Written { word, .. } => {
+                self.lanes.get_mut(usize::from(word))?.landed += 1;
+                each(word.into());
+            }
+            Event::Sent { word, .. } => {
+                let lane = self.lanes.get_mut(usize::from(word))?;
+                lane.writing = lane.writing.checked_sub(1)?;
+                lane.long.pop_front();
+                each(word.into());
+            }
+        }
+        Some(())
+    }
+
+    /// Decodes a record or a run of data, and gives its lane.
+    fn decode(&mut self, bytes: &mut &[u8], lanes: usize, eager_bytes: usize) -> Option<usize> {
+        if let Some((number, header, missing)) = self.arriving.take() {
+            let (lane, length) = (&mut self.lanes[number], missing.min(bytes.len()));
+            lane.data.extend(&bytes.split_off(..length.next_multiple_of(RECORD))?[..length]);
+            match missing - length {
+                0 => lane.headers.push_back(header),
+                missing => self.arriving = Some((number, header, missing)),
+            }
+            return Some(number);
+        }
+        let record: Record = bytemuck::pod_read_unaligned(bytes.split_off(..RECORD)?);
+        let (number, length) = (usize::from(record.lane), record.bytes as usize);
+        let lane = (number < lanes).then(|| self.lane(number))?;
+        match record.kind {
+            HEADER if lane.owed < WINDOW => {
+                let header = Header { label: bytemuck::cast(record.values), bytes: length };
+                lane.owed += header.cost(eager_bytes);
+                match header.is_eager(eager_bytes) && length > 0 {
+                    true => self.arriving = Some((number, header, length)),
+                    false => lane.headers.push_back(header),
+                }
+            }
+            GRANT if lane.grants.len() < MOST_GRANTS => {
+                let [number, offset, key, base, bytes] = record.values;
+                lane.grants.push_back(Grant {
+                    number,
+                    region: Region { key, base, bytes },
+                    offset,
+                    room: length,
+                });
+            }
+            CREDIT => lane.uncredited = lane.uncredited.checked_sub(length)?,
+            _ => return None,
+        }
+        Some(number)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const EAGER: usize = crate::connection::EAGER_BYTES;
+    const LANES: usize = 3;
+
+    /// Hands over the packet in pieces of any number of records.
+    fn deliver(from: &mut Peer, to: &mut Peer, random: &mut fastrand::Rng) {
+        for bytes in std::mem::take(&mut from.packet).chunks(RECORD * random.usize(1..90)) {
+            to.note(Event::Message { peer: 0, bytes }, LANES, EAGER, &mut |_| {}).unwrap();
+        }
+    }
+
+    #[test]
+    fn messages_of_all_lengths_arrive_in_order_within_the_window() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut sender, mut receiver) = (Peer::default(), Peer::default());
+        let source: Vec<u8> = (0..4 * EAGER).map(|_| random.u8(..)).collect();
+        let message = |call| {
+            let (start, bytes) =
+                (random.usize(..EAGER), random.usize(..=2 * EAGER) >> random.u32(..4).pow(2));
+            (Header { label: Label { call, ..Label::default() }, bytes }, start)
+        };
+        let messages: Vec<_> = (0..600).map(message).collect();
+        for &(header, start) in &messages {
+            sender.lane(1).queue(header, source[start..].as_ptr().expose_provenance());
+        }
+        for &(header, start) in &messages {
+            // The room is as large for an eager message, whose grant must then go unused.
+            receiver.grant(1, Region::default(), 7, 2 * EAGER);
+            receiver.lane(1).expected += 1;
+            deliver(&mut receiver, &mut sender, &mut random);
+            // SAFETY: the sources lie in the vector.
+            unsafe { sender.announce(1, EAGER) };
+            deliver(&mut sender, &mut receiver, &mut random);
+            assert!(receiver.lanes[1].data.len() < WINDOW + EAGER);
+            assert_eq!(receiver.lanes[1].headers[0], header);
+            assert_eq!(receiver.lanes[1].has_arrived(EAGER), header.bytes <= EAGER);
+
+            let mut found = vec![0; header.bytes];
+            if let Some((long, grant)) = sender.lanes[1].next_write() {
+                assert_eq!((long.source, grant.offset), (source[start..].as_ptr().addr(), 7));
+                found.copy_from_slice(&source[start..][..long.bytes]);
+                sender.note(Event::Sent { peer: 0, word: 1 }, LANES, EAGER, &mut |_| {}).unwrap();
+                receiver.note(Event::Written { peer: 0, word: 1 }, LANES, EAGER, &mut |_| {}).unwrap();
+            }
+            // SAFETY: the vector is as long as the message.
+            unsafe { receiver.take(1, EAGER, found.as_mut_ptr()) };
+            assert_eq!(found, source[start..][..header.bytes]);
+        }
+        assert!(sender.has_sent());
+    }
+
+    #[test]
+    fn a_message_is_not_written_to_room_that_is_too_small() {
+        let (mut sender, mut receiver) = (Peer::default(), Peer::default());
+        sender.lane(0).queue(Header { bytes: 2 * EAGER + 1, ..Header::default() }, 0);
+        receiver.grant(0, Region::default(), 0, 2 * EAGER);
+        deliver(&mut receiver, &mut sender, &mut fastrand::Rng::with_seed(2));
+        // SAFETY: a long message's source is not read.
+        unsafe { sender.announce(0, EAGER) };
+        assert!(sender.lanes[0].next_write().is_none() && !sender.has_sent());
+    }
+
+    #[test]
+    fn junk_is_refused_or_held_within_bounds() {
+        let (mut random, mut refusals) = (fastrand::Rng::with_seed(3), 0);
+        for _ in 0..300 {
+            let mut peer = Peer::default();
+            let is_refused = (0..2000).any(|_| {
+                let (kind, lane) =
+                    (random.u16(..400).checked_sub(396).unwrap_or(HEADER), random.u16(..901) / 300);
+                let bytes = random.u32(..) >> random.u32(14..32);
+                let mut packet =
+                    bytes_of(&Record { kind, lane, bytes, values: [random.u64(..); 5] }).to_vec();
+                let length = (bytes as usize).next_multiple_of(RECORD) * usize::from(bytes as usize <= EAGER);
+                packet.resize(RECORD + length + usize::from(random.u8(..) == 0), 0);
+                peer.note(Event::Message { peer: 0, bytes: &packet }, LANES, EAGER, &mut |_| {}).is_none()
+            });
+            refusals += usize::from(is_refused);
+            assert!(peer.lanes.len() <= LANES);
+            for number in 0..peer.lanes.len() {
+                assert!(peer.lanes[number].data.len() < WINDOW + EAGER);
+                while peer.lanes[number].has_arrived(EAGER) {
+                    // SAFETY: no eager message is longer.
+                    unsafe { peer.take(number, EAGER, [0; EAGER].as_mut_ptr()) };
+                }
+            }
+        }
+        assert_eq!(refusals, 300);
+    }
+}
