@@ -9,7 +9,7 @@ namespace unisono::simulator {
 
 constexpr int kMostCards = 32;
 constexpr uint32_t kMultiprocessors = 8;
-constexpr uint32_t kMostThreads = 256;
+constexpr uint32_t kMostThreads = 512;
 
 // What the cards pass for. The simulated HIP runtime changes it before the driver starts.
 struct Model {

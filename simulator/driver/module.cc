@@ -162,9 +162,12 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void*
     Launch launch = {function, config->gridDimX, config->blockDimX, asks_for_overlap(*config), {}};
     launch.arguments.resize(kernel.argument_bytes / sizeof(unisono::Vector) + 1);
     memcpy(launch.arguments.data(), parameters[0], kernel.argument_bytes);
+    // A compiler gives a kernel as many registers as its largest block can have.
+    const bool fills =
+        2 * config->blockDimX > std::clamp(kernel.most_threads, kMostThreads / 2, kMostThreads);
     stream->submit({stream->device, config->gridDimX,
                     [launch = std::move(launch)](uint32_t block) { run_block(launch, block); },
-                    config->blockDimX});
+                    fills ? 2u : 1u});
   });
 }
 

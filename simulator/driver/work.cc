@@ -34,7 +34,7 @@ std::atomic<unsigned long long> kernel_launches;
 
 void finish_block(const std::shared_ptr<Node>& node);
 
-uint32_t halves_of(const Node& node) { return 2 * node.task->threads > kMostThreads ? 2 : 1; }
+uint32_t halves_of(const Node& node) { return node.task->halves; }
 
 void start_block(const std::shared_ptr<Node>& node, uint32_t block) {
   auto run = [node = node.get(), block] {

@@ -14,7 +14,7 @@ struct Task {
   Device* device;
   uint32_t blocks;  // 0 for work that takes no multiprocessor.
   std::function<void(uint32_t block)> run;
-  uint32_t threads = 0;  // In each block.
+  uint32_t halves = 1;  // Of a multiprocessor, that each block takes.
 };
 
 struct Node;

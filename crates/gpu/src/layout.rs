@@ -100,6 +100,7 @@ shared! {
         more_padding: [u64; 11],
         /// Each block's copy of the `Sequence`.
         sequences: [u64; MOST_BLOCKS as usize],
+        /// Twice the rounds that each channel has run, plus 1 if it heard from every peer in the last.
         rounds: [u64; MOST_CHANNELS as usize],
     }
 
@@ -296,7 +297,9 @@ shared! {
         parts: u16,
         places: u16,
         /// Whether its slots hold lines with flags.
-        has_lines: u32,
+        has_lines: u16,
+        /// Whether a round waits for every rank of the machine, which must then have left the one before.
+        hears_all: u16,
     }
 
     /// One collective.
@@ -370,7 +373,9 @@ shared! {
         /// A time-sliced launch runs one phase of one round.
         only_round: u32,
         only_phase: u32,
-        is_sliced: u32,
+        is_sliced: u16,
+        /// Those of all items that need a team.
+        slices: u16,
         words: [u64; COLLECTIVE_WORDS as usize],
     }
 

@@ -272,7 +272,15 @@ mod tests {
         let mut data = [if is_root { value } else { 0 }; 50];
         let (collective, variant) = (Collective::Broadcast, plan.parse().ok());
         let call = Call {
-            signature: Signature { collective, count: 50, dtype: DType::U32, op: Op::Sum, root: 0, variant },
+            signature: Signature {
+                collective,
+                count: 50,
+                dtype: DType::U32,
+                op: Op::Sum,
+                root: 0,
+                variant,
+                share: None,
+            },
             input: data.as_mut_ptr() as u64,
             input_bytes: if is_root { 200 } else { 0 },
             output: data.as_mut_ptr() as u64,
@@ -291,8 +299,15 @@ mod tests {
     #[test]
     fn a_peer_that_stalls_as_it_posts_its_first_header_has_its_call_named() {
         let (id, collective) = (UniqueId::new().unwrap(), Collective::Barrier);
-        let barrier =
-            Signature { collective, count: 0, dtype: DType::F32, op: Op::Sum, root: 0, variant: None };
+        let barrier = Signature {
+            collective,
+            count: 0,
+            dtype: DType::F32,
+            op: Op::Sum,
+            root: 0,
+            variant: None,
+            share: None,
+        };
         let odd = Signature { collective: Collective::AllReduce, dtype: DType::I64, ..barrier };
         let rank = |rank| {
             let session = Arc::new(Session::join(Join::new(id, rank, 2)).unwrap());

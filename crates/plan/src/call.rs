@@ -1,10 +1,10 @@
 //! What executors are asked to do, and the signature by which ranks compare it.
 
-use std::fmt;
+use std::{fmt, num::NonZeroU8};
 
 use unisono_numeric::{DType, Op};
 
-use crate::{Collective, Variant};
+use crate::{Collective, Share, Variant};
 
 /// What all ranks must agree on in a collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +21,8 @@ pub struct Signature {
     pub root: u32,
     /// A plan to use in place of the one that would be selected.
     pub variant: Option<Variant>,
+    /// Present if the call shares the channels with others of its group.
+    pub share: Option<Share>,
 }
 
 impl Signature {
@@ -35,7 +37,8 @@ impl Signature {
     pub fn to_words(&self) -> [u64; 2] {
         let variant = self.variant.map_or(0, Variant::code);
         let kinds = u32::from_le_bytes([self.collective as u8, self.dtype as u8, self.op as u8, variant]);
-        [self.count, u64::from(kinds) | u64::from(self.root) << 32]
+        let share = self.share.map_or(0, |share| share.0.get());
+        [self.count, u64::from(kinds) | u64::from(self.root) << 32 | u64::from(share) << 56]
     }
 
     /// Reads a peer's words.
@@ -46,8 +49,9 @@ impl Signature {
             count,
             dtype: *DType::ALL.get(usize::from(dtype))?,
             op: *Op::ALL.get(usize::from(op))?,
-            root: (word >> 32) as u32,
+            root: (word << 8 >> 40) as u32,
             variant: Variant::all().find(|known| known.code() == variant),
+            share: NonZeroU8::new((word >> 56) as u8).map(Share),
         })
     }
 
@@ -72,6 +76,9 @@ impl fmt::Display for Signature {
         }
         if let Some(variant) = self.variant {
             write!(f, ", plan {variant}")?;
+        }
+        if let Some(share) = self.share {
+            write!(f, ", {:.1}% of its group", 100.0 * share.fraction())?;
         }
         f.write_str(")")
     }

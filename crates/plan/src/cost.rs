@@ -219,8 +219,15 @@ impl Load {
         self.plan.variant
     }
 
-    /// The geometry for parts of `bytes`, on the best number of channels, and its time.
-    pub fn predict(&self, machine: &Machine, shape: Shape, bytes: u64, widening: u64) -> (Geometry, f64) {
+    /// The geometry for parts of `bytes`, on the best number of channels, and its time with a `share` of the rank.
+    pub fn predict(
+        &self,
+        machine: &Machine,
+        shape: Shape,
+        bytes: u64,
+        widening: u64,
+        share: f64,
+    ) -> (Geometry, f64) {
         let (costs, variant) = (&machine.costs, self.variant());
         let protocol = variant.protocol as usize;
         let area = machine.areas[protocol].expect("loads are made only for protocols with an area");
@@ -229,6 +236,7 @@ impl Load {
 
         let cut = |channels| Geometry::new(&self.plan, shape, bytes, widening, channels, area);
         let worthwhile = (traffic / costs.channel_traffic[protocol]).ceil() as u32;
+        let worthwhile = worthwhile.min((share * f64::from(machine.most_channels)) as u32);
         let for_one_round = cut(1).rounds().min(u32::MAX.into()) as u32;
         let geometry =
             cut(worthwhile.max(for_one_round).max(machine.least_channels).min(machine.most_channels));
@@ -243,7 +251,7 @@ impl Load {
         };
         let greeting = if variant.route == Route::Push { costs.push_start } else { 0.0 };
         let round = greeting + hops as f64 * hop + self.operands as f64 * costs.operand;
-        let rate = costs.rank_rate.min(costs.channel_rate * f64::from(geometry.channels));
+        let rate = (share * costs.rank_rate).min(costs.channel_rate * f64::from(geometry.channels));
         let network =
             self.crossing.time(machine, stride, widening as f64, rounds, shape.collective.has_root());
         (geometry, costs.start[protocol] + start + rounds as f64 * round + traffic / rate + network)

@@ -5,7 +5,7 @@ use std::{cell::OnceCell, collections::HashMap, sync::Arc};
 use unisono_numeric::Op;
 
 use crate::{
-    Algorithm, Collective, Geometry, Machine, Plan, Protocol, Route, Scope, Shape, Signature, Variant,
+    Algorithm, Collective, Geometry, Machine, Plan, Protocol, Route, Scope, Shape, Share, Signature, Variant,
     cost::Load, program::Program,
 };
 
@@ -247,7 +247,8 @@ impl Selector {
 
     fn weigh(&self, signature: &Signature, load: &Load) -> (Geometry, f64) {
         let shape = self.shape(signature.collective, 0);
-        load.predict(&self.machine, shape, signature.bytes(), widening(signature))
+        let share = signature.share.map_or(1.0, Share::fraction);
+        load.predict(&self.machine, shape, signature.bytes(), widening(signature), share)
     }
 
     fn may_be_direct(&self) -> bool {
@@ -354,6 +355,8 @@ impl Selector {
                 self.policy.algorithm.is_some_and(|wanted| wanted != variant.algorithm()),
                 self.policy.protocol.is_some_and(|wanted| wanted != variant.protocol),
                 self.has_too_many_peers(signature, load),
+                // A kernel of its own would part it from the calls beside it.
+                signature.share.is_some() && !self.can_stand_in(variant),
                 hint.is_some_and(|hint| !hint.protocols.contains(&variant.protocol)),
                 rule.is_some_and(|rule| rule.variant != variant),
                 // Alone, a rank has only a copy to make.

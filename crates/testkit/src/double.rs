@@ -15,7 +15,7 @@ const SANITIZER_OPTIONS: &str = "halt_on_error=1 exitcode=66 ignore_interceptors
 
 /// A strict stand-in for CUDA or HIP, which runs the real kernels on the CPU.
 ///
-/// Its cards have 8 multiprocessors, each of which holds one block of 256 threads or two of 128. Cards 0 and 1 are joined by NVLink or xGMI, as
+/// Its cards have 8 multiprocessors, each of which holds one of a kernel's largest blocks, or two of half that size. Cards 0 and 1 are joined by NVLink or xGMI, as
 /// are 2 and 3, with no peer access between pairs. It explains each refusal on standard error.
 #[derive(Clone, Debug)]
 pub struct Double {

@@ -233,6 +233,10 @@ UNISONO_DEVICE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
 // It ignores NaN, and puts -0 below +0.
 UNISONO_DEVICE float least(float a, float b) { return fminf(a, b); }
 
+// `a * b + c`, rounded once.
+UNISONO_DEVICE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+UNISONO_DEVICE double fused(double a, double b, double c) { return __fma_rn(a, b, c); }
+
 UNISONO_DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 UNISONO_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 UNISONO_DEVICE double double_from_bits(u64 bits) { return __longlong_as_double(bits); }

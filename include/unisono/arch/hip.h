@@ -301,6 +301,10 @@ UNISONO_DEVICE u32 funnel_shift(u32 low, u32 high, u32 shift) {
   return __builtin_amdgcn_alignbit(high, low, shift);
 }
 
+// `a * b + c`, rounded once.
+UNISONO_DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+UNISONO_DEVICE double fused(double a, double b, double c) { return __builtin_fma(a, b, c); }
+
 UNISONO_DEVICE float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 UNISONO_DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 UNISONO_DEVICE double double_from_bits(u64 bits) { return __builtin_bit_cast(double, bits); }

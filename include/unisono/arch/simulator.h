@@ -304,6 +304,10 @@ UNISONO_DEVICE u32 funnel_shift(u32 low, u32 high, u32 shift) {
   return (u64(high) << 32 | low) >> (shift & 31);
 }
 
+// `a * b + c`, rounded once.
+UNISONO_DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+UNISONO_DEVICE double fused(double a, double b, double c) { return __builtin_fma(a, b, c); }
+
 UNISONO_DEVICE float float_from_bits(u32 bits) { return detail::cast_bits<float>(bits); }
 UNISONO_DEVICE u32 bits_of(float value) { return detail::cast_bits<u32>(value); }
 UNISONO_DEVICE double double_from_bits(u64 bits) { return detail::cast_bits<double>(bits); }

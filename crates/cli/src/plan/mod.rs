@@ -99,6 +99,7 @@ impl Arguments {
             op: Op::Sum,
             root: 0,
             variant: None,
+            share: None,
         })
     }
 }

@@ -6,38 +6,18 @@
 #pragma once
 
 #include "collectives/header.h"
-#include "data/loop.h"
+#include "collectives/movers.h"
 #include "launch/launch.h"
 #include "launch/trace.h"
-#ifdef UNISONO_MULTICAST
-#include "collectives/multicast.h"
-#endif
 
 namespace unisono {
 
-// A team's shared memory, and the data loop's job.
-struct Scratch {
-  static constexpr bool kReduces = true;
-  static constexpr Frame kFrame = Frame::kLine;
-  Endpoint endpoints[kMostOperands + kRows];
-  Move moves[kMostSteps];
-  // By place.
-  u64 inputs[kMostPlaces], outputs[kMostPlaces], weights[kMostPlaces];
-  // That of the elements, and that of their accumulators.
-  Arithmetic arithmetics[2];
-  const Context* context;
-  Signature signature;
-  u64 round;
-
-  UNISONO_DEVICE u64 flag(const Endpoint&) const { return round + 1; }
-  UNISONO_DEVICE Signature call() const { return signature; }
-};
-
-// Thread `p` of the team speaks and listens to place `p`, and its last wave works out the moves meanwhile.
+// A team's control wave runs it. Lane `p` speaks and listens to place `p`.
 class Slice {
  public:
+  // `history` is the channel's word of `State::rounds`.
   UNISONO_DEVICE Slice(const Collectives& work, const u64* words, Scratch& scratch, const Tracer& tracer,
-                       const Item& item, u32 call, u32 slice, u32 channel)
+                       const Item& item, u32 call, u32 slice, u32 channel, u64& history)
       : work_(work),
         context_(work.context),
         words_(words),
@@ -46,34 +26,30 @@ class Slice {
         item_(item),
         call_(call),
         slice_(slice),
-        channel_(channel) {}
+        channel_(channel),
+        history_(history),
+        round_(history >> 1),
+        is_area_free_(history & 1) {}
 
-  // Gives false, in every thread, once the communicator has failed. `meanwhile` runs before the last wait.
+  // Gives false, in every lane, once the communicator has failed. `meanwhile` runs beside the first moves.
   template <class Meanwhile>
   UNISONO_DEVICE bool run(Meanwhile meanwhile) {
     const bool is_sliced = work_.is_sliced;
-    if (work_.only_round == 0 && work_.only_phase == 0 && slice_ == 0) send_headers();
-    round_ = arch::load<u64>(round_address());
-    seen_ = minds_peer() ? arch::load_relaxed(counter_address(context_.arena, team_thread())) : 0;
-    if (team_thread() == kTeamThreads / 2) {
-      for (u32 i = 0; i < 2; i++) scratch_.arithmetics[i] = arithmetic()[i];
-      scratch_.context = &context_;
-      scratch_.signature = signature();
-    }
-    bool is_fine = true;
-    tracer_.mark(kMarkItem, channel_, round_, item_.signature[0], item_.signature[1]);
+    const u64 weight = own_weight();
+    if (work_.only_round == 0 && work_.only_phase == 0 && slice_ == 0) send_headers(weight);
+    open(weight);
 
     const Program* program = &item_.staged;
     // The first slice compares the calls for all. The others need the headers only for scalars and addresses.
     bool has_headers = slice_ != 0 && !arithmetic()->weighs;
     // A rank whose own buffers are out of reach knows the outcome, and need not wait.
     if (item_.direct.channels != 0 && item_.views[0] != 0) {
-      is_fine = receive_headers();
-      if (!team_any(!is_fine || (minds_peer() && scratch_.inputs[team_thread()] == kOutOfReach)))
-        program = &item_.direct;
+      bool are_in_reach = true;
+      if (!receive_headers(are_in_reach)) return false;
+      if (!arch::wave_any(!are_in_reach)) program = &item_.direct;
       has_headers = true;
     }
-    if (slice_ >= program->channels) return !team_any(!is_fine);
+    if (slice_ >= program->channels) return true;
     const bool is_direct = program == &item_.direct;
 
     UNISONO_NO_UNROLL
@@ -83,18 +59,22 @@ class Slice {
       for (u32 index = 0, repeat = 0;; index++) {
         const bool is_last = phase->is_last && repeat + 1 == phase->repeats;
         if (!is_sliced || index == work_.only_phase) {
-          if (!has_headers && (index > 0 || is_last || arithmetic()->weighs)) {
-            // The first phase of a time-sliced call cannot wait, and so needs only the rank's own scalar.
-            is_fine = is_fine && receive_headers(index > 0 || is_last);
-            has_headers = index > 0 || is_last;
+          const u32 steps = phase->steps;
+          bool unused;
+          if (UNISONO_UNLIKELY(is_sliced) && !has_headers && index > 0) {
+            if (!receive_headers(unused)) return false;
+            has_headers = true;
           }
-          if (team_thread() >= kTeamThreads - arch::kWave && (phase->steps > 0 || work_.doorbells != 0))
-            prepare(*program, *phase, number, repeat);
-          if (is_last) meanwhile();
-          is_fine = is_fine && !(is_last && is_direct && minds_peer() && has_peer_failed()) &&
-                    await(*program, *phase, index, is_direct);
-          if (team_any(!is_fine)) return false;
-          if (!move(*phase, index)) return false;
+          if (steps > 0 || work_.doorbells != 0) prepare(*program, *phase, number, repeat);
+          if (!await(*program, *phase, index, is_direct, is_last)) return false;
+          if (steps > 0) start(steps, index);
+          // The first phase uses nothing of a peer's. In a time-sliced call it cannot wait, unless it is the
+          // last.
+          bool is_fine = has_headers || (is_sliced && !is_last) || receive_headers(unused);
+          has_headers = true;
+          meanwhile();
+          if (steps > 0) is_fine = finish(is_fine);
+          if (!is_fine) return false;
           if (!is_last) signal(*phase, index);
           if (UNISONO_UNLIKELY(is_sliced)) report_meeting(!is_last);
           if (is_sliced && !is_last) return true;
@@ -106,11 +86,17 @@ class Slice {
         }
       }
       round_++;
-      if (minds_peer())
-        arch::store_after_reads(counter_address(arena(), context_.place), round_ << kPhaseBits);
+      is_area_free_ = program->hears_all;
+      each_peer([&](u32 place) {
+        arch::store_after_reads(counter_address(words_[place], context_.place), round_ << kPhaseBits);
+      });
       if (is_sliced) break;
     }
-    if (team_thread() == 0) arch::store<u64>(round_address(), round_);
+    arch::sync_wave();
+    if (lane() == 0) {
+      history_ = round_ << 1 | is_area_free_;
+      arch::store_relaxed(context_.state + kState_rounds + 8 * channel_, history_);
+    }
     return true;
   }
 
@@ -134,12 +120,14 @@ class Slice {
                : 0;
   }
 
-  UNISONO_DEVICE bool minds_peer() const {
-    return team_thread() < context_.near && team_thread() != context_.place;
+  static UNISONO_DEVICE u32 lane() { return arch::thread_index() % arch::kWave; }
+  template <class Work>
+  UNISONO_DEVICE void each_peer(Work work) const {
+    UNISONO_NO_UNROLL
+    for (u32 place = lane(); place < context_.near; place += arch::kWave) {
+      if (place != context_.place) work(place);
+    }
   }
-  UNISONO_DEVICE bool minds_self() const { return team_thread() == context_.place; }
-  UNISONO_DEVICE u64 arena() const { return words_[team_thread()]; }
-  UNISONO_DEVICE u64 round_address() const { return context_.state + kState_rounds + 8 * channel_; }
   UNISONO_DEVICE u64 counter_address(u64 arena, u32 sender) const {
     return arena + (work_.counters + (channel_ * context_.near + sender) * kCounterBytes);
   }
@@ -148,50 +136,79 @@ class Slice {
     return work_.doorbells + channel_ * sizeof(Doorbell) + field;
   }
 
-  UNISONO_DEVICE void send_headers() const {
-    if (!minds_peer()) return;
-    Header header{signature(), own_weight(), kOutOfReach, 0};
-    if (item_.views[0] != 0) {
-      header.input = item_.input + words_[item_.views[0] + team_thread()];
-      header.output = item_.output + words_[item_.views[1] + team_thread()];
+  UNISONO_DEVICE void send_headers(u64 weight) const {
+    each_peer([&](u32 place) {
+      Header header{signature(), weight, kOutOfReach, 0};
+      if (item_.views[0] != 0) {
+        header.input = item_.input + words_[item_.views[0] + place];
+        header.output = item_.output + words_[item_.views[1] + place];
+      }
+      send_header(context_, words_[place], call_, header);
+    });
+  }
+
+  // Tells the movers of the call.
+  UNISONO_DEVICE void open(u64 weight) const {
+    if (lane() < 2) scratch_.arithmetics[lane()] = arithmetic()[lane()];
+    if (lane() == 0) {
+      scratch_.signature = signature();
+      note(context_.place, {{}, weight, item_.input, item_.output});
     }
-    send_header(context_, arena(), call_, header);
+    arch::sync_wave();
+    tracer_.mark(kMarkItem, channel_, round_, item_.signature[0], item_.signature[1]);
   }
 
-  UNISONO_DEVICE bool receive_headers(bool from_peers = true) const {
-    Header header{{}, 0, item_.input, item_.output};
-    if (minds_self()) {
-      header.weight = own_weight();
-    } else if (!from_peers || !minds_peer()) {
-      return true;
-    } else if (!receive_header<5>(context_, call_, team_thread(), signature(), header)) {
-      return false;
-    }
-    scratch_.inputs[team_thread()] = header.input;
-    scratch_.outputs[team_thread()] = header.output;
-    scratch_.weights[team_thread()] = header.weight;
-    return true;
+  UNISONO_DEVICE void note(u32 place, const Header& header) const {
+    scratch_.inputs[place] = header.input;
+    scratch_.outputs[place] = header.output;
+    scratch_.weights[place] = header.weight;
   }
 
-  // A rank that has failed may overwrite its buffers, so what was read from them counts only if it had not.
-  UNISONO_DEVICE bool has_peer_failed() const {
-    const u64 failure = arch::load_relaxed(context_.arena + work_.failures + 8 * team_thread());
-    if (failure == 0 || (call_ + 1 - failure) % kCallNumbers >= kCallNumbers / 2) return false;
-    fail(context_, kPeerFailed, team_thread(), signature(), {});
-    return true;
+  // Gives false in every lane on a failure. A lane clears `are_in_reach` if one of its peers' buffers are
+  // not.
+  UNISONO_DEVICE bool receive_headers(bool& are_in_reach) const {
+    bool is_fine = true;
+    each_peer([&](u32 place) {
+      Header header;
+      is_fine &= receive_header<5>(context_, call_, place, signature(), header);
+      note(place, header);
+      if (header.input == kOutOfReach) are_in_reach = false;
+    });
+    arch::sync_wave();
+    return !arch::wave_any(!is_fine);
   }
 
-  UNISONO_DEVICE bool await(const Program& program, const Phase& phase, u32 index, bool is_direct) {
-    if (UNISONO_UNLIKELY(work_.doorbells != 0) && minds_self())
-      return !phase.awaits_proxy || await_proxy(program, index);
-    u64 awaited = phase.waits >> team_thread() % kMostPlaces & 1 ? counter_after(index) : 0;
-    if (index == 0 && !is_direct && round_ > 0) awaited = (round_ - 1) << kPhaseBits;
-    if (!minds_peer() || awaited == 0) return true;
-    const u64 address = counter_address(context_.arena, team_thread());
-    const auto has_come = [&] { return (seen_ = arch::load_relaxed(address)) >= awaited; };
-    if (seen_ < awaited && !await_peer(context_, team_thread(), signature(), has_come)) return false;
-    arch::acquire(address);
-    return true;
+  // Gives false in every lane on a failure.
+  UNISONO_DEVICE bool await(const Program& program, const Phase& phase, u32 index, bool is_direct,
+                            bool is_last) const {
+    const bool awaits_area = index == 0 && !is_direct && !is_area_free_ && round_ > 1;
+    // A rank that has failed may overwrite its buffers, so what was read from them counts only if it had not.
+    const bool minds_failures = is_direct && is_last;
+    const bool awaits_proxy = UNISONO_UNLIKELY(phase.awaits_proxy);
+    if (!awaits_area && !minds_failures && !awaits_proxy && phase.waits == 0) return true;
+    bool is_fine = true;
+    each_peer([&](u32 place) {
+      const u64 awaited = awaits_area                ? (round_ - 1) << kPhaseBits
+                          : phase.waits >> place & 1 ? counter_after(index)
+                                                     : 0;
+      if (awaited == 0 && !minds_failures) return;
+      const u64 address = counter_address(context_.arena, place);
+      bool has_failed = false;
+      is_fine &= await_peer(context_, place, signature(), [&] {
+        const u64 counter = arch::load_relaxed(address);
+        const u64 failure =
+            minds_failures ? arch::load_relaxed(context_.arena + work_.failures + 8 * place) : 0;
+        has_failed = failure != 0 && (call_ + 1 - u32(failure)) % kCallNumbers < kCallNumbers / 2;
+        return counter >= awaited || has_failed;
+      });
+      arch::acquire(address);
+      if (UNISONO_UNLIKELY(has_failed)) {
+        fail(context_, kPeerFailed, place, signature(), {});
+        is_fine = false;
+      }
+    });
+    if (awaits_proxy && lane() == 0) is_fine = is_fine && await_proxy(program, index);
+    return !arch::wave_any(!is_fine);
   }
 
   // The proxy knows which peer is late, and reports that itself.
@@ -221,18 +238,22 @@ class Slice {
   }
 
   UNISONO_DEVICE void signal(const Phase& phase, u32 index) const {
-    if (UNISONO_UNLIKELY(phase.rings_proxy) && minds_self())
-      arch::store_release(doorbell(kDoorbell_done), counter_after(index + 1));
-    if (!minds_peer() || !(phase.signals >> team_thread() & 1)) return;
-    const u64 address = counter_address(arena(), context_.place), counter = counter_after(index + 1);
-    phase.publishes ? arch::store_release(address, counter) : arch::store_after_reads(address, counter);
+    const u64 counter = counter_after(index + 1);
+    each_peer([&](u32 place) {
+      if (!(phase.signals >> place & 1)) return;
+      const u64 address = counter_address(words_[place], context_.place);
+      phase.publishes ? arch::store_release(address, counter) : arch::store_after_reads(address, counter);
+    });
+    if (UNISONO_UNLIKELY(phase.rings_proxy) && lane() == 0)
+      arch::store_release(doorbell(kDoorbell_done), counter);
   }
 
   // A stream's wait cannot speak for itself.
   UNISONO_DEVICE void report_meeting(bool follows) const {
-    if (slice_ != 0 || !minds_peer()) return;
-    follows ? report_wait(context_, team_thread(), kInCollective, signature())
-            : report_progress(context_, team_thread());
+    if (slice_ != 0) return;
+    each_peer([&](u32 place) {
+      follows ? report_wait(context_, place, kInCollective, signature()) : report_progress(context_, place);
+    });
   }
 
   static UNISONO_DEVICE u32 advanced(u32 index, u32 advance, u32 repeat, u32 modulus) {
@@ -243,9 +264,7 @@ class Slice {
     const Space space = Space(operand.space);
     Endpoint endpoint{0, 0, operand.sender, operand.is_partial != 0, false, false};
     if (space <= Space::kOutput) {
-      const bool is_own = operand.place == context_.place, is_input = space == Space::kInput;
-      const u64 own = is_input ? item_.input : item_.output;
-      endpoint.address = (is_own ? own : (is_input ? scratch_.inputs : scratch_.outputs)[operand.place]) +
+      endpoint.address = (space == Space::kInput ? scratch_.inputs : scratch_.outputs)[operand.place] +
                          offset +
                          advanced(operand.index, operand.advance, repeat, program.parts) * program.stride;
       endpoint.streams = item_.streams;
@@ -264,19 +283,20 @@ class Slice {
     return endpoint;
   }
 
-  // One wave calls it.
   UNISONO_DEVICE void prepare(const Program& program, const Phase& phase, u32 number, u32 repeat) const {
-    const u32 lane = arch::thread_index() % arch::kWave;
     const u64 within = u64(number) * program.chunk, offset = slice_ * program.span + within;
     const u32 most = program.span - within < program.chunk ? u32(program.span - within) : program.chunk;
-    if (UNISONO_UNLIKELY(work_.doorbells != 0) && lane == 0 && repeat == 0 &&
+    if (UNISONO_UNLIKELY(work_.doorbells != 0) && lane() == 0 && repeat == 0 &&
         &phase == at<Phase>(program.phases))
       tell_proxy(program, offset, most);
 
-    if (lane == 0) scratch_.round = round_;
+    if (lane() == 0) scratch_.round = round_;
+#ifdef UNISONO_MULTICAST
+    if (lane() == 0) scratch_.multicast_arena = phase.steps > 0 && steps(phase)->multicasts ? words_[0] : 0;
+#endif
     bool is_ragged = false;
     UNISONO_NO_UNROLL
-    for (u32 i = lane; i < phase.operands; i += arch::kWave) {
+    for (u32 i = lane(); i < phase.operands; i += arch::kWave) {
       const Endpoint endpoint = resolve(program, operands(phase)[i], offset, repeat);
       scratch_.endpoints[i] = endpoint;
       is_ragged |= endpoint.address % 16 != 0;
@@ -284,7 +304,7 @@ class Slice {
     arch::sync_wave();
     is_ragged = arch::wave_any(is_ragged);
     UNISONO_NO_UNROLL
-    for (u32 i = lane; i < phase.steps; i += arch::kWave) {
+    for (u32 i = lane(); i < phase.steps; i += arch::kWave) {
       const Step step = steps(phase)[i];
       const u64 start = advanced(step.part, step.advance, repeat, program.parts) * program.stride;
       const u64 end = start + program.stride < program.total ? start + program.stride : program.total;
@@ -300,16 +320,13 @@ class Slice {
     }
   }
 
-  UNISONO_DEVICE bool move(const Phase& phase, u32 index) const {
-    if (phase.steps == 0) return true;
+  UNISONO_DEVICE void start(u32 steps, u32 index) const {
     tracer_.mark(kMarkPhase, channel_, index);
-    bool is_done = false;
-#ifdef UNISONO_MULTICAST
-    is_done = steps(phase)->multicasts &&
-              run_in_switch(context_, *arithmetic(), scratch_.endpoints[0].address - words_[0],
-                            scratch_.moves[0].bytes);
-#endif
-    if (team_any(!is_done && !run_moves(scratch_, phase.steps))) return false;
+    start_movers(scratch_, steps);
+  }
+
+  UNISONO_DEVICE bool finish(bool is_fine) const {
+    if (!await_movers(is_fine)) return false;
     tracer_.mark(kMarkWait, channel_);
     return true;
   }
@@ -321,8 +338,10 @@ class Slice {
   const Tracer& tracer_;
   const Item& item_;
   const u32 call_, slice_, channel_;
-  // The peer's counter, as this thread last saw it.
-  u64 round_, seen_;
+  u64& history_;
+  u64 round_;
+  // Whether every peer is known to have left the round before the last.
+  bool is_area_free_;
 };
 
 }  // namespace unisono

@@ -10,10 +10,10 @@ namespace unisono {
 template <arch::Addend kAddend>
 UNISONO_DEVICE bool sum_in_switch(u64 address, u32 bytes) {
   constexpr u32 kInFlight = 8;
-  const u32 pace = 16 * kTeamThreads;
+  const u32 pace = 16 * kMovers;
   arch::fence_aliases();
   UNISONO_NO_UNROLL
-  for (u32 first = 16 * team_thread(); first < bytes; first += kInFlight * pace) {
+  for (u32 first = 16 * (team_thread() - kControlThreads); first < bytes; first += kInFlight * pace) {
     Vector sums[kInFlight];
     UNISONO_UNROLL
     for (u32 i = 0; i < kInFlight; i++) {

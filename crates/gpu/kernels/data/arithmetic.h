@@ -6,10 +6,6 @@
 
 namespace unisono {
 
-// The rows that a true division can leave. It is long code, so steps that divide are laid out to need no
-// more.
-constexpr u32 kMostQuotients = 2;
-
 // `inverse` is the largest word over the divisor.
 template <class T>
 UNISONO_DEVICE T quotient(T dividend, u32 divisor, T inverse) {
@@ -27,10 +23,17 @@ UNISONO_DEVICE T accumulator_from_bits(u64 bits) {
     return arch::double_from_bits(bits);
 }
 
-// Outlined, since compiling takes as long as the code is.
-template <class T>
-UNISONO_DEVICE_OUTLINED T divide(T dividend, u32 divisor) {
-  return dividend / T(divisor);
+// The correctly rounded quotient. The remainder of the first estimate is exact, and a quotient by so small a
+// number lies too far from a tie for the error of `inverse` to matter. Only a subnormal one can be a tie,
+// which elements that are narrower than `T` never give.
+template <bool kMayTie, class T>
+UNISONO_DEVICE T float_quotient(T dividend, T divisor, T inverse) {
+  const T estimate = dividend * inverse, tiny = accumulator_from_bits<T>(1);
+  const T largest = accumulator_from_bits<T>(sizeof(T) == 4 ? 0x7f7fffff : 0x7fefffffffffffff);
+  // An infinite dividend leaves NaN, for which any number will do.
+  const T excess = Least::apply(arch::fused(estimate, divisor, -dividend), largest);
+  const bool is_tie = kMayTie && (excess < 0 ? -2 * excess : 2 * excess) == divisor * tiny;
+  return arch::fused(is_tie ? (excess < 0 ? tiny : -tiny) : -excess, is_tie ? T(0.5) : inverse, estimate);
 }
 
 // The scalars by which this wave's rows are to be multiplied.
@@ -60,22 +63,22 @@ struct SumHooks {
   UNISONO_DEVICE void after(typename Codec::Accumulator (&sums)[kRowCount][kGroup]) const {
     using T = typename Codec::Accumulator;
     if (!UNISONO_UNLIKELY(finish != Finish::kNothing)) return;
+    const T inverse = accumulator_from_bits<T>(arithmetic.inverse);
     if (Codec::kIsFloat && finish == Finish::kScale) {
-      const T scale = accumulator_from_bits<T>(arithmetic.inverse);
       UNISONO_UNROLL
-      for (u32 i = 0; i < kResults * kGroup; i++) sums[i / kGroup][i % kGroup] *= scale;
+      for (u32 i = 0; i < kResults * kGroup; i++) sums[i / kGroup][i % kGroup] *= inverse;
       return;
     }
     UNISONO_UNROLL
-    for (u32 i = 0; i < (kResults < kMostQuotients ? kResults : kMostQuotients) * kGroup; i++) {
+    for (u32 i = 0; i < kResults * kGroup; i++) {
       T& sum = sums[i / kGroup][i % kGroup];
       if constexpr (Codec::kIsFloat) {
-        sum = divide(sum, arithmetic.divisor);
+        sum = float_quotient<Codec::kCount == 1>(sum, T(arithmetic.divisor), inverse);
       } else {
         // Toward zero.
         const bool is_negative = sum >> (8 * Codec::kElementBytes - 1) & arithmetic.is_signed;
         const T magnitude = (is_negative ? 0 - sum : sum) & Codec::kMask;
-        const T average = quotient(magnitude, arithmetic.divisor, T(arithmetic.inverse));
+        const T average = quotient(magnitude, arithmetic.divisor, inverse);
         sum = is_negative ? 0 - average : average;
       }
     }

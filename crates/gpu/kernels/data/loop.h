@@ -2,7 +2,7 @@
 // serves every type and operator, partial results, flagged data and any alignment.
 //
 // A wave spends longer on its instructions than on waiting for memory. So regular tiles have loops of their
-// own, which are outlined to keep all else out of their registers.
+// own. They are inlined, since an outlined function sets up a descriptor for every access to memory.
 #pragma once
 
 #include "data/irregular.h"
@@ -11,37 +11,25 @@
 
 namespace unisono {
 
-constexpr u32 kTeamWaves = kTeamThreads / arch::kWave;
+constexpr u32 kMovingWaves = kMovers / arch::kWave;
 
-// Copies a wave's tiles from `tile` up to `end`, two at a time.
-UNISONO_DEVICE_OUTLINED void copy_tiles(const Move* shared_move, const Endpoint* endpoints, u32 tile,
-                                        u32 end) {
-  arch::assume_shared(shared_move);
-  arch::assume_shared(endpoints);
-  const Move move = *shared_move;
+template <u32 kMostRows>
+UNISONO_DEVICE void store_tile(const RegularTile& tile, const Rows& rows, const Endpoint& to) {
+  to.streams ? tile.store<true, kMostRows>(rows, to.address) : tile.store<false, kMostRows>(rows, to.address);
+}
+
+// Copies a wave's tiles from `tile` up to `end`.
+UNISONO_DEVICE void copy_tiles(const Move& move, const Endpoint* endpoints, u32 tile, u32 end) {
   const Endpoint from = endpoints[0];
+  Rows rows;
   UNISONO_NO_UNROLL
-  for (; tile < end; tile += 2 * kTeamWaves) {
-    const RegularTile tiles[] = {{move, tile, 3}, {move, tile + kTeamWaves, 3}};
-    Rows rows[2];
-    const auto each_tile = [&](auto work) {
-      work(tiles[0], rows[0]);
-      if (tile + kTeamWaves < end) work(tiles[1], rows[1]);
-    };
-    if (from.streams) {
-      each_tile([&](const RegularTile& own, Rows& data) { own.load<true>(data, &from, 0); });
-    } else {
-      each_tile([&](const RegularTile& own, Rows& data) { own.load<false>(data, &from, 0); });
-    }
+  for (; tile < end; tile += kMovingWaves) {
+    const RegularTile own(move, tile, 3);
+    from.streams ? own.load<true>(rows, &from) : own.load<false>(rows, &from);
     UNISONO_NO_UNROLL
     for (u32 i = 1; i <= move.destinations; i++) {
       const Endpoint to = endpoints[i];
-      if (to.address == from.address) continue;
-      if (to.streams) {
-        each_tile([&](const RegularTile& own, Rows& data) { own.store<true, kRows>(data, to.address); });
-      } else {
-        each_tile([&](const RegularTile& own, Rows& data) { own.store<false, kRows>(data, to.address); });
-      }
+      if (to.address != from.address) store_tile<kRows>(own, rows, to);
     }
   }
 }
@@ -54,7 +42,7 @@ UNISONO_DEVICE_OUTLINED void copy_tiles_in_words(const Move* shared_move, const 
   arch::assume_shared(endpoints);
   const Move move = *shared_move;
   UNISONO_NO_UNROLL
-  for (; tile < end; tile += kTeamWaves) {
+  for (; tile < end; tile += kMovingWaves) {
     const i32 offset = tile * kWords * kPace + 4 * (arch::thread_index() % arch::kWave) - move.lead;
     u32 words[kWords] = {};
     const auto each_word = [&](u64 start, auto access) {
@@ -73,40 +61,37 @@ UNISONO_DEVICE_OUTLINED void copy_tiles_in_words(const Move* shared_move, const 
 }
 
 // Reduces a wave's tiles from `tile` up to `end`.
-UNISONO_DEVICE_OUTLINED void reduce_tiles(const Move* shared_move, const Endpoint* endpoints,
-                                          const Arithmetic* shared_arithmetic, u32 tile, u32 end) {
-  arch::assume_shared(shared_move);
-  arch::assume_shared(endpoints);
-  arch::assume_shared(shared_arithmetic);
-  const Move move = *shared_move;
-  const Arithmetic arithmetic = *shared_arithmetic;
+UNISONO_DEVICE void reduce_tiles(const Move& move, const Endpoint* endpoints, const Arithmetic arithmetic,
+                                 u32 tile, u32 end) {
   const Finish finish = move.leaves_partials ? Finish::kNothing : Finish(arithmetic.finish);
+  Rows rows;
   UNISONO_NO_UNROLL
-  for (; tile < end; tile += kTeamWaves) {
-    Rows rows;
+  for (; tile < end; tile += kMovingWaves) {
     const RegularTile own(move, tile, move.depth_shift);
+    // The rows of missing sources.
+    if (UNISONO_UNLIKELY(move.sources << move.depth_shift != kRows)) {
+      UNISONO_UNROLL
+      for (u32 row = 1; row < kRows; row++) fill_row(rows.row[row], arithmetic.identity);
+    }
     if (move.depth_shift == 2) {
-      own.at_depth(2).load<false>(rows, endpoints, arithmetic.identity);
+      own.at_depth(2).load<false>(rows, endpoints);
     } else if (move.depth_shift == 1) {
-      own.at_depth(1).load<false>(rows, endpoints, arithmetic.identity);
+      own.at_depth(1).load<false>(rows, endpoints);
     } else {
-      own.at_depth(0).load<false>(rows, endpoints, arithmetic.identity);
+      own.at_depth(0).load<false>(rows, endpoints);
     }
     fold_rows<kRows / 2>(rows.row, 1u << move.depth_shift, {arithmetic, arithmetic.weighs != 0, finish});
     UNISONO_NO_UNROLL
-    for (u32 i = move.sources; i < move.sources + move.destinations; i++) {
-      const Endpoint to = endpoints[i];
-      to.streams ? own.store<true, kRows / 2>(rows, to.address)
-                 : own.store<false, kRows / 2>(rows, to.address);
-    }
+    for (u32 i = move.sources; i < move.sources + move.destinations; i++)
+      store_tile<kRows / 2>(own, rows, Endpoint(endpoints[i]));
   }
 }
 
-// Runs the first `count` moves of a job in shared memory. The team's waves take the tiles of all moves in
-// turn. Gives false, in some threads, on abort.
+// Runs the first `count` moves of a job in shared memory. The team's moving waves, of which this is the
+// `wave`th, take the tiles of all moves in turn. Gives false, in some threads, on abort.
 template <class Job>
-UNISONO_DEVICE bool run_moves(const Job& job, u32 count) {
-  u32 tile = team_thread() / arch::kWave;
+UNISONO_DEVICE bool run_moves(const Job& job, u32 count, u32 wave) {
+  u32 tile = wave;
   UNISONO_NO_UNROLL
   for (const Move* next = job.moves; next < job.moves + count; tile -= next++->tiles) {
     UNISONO_NO_UNROLL
@@ -116,18 +101,18 @@ UNISONO_DEVICE bool run_moves(const Job& job, u32 count) {
       const u32 end = move.tiles - move.has_tail;
       if (UNISONO_UNLIKELY(!move.is_regular || tile < move.has_head || tile >= end)) {
         if (!move_irregular(&job, next, tile)) return false;
-        tile += kTeamWaves;
+        tile += kMovingWaves;
         continue;
       }
       if constexpr (Job::kReduces) {
         if (UNISONO_UNLIKELY(move.reduces && job.arithmetics->weighs))
           weigh_rows(endpoints, move.sources, move.depth_shift, job.weights, unit_weight(*job.arithmetics));
-        if (move.reduces) reduce_tiles(next, endpoints, job.arithmetics, tile, end);
+        if (move.reduces) reduce_tiles(move, endpoints, *job.arithmetics, tile, end);
       }
       if (!Job::kReduces || !move.reduces)
-        move.is_ragged ? copy_tiles_in_words(next, endpoints, tile, end)
-                       : copy_tiles(next, endpoints, tile, end);
-      tile += (end - tile + kTeamWaves - 1) / kTeamWaves * kTeamWaves;
+        UNISONO_UNLIKELY(move.is_ragged) ? copy_tiles_in_words(next, endpoints, tile, end)
+                                         : copy_tiles(move, endpoints, tile, end);
+      tile += (end - tile + kMovingWaves - 1) / kMovingWaves * kMovingWaves;
     }
   }
   return true;

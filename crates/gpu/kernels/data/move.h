@@ -56,8 +56,6 @@ template <Frame kFrame>
 UNISONO_DEVICE void lay_out(Move& move, const Endpoint* endpoints, const Arithmetic* arithmetic) {
   const Endpoint* own = endpoints + move.first_endpoint;
   move.depth_shift = !move.reduces ? 3 : move.sources <= 2 ? 2 : move.sources <= 4 ? 1 : 0;
-  if (move.reduces && move.depth_shift == 2 && Finish(arithmetic->finish) == Finish::kDivide)
-    move.depth_shift = 1;
   move.row_shift = move.widens                                   ? 1 + arithmetic->element_bytes
                    : move.is_flagged && kFrame == Frame::kPacket ? 3
                                                                  : 4;

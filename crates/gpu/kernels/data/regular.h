@@ -22,15 +22,13 @@ class RegularTile {
     return known;
   }
 
-  // The rows of missing sources get the `identity`. Their endpoints are read, but not used.
+  // The rows of missing sources stay as they are. Their endpoints are read, but not used.
   template <bool kStreams>
-  UNISONO_DEVICE void load(Rows& rows, const Endpoint* sources, u64 identity) const {
+  UNISONO_DEVICE void load(Rows& rows, const Endpoint* sources) const {
     u64 addresses[kRows];
     UNISONO_UNROLL
-    for (u32 row = 0; row < kRows; row++) {
-      fill_row(rows.row[row], source_in(row, depth_shift_) == 0 ? 0 : identity);
+    for (u32 row = 0; row < kRows; row++)
       addresses[row] = sources[source_in(row, depth_shift_)].address + offset_;
-    }
     UNISONO_UNROLL
     for (u32 row = 0; row < kRows; row++) {
       const u32 source = source_in(row, depth_shift_), depth = row % (1u << depth_shift_);

@@ -6,9 +6,19 @@
 
 namespace unisono {
 
-constexpr u32 kTeamThreads = UNISONO_TEAM;
-constexpr u32 kBlockTeams = UNISONO_BLOCK / kTeamThreads;
-static_assert(kBlockTeams <= kMostTeams && kTeamThreads >= kMostPlaces);
+#ifndef UNISONO_CONTROL_WAVES
+#define UNISONO_CONTROL_WAVES 0
+#endif
+
+// A team may begin with a wave that only waits and signals. Its other threads move the data.
+constexpr u32 kControlThreads = UNISONO_CONTROL_WAVES * arch::kWave, kMovers = UNISONO_TEAM;
+constexpr u32 kTeamThreads = kControlThreads + kMovers;
+constexpr u32 kBlockTeams = UNISONO_BLOCK / kMovers;
+static_assert(kBlockTeams <= kMostTeams);
+
+// The assembler knows that all lanes agree on this, and so on what follows from it. It then leaves out much
+// code that would bring them together again.
+UNISONO_DEVICE u32 wave_in_block() { return arch::first_in_wave(arch::thread_index() / arch::kWave); }
 
 UNISONO_DEVICE u32 team_in_block() { return arch::thread_index() / kTeamThreads; }
 UNISONO_DEVICE u32 team_thread() { return arch::thread_index() % kTeamThreads; }

@@ -148,7 +148,8 @@ UNISONO_DEVICE Scheduler::Outcome run_scheduled(const TransferList& list, const 
                                                 u32 finished_ends, bool had_failed, const Tracer& tracer) {
   using Outcome = Scheduler::Outcome;
   static UNISONO_SHARED Outcome outcomes[kBlockTeams];
-  const bool schedules = team_thread() < arch::kWave;
+  const u32 wave = wave_in_block() % kMovingWaves;
+  const bool schedules = wave == 0;
   Scheduler scheduler(list, launch, finished_ends);
   if (team_thread() == 0) copy.context = &list.work.context;
   if (schedules) scheduler.open();
@@ -160,7 +161,7 @@ UNISONO_DEVICE Scheduler::Outcome run_scheduled(const TransferList& list, const 
     }
     team_any(false);
     if (outcomes[team_in_block()] != Outcome::kPieces) return outcomes[team_in_block()];
-    is_fine = !team_any(!run_moves(copy, scheduler.moves()));
+    is_fine = !team_any(!run_moves(copy, scheduler.moves(), wave));
     if (schedules && is_fine) scheduler.complete(tracer);
   }
 }
@@ -199,7 +200,7 @@ UNISONO_DEVICE void run_transfers(const Transfers& args) {
                 (poll == PipeEnd::Poll::kReady && launch.stands_in() && launch.await_roll() != 1);
   }
   if (schedules) {
-    Copy& copy = copies[team_in_block()];
+    Copy& copy = copies[wave_in_block() / kMovingWaves];
     UNISONO_NO_UNROLL
     for (u32 i = team_thread(); args.is_short && i < args.word_count; i += kTeamThreads)
       copy.words[i] = arch::load_argument(args.words + i);

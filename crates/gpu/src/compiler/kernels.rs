@@ -56,7 +56,7 @@ fn with_source<T>(unit: Unit, threads: u32, traces: bool, work: impl FnOnce(&Sou
     let public = embedded!("../../../../include/": "unisono/arch.h", "unisono/arch/cuda.h", "unisono/arch/hip.h",
         "unisono/arch/lanes.h", "unisono/arch/multicast.h", "unisono/data/elements.h", "unisono/data/fold.h");
     let private = embedded!("../../kernels/": "collectives/channel.h", "collectives/header.h",
-        "collectives/multicast.h", "data/arithmetic.h", "data/flags.h", "data/irregular.h", "data/loop.h", "data/move.h", "data/ragged.h", "data/regular.h", "data/rows.h", "launch/hold.h",
+        "collectives/movers.h", "collectives/multicast.h", "data/arithmetic.h", "data/flags.h", "data/irregular.h", "data/loop.h", "data/move.h", "data/ragged.h", "data/regular.h", "data/rows.h", "launch/hold.h",
         "launch/launch.h", "launch/team.h", "launch/trace.h", "launch/waiting.h", "transfers/packets.h", "transfers/pipe.h", "verifier_rules.h");
     let headers = [&public[..], &private, &[("layout.h", layout.as_str())]].concat();
     let sizes = [("BLOCK", threads), ("TEAM", threads / MOST_TEAMS), ("TRACES", traces.into())];
@@ -92,9 +92,9 @@ pub fn compile_multicast(architecture: impl Into<Architecture>) -> Result<Vec<u8
     with_source(MULTICAST, MOST_THREADS, false, |source| super::build(architecture, source, None))
 }
 
-/// The threads of the largest block that is launched on this GPU.
+/// The threads that move data in a whole block. Some kernels launch up to as many again.
 pub fn block_threads(gpu: &Gpu) -> u32 {
-    gpu.info().max_block.min(MOST_THREADS)
+    MOST_THREADS.min(gpu.info().max_block / 2)
 }
 
 /// Every kernel that a communicator may need. Loading waits for running kernels, so none comes later.

@@ -55,17 +55,16 @@ pub fn of(dtype: DType, op: Op, ranks: usize) -> Arithmetic {
         // -0 keeps a -0, where there is one.
         _ => (Fold::Add, if is_float && !is_fnuz { top } else { 0 }, 0),
     };
-    let (finish, inverse) = match (op, dtype) {
-        (Op::Average, DType::F64) if ranks.is_power_of_two() => {
-            (Finish::Scale, (1.0 / ranks as f64).to_bits())
-        }
-        (Op::Average, _) if is_float && ranks.is_power_of_two() => {
-            (Finish::Scale, (1.0 / ranks as f32).to_bits().into())
-        }
-        (Op::Average, _) => {
-            (Finish::Divide, (if bits == 64 { u64::MAX } else { u32::MAX.into() }) / ranks as u64)
-        }
-        _ => (Finish::Nothing, 0),
+    let finish = match op {
+        Op::Average if is_float && ranks.is_power_of_two() => Finish::Scale,
+        Op::Average => Finish::Divide,
+        _ => Finish::Nothing,
+    };
+    let inverse = match (is_float, bits) {
+        (true, 64) => (1.0 / ranks as f64).to_bits(),
+        (true, _) => (1.0 / ranks as f32).to_bits().into(),
+        (false, 64) => u64::MAX / ranks as u64,
+        (false, _) => u64::from(u32::MAX) / ranks as u64,
     };
     let repeated = |element: u64| element * (u64::MAX / all);
     Arithmetic {

@@ -122,6 +122,7 @@ impl CollectiveLaunch {
             parts: program.parts as u16,
             places: program.ranks.len() as u16,
             has_lines: (program.variant.protocol == Protocol::LL128).into(),
+            hears_all: program.phases.iter().any(|phase| phase.waits.len() + 1 == program.near).into(),
         }
     }
 
@@ -147,7 +148,7 @@ impl CollectiveLaunch {
         // Where a rank knows that its staged program will run, the other one's slices need no team.
         let busy = match self.items[..] {
             [Item { views: [0, _], staged, .. }] => staged.channels.into(),
-            _ => slices.min(channels),
+            _ => slices,
         };
         let [doorbells, inbox, outbox] =
             launcher.proxy.as_ref().map_or([0; 3], |proxy| proxy.for_collectives());
@@ -164,9 +165,12 @@ impl CollectiveLaunch {
             word_count: self.words.len() as u32,
             items: items as u16,
             item_count: self.len() as u16,
+            slices: busy as u16,
             ..Collectives::zeroed()
         };
-        let grid = target.grid(busy, u64::MAX);
+        let (blocks, teams) = target.grid(busy.min(channels), u64::MAX);
+        // Each team has a control wave too.
+        let grid = (blocks, teams * (launcher.placement.team_threads + launcher.gpu.info().wave));
         let queued = target.pass(&self.words, &mut work.words, grid.0)?;
         (work.queue, work.acknowledgements) = (queued.words, queued.acknowledgements);
         let Some(flags) = &target.launcher.signals.flags else { return target.launch(kernel, grid, &work) };

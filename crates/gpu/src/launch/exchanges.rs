@@ -6,8 +6,8 @@ use unisono_plan::{Call, Geometry, program};
 
 use super::{Launcher, Target, arithmetic};
 use crate::layout::{
-    EXCHANGE_RANKS, Exchange, Exchanges, FewExchanges, Hop, MOST_CALLS, MOST_RECIPES, MOST_TEAMS,
-    ManyExchanges, NO_HOP, OWN_INPUT, RING_UNIT_BYTES, Recipe,
+    EXCHANGE_RANKS, Exchange, Exchanges, FewExchanges, Hop, MOST_CALLS, MOST_RECIPES, ManyExchanges, NO_HOP,
+    OWN_INPUT, RING_UNIT_BYTES, Recipe,
 };
 
 /// The data in a packet, which is half of it.
@@ -117,10 +117,8 @@ impl ExchangeLaunch {
 }
 
 /// The kernels for few ranks need half the registers.
-fn most_threads(Launcher { gpu, placement, .. }: &Launcher, teams: u32) -> u32 {
-    let block = MOST_TEAMS * placement.team_threads;
-    let is_light = width(placement.near) < EXCHANGE_RANKS as usize && 2 * block <= gpu.info().max_block;
-    (teams * placement.team_threads) << u32::from(is_light)
+fn most_threads(Launcher { placement, .. }: &Launcher, teams: u32) -> u32 {
+    (teams * placement.team_threads) << u32::from(width(placement.near) < EXCHANGE_RANKS as usize)
 }
 
 /// The rows of the kernel that serves so many ranks.

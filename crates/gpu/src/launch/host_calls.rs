@@ -65,7 +65,7 @@ impl GpuHeap {
         let wanted = if is_transfer { call.bytes * call.blocks.max(1) / BLOCK_BYTES } else { 1 };
         let blocks = wanted.clamp(1, info.multiprocessors.into()) as u32;
         let launch = |call: Call, blocks| {
-            let shape = Launch { blocks, threads: info.max_block.min(HOST_CALL_THREADS), overlap: false };
+            let shape = Launch { blocks, threads: HOST_CALL_THREADS.min(info.max_block / 2), overlap: false };
             // SAFETY: the kernel takes a `HostCall`, and the caller vouches for the memory.
             unsafe { self.gpu.launch(self.kernel, stream, shape, &HostCall { pe: self.pe, call, answer }) }
         };

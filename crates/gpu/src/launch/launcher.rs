@@ -80,11 +80,11 @@ impl Target<'_> {
         }
     }
 
-    /// The blocks and threads for so many teams. They spread over multiprocessors as far as their `bytes` are worth it.
+    /// The blocks for so many teams, and the teams in each. They spread over multiprocessors as far as their `bytes` are worth it.
     pub(super) fn grid(&self, teams: u32, bytes: u64) -> (u32, u32) {
         let worthwhile = bytes.div_ceil(BYTES_WORTH_A_BLOCK).min(teams.into()) as u32;
         let blocks = worthwhile.max(teams.div_ceil(self.room.teams)).clamp(1, self.room.blocks);
-        (blocks, teams.div_ceil(blocks).clamp(1, self.room.teams) * self.launcher.placement.team_threads)
+        (blocks, teams.div_ceil(blocks).clamp(1, self.room.teams))
     }
 
     /// Whether buffers of this length would only push staging out of the cache.

@@ -1,8 +1,8 @@
 //! Turns a group of calls into launches.
 //!
 //! A launch takes the group's next collectives for as long as they have one form, fit in it, and do not depend on each
-//! other. Where it ends is for each rank to decide: the numbers, slots and channels of a call follow from the calls
-//! before it alone. The transfers are one launch after those.
+//! other. Where it ends is for each rank to decide: the numbers, slots and channels of a call follow from the
+//! signatures of the calls up to it. The transfers are one launch after those.
 
 mod arithmetic;
 mod collectives;
@@ -18,7 +18,7 @@ mod words;
 use std::ops::Range;
 
 use unisono_bootstrap::{Error, ErrorKind, Result};
-use unisono_plan::{Call, Selector, Transfer};
+use unisono_plan::{Call, Selector, Transfer, with_shares};
 
 use collectives::CollectiveLaunch;
 use exchanges::ExchangeLaunch;
@@ -51,7 +51,11 @@ impl Encoder {
         calls: &[Call],
         transfers: &[Transfer],
     ) -> Result<()> {
-        for call in calls {
+        let placement = &target.launcher.placement;
+        // A time-sliced launch runs one call, and across machines the channels are too few to share.
+        let shares = !placement.sliced && placement.far == 0;
+        for (alone, shared) in calls.iter().zip(with_shares(calls, placement.near)) {
+            let call = if shares { &shared } else { alone };
             let choice = selector.choose(&call.signature).ok_or_else(|| unserved(call))?;
             if self.depends_on_open_launch(call) {
                 self.close(target)?;

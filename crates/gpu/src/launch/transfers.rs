@@ -69,11 +69,9 @@ impl TransferLaunch {
             streams: target.streams(transfers.iter().map(|transfer| transfer.bytes / 2).sum()).into(),
             ..Transfers::zeroed()
         };
-        let (kernel, grid) = (
-            launcher.kernels.transfers,
-            target.grid(work.ends, transfers.iter().map(|transfer| transfer.bytes).sum()),
-        );
-        work.team_ends = work.ends.div_ceil(grid.0 * grid.1 / launcher.placement.team_threads);
+        let (blocks, teams) = target.grid(work.ends, transfers.iter().map(|transfer| transfer.bytes).sum());
+        let (kernel, grid) = (launcher.kernels.transfers, (blocks, teams * launcher.placement.team_threads));
+        work.team_ends = work.ends.div_ceil(blocks * teams);
         let queued = target.pass(&self.words, &mut work.words, grid.0)?;
         (work.queue, work.acknowledgements) = (queued.words, queued.acknowledgements);
         let is_packets = |message: &Message| message.stage == Stage::Packets as u32;

@@ -151,8 +151,15 @@ pub struct Case {
 impl Case {
     pub fn new(collective: Collective, count: u64) -> Self {
         let count = if collective == Collective::Barrier { 0 } else { count };
-        let signature =
-            Signature { collective, count, dtype: DType::F32, op: Op::Sum, root: 0, variant: None };
+        let signature = Signature {
+            collective,
+            count,
+            dtype: DType::F32,
+            op: Op::Sum,
+            root: 0,
+            variant: None,
+            share: None,
+        };
         Self { signature, in_place: false, offset: 0, arbitrary: false }
     }
 

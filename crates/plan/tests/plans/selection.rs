@@ -45,7 +45,15 @@ fn selector(topology: &Topology) -> Selector {
 }
 
 fn call(collective: Collective, dtype: DType, bytes: u64) -> Signature {
-    Signature { collective, count: bytes / dtype.size() as u64, dtype, op: Op::Sum, root: 0, variant: None }
+    Signature {
+        collective,
+        count: bytes / dtype.size() as u64,
+        dtype,
+        op: Op::Sum,
+        root: 0,
+        variant: None,
+        share: None,
+    }
 }
 
 fn choice(selector: &mut Selector, signature: Signature) -> Variant {

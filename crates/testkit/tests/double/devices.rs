@@ -14,7 +14,7 @@ fn four_cards_form_two_linked_pairs() {
     assert_eq!(Gpu::count().unwrap(), 4);
     let gpus = [0, 1, 2, 3].map(|ordinal| Gpu::open(ordinal).unwrap());
     let info = gpus[0].info();
-    assert_eq!((info.architecture, info.multiprocessors, info.wave, info.max_block), (90.into(), 8, 32, 256));
+    assert_eq!((info.architecture, info.multiprocessors, info.wave, info.max_block), (90.into(), 8, 32, 512));
     assert_eq!((info.under_mps, info.l2_bytes, info.driver_version), (false, 4 << 20, 13000));
     assert_eq!(
         gpus.each_ref().map(|peer| gpus[2].can_access(peer.ordinal()).unwrap()),

@@ -101,7 +101,7 @@ impl Checker<'_> {
             if op == Op::PreMulSum { self.scalar(output_bytes)? } else { (0, false) };
         let variant = call.plan.map(|plan| plan.0);
         Ok(Checked::Collective(plan::Call {
-            signature: Signature { collective, count, dtype, op, root: root as u32, variant },
+            signature: Signature { collective, count, dtype, op, root: root as u32, variant, share: None },
             input: call.input,
             input_bytes,
             output: call.output,

@@ -26,7 +26,8 @@ pub fn estimate(communicator: &Communicator, calls: &[Call]) -> Result<f64> {
     // Transfers have no plan. They run side by side, like an all-to-all that moves as much.
     if let count @ 1.. = sent.max(received).div_ceil(core.ranks as u64) {
         let (collective, dtype) = (Collective::AllToAll, DType::U8);
-        microseconds += predict(Signature { collective, count, dtype, op: Op::Sum, root: 0, variant: None });
+        microseconds +=
+            predict(Signature { collective, count, dtype, op: Op::Sum, root: 0, variant: None, share: None });
     }
     Ok(microseconds)
 }

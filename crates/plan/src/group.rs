@@ -1,0 +1,41 @@
+//! Shares a rank's channels out among the calls of a group.
+//!
+//! A channel pays for its waits in every round, however little the round moves. So calls that each took all channels,
+//! in turn, would spend most of their time waiting. Side by side on a few channels each, they wait once.
+
+use std::num::NonZeroU8;
+
+use crate::{Call, Signature};
+
+/// The most calls that run side by side.
+const MOST_ABREAST: usize = 16;
+/// Under this many bytes together, calls are quickest as packets, which need no channels.
+const LEAST_BYTES: u64 = 2 << 20;
+
+/// A call's part of the bytes of the calls that run beside it, in 256ths. Ranks must agree on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Share(pub(crate) NonZeroU8);
+
+impl Share {
+    pub(crate) fn fraction(self) -> f64 {
+        f64::from(self.0.get()) / 256.0
+    }
+}
+
+/// A group's calls, each with its share.
+pub fn with_shares(calls: &[Call], ranks: usize) -> impl Iterator<Item = Call> {
+    let bytes = move |call: &Call| {
+        let Signature { collective, .. } = call.signature;
+        call.signature.bytes() * crate::Shape { collective, ranks, root: 0 }.most_parts() as u64
+    };
+    let abreast = calls.len().div_ceil(calls.len().div_ceil(MOST_ABREAST).max(1)).max(1);
+    calls.chunks(abreast).flat_map(move |calls| {
+        let all: u64 = calls.iter().map(bytes).sum();
+        calls.iter().map(move |call| {
+            let part =
+                (calls.len() > 1 && all >= LEAST_BYTES).then(|| (256 * bytes(call) / all).clamp(1, 255));
+            let share = part.and_then(|part| NonZeroU8::new(part as u8)).map(Share);
+            Call { signature: Signature { share, ..call.signature }, ..*call }
+        })
+    })
+}
