@@ -162,9 +162,11 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void*
     Launch launch = {function, config->gridDimX, config->blockDimX, asks_for_overlap(*config), {}};
     launch.arguments.resize(kernel.argument_bytes / sizeof(unisono::Vector) + 1);
     memcpy(launch.arguments.data(), parameters[0], kernel.argument_bytes);
-    // A compiler gives a kernel as many registers as its largest block can have.
+    // A compiler gives a kernel as many registers as its largest block can have. They are handed out to a
+    // wave in each quarter of a multiprocessor at a time.
+    const auto rows = [](uint32_t threads) { return (threads + 127) / 128; };
     const bool fills =
-        2 * config->blockDimX > std::clamp(kernel.most_threads, kMostThreads / 2, kMostThreads);
+        2 * rows(config->blockDimX) > rows(std::clamp(kernel.most_threads, kMostThreads / 2, kMostThreads));
     stream->submit({stream->device, config->gridDimX,
                     [launch = std::move(launch)](uint32_t block) { run_block(launch, block); },
                     fills ? 2u : 1u});

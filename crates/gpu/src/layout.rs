@@ -42,6 +42,11 @@ shared! {
     const MOST_UNITS = 128;
     /// Exchanges take their room in the ring of packets in multiples of this.
     const RING_UNIT_BYTES = 128;
+    /// The data in a packet, which is half of it.
+    const PACKET_DATA = 8;
+    /// In `Exchange`.
+    const OFFSET_UNIT_BYTES = RING_UNIT_BYTES / 2;
+    const TAIL_BITS = 24;
     /// In `Recipe`: there is no such hop, or its data is the rank's own input.
     const NO_HOP = 0xff;
     const OWN_INPUT = 0xfe;
@@ -90,7 +95,7 @@ shared! {
         /// The multicast address of the arenas, if they have one.
         multicast: u64,
         padding: [u64; 12],
-        /// A bit for each block of the running launch that got room, and for each that got none.
+        /// The running launch's `Roll`.
         roll: [u64; 2],
         /// The blocks that may still write an output, and those that have come to hold the stream.
         active_blocks: u64,
@@ -196,8 +201,7 @@ shared! {
         output_parts: u8,
         slots: u8,
         reduces: u8,
-        scalar_is_address: u8,
-        element_shift: u8,
+        scalar_is_address: u16,
         /// Whether the parts are shares of one message, which takes both hops.
         splits: u16,
     }
@@ -207,9 +211,12 @@ shared! {
         input: u64,
         output: u64,
         stride: u64,
-        offset: u64,
-        /// Where the last part ends, counted from the addresses.
-        end: u64,
+        /// The first word of the signature.
+        count: u64,
+        /// In units of `OFFSET_UNIT_BYTES`.
+        offset: u32,
+        /// The parts that have all `bytes`, and in the low `TAIL_BITS` how many the next one has.
+        tail: u32,
         /// Its first unit of the ring, counted from the launch's.
         ring_unit: u16,
         first_unit: u8,
@@ -228,7 +235,9 @@ shared! {
         units: u8,
         /// Whether any of them has a second hop.
         relays: u16,
-        span: u64,
+        span: u32,
+        /// Whether any has a packet that is not full, or not aligned.
+        is_ragged: u32,
     }
 
     /// The whole argument, for a launch of one call. It is short, since long arguments take longer to launch.
@@ -324,7 +333,9 @@ shared! {
         streams: u8,
         /// The code of the staged program's variant, by which the proxy finds it.
         variant: u8,
-        padding: [u8; 4],
+        /// Whether its accumulators are wider than its elements.
+        widens: u8,
+        padding: [u8; 3],
     }
 
     /// Pinned host memory through which a channel's team and the proxy take turns.
@@ -372,8 +383,11 @@ shared! {
         item_count: u16,
         /// A time-sliced launch runs one phase of one round.
         only_round: u32,
-        only_phase: u32,
-        is_sliced: u16,
+        only_phase: u16,
+        is_sliced: u8,
+        /// The waves of a team, its control wave included, and the teams of the launch.
+        team_waves: u8,
+        teams: u16,
         /// Those of all items that need a team.
         slices: u16,
         words: [u64; COLLECTIVE_WORDS as usize],

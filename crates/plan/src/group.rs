@@ -5,7 +5,7 @@
 
 use std::num::NonZeroU8;
 
-use crate::{Call, Signature};
+use crate::{Call, Shape, Signature};
 
 /// The most calls that run side by side.
 const MOST_ABREAST: usize = 16;
@@ -24,9 +24,8 @@ impl Share {
 
 /// A group's calls, each with its share.
 pub fn with_shares(calls: &[Call], ranks: usize) -> impl Iterator<Item = Call> {
-    let bytes = move |call: &Call| {
-        let Signature { collective, .. } = call.signature;
-        call.signature.bytes() * crate::Shape { collective, ranks, root: 0 }.most_parts() as u64
+    let bytes = move |Call { signature, .. }: &Call| {
+        signature.bytes() * Shape { collective: signature.collective, ranks, root: 0 }.most_parts() as u64
     };
     let abreast = calls.len().div_ceil(calls.len().div_ceil(MOST_ABREAST).max(1)).max(1);
     calls.chunks(abreast).flat_map(move |calls| {
@@ -38,4 +37,49 @@ pub fn with_shares(calls: &[Call], ranks: usize) -> impl Iterator<Item = Call> {
             Call { signature: Signature { share, ..call.signature }, ..*call }
         })
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use unisono_numeric::{DType, Op};
+
+    use super::*;
+    use crate::Collective;
+
+    fn shares(kibibytes: &[u64]) -> Vec<u8> {
+        let call = |&size| Call {
+            signature: Signature {
+                collective: Collective::AllGather,
+                count: size << 8,
+                dtype: DType::U8,
+                op: Op::Sum,
+                root: 0,
+                variant: None,
+                share: None,
+            },
+            input: 0,
+            input_bytes: 0,
+            output: 0,
+            output_bytes: 0,
+            in_place: false,
+            scalar: 0,
+            scalar_is_address: false,
+        };
+        let calls: Vec<_> = kibibytes.iter().map(call).collect();
+        let share = |Call { signature, .. }| {
+            assert_eq!(Signature::from_words(signature.to_words()), Some(signature));
+            signature.share.map_or(0, |share| share.0.get())
+        };
+        with_shares(&calls, 4).map(share).collect()
+    }
+
+    #[test]
+    fn long_calls_share_by_their_bytes_and_others_take_all() {
+        assert_eq!(shares(&[]), []);
+        assert_eq!(shares(&[1 << 20]), [0]);
+        assert_eq!(shares(&[1023, 1024]), [0, 0]);
+        assert_eq!(shares(&[1024, 3072]), [64, 192]);
+        assert_eq!(shares(&[0, 4096]), [1, 255]);
+        assert_eq!(shares(&[512; 17]), [[28; 9].as_slice(), &[32; 8]].concat());
+    }
 }

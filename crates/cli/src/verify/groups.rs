@@ -40,6 +40,13 @@ impl Programme<'_> {
         cases
     }
 
+    /// Groups whose collectives are long enough together to share the channels out.
+    pub(super) fn sharing_groups(&mut self) -> Vec<Case> {
+        let sizes = [Size::Small, self.scaled(128 * KIB), self.scaled(MIB), self.scaled(MIB)];
+        let lengths: &[usize] = if self.scope.quick { &[12] } else { &[8, 16, 17, 40] };
+        lengths.iter().flat_map(|&calls| joined(self.in_turn(calls, &sizes), Grouped::Yes)).collect()
+    }
+
     /// More collectives than one launch's arguments hold, with transfers among them.
     pub(super) fn long_group(&mut self) -> Vec<Case> {
         let calls = if self.scope.quick { 90 } else { 400 };
@@ -47,9 +54,10 @@ impl Programme<'_> {
         joined(cases, Grouped::Yes).collect()
     }
 
-    /// Calls that each rank cuts into groups at places of its own.
+    /// Calls that each rank cuts into groups at places of its own. They are short, since ranks must agree on
+    /// groups that share channels out.
     pub(super) fn groups_by_rank(&mut self) -> Vec<Case> {
-        let (calls, long) = if self.scope.quick { (22, 32 * KIB) } else { (220, 256 * KIB) };
+        let (calls, long) = if self.scope.quick { (22, 32 * KIB) } else { (220, 64 * KIB) };
         let sizes = [Size::Count(1), Size::Small, Size::Small, Size::UpTo(4 * KIB), self.scaled(long)];
         let mut cases = self.in_turn(calls, &sizes);
         // Every rank ends a group between a transfer and a collective, so make those places few.

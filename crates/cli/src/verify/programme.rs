@@ -144,6 +144,7 @@ impl<'a> Programme<'a> {
         add("mixed calls, ranks out of step", Manner::OutOfStep, self.mixed(calls, 0.1));
         add("groups of every kind of call", Manner::Batched, self.varied_groups());
         add("a long group", Manner::Batched, self.long_group());
+        add("groups of long calls", Manner::Batched, self.sharing_groups());
         add("groups that differ by rank", Manner::Batched, self.groups_by_rank());
         if busy > 1 {
             add("busy neighbours", Manner::BusyNeighbours, self.for_neighbours(busy));

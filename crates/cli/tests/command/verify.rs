@@ -11,8 +11,15 @@ use crate::{ends_with, eventually, is_running, succeeds, unisono};
 fn quick_runs_pass_with_any_number_of_ranks() {
     for ranks in [1, 2, 3, 5, 8, 16] {
         let out = succeeds(&mut unisono(&format!("verify --quick --device host -n {ranks} --seed {ranks}")));
-        let stages =
-            ["every kind of call", "long group", "differ by rank", "dependent", "neighbours", "split"];
+        let stages = [
+            "every kind of call",
+            "long group",
+            "long calls",
+            "differ by rank",
+            "dependent",
+            "neighbours",
+            "split",
+        ];
         assert!(stages.iter().all(|stage| out.contains(stage)) && out.contains("Passed"), "{out}");
     }
 }

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "collectives/header.h"
-#include "collectives/movers.h"
+#include "collectives/program.h"
 #include "launch/launch.h"
 #include "launch/trace.h"
 
@@ -16,12 +16,13 @@ namespace unisono {
 class Slice {
  public:
   // `history` is the channel's word of `State::rounds`.
-  UNISONO_DEVICE Slice(const Collectives& work, const u64* words, Scratch& scratch, const Tracer& tracer,
+  UNISONO_DEVICE Slice(const Collectives& work, const u64* words, const Team& team, const Tracer& tracer,
                        const Item& item, u32 call, u32 slice, u32 channel, u64& history)
       : work_(work),
         context_(work.context),
         words_(words),
-        scratch_(scratch),
+        team_(team),
+        scratch_(team.scratch),
         tracer_(tracer),
         item_(item),
         call_(call),
@@ -31,7 +32,7 @@ class Slice {
         round_(history >> 1),
         is_area_free_(history & 1) {}
 
-  // Gives false, in every lane, once the communicator has failed. `meanwhile` runs beside the first moves.
+  // Gives false, in every lane, once the communicator has failed. `meanwhile` runs as each phase begins.
   template <class Meanwhile>
   UNISONO_DEVICE bool run(Meanwhile meanwhile) {
     const bool is_sliced = work_.is_sliced;
@@ -39,61 +40,43 @@ class Slice {
     if (work_.only_round == 0 && work_.only_phase == 0 && slice_ == 0) send_headers(weight);
     open(weight);
 
-    const Program* program = &item_.staged;
     // The first slice compares the calls for all. The others need the headers only for scalars and addresses.
-    bool has_headers = slice_ != 0 && !arithmetic()->weighs;
+    bool has_headers = slice_ != 0 && !arithmetic()->weighs, is_direct = false;
     // A rank whose own buffers are out of reach knows the outcome, and need not wait.
     if (item_.direct.channels != 0 && item_.views[0] != 0) {
-      bool are_in_reach = true;
-      if (!receive_headers(are_in_reach)) return false;
-      if (!arch::wave_any(!are_in_reach)) program = &item_.direct;
+      if (!receive_headers(is_direct)) return false;
       has_headers = true;
     }
-    if (slice_ >= program->channels) return true;
-    const bool is_direct = program == &item_.direct;
+    const Program& program = is_direct ? item_.direct : item_.staged;
+    if (slice_ >= program.channels) return true;
+    const Resolver resolver{work_, words_, item_, program, scratch_, slice_, channel_};
+    const Phase* first = at<Phase>(program.phases);
+    Cursor next{first, work_.only_round, 0, 0, u32(round_ & 1)}, running{};
+    UNISONO_NO_UNROLL
+    while (next.index < work_.only_phase) next = next.next(first, program.rounds);
 
     UNISONO_NO_UNROLL
-    for (u32 number = work_.only_round; number < program->rounds; number++) {
-      const Phase* phase = at<Phase>(program->phases);
-      UNISONO_NO_UNROLL
-      for (u32 index = 0, repeat = 0;; index++) {
-        const bool is_last = phase->is_last && repeat + 1 == phase->repeats;
-        if (!is_sliced || index == work_.only_phase) {
-          const u32 steps = phase->steps;
-          bool unused;
-          if (UNISONO_UNLIKELY(is_sliced) && !has_headers && index > 0) {
-            if (!receive_headers(unused)) return false;
-            has_headers = true;
-          }
-          if (steps > 0 || work_.doorbells != 0) prepare(*program, *phase, number, repeat);
-          if (!await(*program, *phase, index, is_direct, is_last)) return false;
-          if (steps > 0) start(steps, index);
-          // The first phase uses nothing of a peer's. In a time-sliced call it cannot wait, unless it is the
-          // last.
-          bool is_fine = has_headers || (is_sliced && !is_last) || receive_headers(unused);
-          has_headers = true;
-          meanwhile();
-          if (steps > 0) is_fine = finish(is_fine);
-          if (!is_fine) return false;
-          if (!is_last) signal(*phase, index);
-          if (UNISONO_UNLIKELY(is_sliced)) report_meeting(!is_last);
-          if (is_sliced && !is_last) return true;
-        }
-        if (is_last) break;
-        if (++repeat == phase->repeats) {
-          phase = reinterpret_cast<const Phase*>(operands(*phase) + phase->operands);
-          repeat = 0;
-        }
+    for (bool at_far_end = false; next.phase || running.phase; at_far_end = !at_far_end) {
+      const bool goes_on = next.phase && (!running.phase || fit_together(*running.phase, *next.phase));
+      const u32 first_move = goes_on && next.phase->steps > 0 ? resolver.prepare(next, at_far_end) : 0;
+      if (running.phase && !finish(program, running)) return false;
+      running.phase = nullptr;
+      if (!goes_on) continue;
+
+      if (UNISONO_UNLIKELY(work_.doorbells != 0) && next.index == 0 && lane_in_wave() == 0)
+        tell_proxy(program, next.number);
+      // The first phase uses nothing of a peer's, and in a time-sliced call it cannot wait.
+      if (!has_headers && (next.index > 0 || next.ends_round())) {
+        bool unused;
+        if (!receive_headers(unused)) return false;
+        has_headers = true;
       }
-      round_++;
-      is_area_free_ = program->hears_all;
-      each_peer([&](u32 place) {
-        arch::store_after_reads(counter_address(words_[place], context_.place), round_ << kPhaseBits);
-      });
-      if (is_sliced) break;
+      if (!await(program, *next.phase, next.index, is_direct, next.ends_round())) return false;
+      start(running = next, first_move);
+      meanwhile();
+      next = is_sliced ? Cursor{} : next.next(first, program.rounds);
     }
-    arch::sync_wave();
-    if (lane() == 0) {
+    if (lane_in_wave() == 0) {
       history_ = round_ << 1 | is_area_free_;
       arch::store_relaxed(context_.state + kState_rounds + 8 * channel_, history_);
     }
@@ -105,12 +88,6 @@ class Slice {
   UNISONO_DEVICE const T* at(u32 word) const {
     return reinterpret_cast<const T*>(words_ + word);
   }
-  static UNISONO_DEVICE const Step* steps(const Phase& phase) {
-    return reinterpret_cast<const Step*>(&phase + 1);
-  }
-  static UNISONO_DEVICE const Operand* operands(const Phase& phase) {
-    return reinterpret_cast<const Operand*>(steps(phase) + phase.steps);
-  }
   UNISONO_DEVICE const Arithmetic* arithmetic() const { return at<Arithmetic>(item_.arithmetic); }
   UNISONO_DEVICE Signature signature() const { return {item_.signature[0], item_.signature[1]}; }
   UNISONO_DEVICE u64 own_weight() const {
@@ -120,11 +97,10 @@ class Slice {
                : 0;
   }
 
-  static UNISONO_DEVICE u32 lane() { return arch::thread_index() % arch::kWave; }
   template <class Work>
   UNISONO_DEVICE void each_peer(Work work) const {
     UNISONO_NO_UNROLL
-    for (u32 place = lane(); place < context_.near; place += arch::kWave) {
+    for (u32 place = lane_in_wave(); place < context_.near; place += arch::kWave) {
       if (place != context_.place) work(place);
     }
   }
@@ -149,8 +125,8 @@ class Slice {
 
   // Tells the movers of the call.
   UNISONO_DEVICE void open(u64 weight) const {
-    if (lane() < 2) scratch_.arithmetics[lane()] = arithmetic()[lane()];
-    if (lane() == 0) {
+    if (lane_in_wave() < 2) scratch_.arithmetics[lane_in_wave()] = arithmetic()[lane_in_wave()];
+    if (lane_in_wave() == 0) {
       scratch_.signature = signature();
       note(context_.place, {{}, weight, item_.input, item_.output});
     }
@@ -164,17 +140,17 @@ class Slice {
     scratch_.weights[place] = header.weight;
   }
 
-  // Gives false in every lane on a failure. A lane clears `are_in_reach` if one of its peers' buffers are
-  // not.
+  // Gives false in every lane on a failure.
   UNISONO_DEVICE bool receive_headers(bool& are_in_reach) const {
-    bool is_fine = true;
+    bool is_fine = true, is_out_of_reach = false;
     each_peer([&](u32 place) {
       Header header;
       is_fine &= receive_header<5>(context_, call_, place, signature(), header);
       note(place, header);
-      if (header.input == kOutOfReach) are_in_reach = false;
+      is_out_of_reach |= header.input == kOutOfReach;
     });
     arch::sync_wave();
+    are_in_reach = !arch::wave_any(is_out_of_reach);
     return !arch::wave_any(!is_fine);
   }
 
@@ -207,7 +183,7 @@ class Slice {
         is_fine = false;
       }
     });
-    if (awaits_proxy && lane() == 0) is_fine = is_fine && await_proxy(program, index);
+    if (awaits_proxy && lane_in_wave() == 0) is_fine = is_fine && await_proxy(program, index);
     return !arch::wave_any(!is_fine);
   }
 
@@ -223,11 +199,12 @@ class Slice {
   }
 
   // Takes the place of the headers for ranks on other machines.
-  UNISONO_DEVICE void tell_proxy(const Program& program, u64 offset, u32 length) const {
+  UNISONO_DEVICE void tell_proxy(const Program& program, u32 number) const {
+    const Chunk chunk = chunk_of(program, slice_, number);
     arch::store_relaxed(doorbell(kDoorbell_signature), item_.signature[0]);
     arch::store_relaxed(doorbell(kDoorbell_signature) + 8, item_.signature[1]);
-    arch::store_relaxed(doorbell(kDoorbell_offset), offset);
-    arch::store_relaxed(doorbell(kDoorbell_length), length);
+    arch::store_relaxed(doorbell(kDoorbell_offset), chunk.offset);
+    arch::store_relaxed(doorbell(kDoorbell_length), chunk.bytes);
     arch::store_relaxed(doorbell(kDoorbell_scalar), own_weight());
     arch::store_relaxed(doorbell(kDoorbell_call), call_ % kCallNumbers);
     arch::store_relaxed(doorbell(kDoorbell_variant), item_.variant);
@@ -244,7 +221,7 @@ class Slice {
       const u64 address = counter_address(words_[place], context_.place);
       phase.publishes ? arch::store_release(address, counter) : arch::store_after_reads(address, counter);
     });
-    if (UNISONO_UNLIKELY(phase.rings_proxy) && lane() == 0)
+    if (UNISONO_UNLIKELY(phase.rings_proxy) && lane_in_wave() == 0)
       arch::store_release(doorbell(kDoorbell_done), counter);
   }
 
@@ -256,84 +233,35 @@ class Slice {
     });
   }
 
-  static UNISONO_DEVICE u32 advanced(u32 index, u32 advance, u32 repeat, u32 modulus) {
-    return UNISONO_UNLIKELY(repeat > 0) ? (index + advance * repeat) % modulus : index;
-  }
-
-  UNISONO_DEVICE Endpoint resolve(const Program& program, Operand operand, u64 offset, u32 repeat) const {
-    const Space space = Space(operand.space);
-    Endpoint endpoint{0, 0, operand.sender, operand.is_partial != 0, false, false};
-    if (space <= Space::kOutput) {
-      endpoint.address = (space == Space::kInput ? scratch_.inputs : scratch_.outputs)[operand.place] +
-                         offset +
-                         advanced(operand.index, operand.advance, repeat, program.parts) * program.stride;
-      endpoint.streams = item_.streams;
-      return endpoint;
-    }
-    const u32 area_bytes = work_.area_bytes[program.has_lines];
-    endpoint.address = u8(operand.index + operand.advance * repeat) * program.slot_bytes;
-    endpoint.is_flagged = program.has_lines;
-    if (space == Space::kSlot) {
-      endpoint.address += words_[operand.place] +
-                          (work_.areas[program.has_lines] + (2 * channel_ + u32(round_ & 1)) * area_bytes);
-    } else {
-      endpoint.address += space == Space::kInbox ? work_.inbox + channel_ * area_bytes
-                                                 : work_.outbox + kOutboxAreas * channel_ * area_bytes;
-    }
-    return endpoint;
-  }
-
-  UNISONO_DEVICE void prepare(const Program& program, const Phase& phase, u32 number, u32 repeat) const {
-    const u64 within = u64(number) * program.chunk, offset = slice_ * program.span + within;
-    const u32 most = program.span - within < program.chunk ? u32(program.span - within) : program.chunk;
-    if (UNISONO_UNLIKELY(work_.doorbells != 0) && lane() == 0 && repeat == 0 &&
-        &phase == at<Phase>(program.phases))
-      tell_proxy(program, offset, most);
-
-    if (lane() == 0) scratch_.round = round_;
+  UNISONO_DEVICE void start(const Cursor& at, u32 first_move) const {
+    if (at.phase->steps == 0) return;
 #ifdef UNISONO_MULTICAST
-    if (lane() == 0) scratch_.multicast_arena = phase.steps > 0 && steps(phase)->multicasts ? words_[0] : 0;
+    if (lane_in_wave() == 0) scratch_.multicast_arena = at.steps()->multicasts ? words_[0] : 0;
 #endif
-    bool is_ragged = false;
-    UNISONO_NO_UNROLL
-    for (u32 i = lane(); i < phase.operands; i += arch::kWave) {
-      const Endpoint endpoint = resolve(program, operands(phase)[i], offset, repeat);
-      scratch_.endpoints[i] = endpoint;
-      is_ragged |= endpoint.address % 16 != 0;
-    }
-    arch::sync_wave();
-    is_ragged = arch::wave_any(is_ragged);
-    UNISONO_NO_UNROLL
-    for (u32 i = lane(); i < phase.steps; i += arch::kWave) {
-      const Step step = steps(phase)[i];
-      const u64 start = advanced(step.part, step.advance, repeat, program.parts) * program.stride;
-      const u64 end = start + program.stride < program.total ? start + program.stride : program.total;
-      const u64 left = start + offset < end ? end - start - offset : 0;
-      Move move{left < most ? u32(left) : most, 0, step.first_operand, step.sources, step.destinations};
-      move.is_flagged = program.has_lines;
-      move.is_ragged = is_ragged;
-      move.reduces = step.reduces && item_.reduces;
-      move.widens = move.reduces && (step.has_partials || step.sources > kRows) &&
-                    arithmetic()[0].format != arithmetic()[1].format;
-      lay_out<Frame::kLine>(move, scratch_.endpoints, arithmetic());
-      scratch_.moves[i] = move;
-    }
+    tracer_.mark(kMarkPhase, channel_, at.index);
+    team_.start_movers(first_move, at.phase->steps, round_);
   }
 
-  UNISONO_DEVICE void start(u32 steps, u32 index) const {
-    tracer_.mark(kMarkPhase, channel_, index);
-    start_movers(scratch_, steps);
-  }
-
-  UNISONO_DEVICE bool finish(bool is_fine) const {
-    if (!await_movers(is_fine)) return false;
-    tracer_.mark(kMarkWait, channel_);
+  // Waits for the movers, and tells the peers. Gives false on abort.
+  UNISONO_DEVICE bool finish(const Program& program, const Cursor& at) {
+    if (at.phase->steps > 0) {
+      if (!team_.await_movers()) return false;
+      tracer_.mark(kMarkWait, channel_);
+    }
+    if (UNISONO_UNLIKELY(work_.is_sliced)) report_meeting(!at.ends_round());
+    if (!at.ends_round()) return signal(*at.phase, at.index), true;
+    round_++;
+    is_area_free_ = program.hears_all;
+    each_peer([&](u32 place) {
+      arch::store_after_reads(counter_address(words_[place], context_.place), round_ << kPhaseBits);
+    });
     return true;
   }
 
   const Collectives& work_;
   const Context& context_;
   const u64* words_;
+  const Team& team_;
   Scratch& scratch_;
   const Tracer& tracer_;
   const Item& item_;

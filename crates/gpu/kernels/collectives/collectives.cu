@@ -4,7 +4,6 @@
 // A rank may run fewer teams than there are channels. Every rank takes its slices in rising order, so the
 // lowest unfinished one is always running everywhere.
 
-#define UNISONO_CONTROL_WAVES 1
 #include "collectives/channel.h"
 
 namespace unisono {
@@ -24,30 +23,34 @@ struct Shared {
 
 // Runs the slices of a `team`, for its control wave. Gives false on a failure.
 //
-// Channels are counted from the launch's first. A team serves every `team_count`th from its own number on,
+// Channels are counted from the launch's first. A team serves every `args.teams`th from its own number on,
 // and in a block that stands in also those of the same team in the blocks that were denied.
 UNISONO_DEVICE bool run_slices(const Collectives& args, const Launch& launch, Sequence sequence,
-                               Shared& shared, u32 team, u64& duties, const Tracer& tracer) {
+                               Shared& shared, const Team& team, Roll& roll, const Tracer& tracer) {
   const Item* items = reinterpret_cast<const Item*>(shared.words + args.items);
-  const u32 first_team = team * arch::grid_size();
   UNISONO_NO_UNROLL
   for (u32 lap = 0, row = 0, block = arch::block_index(), index = 0, first = 0; lap + row < args.slices;) {
-    const u32 own = row + first_team + block;
+    const u32 own = row + team.number * arch::grid_size() + block;
     if (own < args.channels) {
       if (lap + own >= args.slices) return true;
       UNISONO_NO_UNROLL
       while (lap + own >= first + items[index].channels) first += items[index++].channels;
       const u32 channel = channel_at(args, sequence, own);
-      Slice slice(args, shared.words, shared.scratches[team], tracer, items[index], sequence.call() + index,
-                  lap + own - first, channel, shared.rounds[channel]);
-      if (!slice.run([&] { duties = duties == 0 ? launch.call_roll() : duties; })) return false;
+      Slice slice(args, shared.words, team, tracer, items[index], sequence.call() + index, lap + own - first,
+                  channel, shared.rounds[channel]);
+      // The roll is not looked at yet, so its loads hold nothing up.
+      if (!slice.run([&] {
+            if (launch.stands_in()) roll = launch.load_roll();
+          }))
+        return false;
       // The next slice may be on the same channel.
       arch::sync_wave();
     }
-    if (duties == 0) duties = launch.await_roll();
-    if ((block = next_duty(duties, block)) < kMostBlocks) continue;
+    if (launch.stands_in() &&
+        (block = next_duty((roll = launch.await_roll(roll)).duties(), block)) < kMostBlocks)
+      continue;
     block = arch::block_index();
-    if ((row += team_count()) >= args.channels) lap += args.channels, row = 0;
+    if ((row += args.teams) >= args.channels) lap += args.channels, row = 0;
   }
   return true;
 }
@@ -56,31 +59,41 @@ UNISONO_DEVICE void run_collectives(const Collectives& args) {
   static UNISONO_SHARED Shared shared;
   const Context& context = args.context;
   const u64* words = shared.words;
-  constexpr u32 kTeamWaves = kTeamThreads / arch::kWave;
-  const u32 wave = wave_in_block(), team = wave / kTeamWaves;
+  const u32 wave = wave_in_block(), number = wave / args.team_waves, wave_in_team = wave % args.team_waves;
+  const Team team{shared.scratches[number], number, args.team_waves};
+  const bool leads = wave_in_team == 0 && lane_in_wave() == 0;
   fetch_words(args, shared.words, kWorkWords);
-  if (team_thread() == 0) shared.scratches[team].context = &context;
+  if (leads) team.scratch.context = &context;
   const Launch launch(context);
-  const Sequence sequence = launch.sequence();
+  u64 rounds[(kMostChannels - 1) / (kTeamThreads + arch::kWave) + 1] = {};
+  const auto each_channel = [&](auto work) {
+    UNISONO_UNROLL
+    for (u32 i = 0; i < sizeof(rounds) / 8; i++) {
+      const u32 channel = i * arch::block_size() + arch::thread_index();
+      if (channel < args.channels) work(channel, rounds[i]);
+    }
+  };
+  each_channel([&](u32 channel, u64& round) {
+    round = arch::load_relaxed(context.state + kState_rounds + 8 * channel);
+  });
   // A buffer may hold what a failed call has left, so no peer may get it then.
   const bool had_failed = has_failed(context);
-  UNISONO_NO_UNROLL
-  for (u32 i = arch::thread_index(); i < args.channels; i += arch::block_size())
-    shared.rounds[i] = arch::load_relaxed(context.state + kState_rounds + 8 * i);
-  const Tracer tracer{context.state, team_number(arch::block_index()), team_thread() == 0};
+  const Sequence sequence = launch.sequence();
+  each_channel([&](u32 channel, u64 round) { shared.rounds[channel] = round; });
+  const Tracer tracer{context.state, number * arch::grid_size() + arch::block_index(), leads};
   tracer.mark(kMarkLaunch);
   arch::start_teams();
   const bool is_admitted = launch.is_admitted();
 
-  bool is_fine = true;
-  if (wave % kTeamWaves != 0) {
-    run_movers(shared.scratches[team], wave % kTeamWaves - 1);
+  bool is_fine;
+  if (wave_in_team != 0) {
+    is_fine = team.run_mover(wave_in_team - 1);
   } else {
-    u64 duties = launch.stands_in() ? 0 : 1ull << arch::block_index();
+    Roll roll{};
     is_fine = !arch::wave_any(had_failed) &&
-              (!is_admitted || run_slices(args, launch, sequence, shared, team, duties, tracer));
-    start_movers(shared.scratches[team], 0);
-    if (duties == 0) launch.await_roll();
+              (!is_admitted || run_slices(args, launch, sequence, shared, team, roll, tracer));
+    is_fine = team.stop_movers(is_fine);
+    if (launch.stands_in()) launch.await_roll(roll);
   }
   tracer.end(!is_fine);
 
@@ -101,6 +114,8 @@ UNISONO_DEVICE void run_collectives(const Collectives& args) {
   release_words(args);
 }
 
-UNISONO_KERNEL(unisono_collectives, Collectives, kBlockTeams* kTeamThreads) { run_collectives(args); }
+UNISONO_KERNEL(unisono_collectives, Collectives, UNISONO_BLOCK + kBlockTeams * arch::kWave) {
+  run_collectives(args);
+}
 
 }  // namespace unisono

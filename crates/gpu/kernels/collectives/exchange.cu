@@ -7,9 +7,15 @@
 #include "collectives/header.h"
 #include "data/ragged.h"
 #include "launch/launch.h"
+#include "launch/team.h"
 #include "launch/trace.h"
 
 namespace unisono {
+
+// Each pair of these is compiled by itself. The kernel serves up to `kWidth` ranks. A plain one has no code
+// for scalars or for ragged packets, since jumping over that costs a tenth of a short call.
+constexpr u32 kWidth = UNISONO_WIDTH;
+constexpr bool kPlain = UNISONO_PLAIN;
 
 // Calls `work` with the number of each unit of the first block. A lone exchange has a block for each unit.
 template <class Work>
@@ -35,12 +41,10 @@ UNISONO_DEVICE u32 flag_at(const Exchanges& common, u64 ring_byte) {
   return packet_flag(ring_byte >> (common.ring_shift - 1));
 }
 
-// The block's last wave minds the headers.
+// The block's first wave minds the headers and the block's room.
 UNISONO_DEVICE u32 data_lanes() { return arch::block_size() - arch::kWave; }
-UNISONO_DEVICE bool minds_headers() { return arch::thread_index() >= data_lanes(); }
 
-// A block's worth of one exchange, among up to `kWidth` ranks.
-template <u32 kWidth>
+// A block's worth of one exchange.
 class Unit {
  public:
   template <class Args>
@@ -53,9 +57,6 @@ class Unit {
         begin_((unit - exchange_.first_unit) * u32(common_.span)),
         sequence_(sequence) {
     end_ = begin_ + u32(common_.span) < exchange_.bytes ? begin_ + u32(common_.span) : exchange_.bytes;
-    is_whole_ = (u32(exchange_.input) | u32(exchange_.output) | u32(exchange_.stride) | u32(exchange_.end)) %
-                    kPacketData ==
-                0;
   }
 
   UNISONO_DEVICE void trace(const Tracer& tracer, const Launch& launch) const {
@@ -63,17 +64,18 @@ class Unit {
       tracer.mark(kMarkItem, 0, launch.sequence().call() + index_, signature().count, recipe_.kind);
   }
 
-  // Gives false after an earlier failure. The input may then be what a failed call has left, so no peer may
-  // get it.
+  // These two give false after an earlier failure. The input may then be what a failed call has left, so no
+  // peer may get it.
+  UNISONO_DEVICE bool send_headers(const Launch& launch) {
+    if (!minds_peer()) return true;
+    sequence_ = launch.sequence();
+    if (has_failed(context_)) return false;
+    const u64 weight = weighs() ? own_weight() : 0;
+    send_header(context_, common_.arenas[header_lane()], call(), {signature(), weight, kOutOfReach, 0});
+    return true;
+  }
+
   UNISONO_DEVICE bool send(const Launch& launch) {
-    if (minds_headers()) {
-      if (!minds_peer()) return true;
-      sequence_ = launch.sequence();
-      if (has_failed(context_)) return false;
-      const u64 weight = recipe_.arithmetic.weighs ? own_weight() : 0;
-      send_header(context_, common_.arenas[header_lane()], call(), {signature(), weight, kOutOfReach, 0});
-      return true;
-    }
     UNISONO_NO_UNROLL
     for (u32 at = first_byte(); at < end_; at += pace()) {
       u32 rows[kWidth][2] = {};
@@ -86,13 +88,15 @@ class Unit {
     return true;
   }
 
-  // Gives false on a failure.
-  UNISONO_DEVICE bool receive() const {
+  // These three give false on a failure.
+  UNISONO_DEVICE bool receive_headers() const {
     Header header;
-    if (minds_headers())
-      return !minds_peer() || receive_header<2>(context_, call(), header_lane(), signature(), header);
+    return !minds_peer() || receive_header<2>(context_, call(), header_lane(), signature(), header);
+  }
+
+  UNISONO_DEVICE bool receive() const {
     const Arithmetic& arithmetic = recipe_.arithmetic;
-    if (UNISONO_UNLIKELY(arithmetic.weighs) && !receive_weights()) return false;
+    if (weighs() && !receive_weights()) return false;
     UNISONO_NO_UNROLL
     for (u32 at = first_byte(); at < end_; at += pace()) {
       u32 own[1][2] = {}, rows[kWidth][2];
@@ -102,17 +106,15 @@ class Unit {
       for (u32 i = 0; i < 2 * kWidth; i++) {
         if (recipe_.hops[0].slots[i / 2] == kOwnInput) rows[i / 2][i % 2] = own[0][i % 2];
       }
-      if (recipe_.reduces)
-        fold_rows<1>(rows, 1, {arithmetic, arithmetic.weighs != 0, Finish(arithmetic.finish)});
+      if (recipe_.reduces) fold_rows<1>(rows, 1, {arithmetic, weighs(), Finish(arithmetic.finish)});
       if (recipe_.splits) send_rows(recipe_.relay_slots, at, [&](u32) -> const u32(&)[2] { return rows[0]; });
       store_output(recipe_.hops[0], rows, at);
     }
     return true;
   }
 
-  // Gives false on a failure.
   UNISONO_DEVICE bool receive_relayed() const {
-    if (minds_headers() || recipe_.hops[1].slots[0] == kNoHop) return true;
+    if (recipe_.hops[1].slots[0] == kNoHop) return true;
     UNISONO_NO_UNROLL
     for (u32 at = first_byte(); at < end_; at += pace()) {
       u32 rows[kWidth][2];
@@ -129,14 +131,17 @@ class Unit {
     UNISONO_NO_UNROLL
     for (u32 slot = 0; slot < recipe_.slots; slot++) {
       UNISONO_NO_UNROLL
-      for (u32 at = first_byte(); at < end; at += kPacketData * arch::block_size())
+      for (u32 at = begin_ + kPacketData * arch::thread_index(); at < end;
+           at += kPacketData * arch::block_size())
         arch::store_packet(context_.arena + packet_offset(slot, at), make_packet(0, flag()));
     }
   }
 
  private:
   static UNISONO_DEVICE u32 pace() { return kPacketData * data_lanes(); }
-  static UNISONO_DEVICE u32 header_lane() { return arch::thread_index() - data_lanes(); }
+  static UNISONO_DEVICE u32 header_lane() { return arch::thread_index(); }
+  UNISONO_DEVICE bool weighs() const { return !kPlain && recipe_.arithmetic.weighs; }
+  UNISONO_DEVICE bool is_ragged() const { return !kPlain && common_.is_ragged; }
   UNISONO_DEVICE bool minds_peer() const {
     return begin_ == 0 && header_lane() < context_.near && header_lane() != context_.place;
   }
@@ -146,20 +151,21 @@ class Unit {
     return (sequence_.ring_unit() + exchange_.ring_unit) * kRingUnitBytes;
   }
   UNISONO_DEVICE u32 flag() const { return flag_at(common_, ring_byte()); }
-  UNISONO_DEVICE Signature signature() const {
-    return {(recipe_.splits ? exchange_.offset + exchange_.end : exchange_.stride) >> recipe_.element_shift,
-            recipe_.kind};
-  }
+  UNISONO_DEVICE Signature signature() const { return {exchange_.count, recipe_.kind}; }
   UNISONO_DEVICE u64 own_weight() const {
     return weight_of(recipe_.scalar, recipe_.scalar_is_address, recipe_.arithmetic.element_bytes,
                      Format(recipe_.arithmetic.format));
   }
-  UNISONO_DEVICE u32 first_byte() const { return begin_ + kPacketData * arch::thread_index(); }
-  UNISONO_DEVICE bool is_inside(u32 part, u32 at) const { return part_offset(part, at) < exchange_.end; }
+  UNISONO_DEVICE u32 first_byte() const {
+    return begin_ + kPacketData * (arch::thread_index() - arch::kWave);
+  }
+  UNISONO_DEVICE u32 whole_parts() const { return exchange_.tail >> kTailBits; }
+  UNISONO_DEVICE u32 tail_bytes() const { return exchange_.tail % (1u << kTailBits); }
+  // `kNoHop` never is.
+  UNISONO_DEVICE bool is_inside(u32 part, u32 at) const { return part < whole_parts() + (at < tail_bytes()); }
   UNISONO_DEVICE u32 length(u32 part, u32 at) const {
-    const u64 left = exchange_.end - part_offset(part, at),
-              most = end_ - at < kPacketData ? end_ - at : kPacketData;
-    return u32(left < most ? left : most);
+    const u32 left = (part < whole_parts() ? exchange_.bytes : tail_bytes()) - at;
+    return left < kPacketData ? left : kPacketData;
   }
   UNISONO_DEVICE u64 part_offset(u32 part, u32 at) const { return part * exchange_.stride + at; }
   UNISONO_DEVICE u32 slot_bytes() const {
@@ -179,11 +185,11 @@ class Unit {
     auto each_row = [&](auto load) {
       UNISONO_UNROLL
       for (u32 row = 0; row < kCount; row++) {
-        if ((part(row) != kNoHop) & is_inside(part(row), at))
+        if (is_inside(part(row), at))
           load(rows[row], exchange_.input + part_offset(part(row), at), part(row));
       }
     };
-    if (!UNISONO_UNLIKELY(!is_whole_))
+    if (!is_ragged())
       return each_row([](u32(&row)[2], u64 address, u32) { fill_row(row, arch::load<u64>(address)); });
     each_row([&](u32(&row)[2], u64 address, u32 own) { begin_ragged_load(row, address, length(own, at)); });
     each_row([&](u32(&row)[2], u64 address, u32 own) { end_ragged_load(row, address, length(own, at)); });
@@ -207,9 +213,8 @@ class Unit {
     for (u32 row = 0; row < kWidth && hop.parts[row] != kNoHop; row++) {
       const u64 address = exchange_.output + part_offset(hop.parts[row], at);
       if (!is_inside(hop.parts[row], at)) continue;
-      UNISONO_UNLIKELY(!is_whole_)
-      ? store_ragged(address, length(hop.parts[row], at), rows[row][0], rows[row][1], 0, 0)
-      : arch::store<u64>(address, rows[row][0] | u64(rows[row][1]) << 32);
+      is_ragged() ? store_ragged(address, length(hop.parts[row], at), rows[row][0], rows[row][1], 0, 0)
+                  : arch::store<u64>(address, rows[row][0] | u64(rows[row][1]) << 32);
     }
   }
 
@@ -280,52 +285,61 @@ class Unit {
   const u32 index_, begin_;
   Sequence sequence_;
   u32 end_;
-  // Whether every packet is full, and every buffer aligned to one.
-  bool is_whole_;
 };
 
-template <u32 kWidth, class Args>
+template <class Args>
 UNISONO_DEVICE void run_exchanges(const Args& args) {
   const Context& context = args.common.context;
+  const bool minds_headers = wave_in_block() == 0;
   const Launch launch(context);
   const Tracer tracer{context.state, arch::block_index(), arch::thread_index() == 0};
   tracer.mark(kMarkLaunch);
   bool failed = false;
   each_lap(args, [&](u32 first) {
     if (first + arch::block_index() >= args.common.units) return;
-    Unit<kWidth> unit(args, {}, first + arch::block_index());
+    Unit unit(args, {}, first + arch::block_index());
     unit.trace(tracer, launch);
     tracer.mark(kMarkPhase, 0, 0);
-    failed |= !unit.send(launch);
+    failed |= minds_headers ? !unit.send_headers(launch) : !unit.send(launch);
   });
   tracer.mark(kMarkPhase, 0, 1);
   const Sequence sequence = launch.sequence();
 
   // Sending never waits, so even a block without room has done that. The rest goes in the order of the calls,
   // since a peer may not make the next before it has had this one's result.
+  static UNISONO_SHARED u64 roll;
   u64 duties = launch.stands_in() ? 0 : 1ull << arch::block_index();
-  const auto each_duty = [&](auto work) {
+  // A block that stands in meets after its first unit, by when `hear_roll` has set the `roll`.
+  const auto each_duty = [&](auto work, auto hear_roll) {
     each_lap(args, [&](u32 first) {
       UNISONO_NO_UNROLL
       for (u32 block = arch::block_index(); block < kMostBlocks; block = next_duty(duties, block)) {
         // Every lane goes on after a failure, since waves must stay together.
         if (first + block < args.common.units && !arch::wave_any(failed))
-          failed |= !work(Unit<kWidth>(args, sequence, first + block));
+          failed |= !work(Unit(args, sequence, first + block));
         if (duties != 0) continue;
-        static UNISONO_SHARED u64 roll;
-        if (arch::thread_index() == data_lanes()) roll = launch.await_roll();
+        hear_roll();
         arch::sync_block();
         duties = roll;
       }
     });
   };
   if (launch.is_admitted()) {
-    each_duty([](const Unit<kWidth>& unit) { return unit.receive(); });
-    if (args.common.relays) each_duty([](const Unit<kWidth>& unit) { return unit.receive_relayed(); });
+    if (minds_headers) {
+      // It travels beside the headers, and is nearly always complete.
+      const Roll early = duties == 0 ? launch.load_roll() : Roll{};
+      each_duty([](const Unit& unit) { return unit.receive_headers(); },
+                [&] {
+                  if (arch::thread_index() == 0) roll = launch.await_roll(early).duties();
+                });
+    } else {
+      each_duty([](const Unit& unit) { return unit.receive(); }, [] {});
+      if (args.common.relays) each_duty([](const Unit& unit) { return unit.receive_relayed(); }, [] {});
+    }
     const u32 first_flag = flag_at(args.common, sequence.ring_unit() * kRingUnitBytes);
     if (UNISONO_UNLIKELY(must_scrub(first_flag) || must_scrub(first_flag + 1))) {
       arch::sync_block();
-      each_duty([](const Unit<kWidth>& unit) { return unit.scrub_if_due(), true; });
+      each_duty([](const Unit& unit) { return unit.scrub_if_due(), true; }, [] {});
     }
   }
   const bool poisons = launch.end(failed, [] {});
@@ -335,16 +349,15 @@ UNISONO_DEVICE void run_exchanges(const Args& args) {
   for (u32 index = 0; poisons && index < context.calls; index++) {
     const Exchange& exchange = args.exchanges[index];
     const Recipe& recipe = recipe_of(args, exchange);
-    poison(exchange.output - exchange.offset,
-           (recipe.splits ? exchange.offset + exchange.end : exchange.stride) * recipe.output_parts,
+    poison(exchange.output - u64(exchange.offset) * kOffsetUnitBytes,
+           exchange.count * recipe.arithmetic.element_bytes * recipe.output_parts,
            Format(recipe.arithmetic.format));
   }
 }
 
-// Each width is compiled by itself, and so all at once. A narrow one has twice the threads on a
-// multiprocessor.
-UNISONO_KERNEL(unisono_exchange, UNISONO_EXCHANGES, UNISONO_BLOCK*(UNISONO_WIDTH < 8 ? 2 : 1)) {
-  run_exchanges<UNISONO_WIDTH>(args);
-}
+// A narrow one has twice the threads on a multiprocessor.
+constexpr u32 kMostThreads = UNISONO_BLOCK * (kWidth < 8 ? 2 : 1);
+
+UNISONO_KERNEL(unisono_exchange, UNISONO_EXCHANGES, kMostThreads) { run_exchanges(args); }
 
 }  // namespace unisono

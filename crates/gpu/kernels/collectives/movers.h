@@ -24,8 +24,8 @@ struct Scratch {
   const Context* context;
   Signature signature;
   u64 round;
-  // The moves to run, or 0 at the end of the launch.
-  u32 count;
+  // The moves to run. There are none at the end of the launch.
+  u32 first, count;
   // The arena in which the first move begins, if a switch can take it.
   u64 multicast_arena;
 
@@ -33,29 +33,47 @@ struct Scratch {
   UNISONO_DEVICE Signature call() const { return signature; }
 };
 
-// For the control wave.
-UNISONO_DEVICE void start_movers(Scratch& scratch, u32 count) {
-  if (team_thread() == 0) scratch.count = count;
-  team_any(false);
-}
+UNISONO_DEVICE u32 lane_in_wave() { return arch::thread_index() % arch::kWave; }
 
-// Gives false if they have failed, or the caller has.
-UNISONO_DEVICE bool await_movers(bool is_fine) { return !team_any(!is_fine); }
+// The `number`th team of the block. Its first wave is the control wave, and the others are its movers.
+struct Team {
+  Scratch& scratch;
+  u32 number, waves;
 
-UNISONO_DEVICE void run_movers(const Scratch& scratch, u32 wave) {
-  UNISONO_NO_UNROLL
-  for (;;) {
-    team_any(false);
-    const u32 count = scratch.count;
-    if (count == 0) return;
-    bool is_done = false;
-#ifdef UNISONO_MULTICAST
-    is_done = scratch.multicast_arena != 0 &&
-              run_in_switch(*scratch.context, *scratch.arithmetics,
-                            scratch.endpoints[0].address - scratch.multicast_arena, scratch.moves[0].bytes);
-#endif
-    team_any(!is_done && !run_moves(scratch, count, wave));
+  // These three are for the control wave.
+  UNISONO_DEVICE void start_movers(u32 first, u32 count, u64 round) const {
+    if (lane_in_wave() == 0) scratch.first = first, scratch.count = count, scratch.round = round;
+    any(false);
   }
-}
+
+  // Gives false if they have failed.
+  UNISONO_DEVICE bool await_movers() const { return !any(false); }
+
+  // Gives whether the team is fine, as `run_mover` then does.
+  UNISONO_DEVICE bool stop_movers(bool is_fine) const {
+    if (lane_in_wave() == 0) scratch.count = 0;
+    return !any(!is_fine);
+  }
+
+  UNISONO_DEVICE bool run_mover(u32 mover) const {
+    UNISONO_NO_UNROLL
+    for (;;) {
+      const bool has_failed = any(false);
+      const u32 first = scratch.first, count = scratch.count;
+      if (count == 0) return !has_failed;
+      bool is_done = false;
+#ifdef UNISONO_MULTICAST
+      const Move& move = scratch.moves[first];
+      is_done = scratch.multicast_arena != 0 &&
+                run_in_switch(*scratch.context, *scratch.arithmetics,
+                              scratch.endpoints[move.first_endpoint].address - scratch.multicast_arena,
+                              move.bytes, mover * arch::kWave + lane_in_wave(), (waves - 1) * arch::kWave);
+#endif
+      any(!is_done && !run_moves(scratch, first, count, mover, waves - 1));
+    }
+  }
+
+  UNISONO_DEVICE bool any(bool vote) const { return arch::team_any(number, waves * arch::kWave, vote); }
+};
 
 }  // namespace unisono

@@ -8,7 +8,6 @@
 
 namespace unisono {
 
-constexpr u32 kPacketData = 8;
 constexpr u32 kLineLanes = 8;
 
 UNISONO_DEVICE Vector make_packet(u64 data, u32 flag) { return {{u32(data), flag, u32(data >> 32), flag}}; }

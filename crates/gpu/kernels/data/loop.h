@@ -11,38 +11,44 @@
 
 namespace unisono {
 
-constexpr u32 kMovingWaves = kMovers / arch::kWave;
+// A step has at least one.
+template <class Work>
+UNISONO_DEVICE void each_destination(const Move& move, const Endpoint* endpoints, Work work) {
+  u32 i = 0;
+  UNISONO_NO_UNROLL
+  do work(Endpoint(endpoints[move.sources + i]));
+  while (++i < move.destinations);
+}
 
 template <u32 kMostRows>
 UNISONO_DEVICE void store_tile(const RegularTile& tile, const Rows& rows, const Endpoint& to) {
   to.streams ? tile.store<true, kMostRows>(rows, to.address) : tile.store<false, kMostRows>(rows, to.address);
 }
 
-// Copies a wave's tiles from `tile` up to `end`.
-UNISONO_DEVICE void copy_tiles(const Move& move, const Endpoint* endpoints, u32 tile, u32 end) {
+// Copies every `waves`th tile from `tile` up to `end`, and gives the one after those.
+UNISONO_DEVICE u32 copy_tiles(const Move& move, const Endpoint* endpoints, u32 tile, u32 end, u32 waves) {
   const Endpoint from = endpoints[0];
   Rows rows;
   UNISONO_NO_UNROLL
-  for (; tile < end; tile += kMovingWaves) {
+  for (; tile < end; tile += waves) {
     const RegularTile own(move, tile, 3);
     from.streams ? own.load<true>(rows, &from) : own.load<false>(rows, &from);
-    UNISONO_NO_UNROLL
-    for (u32 i = 1; i <= move.destinations; i++) {
-      const Endpoint to = endpoints[i];
+    each_destination(move, endpoints, [&](const Endpoint& to) {
       if (to.address != from.address) store_tile<kRows>(own, rows, to);
-    }
+    });
   }
+  return tile;
 }
 
 // The same for endpoints that differ in their alignment by whole words. A lane takes every `kWave`th word.
-UNISONO_DEVICE_OUTLINED void copy_tiles_in_words(const Move* shared_move, const Endpoint* endpoints, u32 tile,
-                                                 u32 end) {
+UNISONO_DEVICE_OUTLINED u32 copy_tiles_in_words(const Move* shared_move, const Endpoint* endpoints, u32 tile,
+                                                u32 end, u32 waves) {
   constexpr u32 kWords = 4 * kRows, kPace = 4 * arch::kWave;
   arch::assume_shared(shared_move);
   arch::assume_shared(endpoints);
   const Move move = *shared_move;
   UNISONO_NO_UNROLL
-  for (; tile < end; tile += kMovingWaves) {
+  for (; tile < end; tile += waves) {
     const i32 offset = tile * kWords * kPace + 4 * (arch::thread_index() % arch::kWave) - move.lead;
     u32 words[kWords] = {};
     const auto each_word = [&](u64 start, auto access) {
@@ -58,15 +64,16 @@ UNISONO_DEVICE_OUTLINED void copy_tiles_in_words(const Move* shared_move, const 
         each_word(endpoints[i].address, [](u64 address, u32 word) { arch::store<u32>(address, word); });
     }
   }
+  return tile;
 }
 
-// Reduces a wave's tiles from `tile` up to `end`.
-UNISONO_DEVICE void reduce_tiles(const Move& move, const Endpoint* endpoints, const Arithmetic arithmetic,
-                                 u32 tile, u32 end) {
+// The same for a reduction.
+UNISONO_DEVICE u32 reduce_tiles(const Move& move, const Endpoint* endpoints, const Arithmetic arithmetic,
+                                u32 tile, u32 end, u32 waves) {
   const Finish finish = move.leaves_partials ? Finish::kNothing : Finish(arithmetic.finish);
   Rows rows;
   UNISONO_NO_UNROLL
-  for (; tile < end; tile += kMovingWaves) {
+  for (; tile < end; tile += waves) {
     const RegularTile own(move, tile, move.depth_shift);
     // The rows of missing sources.
     if (UNISONO_UNLIKELY(move.sources << move.depth_shift != kRows)) {
@@ -81,19 +88,18 @@ UNISONO_DEVICE void reduce_tiles(const Move& move, const Endpoint* endpoints, co
       own.at_depth(0).load<false>(rows, endpoints);
     }
     fold_rows<kRows / 2>(rows.row, 1u << move.depth_shift, {arithmetic, arithmetic.weighs != 0, finish});
-    UNISONO_NO_UNROLL
-    for (u32 i = move.sources; i < move.sources + move.destinations; i++)
-      store_tile<kRows / 2>(own, rows, Endpoint(endpoints[i]));
+    each_destination(move, endpoints, [&](const Endpoint& to) { store_tile<kRows / 2>(own, rows, to); });
   }
+  return tile;
 }
 
-// Runs the first `count` moves of a job in shared memory. The team's moving waves, of which this is the
-// `wave`th, take the tiles of all moves in turn. Gives false, in some threads, on abort.
+// Runs `count` moves of a job in shared memory. So many `waves`, of which this is the `wave`th, take the
+// tiles of all moves in turn. Gives false, in some threads, on abort.
 template <class Job>
-UNISONO_DEVICE bool run_moves(const Job& job, u32 count, u32 wave) {
+UNISONO_DEVICE bool run_moves(const Job& job, u32 first, u32 count, u32 wave, u32 waves) {
   u32 tile = wave;
   UNISONO_NO_UNROLL
-  for (const Move* next = job.moves; next < job.moves + count; tile -= next++->tiles) {
+  for (const Move* next = job.moves + first; next < job.moves + first + count; tile -= next++->tiles) {
     UNISONO_NO_UNROLL
     while (tile < next->tiles) {
       const Move move = *next;
@@ -101,18 +107,17 @@ UNISONO_DEVICE bool run_moves(const Job& job, u32 count, u32 wave) {
       const u32 end = move.tiles - move.has_tail;
       if (UNISONO_UNLIKELY(!move.is_regular || tile < move.has_head || tile >= end)) {
         if (!move_irregular(&job, next, tile)) return false;
-        tile += kMovingWaves;
+        tile += waves;
         continue;
       }
       if constexpr (Job::kReduces) {
         if (UNISONO_UNLIKELY(move.reduces && job.arithmetics->weighs))
           weigh_rows(endpoints, move.sources, move.depth_shift, job.weights, unit_weight(*job.arithmetics));
-        if (move.reduces) reduce_tiles(move, endpoints, *job.arithmetics, tile, end);
+        if (move.reduces) tile = reduce_tiles(move, endpoints, *job.arithmetics, tile, end, waves);
       }
       if (!Job::kReduces || !move.reduces)
-        UNISONO_UNLIKELY(move.is_ragged) ? copy_tiles_in_words(next, endpoints, tile, end)
-                                         : copy_tiles(move, endpoints, tile, end);
-      tile += (end - tile + kMovingWaves - 1) / kMovingWaves * kMovingWaves;
+        tile = UNISONO_UNLIKELY(move.is_ragged) ? copy_tiles_in_words(next, endpoints, tile, end, waves)
+                                                : copy_tiles(move, endpoints, tile, end, waves);
     }
   }
   return true;

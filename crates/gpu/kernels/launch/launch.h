@@ -41,6 +41,16 @@ UNISONO_DEVICE u32 next_duty(u64 duties, u32 block) {
   return block;
 }
 
+// A bit for each block of a launch that got room, and for each that got none.
+struct Roll {
+  u64 admitted, denied;
+
+  // The bits of the first block and of those that were denied, or 0 while some have yet to start.
+  UNISONO_DEVICE u64 duties() const {
+    return (admitted | denied | 1) == ~0ull >> (64 - arch::grid_size()) ? denied | 1 : 0;
+  }
+};
+
 class Launch {
  public:
   // What comes before it may run beside the end of the previous kernel, and touches no global memory.
@@ -73,19 +83,16 @@ class Launch {
   // Whether the block may have to do the work of others.
   UNISONO_DEVICE bool stands_in() const { return arch::block_index() == 0 && claims_room(); }
 
-  // For such a block. Gives its own bit and those of the blocks that were denied, or 0 while some have yet to
-  // start.
-  UNISONO_DEVICE u64 call_roll() const {
-    const u64 admitted = arch::load_relaxed(context_.state + kState_roll);
-    const u64 duties = arch::load_relaxed(context_.state + kState_roll + 8) | 1;
-    return (admitted | duties) == ~0ull >> (64 - arch::grid_size()) ? duties : 0;
+  // For such a block.
+  UNISONO_DEVICE Roll load_roll() const {
+    return {arch::load_relaxed(context_.state + kState_roll),
+            arch::load_relaxed(context_.state + kState_roll + 8)};
   }
 
   // The others start soon, since the host leaves room that waiting blocks cannot claim.
-  UNISONO_DEVICE u64 await_roll() const {
-    u64 duties;
-    while ((duties = call_roll()) == 0) arch::pause();
-    return duties;
+  UNISONO_DEVICE Roll await_roll(Roll roll = {}) const {
+    for (; roll.duties() == 0; roll = load_roll()) arch::pause();
+    return roll;
   }
 
   // The whole block calls it, and it is a barrier. A block that stands in has heard the whole roll by now.

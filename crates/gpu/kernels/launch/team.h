@@ -6,14 +6,8 @@
 
 namespace unisono {
 
-#ifndef UNISONO_CONTROL_WAVES
-#define UNISONO_CONTROL_WAVES 0
-#endif
-
-// A team may begin with a wave that only waits and signals. Its other threads move the data.
-constexpr u32 kControlThreads = UNISONO_CONTROL_WAVES * arch::kWave, kMovers = UNISONO_TEAM;
-constexpr u32 kTeamThreads = kControlThreads + kMovers;
-constexpr u32 kBlockTeams = UNISONO_BLOCK / kMovers;
+constexpr u32 kTeamThreads = UNISONO_TEAM, kTeamWaves = kTeamThreads / arch::kWave;
+constexpr u32 kBlockTeams = UNISONO_BLOCK / kTeamThreads;
 static_assert(kBlockTeams <= kMostTeams);
 
 // The assembler knows that all lanes agree on this, and so on what follows from it. It then leaves out much

@@ -55,7 +55,7 @@ class Scheduler {
     Polling polling;
     for (u32 idle = 0, finished = 0;; idle++) {
       if (work_.may_leave && idle >= windows_) end_.ask_for_bell();
-      const u64 roll = duties_ == 0 ? launch_.call_roll() : 0;
+      const u64 roll = duties_ == 0 ? launch_.load_roll().duties() : 0;
       const PipeEnd::Poll poll = end_.poll();
       // Each lane hears the roll for itself, and the wave must stay together.
       if (duties_ == 0 && !arch::wave_any(roll == 0)) take_up(roll);
@@ -148,7 +148,7 @@ UNISONO_DEVICE Scheduler::Outcome run_scheduled(const TransferList& list, const 
                                                 u32 finished_ends, bool had_failed, const Tracer& tracer) {
   using Outcome = Scheduler::Outcome;
   static UNISONO_SHARED Outcome outcomes[kBlockTeams];
-  const u32 wave = wave_in_block() % kMovingWaves;
+  const u32 wave = wave_in_block() % kTeamWaves;
   const bool schedules = wave == 0;
   Scheduler scheduler(list, launch, finished_ends);
   if (team_thread() == 0) copy.context = &list.work.context;
@@ -161,7 +161,7 @@ UNISONO_DEVICE Scheduler::Outcome run_scheduled(const TransferList& list, const 
     }
     team_any(false);
     if (outcomes[team_in_block()] != Outcome::kPieces) return outcomes[team_in_block()];
-    is_fine = !team_any(!run_moves(copy, scheduler.moves(), wave));
+    is_fine = !team_any(!run_moves(copy, 0, scheduler.moves(), wave, kTeamWaves));
     if (schedules && is_fine) scheduler.complete(tracer);
   }
 }
@@ -197,10 +197,10 @@ UNISONO_DEVICE void run_transfers(const Transfers& args) {
     }
     if (poll == PipeEnd::Poll::kFailed) outcome = Outcome::kFailed;
     schedules = poll == PipeEnd::Poll::kIdle ||
-                (poll == PipeEnd::Poll::kReady && launch.stands_in() && launch.await_roll() != 1);
+                (poll == PipeEnd::Poll::kReady && launch.stands_in() && launch.await_roll().duties() != 1);
   }
   if (schedules) {
-    Copy& copy = copies[wave_in_block() / kMovingWaves];
+    Copy& copy = copies[wave_in_block() / kTeamWaves];
     UNISONO_NO_UNROLL
     for (u32 i = team_thread(); args.is_short && i < args.word_count; i += kTeamThreads)
       copy.words[i] = arch::load_argument(args.words + i);

@@ -35,16 +35,36 @@ macro_rules! unit {
     };
 }
 
+macro_rules! exchange {
+    ($width:literal, $calls:literal, plain = $plain:literal) => {
+        Unit {
+            name: concat!("exchange_", $width, "_", $calls, "_", $plain, ".cu"),
+            text: include_str!("../../kernels/collectives/exchange.cu"),
+            defines: &[
+                concat!("UNISONO_WIDTH=", $width),
+                concat!("UNISONO_EXCHANGES=", $calls, "Exchanges"),
+                concat!("UNISONO_PLAIN=", $plain),
+            ],
+        }
+    };
+}
+
 /// They are compiled side by side, so the first run takes as long as the longest.
-const UNITS: [Unit; 8] = [
+const UNITS: [Unit; 14] = [
     unit!("collectives.cu" from "collectives/collectives.cu"),
     unit!("transfers.cu" from "transfers/transfers.cu"),
-    unit!("exchange_2.cu" from "collectives/exchange.cu", "UNISONO_WIDTH=2", "UNISONO_EXCHANGES=FewExchanges"),
-    unit!("exchange_4.cu" from "collectives/exchange.cu", "UNISONO_WIDTH=4", "UNISONO_EXCHANGES=FewExchanges"),
-    unit!("exchange_8.cu" from "collectives/exchange.cu", "UNISONO_WIDTH=8", "UNISONO_EXCHANGES=FewExchanges"),
-    unit!("exchanges_2.cu" from "collectives/exchange.cu", "UNISONO_WIDTH=2", "UNISONO_EXCHANGES=ManyExchanges"),
-    unit!("exchanges_4.cu" from "collectives/exchange.cu", "UNISONO_WIDTH=4", "UNISONO_EXCHANGES=ManyExchanges"),
-    unit!("exchanges_8.cu" from "collectives/exchange.cu", "UNISONO_WIDTH=8", "UNISONO_EXCHANGES=ManyExchanges"),
+    exchange!(2, "Few", plain = false),
+    exchange!(4, "Few", plain = false),
+    exchange!(8, "Few", plain = false),
+    exchange!(2, "Many", plain = false),
+    exchange!(4, "Many", plain = false),
+    exchange!(8, "Many", plain = false),
+    exchange!(2, "Few", plain = true),
+    exchange!(4, "Few", plain = true),
+    exchange!(8, "Few", plain = true),
+    exchange!(2, "Many", plain = true),
+    exchange!(4, "Many", plain = true),
+    exchange!(8, "Many", plain = true),
 ];
 pub const VERIFIER: Unit = unit!("verifier.cu" from "verifier.cu");
 /// The same kernel with steps for a switch, which leaves the usual one as it is.
@@ -56,7 +76,7 @@ fn with_source<T>(unit: Unit, threads: u32, traces: bool, work: impl FnOnce(&Sou
     let public = embedded!("../../../../include/": "unisono/arch.h", "unisono/arch/cuda.h", "unisono/arch/hip.h",
         "unisono/arch/lanes.h", "unisono/arch/multicast.h", "unisono/data/elements.h", "unisono/data/fold.h");
     let private = embedded!("../../kernels/": "collectives/channel.h", "collectives/header.h",
-        "collectives/movers.h", "collectives/multicast.h", "data/arithmetic.h", "data/flags.h", "data/irregular.h", "data/loop.h", "data/move.h", "data/ragged.h", "data/regular.h", "data/rows.h", "launch/hold.h",
+        "collectives/movers.h", "collectives/multicast.h", "collectives/program.h", "data/arithmetic.h", "data/flags.h", "data/irregular.h", "data/loop.h", "data/move.h", "data/ragged.h", "data/regular.h", "data/rows.h", "launch/hold.h",
         "launch/launch.h", "launch/team.h", "launch/trace.h", "launch/waiting.h", "transfers/packets.h", "transfers/pipe.h", "verifier_rules.h");
     let headers = [&public[..], &private, &[("layout.h", layout.as_str())]].concat();
     let sizes = [("BLOCK", threads), ("TEAM", threads / MOST_TEAMS), ("TRACES", traces.into())];
@@ -104,7 +124,7 @@ pub struct Kernels {
     pub probe: Kernel,
     /// Only where the kernels were compiled for tracing.
     pub start_trace: Option<Kernel>,
-    /// For one call and for many; for 2, 4 and 8 ranks.
+    /// In the order of `UNITS`.
     exchanges: Vec<Kernel>,
 }
 
@@ -155,7 +175,7 @@ impl Kernels {
     }
 
     /// `width` is 2, 4 or 8.
-    pub fn exchange(&self, width: usize, takes_many: bool) -> Kernel {
-        self.exchanges[3 * usize::from(takes_many) + width.ilog2() as usize - 1]
+    pub fn exchange(&self, width: usize, takes_many: bool, is_plain: bool) -> Kernel {
+        self.exchanges[6 * usize::from(is_plain) + 3 * usize::from(takes_many) + width.ilog2() as usize - 1]
     }
 }

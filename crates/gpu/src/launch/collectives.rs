@@ -9,7 +9,9 @@ use unisono_plan::{Call, Choice, Chosen, Protocol, program};
 
 use super::{Target, arithmetic, words::append};
 use crate::{
-    layout::{COLLECTIVE_WORDS, Collectives, Item, MOST_CALLS, Operand, Phase, Program, Space, Step},
+    layout::{
+        COLLECTIVE_WORDS, Collectives, Item, MOST_CALLS, MOST_TEAMS, Operand, Phase, Program, Space, Step,
+    },
     memory::View,
     topology::rank_set,
 };
@@ -103,7 +105,8 @@ impl CollectiveLaunch {
             scalar_is_address: call.scalar_is_address.into(),
             streams: target.streams(call.input_bytes.max(call.output_bytes)).into(),
             variant: choice.staged.program.variant.code(),
-            padding: [0; 4],
+            widens: (arithmetic::accumulator(dtype) != dtype).into(),
+            padding: [0; 3],
         }
     }
 
@@ -168,9 +171,16 @@ impl CollectiveLaunch {
             slices: busy as u16,
             ..Collectives::zeroed()
         };
-        let (blocks, teams) = target.grid(busy.min(channels), u64::MAX);
-        // Each team has a control wave too.
-        let grid = (blocks, teams * (launcher.placement.team_threads + launcher.gpu.info().wave));
+        let (wave, threads) = (launcher.gpu.info().wave, launcher.placement.team_threads);
+        // Any two half blocks must fit on a multiprocessor, whose quarters each have their own registers. So a half block
+        // cannot add control waves. It is one team, with one in the place of a mover.
+        let (blocks, teams, team_threads) =
+            match (target.room.teams, target.grid(busy.min(channels), u64::MAX)) {
+                (MOST_TEAMS, (blocks, teams)) => (blocks, teams, threads + wave),
+                (half, (blocks, _)) => (blocks, 1, half * threads),
+            };
+        (work.teams, work.team_waves) = ((blocks * teams) as u16, (team_threads / wave) as u8);
+        let grid = (blocks, teams * team_threads);
         let queued = target.pass(&self.words, &mut work.words, grid.0)?;
         (work.queue, work.acknowledgements) = (queued.words, queued.acknowledgements);
         let Some(flags) = &target.launcher.signals.flags else { return target.launch(kernel, grid, &work) };
@@ -188,7 +198,7 @@ impl CollectiveLaunch {
             target.launch(
                 kernel,
                 grid,
-                &Collectives { only_round: round, only_phase: phase, is_sliced: 1, ..work },
+                &Collectives { only_round: round, only_phase: phase as u16, is_sliced: 1, ..work },
             )?;
         }
         Ok(())

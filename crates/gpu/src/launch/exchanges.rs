@@ -7,11 +7,9 @@ use unisono_plan::{Call, Geometry, program};
 use super::{Launcher, Target, arithmetic};
 use crate::layout::{
     EXCHANGE_RANKS, Exchange, Exchanges, FewExchanges, Hop, MOST_CALLS, MOST_RECIPES, ManyExchanges, NO_HOP,
-    OWN_INPUT, RING_UNIT_BYTES, Recipe,
+    OFFSET_UNIT_BYTES, OWN_INPUT, PACKET_DATA, RING_UNIT_BYTES, Recipe, TAIL_BITS,
 };
 
-/// The data in a packet, which is half of it.
-const PACKET_DATA: u32 = 8;
 /// With more of each part than this, the waves of a block would queue for their instructions.
 const LEAST_SPAN: u32 = 2 << 10;
 
@@ -20,7 +18,6 @@ pub struct ExchangeLaunch {
     exchanges: Vec<Exchange>,
     recipes: Vec<Recipe>,
     ring_units: u32,
-    longest: Option<u32>,
 }
 
 impl ExchangeLaunch {
@@ -38,47 +35,54 @@ impl ExchangeLaunch {
     ) -> Result<()> {
         let (recipe, stride) = (recipe(call, form, target.launcher.placement.near), geometry.stride);
         let room = target.launcher.arena.ring_bytes_in_a_launch() / RING_UNIT_BYTES;
-        let longest = u64::from(room / form.slots as u32 * RING_UNIT_BYTES / 2);
+        let longest = u64::from(room / form.slots as u32 * OFFSET_UNIT_BYTES);
         for offset in (0..stride.min(geometry.total)).step_by(longest as usize) {
             let bytes = (stride - offset).min(longest) as u32;
             let units = form.slots as u32 * (2 * bytes).div_ceil(RING_UNIT_BYTES);
-            let find =
-                |recipes: &[Recipe]| recipes.iter().position(|known| bytes_of(known) == bytes_of(&recipe));
-            let lacks_recipe = self.recipes.len() == MOST_RECIPES as usize && find(&self.recipes).is_none();
+            let mut known = self.recipes.iter().position(|known| bytes_of(known) == bytes_of(&recipe));
+            let lacks_recipe = self.recipes.len() == MOST_RECIPES as usize && known.is_none();
             if lacks_recipe || self.len() == MOST_CALLS as usize || self.ring_units + units > room {
                 self.launch(target)?;
+                known = None;
             }
-            let index = find(&self.recipes).unwrap_or_else(|| {
+            let index = known.unwrap_or_else(|| {
                 self.recipes.push(recipe);
                 self.recipes.len() - 1
             });
+            let length = |part| geometry.length(part, offset, bytes.into()) as u32;
+            let whole_parts = (0..).take_while(|&part| length(part) == bytes).count();
             self.exchanges.push(Exchange {
                 input: call.input + offset,
                 output: call.output + offset,
                 stride,
-                offset,
-                end: geometry.total - offset,
+                count: call.signature.count,
+                offset: (offset / u64::from(OFFSET_UNIT_BYTES)) as u32,
+                tail: (whole_parts as u32) << TAIL_BITS | length(whole_parts),
                 ring_unit: self.ring_units as u16,
                 first_unit: 0,
                 recipe: index as u8,
                 bytes,
             });
             self.ring_units += units;
-            self.longest = self.longest.max(Some(bytes));
         }
         Ok(())
     }
 
     /// Launches what has been added, if anything.
     pub fn launch(&mut self, target: &mut Target) -> Result<()> {
-        let Some(longest) = self.longest.take() else { return Ok(()) };
+        let Some(longest) = self.exchanges.iter().map(|exchange| exchange.bytes).max() else { return Ok(()) };
         let (launcher, blocks) = (&*target.launcher, target.room.blocks);
         let wave = launcher.gpu.info().wave;
         // Each exchange's last unit may be short, so there are as few as can be more than the blocks.
         let spare = blocks.saturating_sub(self.len() as u32 - 1).max(blocks.div_ceil(2));
         let all: u32 = self.exchanges.iter().map(|exchange| exchange.bytes).sum();
         let most_threads = most_threads(launcher, target.room.teams);
-        let span = longest.min(LEAST_SPAN).max(all.div_ceil(spare)).next_multiple_of(PACKET_DATA * wave);
+        let at_once = PACKET_DATA * (most_threads - wave);
+        let span = longest
+            .min(LEAST_SPAN)
+            .min(at_once)
+            .max(all.div_ceil(spare))
+            .next_multiple_of(PACKET_DATA * wave);
         let mut units = 0;
         for exchange in &mut self.exchanges {
             exchange.first_unit = units as u8;
@@ -86,18 +90,23 @@ impl ExchangeLaunch {
         }
         let grid = (units.min(blocks), (span / PACKET_DATA + wave).min(most_threads));
 
+        let is_ragged = self.exchanges.iter().any(|Exchange { input, output, stride, tail, .. }| {
+            (input | output | stride | u64::from(*tail)) % u64::from(PACKET_DATA) != 0
+        });
+        let weighs = self.recipes.iter().any(|recipe| recipe.arithmetic.weighs != 0);
         let mut common = Exchanges {
             context: target.context(self.len(), self.ring_units),
             ring: launcher.arena.ring,
             ring_shift: launcher.arena.ring_bytes.ilog2() as u8,
             units: units as u8,
             relays: self.recipes.iter().any(|recipe| recipe.splits != 0).into(),
-            span: span.into(),
+            span,
+            is_ragged: is_ragged.into(),
             ..Exchanges::zeroed()
         };
         let arenas = &launcher.links.arenas;
         common.arenas[..arenas.len()].copy_from_slice(arenas);
-        let kernel = launcher.kernels.exchange(width(arenas.len()), self.len() > 1);
+        let kernel = launcher.kernels.exchange(width(arenas.len()), self.len() > 1, !is_ragged && !weighs);
         let outcome = if let ([exchange], [recipe]) = (&self.exchanges[..], &self.recipes[..]) {
             target.launch(kernel, grid, &FewExchanges { common, exchanges: [*exchange], recipes: [*recipe] })
         } else {
@@ -142,7 +151,6 @@ fn recipe(call: &Call, form: &program::Exchange, ranks: usize) -> Recipe {
         slots: form.slots as u8,
         reduces: form.reduces.into(),
         scalar_is_address: call.scalar_is_address.into(),
-        element_shift: signature.dtype.size().ilog2() as u8,
     };
     for send in &form.sends {
         (recipe.send_parts[send.place], recipe.send_slots[send.place]) = (send.part as u8, send.slot as u8);

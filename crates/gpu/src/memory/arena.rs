@@ -61,9 +61,10 @@ impl Arena {
         let area_bytes = [plain, if has_flags { area(4 * MIB, 128 * KIB) } else { 0 }];
         let ring_bytes = if has_flags && ranks <= EXCHANGE_RANKS { 8 * MIB } else { 0 };
 
+        let teams = channels * placement.teams_on_a_channel();
         let pipes = match spins && is_one_machine {
-            true => (channels / 2).clamp(1, 64),
-            false => (128 / ranks).clamp(1, channels.min(32)),
+            true => (teams / 2).clamp(1, 64),
+            false => (128 / ranks).clamp(1, teams.min(32)),
         };
         let far_slot_bytes = (8 * MIB / 2 / ranks / pipes).min(128 * KIB) / KIB * KIB;
         let (pair_pipes, pair_slot_bytes) = match spins {

@@ -33,10 +33,11 @@ pub fn machine(
     // Fitted to `bench --plan all` on one Hopper GPU, where a start and a wait grow with the ranks.
     let growing = |alone: f64, each: f64| alone + each * ranks as f64;
     let wait = |alone, each| growing(alone, each) + meeting;
+    let teams = f64::from(placement.teams_on_a_channel());
     let costs = Costs {
         start: [0.5, 3.5, 0.5].map(|alone| growing(alone, 0.8)),
-        long_start: growing(4.5, 0.25),
-        direct_start: growing(4.0, 0.25),
+        long_start: growing(5.5, 0.25),
+        direct_start: growing(5.0, 0.25),
         // Each round of packets is a launch.
         hop: [wait(1.0, 0.5), wait(2.4, 0.55), wait(2.4, 0.55)],
         short_hop: 1.5,
@@ -44,14 +45,14 @@ pub fn machine(
         write_hop: wait(2.8, 0.0),
         operand: 0.0,
         push_start: 0.0,
-        slot_load: [3.8, 6.0, 0.7].map(|weight| weight * slot_distance),
-        slot_store: [3.8, 6.0, 1.5].map(|weight| weight * distance),
+        slot_load: [2.2, 6.0, 0.7].map(|weight| weight * slot_distance),
+        slot_store: [2.2, 6.0, 1.5].map(|weight| weight * distance),
         // On one GPU, ranks that read the same bytes find them in its cache.
         peer_load: if distance == 1.0 { 0.25 } else { distance },
         peer_store: distance * 0.9,
-        channel_rate: 20e3,
+        channel_rate: 20e3 * teams,
         rank_rate: 3.3e6 / f64::from(placement.ranks_per_gpu),
-        channel_traffic: [32.0, 64.0, 64.0].map(|kibibytes| kibibytes * 1024.0),
+        channel_traffic: [32.0, 64.0, 32.0].map(|kibibytes| kibibytes * 1024.0 * teams),
         network: Network { latency: network.latency + PROXY_ROUND_TRIP, ..network },
     };
     let direct = (links.direct && !placement.sliced) || ranks == 1;

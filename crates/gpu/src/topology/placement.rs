@@ -139,8 +139,9 @@ impl Placement {
         let (blocks, rank) = (blocks.min().unwrap_or(1), session.rank());
         // Blocks fill their multiprocessors only where that leaves half of the GPU to others.
         let is_roomy = (0..ranks).all(|rank| 2 * blocks <= share(rank));
-        let teams = if is_roomy { MOST_TEAMS } else { MOST_TEAMS / 2 };
-        let channels = if far == 0 { blocks * teams } else { (blocks * teams).min(CHANNELS_ACROSS_MACHINES) };
+        let (teams, channels) =
+            if is_roomy { (MOST_TEAMS, blocks * MOST_TEAMS) } else { (MOST_TEAMS / 2, blocks) };
+        let channels = if far == 0 { channels } else { channels.min(CHANNELS_ACROSS_MACHINES) };
         let near = session.near_ranks();
         Ok(Self {
             uuids: devices.iter().map(|device| device.uuid).collect(),
@@ -168,6 +169,11 @@ impl Placement {
             channels,
             host_staging: devices.iter().any(|device| device.host_staging),
         })
+    }
+
+    /// How many teams' worth of threads run a channel. A half block runs only one.
+    pub fn teams_on_a_channel(&self) -> u32 {
+        if self.teams == MOST_TEAMS { 1 } else { self.teams }
     }
 
     pub fn place_of(&self, rank: usize) -> usize {

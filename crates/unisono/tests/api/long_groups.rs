@@ -1,9 +1,9 @@
 //! Groups far longer than any launch's arguments or any queue.
 
-use unisono::{Buffer, Collectives, Communicator, Device, Op, Result, Stream};
+use unisono::{Buffer, Collectives, Communicator, Device, ErrorKind, InPlace, Op, Result, Stream};
 use unisono_testkit::Double;
 
-use crate::{on_devices, on_host};
+use crate::{assert_fails, on_devices, on_host};
 
 /// Makes one group of `calls` calls: a sum, a broadcast, a send and a receive, again and again.
 ///
@@ -66,6 +66,28 @@ fn on_gpus() {
     if Double::new().rerun() {
         on_devices(&[Device::Cuda(0), Device::Cuda(1)], |communicator| {
             check_long_group(&communicator, 100_000)
+        });
+    }
+}
+
+#[test]
+fn gpu_ranks_that_group_long_calls_differently_get_an_error() {
+    if Double::new().rerun() {
+        on_devices(&[Device::Cuda(0), Device::Cuda(1)], |communicator| {
+            let stream = Stream::new(communicator.device())?;
+            let buffer = || Buffer::<f32>::zeroed(communicator.device(), 1 << 18);
+            let (mut first, mut second) = (buffer()?, buffer()?);
+            let queued = communicator.on(&stream).group(|group| {
+                group.all_reduce(InPlace, &mut first, Op::Sum)?;
+                if communicator.rank() == 0 {
+                    group.all_reduce(InPlace, &mut second, Op::Sum)
+                } else {
+                    Ok(())
+                }
+            });
+            let outcome = queued.and_then(|()| stream.synchronize());
+            assert_fails(outcome, ErrorKind::InvalidUsage, "50.0% of its group");
+            Ok(())
         });
     }
 }
