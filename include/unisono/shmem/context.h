@@ -296,7 +296,9 @@ class Calls {
   }
 
   UNISONO_DEVICE void stop_before_init() const {
+#ifndef UNISONO_SHMEM_HAS_STARTED
     if (pe_.status == 0) arch::stop("a kernel made a one-sided call before the library was initialised");
+#endif
   }
 
   UNISONO_DEVICE bool is_current() const {

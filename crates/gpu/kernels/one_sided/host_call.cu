@@ -1,5 +1,7 @@
 // Makes one call of the device header for the host. All blocks share a transfer; other calls get one block.
 #define UNISONO_SHMEM_OUTLINE
+// This leaves out the only `printf`, for which CUDA would set 62 MiB of device memory aside.
+#define UNISONO_SHMEM_HAS_STARTED
 #include "launch/hold.h"
 #include "unisono/shmem.h"
 
