@@ -2,15 +2,17 @@
 // while queues are read, reorders all that it may, often says FI_EAGAIN, and ends the process at a broken
 // rule.
 //
-// SIMULATED_FABRIC is "verbs" or "cxi", whose demands it takes on. SIMULATED_FABRIC_PLANT names a demand that
-// it makes without saying so, which is what a user who ignored it would meet, or is "early", for a completion
-// that comes without the last byte of its data.
+// SIMULATED_FABRIC is "verbs", "efa" or "cxi", whose demands it takes on. SIMULATED_FABRIC_PLANT names a
+// demand that it makes without saying so, which is what a user who ignored it would meet, or is "early", for
+// a completion that comes without the last byte of its data, or "cuda", for a provider that cannot do without
+// calling CUDA.
 #include <dlfcn.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -27,6 +29,8 @@ bool is_set(const char* name, const std::string& value) { return getenv(name) &&
 bool is_planted(const char* fault) { return is_set("SIMULATED_FABRIC_PLANT", fault); }
 
 const bool kIsCxi = is_set("SIMULATED_FABRIC", "cxi");
+const bool kIsEfa = is_set("SIMULATED_FABRIC", "efa");
+constexpr int kCudaApiPermitted = 10;  // From version 1.18.
 const int kMrMode =
     FI_MR_ALLOCATED | (kIsCxi ? FI_MR_ENDPOINT : FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY);
 const uint64_t kMode = kIsCxi ? FI_CONTEXT2 : FI_CONTEXT | FI_RX_CQ_DATA;
@@ -41,10 +45,11 @@ void require(bool holds, const char* rule) {
 
 std::mutex world;
 std::mt19937_64 dice;
-uint64_t reordered, refused, from_gpus;
+uint64_t reordered, refused, from_gpus, open_domains;
 
 __attribute__((destructor)) void report() {
   fprintf(stderr, "libfabric double: reordered %lu refused %lu\n", reordered, refused);
+  if (open_domains) fprintf(stderr, "libfabric double: a domain was left open\n");
   if (from_gpus) fprintf(stderr, "libfabric double: %lu writes came from a GPU\n", from_gpus);
 }
 
@@ -77,6 +82,8 @@ struct Region : fid_mr {
 
 struct Domain : fid_domain {
   uint64_t caps;
+  std::string fabric;
+  bool may_call_cuda = true;
   std::map<uint64_t, Region*> regions;
   int children;
 };
@@ -160,6 +167,7 @@ ssize_t post(fid_ep* object, Operation operation) {
             "an address must be inserted");
     operation.peer = endpoint->table->endpoints[operation.peer - kFirstAddress];
     if (Endpoint* peer = endpoints[operation.peer]) {
+      require(peer->domain->fabric == endpoint->domain->fabric, "efa and efa-direct do not mix");
       peer->callers.insert(endpoint->number);
       is_taken &= peer->accepted.count(endpoint->number) && endpoint->operations.items.size() < kQueueDepth;
     }
@@ -323,6 +331,14 @@ int open_endpoint(fid_domain* domain, fi_info*, fid_ep** object, void*) {
                               return endpoint->is_enabled = true, 0;
                             };
                           }));
+  endpoint->ops = table_of<fi_ops_ep>([](auto& ops) {
+    ops.setopt = [](fid* object, int level, int option, const void* value, size_t bytes) {
+      require(!as<Endpoint>(object)->is_enabled, "an option is set before the endpoint is enabled");
+      if (level != FI_OPT_ENDPOINT || option != kCudaApiPermitted || bytes != sizeof(bool)) return -FI_EINVAL;
+      if (is_planted("cuda")) return -FI_EOPNOTSUPP;
+      return as<Endpoint>(object)->domain->may_call_cuda = *static_cast<const bool*>(value), 0;
+    };
+  });
   endpoint->cm = table_of<fi_ops_cm>([](auto& ops) {
     ops.getname = [](fid* object, void* address, size_t* bytes) {
       return memcpy(address, &as<Endpoint>(object)->number, *bytes = sizeof(size_t)), 0;
@@ -391,6 +407,7 @@ int open_region(fid* domain, const fi_mr_attr* attributes, uint64_t, fid_mr** ob
   require(msync(region->start - lead, lead + region->bytes, MS_ASYNC) == 0,
           "FI_MR_ALLOCATED: it is not mapped");
   require(!region->is_device || region->domain->caps & FI_HMEM, "FI_HMEM was not asked for");
+  require(!region->is_device || !region->domain->may_call_cuda, "the provider must not call CUDA");
   require(region->real_key >> 32 == 0 && region->domain->regions.emplace(region->real_key, region).second,
           "mr_key_size: a key must fit, and be unique");
   return *object = region, 0;
@@ -400,9 +417,12 @@ int open_domain(fid_fabric*, fi_info* info, fid_domain** object, void*) {
   if (kIsCxi && !strcmp(info->domain_attr->name, "card0")) return -FI_ENODEV;
   Domain* domain = new Domain{};
   domain->caps = info->caps;
+  domain->fabric = info->fabric_attr->name;
   domain->fid.ops = table_of<fi_ops>([](auto& ops) {
     ops.close = [](fid* object) {
       require(as<Domain>(object)->children == 0, "a domain is closed after all that is in it");
+      const std::lock_guard guard(world);
+      open_domains--;
       return delete as<Domain>(object), 0;
     };
   });
@@ -412,6 +432,8 @@ int open_domain(fid_fabric*, fi_info* info, fid_domain** object, void*) {
     ops.endpoint = open_endpoint;
   });
   domain->mr = table_of<fi_ops_mr>([](auto& ops) { ops.regattr = open_region; });
+  const std::lock_guard guard(world);
+  open_domains++;
   return *object = domain, 0;
 }
 
@@ -427,7 +449,7 @@ uint64_t unless_planted(const char* name, uint64_t bit) { return is_planted(name
 
 }  // namespace
 
-uint32_t fi_version() { return FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION); }
+uint32_t fi_version() { return FI_VERSION(1, 18); }
 const char* fi_strerror(int code) { return strerror(code); }
 
 fi_info* fi_dupinfo(const fi_info* original) {
@@ -448,11 +470,17 @@ int fi_getinfo(uint32_t, const char*, const char*, uint64_t, const fi_info* hint
   if (kMode & ~hints->mode || mr_mode & ~hints->domain_attr->mr_mode || hints->ep_attr->type != FI_EP_RDM)
     return -FI_ENODATA;
   *list = nullptr;
+  require(!kIsEfa || is_set("FI_EFA_FORK_SAFE", "1"), "a fork would end the process");
+  // Machines list EFA's two fabrics in either order.
+  static std::atomic<int> machines;
+  thread_local const bool is_reversed = machines++ % 2;
   for (const char* card : {"card1", "card0"}) {
+    const bool is_direct = kIsEfa && (card[4] == '0') != is_reversed;
     fi_info* info = fi_dupinfo(hints);
     info->mode = kMode;
     info->ep_attr->max_msg_size = is_planted("max_msg_size") ? SIZE_MAX : kLongestMessage;
-    info->fabric_attr->prov_name = const_cast<char*>(kIsCxi ? "cxi" : "verbs;ofi_rxm");
+    info->fabric_attr->prov_name = const_cast<char*>(kIsCxi ? "cxi" : kIsEfa ? "efa" : "verbs;ofi_rxm");
+    info->fabric_attr->name = const_cast<char*>(is_direct ? "efa-direct" : kIsEfa ? "efa" : "network");
     info->domain_attr->name = const_cast<char*>(card);
     info->domain_attr->mr_mode = mr_mode & unless_planted("FI_MR_LOCAL", FI_MR_LOCAL) &
                                  unless_planted("FI_MR_VIRT_ADDR", FI_MR_VIRT_ADDR) &

@@ -6,17 +6,20 @@ use std::str::FromStr;
 /// Which link carries data between machines.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LinkKind {
-    /// A fabric where every rank has one, and otherwise TCP.
+    /// A plugin or else a fabric, where every rank has one, and otherwise TCP.
     #[default]
     Auto,
     /// The kernel's sockets.
     Tcp,
     /// libfabric.
     Fabric,
+    /// One of NCCL's network plugins.
+    Plugin,
 }
 
 impl LinkKind {
-    const NAMES: [(Self, &str); 3] = [(Self::Auto, "auto"), (Self::Tcp, "tcp"), (Self::Fabric, "fabric")];
+    const NAMES: [(Self, &str); 4] =
+        [(Self::Auto, "auto"), (Self::Tcp, "tcp"), (Self::Fabric, "fabric"), (Self::Plugin, "plugin")];
 }
 
 impl fmt::Display for LinkKind {
@@ -32,6 +35,6 @@ impl FromStr for LinkKind {
         let found = Self::NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text.trim()));
         found
             .map(|&(kind, _)| kind)
-            .ok_or_else(|| format!("{text:?} is no link; choose from auto, tcp, fabric"))
+            .ok_or_else(|| format!("{text:?} is no link; choose from auto, tcp, fabric, plugin"))
     }
 }

@@ -7,6 +7,15 @@ use unisono_testkit::{Double, Switch};
 
 /// Gives whether all trials were clean, and the report.
 fn chaos(double: Option<&Double>, visible: &str, flags: &str) -> (bool, String) {
+    chaos_with(double, visible, flags, |_| {})
+}
+
+fn chaos_with(
+    double: Option<&Double>,
+    visible: &str,
+    flags: &str,
+    prepare: impl FnOnce(&mut Command),
+) -> (bool, String) {
     // Trials have deadlines, so batches do not compete for the cores.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
@@ -18,6 +27,7 @@ fn chaos(double: Option<&Double>, visible: &str, flags: &str) -> (bool, String) 
     if let Some(double) = double {
         double.apply(command.args(["--gpu", "--largest", "8192", "--ranks", "3"]));
     }
+    prepare(&mut command);
     let output = command.args(flags.split(' ')).output().unwrap();
     (output.status.success(), String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned())
 }
@@ -40,6 +50,14 @@ fn every_fault_across_machines() {
         Some(_) => is_clean(None, "", "--seed 23 --trials 24 --jobs 8 --machines namespaces"),
         None => is_clean(None, "", "--trials 23 --jobs 8 --machines pretended"),
     }
+}
+
+#[test]
+fn every_fault_over_a_network_plugin() {
+    let plugin =
+        |command: &mut Command| unisono_testkit::strict_plugin(command.env("UNISONO_LINK", "plugin"), 12);
+    let (is_clean, report) = chaos_with(None, "", "--trials 23 --jobs 8 --machines pretended", plugin);
+    assert!(is_clean, "{report}");
 }
 
 #[test]

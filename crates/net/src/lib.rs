@@ -1,8 +1,16 @@
-//! Moves data between machines: links over TCP or a fabric, and one-sided requests over them.
+//! Moves data between machines: links over TCP, libfabric or an NCCL network plugin, and one-sided requests over them.
 
+mod cards;
 pub mod connection;
+mod events;
+mod fabric;
 pub mod link;
+mod open;
+mod plugin;
+mod probe;
 pub mod progress;
 pub mod remote;
+mod tcp;
+mod tended;
 
-pub use link::open::open_link;
+pub use open::{open_gpu_link, open_link};

@@ -73,7 +73,7 @@ settings! {
         "Orders a graph's replays against the communicator's calls on other streams. Off saves each graph two nodes.";
     UNISONO_SHMEM_BACKEND => shmem_backend: Backend = parsed, "`ipc` or `ro`", "`ipc` where it works",
         "How kernels reach other PEs' symmetric heaps.";
-    UNISONO_LINK => link: LinkKind = parsed, "`auto`, `tcp` or `fabric`", "`auto`",
+    UNISONO_LINK => link: LinkKind = parsed, "`auto`, `tcp`, `fabric` or `plugin`", "`auto`",
         "What carries data between machines.";
     UNISONO_HOST_ID => host_id: String = folded, "any name", "found by trying",
         "The machine that this rank takes itself to be on. Ranks with different values share no memory.";

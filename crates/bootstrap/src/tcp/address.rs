@@ -113,7 +113,7 @@ fn is_on_subnet(interface: &IfAddr, ip: IpAddr) -> bool {
 }
 
 /// NCCL's syntax: a list of prefixes, which a leading `^` excludes and a leading `=` makes whole names.
-fn admits(filter: &str, name: &str) -> bool {
+pub fn admits(filter: &str, name: &str) -> bool {
     let filter = filter.trim();
     let (excludes, filter) = filter.strip_prefix('^').map_or((false, filter), |rest| (true, rest.trim()));
     let (is_exact, filter) = filter.strip_prefix('=').map_or((false, filter), |rest| (true, rest));

@@ -13,7 +13,7 @@ mod port;
 pub(crate) mod reactor;
 pub(crate) mod socket;
 
-pub use address::{Address, Site, check_interfaces, interfaces};
+pub use address::{Address, Site, admits, check_interfaces, interfaces};
 pub use dial::{Dial, Dialled, Unreachable};
 pub(crate) use handshake::Secret;
 pub use handshake::{Caller, Credentials};

@@ -25,6 +25,7 @@ fn verify_in_namespaces(link: &str, environment: &[(&str, &str)], name: &str) {
         let ranks: Vec<_> = layout.iter().map(|&machine| &machines[machine]).collect();
         let run = |arguments| {
             let mut command = on_machines(&switch, &ranks, "", arguments);
+            command.env("UNISONO_SECRET", if is_ipv6 { "sesame" } else { "" });
             succeeds(command.env("UNISONO_LINK", link).envs(environment.iter().copied()))
         };
         let printed = run("verify --quick");
@@ -47,6 +48,14 @@ fn verify_passes_in_namespaces_over_libfabric() {
     if unisono_testkit::debian(&["libfabric1"]) {
         verify_in_namespaces("fabric", &[("FI_PROVIDER", "tcp")], "libfabric (tcp");
     }
+}
+
+#[test]
+fn verify_passes_over_a_network_plugin() {
+    let mut command = unisono("verify --quick --device host --hosts 2,1,1");
+    unisono_testkit::strict_plugin(&mut command, 12);
+    let printed = succeeds(&mut command);
+    assert!(printed.contains("Passed") && printed.contains("network plugin Strict"), "{printed}");
 }
 
 #[test]

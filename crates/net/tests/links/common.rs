@@ -7,7 +7,7 @@ use unisono_bootstrap::{Error, ErrorKind};
 /// Long enough for a loaded machine; no test should come near it.
 pub const DEADLINE: Duration = Duration::from_secs(60);
 
-pub fn eventually(condition: impl Fn() -> bool) {
+pub fn eventually(mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
     while !condition() {
         assert!(began.elapsed() < DEADLINE, "the condition never came true");

@@ -7,7 +7,7 @@ use unisono_bootstrap::{ErrorKind, Result, Session};
 use unisono_net::link::{Event, Link, LinkKind, MESSAGE_BYTES, Memory, Region, Write};
 
 use crate::common::{DEADLINE, assert_error, eventually};
-use crate::{on_threads, request};
+use crate::on_sessions;
 
 /// Names the link under test, if that is not TCP.
 pub const KIND_VARIABLE: &str = "TESTED_LINK";
@@ -75,11 +75,7 @@ impl End {
 
 fn on_ends(layout: &str, body: impl Fn(usize, End) + Sync) {
     let kind = std::env::var(KIND_VARIABLE).map_or(LinkKind::Tcp, |name| name.parse().unwrap());
-    on_threads(layout.len(), |id, rank| {
-        let mut join = request(id, rank, layout);
-        join.network.link = kind;
-        body(rank, End::open(&Arc::new(Session::join(join).unwrap())));
-    });
+    on_sessions(layout, kind, |session| body(session.rank(), End::open(&session)));
 }
 
 pub fn pattern(seed: usize, bytes: usize) -> Vec<u8> {

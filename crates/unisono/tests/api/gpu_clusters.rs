@@ -68,6 +68,17 @@ fn a_fabric_reaches_the_cards_memory() {
 }
 
 #[test]
+fn a_network_plugin_reaches_the_cards_memory_and_flushes_it() {
+    let output = rerun_output(|command| {
+        Double::new().apply(command.env("SIMULATED_PLUGIN_REPORT", "1"));
+        unisono_testkit::strict_plugin(command, 12);
+    });
+    let Some(output) = output else { return check_every_call("aba", "network plugin Strict") };
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && log.contains(" flushes") && !log.contains(" 0 flushes"), "{log}");
+}
+
+#[test]
 fn a_repeated_call_allocates_nothing() {
     if Double::new().rerun() {
         on_machines("ab", &config(), |communicator| check_repeated_calls(&communicator));

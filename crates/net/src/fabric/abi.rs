@@ -70,6 +70,8 @@ mirror! {
     const FI_HMEM_SYSTEM: c_int = 0;
     const FI_HMEM_CUDA: c_int = 1;
     const FI_HMEM_ROCR: c_int = 2;
+    const FI_OPT_ENDPOINT: c_int = 0;
+    const FI_BUS_PCI: c_int = 1;
     const FI_EAGAIN: isize = libc::EAGAIN as isize;
     const FI_EAVAIL: isize = 259;
     ---
@@ -84,7 +86,12 @@ mirror! {
         ep_attr: *mut fi_ep_attr;
         domain_attr: *mut fi_domain_attr;
         fabric_attr: *mut fi_fabric_attr;
+        nic: *const fid_nic;
     }
+    struct fid_nic { fid: fid; device_attr: Unused; bus_attr: *const fi_bus_attr; link_attr: *const fi_link_attr; }
+    struct fi_bus_attr { bus_type: c_int; attr: fi_pci_attr; }
+    struct fi_pci_attr { domain_id: u16; bus_id, device_id, function_id: u8; }
+    struct fi_link_attr { address: Unused; mtu, speed: usize; }
     struct fi_tx_attr { caps, mode, op_flags, msg_order, comp_order: u64; inject_size, size: usize; }
     struct fi_rx_attr { caps, mode, op_flags, msg_order, comp_order: u64; total_buffered_recv, size: usize; }
     struct fi_ep_attr { r#type: c_int; protocol, protocol_version: u32; max_msg_size: usize; }
@@ -169,7 +176,12 @@ mirror! {
         err_data_size: usize;
     }
 
-    struct fid_ep { fid: fid; ops: Unused; cm: *const fi_ops_cm; msg: *const fi_ops_msg; rma: *const fi_ops_rma; }
+    struct fid_ep { fid: fid; ops: *const fi_ops_ep; cm: *const fi_ops_cm; msg: *const fi_ops_msg; rma: *const fi_ops_rma; }
+    struct fi_ops_ep {
+        size: usize;
+        cancel, getopt: Unused;
+        setopt: unsafe extern "C" fn(*mut fid, c_int, c_int, *const c_void, usize) -> c_int;
+    }
     struct fi_ops_cm {
         size: usize;
         setname: Unused;
@@ -206,6 +218,9 @@ mirror! {
         data: u64;
     }
 }
+
+/// From version 1.18, whose headers the tests do not have.
+pub const FI_OPT_CUDA_API_PERMITTED: c_int = 10;
 
 /// What the provider may keep in an operation's context: `fi_context2`.
 pub type Context = [usize; 8];

@@ -32,6 +32,7 @@ pub struct Endpoint {
     /// The descriptor that shows when the queue needs reading, if the provider has one.
     doorbell: Option<c_int>,
     regions: HashMap<u64, (*mut fid_mr, Memory)>,
+    pub serves_gpus: bool,
 }
 
 // SAFETY: the domain was opened for use by any one thread at a time.
@@ -60,7 +61,8 @@ impl Endpoint {
     pub fn open(offer: Offer, peers: usize) -> Result<Self> {
         let (api, info) = (offer.api, offer.info);
         let (fabric, domain, addresses, queue, endpoint, doorbell, regions) = Default::default();
-        let mut this = Self { offer, fabric, domain, addresses, queue, endpoint, doorbell, regions };
+        let mut this =
+            Self { offer, fabric, domain, addresses, queue, endpoint, doorbell, regions, serves_gpus: false };
         // SAFETY: each object is opened before it is used, and zeros are the attributes' defaults.
         unsafe {
             api.check("fi_fabric", (api.fabric)((*info).fabric_attr, &mut this.fabric, null_mut()) as isize)?;
@@ -76,9 +78,27 @@ impl Endpoint {
             let endpoint = this.endpoint.cast::<fid>();
             api.check("fi_ep_bind", call!(endpoint, ops.bind(this.addresses.cast(), 0)))?;
             api.check("fi_ep_bind", call!(endpoint, ops.bind(this.queue.cast(), FI_SEND | FI_RECV)))?;
+            this.serves_gpus = this.offer.info().caps & FI_HMEM != 0 && this.forbid_cuda_calls();
             api.check("fi_enable", call!(endpoint, ops.control(FI_ENABLE, null_mut())))?;
         }
         Ok(this)
+    }
+
+    /// A provider that called CUDA could wait for a kernel that waits for it. One that cannot do without gets no GPU memory.
+    fn forbid_cuda_calls(&mut self) -> bool {
+        let is_permitted = false;
+        // SAFETY: the endpoint is open, and the option is one boolean.
+        self.offer.api.has_cuda_option()
+            && 0 == unsafe {
+                let value = (&raw const is_permitted).cast();
+                ((*(*self.endpoint).ops).setopt)(
+                    self.endpoint.cast(),
+                    FI_OPT_ENDPOINT,
+                    FI_OPT_CUDA_API_PERMITTED,
+                    value,
+                    1,
+                )
+            }
     }
 
     fn open_queue(&mut self) -> Result<()> {

@@ -2,13 +2,14 @@
 //!
 //! A source that is not registered is copied through slots, a piece at a time. Each piece brings its stamp as
 //! completion data. Where writes cannot carry any, a *notice* with the stamp follows once the piece is in place.
+//! One also follows a write whose word does not fit a stamp.
 
 use super::{
-    ACKNOWLEDGEMENT, FAREWELL, HEADER_BYTES, MESSAGE, NOTICE, Operation, PIECE_BYTES, Peer, Stamp, Traffic,
+    ACKNOWLEDGEMENT, ENDING, FAREWELL, HEADER_BYTES, MESSAGE, Operation, PIECE_BYTES, Peer, Stamp, Traffic,
     Waiting,
 };
+use crate::fabric::endpoint::Local;
 use crate::link::MESSAGE_BYTES;
-use crate::link::fabric::endpoint::Local;
 use unisono_bootstrap::Result;
 
 impl Traffic {
@@ -26,7 +27,7 @@ impl Traffic {
     /// Posts what the window, the slots and the provider have room for.
     pub(super) fn post_to(&mut self, peer: usize, reads_sources: bool) -> Result<bool> {
         let (idle, Peer { has_heard_farewell, waiting, unsent, ledger, .. }) =
-            (self.sends.idle.len(), &mut self.peers[peer]);
+            (self.sends.idle.len(), self.peer(peer));
         if *has_heard_farewell {
             // Nobody will read them.
             unsent.extend(waiting.drain(..).filter_map(|waiting| match waiting {
@@ -37,20 +38,20 @@ impl Traffic {
         while let Some(&slot) = self.sends.idle.last() {
             let operation = if self.owes(peer) {
                 self.post_acknowledgement(slot, peer)?
-            } else if self.peers[peer].ledger.has_room()
-                && let Some(mut waiting) = self.peers[peer].waiting.pop_front()
+            } else if self.peer(peer).ledger.has_room()
+                && let Some(mut waiting) = self.peer(peer).waiting.pop_front()
             {
                 let may_post = reads_sources || !matches!(waiting, Waiting::Write { bytes: 1.., .. });
                 let posted = if may_post { self.post_next(slot, peer, &mut waiting)? } else { None };
                 if posted.is_none_or(|(_, is_last)| !is_last) {
-                    self.peers[peer].waiting.push_front(waiting);
+                    self.peer(peer).waiting.push_front(waiting);
                 }
                 posted.map(|(operation, _)| operation)
             } else {
                 None
             };
             let Some(operation) = operation else { break };
-            self.peers[peer].ledger.posted += u64::from(operation.number.is_some());
+            self.peer(peer).ledger.posted += u64::from(operation.number.is_some());
             self.operations[slot] = operation;
             self.sends.idle.pop();
         }
@@ -59,13 +60,13 @@ impl Traffic {
     }
 
     fn post_acknowledgement(&mut self, slot: usize, peer: usize) -> Result<Option<Operation>> {
-        let (sorted, stamp) = (self.peers[peer].sorter.sorted, Stamp::new(self.rank, 0, None));
-        let kind = if self.is_parting_from(&self.peers[peer]) { FAREWELL } else { ACKNOWLEDGEMENT };
+        let (sorted, stamp) = (self.peer(peer).sorter.sorted, Stamp::new(self.rank, 0, None));
+        let kind = if self.is_parting_from(&self.peers[&peer]) { FAREWELL } else { ACKNOWLEDGEMENT };
         // A peer that has closed its endpoint needs none.
         let outcome = self.post_message(slot, peer, kind, stamp, &sorted.to_le_bytes());
         if !matches!(outcome, Ok(false)) {
-            self.peers[peer].sorter.acknowledged = sorted;
-            self.peers[peer].has_said_farewell = kind == FAREWELL;
+            self.peer(peer).sorter.acknowledged = sorted;
+            self.peer(peer).has_said_farewell = kind == FAREWELL;
         }
         Ok(matches!(outcome, Ok(true)).then_some(Operation { peer, number: None, notice: None }))
     }
@@ -77,7 +78,7 @@ impl Traffic {
         peer: usize,
         waiting: &mut Waiting,
     ) -> Result<Option<(Operation, bool)>> {
-        let number = self.peers[peer].ledger.posted;
+        let number = self.peer(peer).ledger.posted;
         let mut operation = Operation { peer, number: Some(number), notice: None };
         let (head, source, bytes, key, target, offset, word) = match waiting {
             Waiting::Message(body) => {
@@ -109,22 +110,22 @@ impl Traffic {
                 (self.sends.local(slot, head.len() + taken), taken)
             }
         };
-        let is_last = taken == *bytes;
-        let stamp = Stamp::new(self.rank, number, is_last.then_some(word));
+        let stamp = Stamp::new(self.rank, number, (taken == *bytes).then_some(word));
+        let is_last = local.bytes == 0 || stamp.word().is_some();
         let is_posted = if local.bytes == 0 {
-            self.post_message(slot, peer, NOTICE, stamp, &[])?
+            self.post_message(slot, peer, ENDING | u32::from(word) << 16, stamp, &[])?
         } else {
             operation.notice = (!self.writes_carry_data).then_some(stamp);
-            let data = self.writes_carry_data.then_some(stamp.0);
+            let (address, data) = (self.peers[&peer].address, self.writes_carry_data.then_some(stamp.0));
             // SAFETY: the slot is the provider's until its completion, and so is a registered source.
-            unsafe { self.endpoint.write(self.peers[peer].address, local, (target, *offset), data) }?
+            unsafe { self.endpoint.write(address, local, (target, *offset), data) }?
         };
         if !is_posted {
             return Ok(None);
         }
         (*source, *bytes, *offset) = (*source + taken, *bytes - taken, *offset + local.bytes as u64);
         head.clear();
-        let peer = &mut self.peers[peer];
+        let peer = self.peer(peer);
         if local.bytes > MESSAGE_BYTES || operation.notice.is_some() {
             peer.flushed_at = number + 1;
         }
@@ -142,7 +143,7 @@ impl Traffic {
         stamp: Stamp,
         body: &[u8],
     ) -> Result<bool> {
-        let Peer { address, token, .. } = self.peers[peer];
+        let (address, token) = (self.peers[&peer].address, self.records[peer].token);
         let header = u128::from(token) | u128::from(stamp.0) << 64 | u128::from(kind) << 96;
         // SAFETY: the slot is ours now, and the provider's from the send until its completion.
         unsafe {

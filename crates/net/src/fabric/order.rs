@@ -10,28 +10,30 @@ use unisono_bootstrap::MAX_RANKS;
 pub const WINDOW: u64 = 128;
 const ACKNOWLEDGE_EVERY: u64 = WINDOW / 4;
 
-const _: () = assert!(MAX_RANKS <= 1 << 8, "a stamp has 8 bits for the sender");
+const _: () = assert!(MAX_RANKS <= 1 << 14, "a stamp has 14 bits for the sender");
 
-/// From the top: the sender (8 bits), the number (7), whether it ends a write (1), and the write's word (16).
+/// From the top: the sender (14 bits), the number (7), whether it ends a write (1), and the write's word (10, signed).
 #[derive(Clone, Copy)]
 pub struct Stamp(pub u32);
 
 impl Stamp {
+    /// It ends no write whose word it has no room for.
     pub fn new(sender: usize, number: u64, word: Option<u16>) -> Self {
-        let ending = word.map_or(0, |word| 1 << 16 | u32::from(word));
-        Self((sender as u32) << 24 | ((number % WINDOW) as u32) << 17 | ending)
+        let word = word.filter(|&word| (-512..512).contains(&(word as i16)));
+        let ending = word.map_or(0, |word| 1 << 10 | u32::from(word % 1024));
+        Self((sender as u32) << 18 | ((number % WINDOW) as u32) << 11 | ending)
     }
 
     pub fn sender(self) -> usize {
-        (self.0 >> 24) as usize
+        (self.0 >> 18) as usize
     }
 
     pub fn word(self) -> Option<u16> {
-        (self.0 & 1 << 16 != 0).then_some(self.0 as u16)
+        (self.0 & 1 << 10 != 0).then_some(((self.0 as i16) << 6 >> 6) as u16)
     }
 
     fn number(self) -> u64 {
-        u64::from(self.0 >> 17) % WINDOW
+        u64::from(self.0 >> 11) % WINDOW
     }
 }
 
@@ -99,6 +101,14 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_stamp_keeps_its_sender_and_any_word_that_it_takes() {
+        let stamps = (0..=u16::MAX).map(|word| (word, Stamp::new(16_383, WINDOW - 1, Some(word))));
+        assert!(stamps.clone().all(|(_, stamp)| (stamp.sender(), stamp.number()) == (16_383, WINDOW - 1)));
+        assert!(stamps.clone().all(|(word, stamp)| stamp.word().is_none_or(|kept| kept == word)));
+        assert_eq!(stamps.filter(|(_, stamp)| stamp.word().is_some()).count(), 1024);
+    }
 
     #[test]
     fn whole_windows_in_reverse_come_out_in_order() {

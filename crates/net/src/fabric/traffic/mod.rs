@@ -4,25 +4,40 @@ mod closing;
 mod completions;
 mod posting;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use unisono_bootstrap::{Error, Result, Session, random};
 
 use super::endpoint::{Completion, Endpoint};
 use super::order::{Ledger, Sorter, Stamp};
 use super::slots::Slots;
+use crate::events::Events;
 use crate::link::{Event, MESSAGE_BYTES, Region, Write};
-use unisono_bootstrap::{Error, ErrorKind, Result, Session};
 
 const SENDS: usize = 64;
 const RECEIVES: usize = 64;
 const PIECE_BYTES: usize = 64 << 10;
-/// Every message starts with the receiver's token (8 bytes), a stamp (4) and its kind (4).
+/// Every message starts with the receiver's token (8 bytes), a stamp (4), its kind (2) and a write's word (2).
 const HEADER_BYTES: usize = 16;
 const MESSAGE: u32 = 0;
 const NOTICE: u32 = 1;
 const ACKNOWLEDGEMENT: u32 = 2;
 /// The last acknowledgement, after which its sender sends that peer nothing. It is answered with another.
 const FAREWELL: u32 = 3;
+/// A notice that ends a write, whatever its word.
+const ENDING: u32 = 4;
+
+/// What a rank's peers need in order to reach it.
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    address: Vec<u8>,
+    /// Messages that do not start with it are a stranger's.
+    token: u64,
+    writes_carry_data: bool,
+    pub serves_gpus: bool,
+}
 
 /// What has not been posted yet.
 enum Waiting {
@@ -41,13 +56,11 @@ enum Waiting {
 enum Arrival {
     Piece(Option<u16>),
     Message(Vec<u8>),
-    Sent(u16),
 }
 
 #[derive(Default)]
 struct Peer {
     address: u64,
-    token: u64,
     waiting: VecDeque<Waiting>,
     /// Each posted write's word, and how many operations must have completed before its source is free.
     unsent: VecDeque<(u16, u64)>,
@@ -76,22 +89,24 @@ pub struct Traffic {
     rank: usize,
     token: u64,
     writes_carry_data: bool,
-    peers: Vec<Peer>,
+    /// By rank.
+    records: Vec<Record>,
+    /// By rank, for those that it has had to do with.
+    peers: BTreeMap<usize, Peer>,
     /// The peers that have something waiting, or are owed an acknowledgement.
     busy: Vec<usize>,
     operations: Vec<Operation>,
     /// The slots whose notices are due.
     notices: Vec<usize>,
     completions: Vec<Completion>,
-    events: Vec<(usize, Arrival)>,
+    pub events: Events,
     failures: Vec<(Operation, Error, Instant)>,
     is_closing: bool,
 }
 
 impl Traffic {
-    /// Messages that do not start with `token` are a stranger's.
-    pub fn new(endpoint: Endpoint, rank: usize, token: u64) -> Result<Self> {
-        let (peers, busy, notices, completions, events, failures) = Default::default();
+    pub fn new(endpoint: Endpoint, rank: usize) -> Result<Self> {
+        let (records, peers, busy, notices, completions, events, failures) = Default::default();
         let mut this = Self {
             sends: Slots::new(SENDS, PIECE_BYTES)?,
             receives: Slots::new(RECEIVES, HEADER_BYTES + MESSAGE_BYTES)?,
@@ -100,7 +115,8 @@ impl Traffic {
             is_closing: false,
             endpoint,
             rank,
-            token,
+            token: u64::from_le_bytes(random()?),
+            records,
             peers,
             busy,
             notices,
@@ -113,26 +129,42 @@ impl Traffic {
         this.post_receives().map(|()| this)
     }
 
-    /// Learns of the next rank.
-    pub fn add_peer(&mut self, address: &[u8], token: u64, writes_carry_data: bool) -> Result<()> {
-        self.writes_carry_data &= writes_carry_data;
-        self.peers.push(Peer { address: self.endpoint.insert(address)?, token, ..Peer::default() });
-        Ok(())
+    pub fn record(&self) -> Result<Record> {
+        let Self { token, writes_carry_data, .. } = *self;
+        Ok(Record {
+            address: self.endpoint.address()?,
+            token,
+            writes_carry_data,
+            serves_gpus: self.endpoint.serves_gpus,
+        })
+    }
+
+    /// Learns of all ranks.
+    pub fn introduce(&mut self, records: Vec<Record>) {
+        self.writes_carry_data = records.iter().all(|record| record.writes_carry_data);
+        self.records = records;
+    }
+
+    /// The provider learns of a peer only when it is first needed.
+    fn meet(&mut self, rank: usize) -> Result<&mut Peer> {
+        if !self.peers.contains_key(&rank) {
+            let address = self.endpoint.insert(&self.records[rank].address)?;
+            self.peers.insert(rank, Peer { address, ..Peer::default() });
+        }
+        Ok(self.peer(rank))
+    }
+
+    fn peer(&mut self, rank: usize) -> &mut Peer {
+        self.peers.get_mut(&rank).expect("it has been met")
     }
 
     pub fn send(&mut self, peer: usize, message: &[u8]) -> Result<()> {
-        if message.len() > MESSAGE_BYTES {
-            let message =
-                format!("a message of {} bytes is over the limit of {MESSAGE_BYTES}", message.len());
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
-        }
         self.queue(peer, Waiting::Message(message.to_vec()))
     }
 
     /// # Safety
     /// As for [`Link::write`](crate::link::Link::write).
     pub unsafe fn write(&mut self, peer: usize, write: &Write<'_>) -> Result<()> {
-        write.checked_length()?;
         let Write { bytes, target, offset, word, .. } = *write;
         let (head, source, key) =
             (write.head.to_vec(), write.source as usize, write.registered.map(|own| own.key));
@@ -140,7 +172,7 @@ impl Traffic {
     }
 
     fn queue(&mut self, peer: usize, waiting: Waiting) -> Result<()> {
-        self.peers[peer].waiting.push_back(waiting);
+        self.meet(peer)?.waiting.push_back(waiting);
         self.mark_busy(peer);
         self.post_to(peer, true).map(drop)
     }
@@ -173,28 +205,13 @@ impl Traffic {
         for index in (0..self.busy.len()).rev() {
             let peer = self.busy[index];
             has_moved |= self.post_to(peer, reads_sources)?;
-            if self.peers[peer].waiting.is_empty() && (!self.owes(peer) || session.has_left(peer)) {
+            if self.peer(peer).waiting.is_empty()
+                && (!self.owes(peer) || session.has_left(peer) && session.lost().contains(&peer))
+            {
                 self.busy.remove(index);
             }
         }
         self.judge_failures(session).map(|()| has_moved)
-    }
-
-    pub fn hand_over(&mut self, each: &mut dyn FnMut(Event<'_>)) -> bool {
-        let has_events = self.has_events();
-        for (peer, arrival) in self.events.drain(..) {
-            match arrival {
-                Arrival::Piece(None) => {}
-                Arrival::Piece(Some(word)) => each(Event::Written { peer, word }),
-                Arrival::Message(bytes) => each(Event::Message { peer, bytes: &bytes }),
-                Arrival::Sent(word) => each(Event::Sent { peer, word }),
-            }
-        }
-        has_events
-    }
-
-    pub fn has_events(&self) -> bool {
-        !self.events.is_empty()
     }
 
     /// Whether something must be tried again although no completion may announce the time for it.
@@ -215,25 +232,25 @@ impl Traffic {
     }
 
     fn holds_for_all(&self, session: &Session, holds: impl Fn(&Peer) -> bool) -> bool {
-        let is_done = |(rank, peer): (usize, &Peer)| {
+        let is_done = |(&rank, peer): (&usize, &Peer)| {
             (peer.waiting.is_empty() && holds(peer)) || peer.has_heard_farewell || session.has_left(rank)
         };
-        self.failures.is_empty() && self.peers.iter().enumerate().all(is_done)
+        self.failures.is_empty() && self.peers.iter().all(is_done)
     }
 
     /// Whether the peer is due an acknowledgement or a farewell.
     fn owes(&self, rank: usize) -> bool {
-        let peer = &self.peers[rank];
+        let peer = &self.peers[&rank];
         !peer.has_said_farewell && (peer.sorter.owes_acknowledgement() || self.is_parting_from(peer))
     }
 
     fn note_sent(&mut self, rank: usize) {
-        let peer = &mut self.peers[rank];
+        let peer = self.peers.get_mut(&rank).expect("it has been met");
         while let Some(&(word, _)) =
             peer.unsent.front().filter(|(_, needed)| *needed <= peer.ledger.completed)
         {
             peer.unsent.pop_front();
-            self.events.push((rank, Arrival::Sent(word)));
+            self.events.push(Event::Sent { peer: rank, word });
         }
     }
 }

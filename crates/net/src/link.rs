@@ -1,19 +1,14 @@
-//! The data link: how bytes reach a rank on another machine, over TCP or a fabric.
+//! The data link: how bytes reach a rank on another machine, over TCP, a fabric or a plugin.
 //!
-//! A [`Link`] belongs to one thread at a time and moves data only inside that thread's calls, so a small message
-//! costs no hand-off. Each user of a communicator opens a link of its own.
-
-mod fabric;
-pub(crate) mod open;
-mod tcp;
+//! A [`Link`] belongs to one thread at a time, and that thread's calls move its data, so a small message costs no
+//! hand-off. Each user of a communicator opens a link of its own. Writes may land in its regions at any time.
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 pub use unisono_bootstrap::LinkKind;
-
-use unisono_bootstrap::{Error, ErrorKind, Result};
+use unisono_bootstrap::{Error, ErrorKind, Result, Session};
 
 /// The longest message that [`Link::send`] takes.
 pub const MESSAGE_BYTES: usize = 4096;
@@ -101,6 +96,11 @@ pub trait Link: Send {
     /// What the log calls it, such as "TCP".
     fn name(&self) -> String;
 
+    /// The network card that it sends through, if that is known.
+    fn card(&self) -> Option<unisono_pci::Device> {
+        None
+    }
+
     /// Whether regions may be of this memory. All ranks give the same answer.
     fn serves(&self, memory: Memory) -> bool;
 
@@ -154,4 +154,21 @@ impl Write<'_> {
         let message = format!("a write of {length} bytes at offset {offset} does not fit a region of {room}");
         Err(Error::new(ErrorKind::InvalidArgument, message))
     }
+}
+
+#[inline]
+pub(crate) fn check_peer(session: &Session, peer: usize) -> Result<()> {
+    if peer < session.ranks() && peer != session.rank() {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::InvalidArgument, format!("a link cannot send to rank {peer}")))
+}
+
+#[inline]
+pub(crate) fn check_message(message: &[u8]) -> Result<()> {
+    if message.len() <= MESSAGE_BYTES {
+        return Ok(());
+    }
+    let problem = format!("a message of {} bytes is longer than {MESSAGE_BYTES}", message.len());
+    Err(Error::new(ErrorKind::InvalidArgument, problem))
 }

@@ -2,8 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::{ACKNOWLEDGEMENT, Arrival, Completion, FAREWELL, MESSAGE, Operation, Peer, Stamp, Traffic};
 use unisono_bootstrap::{Error, ErrorKind, Result, Session};
+
+use super::{
+    ACKNOWLEDGEMENT, Arrival, Completion, ENDING, FAREWELL, MESSAGE, Operation, Peer, Stamp, Traffic,
+};
+use crate::link::Event;
 
 /// A transfer fails when its peer has died or left, which the session learns in this time and explains better.
 const GRACE: Duration = Duration::from_secs(5);
@@ -31,7 +35,7 @@ impl Traffic {
         self.sends.idle.push(slot);
         if let Some(number) = operation.number {
             self.failures.extend(error.map(|error| (operation, error, Instant::now())));
-            self.peers[operation.peer].ledger.complete(number);
+            self.peer(operation.peer).ledger.complete(number);
             self.note_sent(operation.peer);
         }
         Ok(())
@@ -41,38 +45,46 @@ impl Traffic {
         // SAFETY: the provider has given the slot back.
         let message = unsafe { self.receives.contents(slot) }.get(..bytes).unwrap_or_default();
         let Some((header, body)) = message.split_first_chunk() else { return Ok(()) };
-        let header = u128::from_le_bytes(*header);
+        let (header, body) = (u128::from_le_bytes(*header), body.to_vec());
         if header as u64 != self.token {
             return Ok(());
         }
         let stamp = Stamp((header >> 64) as u32);
-        let arrival = match ((header >> 96) as u32, body.first_chunk(), self.peers.get_mut(stamp.sender())) {
-            (
-                kind @ (ACKNOWLEDGEMENT | FAREWELL),
-                Some(count),
-                Some(Peer { ledger, has_heard_farewell, .. }),
-            ) => {
+        let (kind, word) = (u32::from((header >> 96) as u16), (header >> 112) as u16);
+        let arrival = match (kind, body.first_chunk(), self.sender(stamp)?) {
+            (ACKNOWLEDGEMENT | FAREWELL, Some(count), Some(Peer { ledger, has_heard_farewell, .. })) => {
                 ledger.acknowledged = u64::from_le_bytes(*count).clamp(ledger.acknowledged, ledger.posted);
                 *has_heard_farewell |= kind == FAREWELL;
                 self.mark_busy(stamp.sender());
                 return Ok(());
             }
-            (MESSAGE, ..) => Arrival::Message(body.to_vec()),
+            (MESSAGE, ..) => Arrival::Message(body),
+            (ENDING, ..) => Arrival::Piece(Some(word)),
             _ => Arrival::Piece(stamp.word()),
         };
         self.arrive(session, stamp, arrival)
     }
 
+    /// `None` if it is no rank.
+    fn sender(&mut self, stamp: Stamp) -> Result<Option<&mut Peer>> {
+        if stamp.sender() < self.records.len() { self.meet(stamp.sender()).map(Some) } else { Ok(None) }
+    }
+
     fn arrive(&mut self, session: &Session, stamp: Stamp, arrival: Arrival) -> Result<()> {
         let rank = stamp.sender();
-        if !self.peers.get_mut(rank).is_some_and(|peer| peer.sorter.add(stamp, arrival)) {
+        if !self.sender(stamp)?.is_some_and(|peer| peer.sorter.add(stamp, arrival)) {
             let own = session.describe(self.rank);
             let message =
                 format!("the fabric brought {own} an operation twice, or one from no rank ({:#x})", stamp.0);
             return Err(Error::new(ErrorKind::Remote, message));
         }
-        let sorter = &mut self.peers[rank].sorter;
-        self.events.extend(std::iter::from_fn(|| sorter.take()).map(|arrival| (rank, arrival)));
+        while let Some(arrival) = self.peer(rank).sorter.take() {
+            match arrival {
+                Arrival::Piece(None) => {}
+                Arrival::Piece(Some(word)) => self.events.push(Event::Written { peer: rank, word }),
+                Arrival::Message(bytes) => self.events.push(Event::Message { peer: rank, bytes: &bytes }),
+            }
+        }
         if self.owes(rank) {
             self.mark_busy(rank);
         }
@@ -80,8 +92,11 @@ impl Traffic {
     }
 
     pub(super) fn judge_failures(&mut self, session: &Session) -> Result<()> {
+        if self.is_closing {
+            self.failures.clear();
+        }
         self.failures.retain(|&(Operation { peer, number, .. }, ..)| {
-            let Peer { ledger, has_heard_farewell, .. } = &self.peers[peer];
+            let Peer { ledger, has_heard_farewell, .. } = &self.peers[&peer];
             number >= Some(ledger.acknowledged) && !has_heard_farewell && !session.has_left(peer)
         });
         let Some((operation, error, _)) = self.failures.first().filter(|(.., at)| at.elapsed() > GRACE)

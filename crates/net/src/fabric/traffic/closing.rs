@@ -11,22 +11,27 @@ const FRAGILE_LAYER: &str = ";ofi_rxm";
 const LAST_READS: u64 = 2 * super::super::order::WINDOW;
 
 impl Traffic {
-    /// Has a farewell sent to every peer that this rank has had to do with.
+    /// Gives up what waits, and has a farewell sent to every peer that this rank has had to do with.
     pub fn begin_closing(&mut self) {
-        self.is_closing = true;
-        self.busy = (0..self.peers.len()).collect();
+        self.peers.values_mut().for_each(|peer| peer.waiting.clear());
+        if !std::mem::replace(&mut self.is_closing, true) {
+            self.busy = self.peers.keys().copied().collect();
+        }
     }
 
     pub(super) fn is_parting_from(&self, peer: &Peer) -> bool {
         peer.has_heard_farewell || (self.is_closing && peer.ledger.posted + peer.sorter.sorted > 0)
     }
 
-    /// Whether all farewells have been answered.
+    /// Whether all farewells have been answered, but for those to ranks whose endpoints are gone.
     pub fn has_parted(&self, session: &Session) -> bool {
-        let is_idle = self.sends.idle.len() == self.sends.count;
-        self.peers.iter().enumerate().all(|(rank, peer)| {
-            let has_parted = peer.has_heard_farewell && peer.has_said_farewell && is_idle;
-            has_parted || !self.is_parting_from(peer) || session.has_left(rank)
+        let held = (0..self.sends.count).filter(|slot| !self.sends.idle.contains(slot));
+        let awaited: Vec<_> = held.map(|slot| self.operations[slot].peer).collect();
+        self.peers.iter().all(|(&rank, peer)| {
+            let has_parted = peer.has_heard_farewell && peer.has_said_farewell && !awaited.contains(&rank);
+            has_parted
+                || !self.is_parting_from(peer)
+                || session.has_left(rank) && session.lost().contains(&rank)
         })
     }
 
