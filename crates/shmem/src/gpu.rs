@@ -217,6 +217,6 @@ entry! {
     }
 
     "a call on a stream" fn unisono_shmem_queue(call: &Call, stream: *mut c_void) {
-        team(call.team as c_int)?.queue(call, stream.into())
+        team(call.team as c_int)?.queue(call, unisono::raw::StreamHandle::from(stream))
     }
 }

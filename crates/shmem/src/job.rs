@@ -43,7 +43,7 @@ impl Current {
     }
 
     pub fn start(&self, meeting: Meeting, device: Device, globals: Option<Globals>) -> Result<()> {
-        let pe = Pe::new(meeting, device, globals)?;
+        let pe = meeting.make_heap(device, globals)?;
         let ending = Ending::watch(&pe)?;
         let mut teams: Vec<_> = Team::predefined(&pe)?.map(|team| Some(Arc::new(team))).into();
         teams.resize(MOST_TEAMS, None);

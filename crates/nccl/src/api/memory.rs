@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use unisono::Error;
 use unisono::raw::{self, Allocation};
-use unisono::shmem::raw::{Signals, Targets};
+use unisono::shmem::raw::{signals, takes_puts, targets};
 
 use crate::abi::{self, Out};
 use crate::handle::Handle;
@@ -110,13 +110,13 @@ unsafe extern "C" fn ncclCommWindowRegister(
         group::schedule(Job::new(&comm, move |comm| {
             // SAFETY: the module's contract, by which the buffer lasts until it is deregistered.
             let window = unsafe { raw::register(comm.joined()?, address as *mut u8, bytes) }?;
-            if Targets::are_served(comm.joined()?, window.as_ref()) {
+            if takes_puts(comm.joined()?, window.as_ref()) {
                 if comm.signals.get().is_none() {
-                    let _ = comm.signals.set(Signals::new(comm.joined()?)?);
+                    let _ = comm.signals.set(signals(comm.joined()?)?);
                 }
                 let ranks = (comm.joined()?, comm.signals.get().expect("they have been made"));
                 // SAFETY: as above.
-                let targets = unsafe { Targets::new(ranks, window.as_ref(), address, bytes) }?;
+                let targets = unsafe { targets(ranks, window.as_ref(), address, bytes) }?;
                 let registration = next_registration();
                 lock(&comm.registrations).windows.insert(registration, (window, address, targets));
                 out.set(registration);

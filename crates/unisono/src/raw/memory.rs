@@ -28,6 +28,13 @@ impl StreamHandle {
     }
 }
 
+#[doc(hidden)]
+impl From<StreamHandle> for driver::Stream {
+    fn from(handle: StreamHandle) -> Self {
+        handle.0
+    }
+}
+
 impl From<*mut c_void> for StreamHandle {
     #[expect(clippy::not_unsafe_ptr_arg_deref, reason = "the pointer is only stored")]
     fn from(stream: *mut c_void) -> Self {

@@ -52,14 +52,15 @@ pub struct DeviceHandle(layout::Pe);
 /// Dropping it waits for no peer, so meet at a [barrier](Team::barrier) first if any may still need this PE.
 pub struct Heap {
     world: Team,
+    device: Device,
 }
 
 impl Heap {
     /// Joins the job `id` as one of `pes` PEs, and waits until all have.
     pub fn join(id: &UniqueId, pe: usize, pes: usize, device: Device, options: &Options) -> Result<Self> {
         let meeting = raw::Meeting::join((*id, pe, pes), options)?;
-        let [world, ..] = raw::Team::predefined(&raw::Pe::new(meeting, device, None)?)?;
-        Ok(Self { world: Team(world) })
+        let [world, ..] = raw::Team::predefined(&meeting.make_heap(device, None)?)?;
+        Ok(Self { world: Team(world), device })
     }
 
     /// Joins the job that `unisono run`, torchrun, mpirun or srun started.
@@ -91,7 +92,7 @@ impl Heap {
 
     /// Where the heap is.
     pub fn device(&self) -> Device {
-        self.raw().device()
+        self.device
     }
 
     /// How kernels reach other PEs, if the heap is on a GPU.

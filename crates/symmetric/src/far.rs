@@ -1,23 +1,22 @@
 //! The calls on a host heap whose target is on another machine, and the places by which it knows their addresses.
 
+use unisono_bootstrap::Result;
+use unisono_gpu::one_sided::layout::Atomic;
 use unisono_net::remote::{Action, Change, Ranges, Request};
 
-use super::courier::Courier;
-use super::{Atomic, Blocks, Pe, SignalUpdate};
-use crate::Result;
-
-/// The numbers of the ranges that a PE opens to others. The windows follow.
-pub(super) const HEAP: u64 = 0;
-pub(super) const GLOBALS: u64 = 1;
-pub(super) const FIRST_WINDOW: u64 = 2;
+use crate::access::SignalUpdate;
+use crate::heap::regions::{GLOBALS, HEAP};
+use crate::memory::Blocks;
+use crate::pe::Pe;
+use crate::progress::Progress;
 
 impl Pe {
-    fn courier(&self) -> &Courier {
-        self.courier.as_ref().expect("a host heap whose job spans machines has one")
+    fn progress(&self) -> &Progress {
+        self.progress.as_ref().expect("a host heap whose job spans machines has one")
     }
 
     /// The address has been found to be symmetric.
-    pub(super) fn place_of(&self, address: usize) -> u64 {
+    pub(crate) fn place_of(&self, address: usize) -> u64 {
         match self.heap.offset(address, 0) {
             Some(offset) => Ranges::place(HEAP, offset),
             None => Ranges::place(GLOBALS, address.wrapping_sub(self.globals.start)),
@@ -29,7 +28,7 @@ impl Pe {
     /// # Safety
     /// The local side is valid for the blocks.
     #[cold]
-    pub(super) unsafe fn transfer_far(
+    pub(crate) unsafe fn transfer_far(
         &self,
         (is_put, local, place): (bool, usize, u64),
         blocks: Blocks,
@@ -42,11 +41,11 @@ impl Pe {
             bytes: size_of::<u64>(),
         });
         // SAFETY: the caller's promise.
-        unsafe { self.courier().transfer(pe, (is_put, local, place), blocks, signal) }
+        unsafe { self.progress().transfer(pe, (is_put, local, place), blocks, signal) }
     }
 
     #[cold]
-    pub(super) fn atomic_far(
+    pub(crate) fn atomic_far(
         &self,
         (op, fetches): (Atomic, bool),
         (address, bytes): (usize, usize),
@@ -55,6 +54,6 @@ impl Pe {
     ) -> Result<u64> {
         let action =
             Action::Change(Change { op: op as u8, value, expected, fetches: fetches && op != Atomic::Set });
-        self.courier().change(pe, &Request { action, place: self.place_of(address), bytes })
+        self.progress().change(pe, &Request { action, place: self.place_of(address), bytes })
     }
 }

@@ -1,103 +1,39 @@
 //! Teams: which PEs they have, and how they are split off from each other.
 
+mod collectives;
+mod programs;
+mod streams;
+
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use super::Pe;
-use super::collectives::{barrier, exchange};
-use super::layout::{MOST_TEAMS, Members, NODE_SLOT, SHARED_SLOT, WORLD_SLOT};
-use super::programs::Programs;
-use crate::start::start;
-use crate::{Communicator, Device, Error, ErrorKind, Result, UniqueId, refuse};
+use unisono_bootstrap::{Error, ErrorKind, Result, UniqueId};
+use unisono_gpu::one_sided::layout::{MOST_TEAMS, Members, NODE_SLOT, SHARED_SLOT, WORLD_SLOT};
 
-/// `size` PEs, from `start` on and `stride` apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Span {
-    /// The first.
-    pub start: usize,
-    /// It may be negative.
-    pub stride: isize,
-    /// At least 1.
-    pub size: usize,
-}
-
-impl Span {
-    /// Its member number `index`.
-    #[inline]
-    pub fn member(self, index: usize) -> Option<usize> {
-        (index < self.size).then(|| self.start.wrapping_add_signed(self.stride.wrapping_mul(index as isize)))
-    }
-
-    /// Which of its members `pe` is.
-    pub fn index_of(self, pe: usize) -> Option<usize> {
-        let index =
-            (pe as isize).checked_sub_unsigned(self.start)?.checked_div(self.stride).unwrap_or(0) as usize;
-        (self.member(index) == Some(pe)).then_some(index)
-    }
-
-    /// Cuts ascending `pes` into the longest runs that have one stride, from the first on, and gives the one with `own`.
-    pub(super) fn run_around(mut pes: &[usize], own: usize) -> Span {
-        loop {
-            let stride = pes.get(1).map_or(1, |second| second - pes[0]);
-            let (run, rest) =
-                pes.split_at(1 + pes.windows(2).take_while(|pair| pair[1] - pair[0] == stride).count());
-            if run.contains(&own) {
-                return Span { start: run[0], stride: stride as isize, size: run.len() };
-            }
-            pes = rest;
-        }
-    }
-
-    /// As the device header describes it, for its member `own`.
-    pub fn seen_by(self, own: usize) -> Members {
-        Members {
-            start: self.start as i32,
-            stride: self.stride as i32,
-            size: self.size as i32,
-            own: own as i32,
-        }
-    }
-
-    /// The same PEs in the numbering that `parent` is given in, if they are all different members of it.
-    pub fn within(self, parent: Span) -> Option<Span> {
-        let stride = if self.size == 1 { 1 } else { self.stride };
-        let reach = stride.checked_mul(isize::try_from(self.size.checked_sub(1)?).ok()?)?;
-        parent.member(self.start.checked_add_signed(reach)?).filter(|_| stride != 0)?;
-        Some(Span { start: parent.member(self.start)?, stride: stride * parent.stride, size: self.size })
-    }
-}
-
-/// A bit for each slot that one of this PE's teams has. Kernels know a team by its slot, on all its members.
-#[derive(Default)]
-pub(super) struct Slots([AtomicU64; MOST_TEAMS / 64]);
-
-impl Slots {
-    fn claim(&self, slot: usize) -> bool {
-        self.0[slot / 64].fetch_or(1 << (slot % 64), AcqRel) & (1 << (slot % 64)) == 0
-    }
-
-    fn release(&self, slot: usize) {
-        self.0[slot / 64].fetch_and(!(1 << (slot % 64)), AcqRel);
-    }
-}
+use crate::communicator::{Communicator, barrier, exchange};
+use crate::pe::Pe;
+use crate::refuse;
+use crate::span::Span;
+pub use collectives::Prefix;
+use programs::Programs;
 
 /// A team as one of its members holds it. Dropping it waits for no peer.
 pub struct Team {
     /// Set once the members have decided whether to have them. Before `pe`, since its kernels use the heap.
-    pub(super) programs: OnceLock<Option<Programs>>,
-    pub(super) pe: Arc<Pe>,
+    pub(crate) programs: OnceLock<Option<Programs>>,
+    pub(crate) pe: Arc<Pe>,
     /// In the world's numbering.
-    pub(super) span: Span,
-    pub(super) number: usize,
+    pub(crate) span: Span,
+    pub(crate) number: usize,
     /// `None` for an active set, which kernels never see.
-    pub(super) slot: Option<usize>,
+    pub(crate) slot: Option<usize>,
     contexts: usize,
     /// Tells it from all other teams.
-    pub(super) id: UniqueId,
+    pub(crate) id: UniqueId,
     splits: AtomicU64,
     /// Joined at the first collective, since many teams only ever number PEs.
-    communicator: OnceLock<Result<Communicator>>,
+    communicator: OnceLock<Result<Box<dyn Communicator>>>,
 }
 
 impl Team {
@@ -109,7 +45,7 @@ impl Team {
     }
 
     /// The same, for a heap on which no collective moves data.
-    pub(super) fn predefined_without_programs(pe: &Arc<Pe>) -> Result<[Self; 3]> {
+    pub(crate) fn predefined_without_programs(pe: &Arc<Pe>) -> Result<[Self; 3]> {
         let all = Span { start: 0, stride: 1, size: pe.count };
         let make = |slot: usize, span| {
             pe.slots.claim(slot);
@@ -122,7 +58,7 @@ impl Team {
             )
         };
         let teams = [make(WORLD_SLOT, all)?, make(SHARED_SLOT, pe.shared())?, make(NODE_SLOT, pe.node)?];
-        barrier(&pe.world).map(|()| teams)
+        barrier(&*pe.world).map(|()| teams)
     }
 
     /// One of the older interface's sets of PEs, which its members make without meeting.
@@ -194,22 +130,22 @@ impl Team {
         Ok(pe)
     }
 
-    pub(super) fn world_numbers(&self) -> Vec<usize> {
+    pub(crate) fn world_numbers(&self) -> Vec<usize> {
         (0..self.span.size).filter_map(|index| self.span.member(index)).collect()
     }
 
     #[inline]
-    pub(super) fn communicator(&self) -> Result<&Communicator> {
+    pub(crate) fn communicator(&self) -> Result<&dyn Communicator> {
         if self.slot == Some(WORLD_SLOT) {
-            return Ok(&self.pe.world);
+            return Ok(&*self.pe.world);
         }
         let join = || {
             let (session, members) = (self.pe.session(), self.world_numbers());
             let (id, abort_flag) =
                 (session.child_id(&self.id.to_bytes(), &members), session.abort_flag().clone());
-            start(id, self.number, self.span.size, Device::Host, &self.pe.config, abort_flag)
+            self.pe.world.start((id, self.number, self.span.size), false, abort_flag)
         };
-        self.communicator.get_or_init(join).as_ref().map_err(Error::clone)
+        self.communicator.get_or_init(join).as_deref().map_err(Error::clone)
     }
 
     /// Splits off `span`, in this team's numbering. Every member calls it, and those outside `span` get `None`.

@@ -3,10 +3,13 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
+use unisono_bootstrap::{Error, ErrorKind, Result, lock};
+
 use super::allocator::Allocator;
-use super::collectives::{barrier, exchange};
-use super::{Pe, far};
-use crate::{Error, ErrorKind, Result, lock, refuse};
+use super::regions::HEAP;
+use crate::communicator::{barrier, exchange};
+use crate::pe::Pe;
+use crate::refuse;
 
 /// Keeps blocks out of each other's cache lines, and is what GPU programs expect of an allocation.
 const HOST_ALIGNMENT: usize = 64;
@@ -43,7 +46,7 @@ impl Pe {
             // SAFETY: the block lies in the heap, and no PE uses it before the barrier.
             None => unsafe { (address as *mut u8).write_bytes(0, bytes) },
         }
-        barrier(&self.world).map(|()| Some(address))
+        barrier(&*self.world).map(|()| Some(address))
     }
 
     /// Frees a block once every PE has asked to.
@@ -63,7 +66,7 @@ impl Pe {
         let moved = self.heap.start + new.start;
         // SAFETY: both blocks lie in the heap, and no PE uses either between the meetings.
         unsafe { (moved as *mut u8).copy_from(address as *const u8, old.len().min(bytes)) };
-        barrier(&self.world).map(|()| Some(moved))
+        barrier(&*self.world).map(|()| Some(moved))
     }
 
     /// Gives a block up without waiting. It is reused by an allocation after every PE has done the same.
@@ -100,9 +103,9 @@ impl Pe {
             return Ok(None);
         }
         allocator.take(block.clone());
-        if self.heap.bytes.fetch_max(block.end, Ordering::Relaxed) < block.end && self.courier.is_some() {
-            // SAFETY: the courier stops before the heap is unmapped.
-            unsafe { self.ranges.open(far::HEAP, self.heap.start, block.end) };
+        if self.heap.bytes.fetch_max(block.end, Ordering::Relaxed) < block.end && self.progress.is_some() {
+            // SAFETY: the progress thread stops before the heap is unmapped.
+            unsafe { self.ranges.open(HEAP, self.heap.start, block.end) };
         }
         Ok(Some(block))
     }
@@ -112,7 +115,7 @@ impl Pe {
         // Taken before the calls are completed, since the last call on a block precedes its abandonment.
         let mut abandoned = lock(&self.abandoned).clone();
         self.quiet()?;
-        let all = exchange(&self.world, &[&wish.0[..], &[abandoned.len() as u64]].concat())?;
+        let all = exchange(&*self.world, &[&wish.0[..], &[abandoned.len() as u64]].concat())?;
         let (all, _) = all.as_chunks::<4>();
         let wish_of = |pe: usize| Wish([all[pe][0], all[pe][1], all[pe][2]]);
         if let Some(odd) = (1..self.count).find(|&pe| wish_of(pe) != wish_of(0)) {
@@ -126,7 +129,7 @@ impl Pe {
         let longest = all.iter().map(|words| words[3] as usize).max().unwrap_or(0);
         abandoned.resize(longest, Wish::NO_BLOCK);
         abandoned.sort_unstable();
-        let lists = exchange(&self.world, &abandoned)?;
+        let lists = exchange(&*self.world, &abandoned)?;
         abandoned.retain(|offset| lists.chunks(longest).all(|list| list.binary_search(offset).is_ok()));
         abandoned.iter().for_each(|&offset| _ = allocator.release(offset as usize));
         lock(&self.abandoned).retain(|offset| abandoned.binary_search(offset).is_err());

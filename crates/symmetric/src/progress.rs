@@ -1,23 +1,23 @@
 //! Carries a host heap's calls to PEs on other machines, and serves theirs.
 //!
 //! A thread that makes a call or waits drives the link itself, which saves each message two hand-offs. A thread of the
-//! library's drives it whenever the program does not, so that requests are served while the program computes.
+//! library's drives it whenever the program does not, so that requests are served while the program computes. That thread
+//! sleeps on the link, so a request is served at once however long the PE has been idle.
 
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use rustix::event::{EventfdFlags, eventfd};
-use unisono_bootstrap::{Session, Stopwatch};
+use unisono_bootstrap::tcp::EventFd;
+use unisono_bootstrap::{Error, ErrorKind, Result, Session, Stopwatch, lock};
+use unisono_gpu::one_sided::layout::Atomic;
 use unisono_net::remote::{Action, Change, PIECE_BYTES, Ranges, Remote, Request, Target};
 
-use super::access::update;
-use super::{Atomic, Blocks};
-use crate::{Error, ErrorKind, Result, lock};
+use crate::memory::{Blocks, update};
 
 /// A request that follows a send this closely waits for others to share its message.
 const GATHERING: Duration = Duration::from_micros(20);
@@ -28,9 +28,9 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// A wait yields for this long, and then sleeps on the link.
 const YIELDING: Duration = Duration::from_millis(1);
 /// What a PE sent just before it left may arrive after the news of that.
-pub(super) const LAST_WORDS: Duration = Duration::from_millis(300);
+pub(crate) const LAST_WORDS: Duration = Duration::from_millis(300);
 
-pub struct Courier {
+pub struct Progress {
     /// Never dropped in a forked child, where it stands for the parent's link and thread.
     shared: ManuallyDrop<Arc<Shared>>,
     thread: Option<JoinHandle<()>>,
@@ -44,7 +44,7 @@ struct Shared {
     /// How many threads wait for the driver.
     contenders: AtomicUsize,
     /// Ends the sleep of whoever holds the driver.
-    bell: OwnedFd,
+    doorbell: EventFd,
 }
 
 struct Driver {
@@ -52,22 +52,21 @@ struct Driver {
     last_send: Instant,
 }
 
-impl Courier {
+impl Progress {
     /// A control call.
     pub fn start(session: &Arc<Session>, ranges: Arc<Ranges>) -> Result<Self> {
         let driver =
             Driver { remote: Remote::open(session, "one-sided calls", ranges)?, last_send: Instant::now() };
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let shared = Arc::new(Shared {
             driver: Mutex::new(driver),
             session: session.clone(),
             is_wanted: false.into(),
             is_stopped: false.into(),
             contenders: 0.into(),
-            bell: bell.map_err(|cause| Error::system("making an event descriptor", cause))?,
+            doorbell: EventFd::new()?,
         });
         let served = shared.clone();
-        let thread = thread::Builder::new().name("unisono-courier".into()).spawn(move || {
+        let thread = thread::Builder::new().name("unisono-serving".into()).spawn(move || {
             unisono_bootstrap::leave_signals_to_the_program();
             let _ = served.serve();
         });
@@ -205,7 +204,7 @@ impl Shared {
         self.is_wanted.store(true, Relaxed);
         let driver = self.driver.try_lock().unwrap_or_else(|_| {
             self.contenders.fetch_add(1, SeqCst);
-            self.ring();
+            self.doorbell.ring();
             let driver = lock(&self.driver);
             self.contenders.fetch_sub(1, SeqCst);
             driver
@@ -227,15 +226,11 @@ impl Shared {
         })
     }
 
-    fn ring(&self) {
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
-    }
-
     fn sleep(&self, driver: &mut Driver, at_most: Duration) -> Result<()> {
         if self.contenders.load(SeqCst) == 0 {
-            driver.remote.sleep(Some(self.bell.as_fd()), at_most)?;
+            driver.remote.sleep(Some(self.doorbell.as_fd()), at_most)?;
         }
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        self.doorbell.silence();
         Ok(())
     }
 
@@ -264,14 +259,14 @@ impl Shared {
     }
 }
 
-impl Drop for Courier {
+impl Drop for Progress {
     fn drop(&mut self) {
         if self.shared.session.is_inherited() {
             return std::mem::forget(self.thread.take());
         }
         self.shared.is_stopped.store(true, Release);
         self.shared.is_wanted.store(true, Relaxed);
-        self.shared.ring();
+        self.shared.doorbell.ring();
         self.thread.take().map(JoinHandle::join);
         // Long puts have been handed to the link by now, and this hands over the rest.
         let _ = self.shared.drive(|driver| driver.remote.flush());

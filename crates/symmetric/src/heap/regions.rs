@@ -4,9 +4,12 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::mm::{Advice, madvise};
-use unisono_bootstrap::{Session, SharedMemory};
+use unisono_bootstrap::{Error, ErrorKind, Result, Session, SharedMemory};
 
-use crate::{Error, ErrorKind, Result};
+/// The numbers of the ranges that a PE opens to others. The windows follow.
+pub(crate) const HEAP: u64 = 0;
+pub(crate) const GLOBALS: u64 = 1;
+pub(crate) const FIRST_WINDOW: u64 = 2;
 
 const MOST_ALIGNMENT: usize = 1 << 30;
 /// A GPU's pages.

@@ -5,21 +5,21 @@
 
 use std::sync::Arc;
 
-use unisono_bootstrap::{AbortFlag, log};
+use unisono_bootstrap::{AbortFlag, Result, log};
+use unisono_gpu::driver::Stream;
+use unisono_gpu::one_sided::layout::{self, Kind, Reduce};
+use unisono_numeric::{DType, Op};
+use unisono_plan::Collective;
 
-use super::collectives::exchange;
-use super::layout::{self, Kind, Reduce};
-use super::{Pe, Team};
-use crate::engine::Executor;
-use crate::raw::{Call, StreamHandle, submit};
-use crate::start::start;
-use crate::{Collective, Communicator, DType, Op, Result};
+use super::Team;
+use crate::communicator::{Call, Communicator, exchange};
+use crate::pe::Pe;
 
 /// How many of a PE's teams may have a communicator on the GPU at a time.
 const MOST_COMMUNICATORS: usize = 4;
 
 /// The operators that programs and the device header both have.
-pub(super) const OPERATORS: [(Op, Reduce); 7] = [
+pub(crate) const OPERATORS: [(Op, Reduce); 7] = [
     (Op::Sum, Reduce::Sum),
     (Op::Product, Reduce::Product),
     (Op::Min, Reduce::Min),
@@ -30,8 +30,8 @@ pub(super) const OPERATORS: [(Op, Reduce); 7] = [
 ];
 
 /// A team's communicator on the GPU.
-pub(super) struct Programs {
-    communicator: Communicator,
+pub(crate) struct Programs {
+    communicator: Box<dyn Communicator>,
     /// A clone of [`Pe::communicators`].
     counted: Arc<()>,
 }
@@ -39,14 +39,14 @@ pub(super) struct Programs {
 impl Pe {
     /// Whether another team may have a communicator. None may unless the world has, which loads the kernels at the start:
     /// later, that could wait behind a kernel of the program's that is waiting for this PE.
-    pub(super) fn has_room_for_programs(&self) -> bool {
+    pub(crate) fn has_room_for_programs(&self) -> bool {
         self.communicators.get().is_some_and(|count| Arc::strong_count(count) <= MOST_COMMUNICATORS)
     }
 }
 
 impl Team {
     /// Every PE calls it on the world team, at the start.
-    pub(super) fn start_programs(&self) -> Result<()> {
+    pub(crate) fn start_programs(&self) -> Result<()> {
         self.connect(self.pe.gpu().is_some())?;
         if let Some(programs) = self.programs() {
             self.pe.communicators.get_or_init(|| programs.counted.clone());
@@ -55,7 +55,7 @@ impl Team {
     }
 
     /// For a team that was made without deciding. Only a call that waits for all members anyway can do that.
-    pub(super) fn connect_late(&self) -> Result<()> {
+    pub(crate) fn connect_late(&self) -> Result<()> {
         if self.programs.get().is_some() {
             return Ok(());
         }
@@ -64,7 +64,7 @@ impl Team {
     }
 
     /// Decides for good whether the team has a communicator. All members call it alike.
-    pub(super) fn connect(&self, is_wanted: bool) -> Result<()> {
+    pub(crate) fn connect(&self, is_wanted: bool) -> Result<()> {
         self.programs.get_or_init(|| {
             let joined = (is_wanted && self.span.size > 1).then(|| self.join())?;
             joined
@@ -80,12 +80,13 @@ impl Team {
         let id = pe.session().child_id(&self.id.derive(b"programs").to_bytes(), &members);
         // The job can do without a communicator that does not start, but fails with one that has.
         abort_flag.follow(job);
-        let communicator = start(id, self.number, members.len(), pe.device, &pe.config, abort_flag.clone())?;
-        if let (Executor::Gpu(executor), Some(heap)) = (&mut communicator.core.engine()?.executor, pe.gpu()) {
-            let heaps = members.iter().map(|&member| heap.address(member)).collect();
-            executor.adopt(heap.pe().heap, heap.pe().stride, heaps)?;
+        let communicator = pe.world.start((id, self.number, members.len()), true, abort_flag.clone())?;
+        let heap = self.gpu()?;
+        if let Some(hold) =
+            communicator.adopt(heap, members.iter().map(|&member| heap.address(member)).collect())?
+        {
             // A failed call holds its stream only until the job has failed too, since that ends every wait on a heap.
-            let (job, hold) = (job.clone(), Arc::downgrade(executor.monitor().hold()));
+            let (job, hold) = (job.clone(), Arc::downgrade(&hold));
             abort_flag.on_cause(move |cause| {
                 job.raise(cause);
                 hold.upgrade().inspect(|hold| hold.take());
@@ -94,7 +95,7 @@ impl Team {
         Ok(Programs { communicator, counted: pe.communicators.get().cloned().unwrap_or_default() })
     }
 
-    pub(super) fn programs(&self) -> Option<&Programs> {
+    pub(crate) fn programs(&self) -> Option<&Programs> {
         self.programs.get()?.as_ref()
     }
 }
@@ -102,9 +103,9 @@ impl Team {
 impl Programs {
     /// # Safety
     /// The calls' buffers lie in the heap, and the stream is alive.
-    pub unsafe fn queue(&self, calls: &[Call], stream: StreamHandle) -> Result<()> {
+    pub unsafe fn queue(&self, calls: &[Call], stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise, and the heap outlives its teams.
-        unsafe { submit(&self.communicator, calls, &[stream]) }
+        unsafe { self.communicator.submit(calls, Some(stream)) }
     }
 
     /// Runs the calls, and waits for them.
@@ -114,16 +115,16 @@ impl Programs {
     pub unsafe fn run(&self, pe: &Pe, calls: &[Call]) -> Result<()> {
         let heap = pe.gpu().expect("only teams on a GPU have programs");
         // SAFETY: the caller's promise, and the stream is the heap's.
-        let outcome = heap.on_own_stream(|stream| unsafe { self.queue(calls, StreamHandle(stream)) });
+        let outcome = heap.on_own_stream(|stream| unsafe { self.queue(calls, stream) });
         let outcome = outcome.and(self.communicator.status());
         pe.status().and(outcome)
     }
 }
 
 /// A checked call as a communicator takes it, if it is a collective whose sizes this PE knows.
-pub(super) fn translate(call: &layout::Call) -> Option<Call> {
+pub(crate) fn translate(call: &layout::Call) -> Option<Call> {
     let (from, to, bytes) = (call.from as *const u8, call.to as *mut u8, call.bytes as usize);
-    let of_bytes = |collective| Call::collective(collective, from, to, bytes, DType::U8);
+    let of_bytes = |collective| Call::new(collective, from, to, bytes, DType::U8);
     Some(match Kind::numbered(call.kind)? {
         Kind::Broadcast => of_bytes(Collective::Broadcast).root(call.pe as usize),
         Kind::Gather => of_bytes(Collective::AllGather),
@@ -131,7 +132,7 @@ pub(super) fn translate(call: &layout::Call) -> Option<Call> {
         Kind::Reduce => {
             let (op, _) = OPERATORS.into_iter().find(|&(_, reduce)| reduce as u32 == call.op)?;
             let dtype = DType::ALL[call.dtype as usize];
-            Call::collective(Collective::AllReduce, from, to, bytes / dtype.size(), dtype).op(op)
+            Call::new(Collective::AllReduce, from, to, bytes / dtype.size(), dtype).op(op)
         }
         _ => return None,
     })

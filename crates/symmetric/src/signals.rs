@@ -6,15 +6,19 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use unisono_bootstrap::{Result, Session};
 use unisono_gpu::Hold;
+use unisono_gpu::driver::Stream;
+use unisono_gpu::one_sided::layout::{Atomic, Call, Compare, Kind};
 use unisono_net::remote::Ranges;
+use unisono_numeric::DType;
 
-use super::access::transfer;
-use super::far::FIRST_WINDOW;
-use super::layout::{Call, Compare, Kind};
-use super::{Atomic, Blocks, Pe, SignalUpdate, Team};
-use crate::raw::StreamHandle;
-use crate::{Communicator, DType, Result, Window, refuse};
+use crate::access::{SignalUpdate, transfer};
+use crate::heap::regions::FIRST_WINDOW;
+use crate::memory::Blocks;
+use crate::pe::Pe;
+use crate::refuse;
+use crate::team::Team;
 
 /// Where each rank's buffer of a window lies for this rank, and its size.
 ///
@@ -36,37 +40,30 @@ impl Drop for Opening {
 }
 
 impl Targets {
-    /// Whether a buffer can take puts, if its registration gave `window`.
-    pub fn are_served(communicator: &Communicator, window: Option<&Window>) -> bool {
-        window.is_some() || communicator.core.session.machines() > 1
-    }
-
-    /// Every rank calls it, just after registering `bytes` at `address`, if puts [are served](Self::are_served).
+    /// Every rank of the communicator's `session` calls it, just after registering `bytes` at `address`. On one machine,
+    /// `locate` says where this rank finds the buffer that another has at an address.
     ///
     /// # Safety
     /// The bytes stay valid until the last clone is dropped.
     pub unsafe fn new(
-        (communicator, signals): (&Communicator, &Signals),
-        window: Option<&Window>,
-        address: usize,
-        bytes: usize,
+        (session, signals): (&Session, &Signals),
+        (address, bytes): (usize, usize),
+        locate: impl Fn(usize, u64) -> u64,
     ) -> Result<Self> {
-        let (core, ranges) = (&communicator.core, &signals.world.pe().ranges);
-        let engine = core.engine()?;
-        let opening = (core.session.machines() > 1).then(|| {
+        let ranges = &signals.world.pe().ranges;
+        let opening = (session.machines() > 1).then(|| {
             let number = FIRST_WINDOW
                 + signals.windows.fetch_add(1, Ordering::Relaxed) % (Ranges::COUNT - FIRST_WINDOW);
             // SAFETY: the caller's promise.
             unsafe { ranges.open(number, address, bytes) };
             Arc::new(Opening(ranges.clone(), number))
         });
-        let find = |rank, address| match (opening.as_deref(), window.and_then(Window::id)) {
-            (None, Some(id)) => engine.executor.locate(id, rank, address),
-            (Some(Opening(_, number)), _) if rank != core.rank => Ranges::place(*number, 0),
-            _ => address,
+        let find = |rank, address| match opening.as_deref() {
+            None => locate(rank, address),
+            Some(Opening(_, number)) if rank != session.rank() => Ranges::place(*number, 0),
+            Some(_) => address,
         };
-        let buffers =
-            core.session.all_gather("window buffers", &(address as u64, bytes))?.into_iter().enumerate();
+        let buffers = session.all_gather("window buffers", &(address as u64, bytes))?.into_iter().enumerate();
         let buffers = buffers.map(|(rank, (address, bytes))| (find(rank, address) as usize, bytes)).collect();
         Ok(Self { buffers, _opening: opening })
     }
@@ -107,12 +104,15 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// Every rank calls it, once.
-    pub fn new(communicator: &Communicator) -> Result<Self> {
-        let bytes = 8 * communicator.ranks();
-        let [world, ..] = Team::predefined_without_programs(&Pe::beside(communicator, bytes)?)?;
-        let counts = world.pe().allocate(bytes, 1, true)?.expect("the heap was made for them");
-        let hold = communicator.core.gpu.as_ref().map(|gpu| gpu.monitor.hold().clone());
+    /// The size of the heap that so many ranks need.
+    pub fn heap_bytes(ranks: usize) -> usize {
+        8 * ranks
+    }
+
+    /// Every rank calls it, once, with a heap of its own that fails when the communicator does.
+    pub fn new(pe: &Arc<Pe>, hold: Option<Arc<Hold>>) -> Result<Self> {
+        let [world, ..] = Team::predefined_without_programs(pe)?;
+        let counts = pe.allocate(Self::heap_bytes(pe.count()), 1, true)?.expect("the heap was made for them");
         Ok(Self { world, counts, windows: 0.into(), has_queued: false.into(), hold })
     }
 
@@ -137,9 +137,9 @@ impl Signals {
         from: usize,
         bytes: usize,
         peer: usize,
-        stream: StreamHandle,
+        stream: impl Into<Stream>,
     ) -> Result<()> {
-        let pe = self.world.pe();
+        let (pe, stream) = (self.world.pe(), stream.into());
         let signal = SignalUpdate { address: self.counts + 8 * pe.number(), op: Atomic::Add, value: 1 };
         let is_mapped = pe.session().machines() == 1 || peer == pe.number();
         pe.status()?;
@@ -157,7 +157,7 @@ impl Signals {
             if bytes > 0 {
                 // A kernel's request names its address less the heap's, which makes that the place again.
                 let (to, target) = if is_mapped { (to, pe.number()) } else { (pe.heap.start + to, peer) };
-                gpu.queue(&transfer(Kind::Put, to, from, bytes, target), stream.0)?;
+                gpu.queue(&transfer(Kind::Put, to, from, bytes, target), stream)?;
             }
             let (signal, op, value) = (signal.address as u64, signal.op as u32, signal.value);
             self.queue(Call { signal, op, value, ..transfer(Kind::Put, 0, 0, 0, peer) }, stream)
@@ -168,12 +168,13 @@ impl Signals {
     ///
     /// # Safety
     /// The stream is alive.
-    pub unsafe fn wait(&self, peer: usize, count: u64, stream: StreamHandle) -> Result<()> {
+    pub unsafe fn wait(&self, peer: usize, count: u64, stream: impl Into<Stream>) -> Result<()> {
         let (pe, word) = (self.world.pe(), self.counts + 8 * self.world.member(peer)?);
         let Some(hold) = &self.hold else {
             pe.wait_for_signals(word, count, peer)?;
             return pe.atomic(Atomic::Add, word, 8, count.wrapping_neg(), 0, pe.number()).map(drop);
         };
+        let stream = stream.into();
         let on_word = |kind| Call { dtype: DType::U64 as u32, ..transfer(kind, word, 0, 8, pe.number()) };
         // SAFETY: the word is symmetric, and the caller vouches for the stream.
         unsafe {
@@ -191,7 +192,7 @@ impl Signals {
         }
     }
 
-    unsafe fn queue(&self, call: Call, stream: StreamHandle) -> Result<()> {
+    unsafe fn queue(&self, call: Call, stream: Stream) -> Result<()> {
         self.has_queued.store(true, Ordering::Relaxed);
         // SAFETY: the caller's promise.
         unsafe { self.world.queue(&call, stream) }

@@ -1,6 +1,6 @@
 //! Elements as the low bytes of a word, which is how atomic operations and waits carry them.
 
-use crate::Element;
+use unisono_numeric::Element;
 
 /// The word that holds `value`.
 #[inline]

@@ -1,15 +1,16 @@
 //! A team's collectives: the calls of a communicator on the host, or of [one on the GPU](super::programs).
 
-use std::ptr::{null, null_mut};
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::fence;
+use unisono_bootstrap::{Error, ErrorKind, Result};
+use unisono_gpu::one_sided::layout::{self, Kind};
+use unisono_numeric::{DType, Op};
+use unisono_plan::Collective;
 
 use super::Team;
-use super::access::{Blocks, copy_blocks, transfer};
-use super::layout::{self, Kind};
 use super::programs::{OPERATORS, translate};
-use crate::raw::{Call, submit};
-use crate::{Collective, Communicator, DType, Op, Result, refuse};
+use crate::access::transfer;
+use crate::communicator::{Call, barrier, exchange};
+use crate::memory::{Blocks, copy_blocks};
+use crate::refuse;
 
 /// A fold gathers about this much at a time.
 const GATHERED_BYTES: usize = 1 << 20;
@@ -25,40 +26,11 @@ pub enum Prefix {
     Exclusive,
 }
 
-/// Meets the other ranks, and makes what each has written visible to all.
-#[inline]
-pub(super) fn barrier(communicator: &Communicator) -> Result<()> {
-    fence(Release);
-    // SAFETY: a barrier has no buffers.
-    unsafe {
-        submit(communicator, &[Call::collective(Collective::Barrier, null(), null_mut(), 0, DType::U8)], &[])
-    }?;
-    fence(Acquire);
-    Ok(())
-}
-
-/// Every rank's `words`, by rank. It orders memory as a barrier does.
-pub(super) fn exchange(communicator: &Communicator, words: &[u64]) -> Result<Vec<u64>> {
-    let mut all = vec![0; words.len() * communicator.ranks()];
-    let (from, to) = (words.as_ptr().cast(), all.as_mut_ptr().cast());
-    fence(Release);
-    // SAFETY: the buffers have the lengths that an all-gather needs, and a host call is over when it returns.
-    unsafe {
-        submit(
-            communicator,
-            &[Call::collective(Collective::AllGather, from, to, words.len(), DType::U64)],
-            &[],
-        )
-    }?;
-    fence(Acquire);
-    Ok(all)
-}
-
 /// A collect as one group, in which each member broadcasts its part.
 fn broadcasts(to: *mut u8, from: *const u8, sizes: impl Iterator<Item = u64>) -> Vec<Call> {
     let parts = sizes.enumerate().scan(to, |next, (root, bytes)| {
         let to = std::mem::replace(next, next.wrapping_add(bytes as usize));
-        Some(Call::collective(Collective::Broadcast, from, to, bytes as usize, DType::U8).root(root))
+        Some(Call::new(Collective::Broadcast, from, to, bytes as usize, DType::U8).root(root))
     });
     parts.collect()
 }
@@ -66,6 +38,7 @@ fn broadcasts(to: *mut u8, from: *const u8, sizes: impl Iterator<Item = u64>) ->
 /// # Safety
 /// The calls that take buffers need them to be valid for their parts. For a GPU heap they are checked to be
 /// symmetric instead.
+#[allow(clippy::missing_safety_doc, reason = "the block says it for all")]
 impl Team {
     /// Meets the other members. It completes no call.
     #[inline]
@@ -83,7 +56,7 @@ impl Team {
     /// Gives every member, the root too, the root's `bytes`.
     pub unsafe fn broadcast(&self, to: *mut u8, from: *const u8, bytes: usize, root: usize) -> Result<()> {
         self.member(root)?;
-        let call = Call::collective(Collective::Broadcast, from, to, bytes, DType::U8).root(root);
+        let call = Call::new(Collective::Broadcast, from, to, bytes, DType::U8).root(root);
         // SAFETY: the caller's promise.
         unsafe { self.run(call, transfer(Kind::Broadcast, to as usize, from as usize, bytes, root)) }
     }
@@ -92,7 +65,7 @@ impl Team {
     pub unsafe fn gather(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         let (from, _copy) = unsafe { self.apart(from, bytes, to, bytes.saturating_mul(self.span.size)) };
-        let call = Call::collective(Collective::AllGather, from, to, bytes, DType::U8);
+        let call = Call::new(Collective::AllGather, from, to, bytes, DType::U8);
         // SAFETY: the caller's promise.
         unsafe { self.run(call, transfer(Kind::Gather, to as usize, from as usize, bytes, 0)) }
     }
@@ -120,7 +93,7 @@ impl Team {
         let (from, _copy) = unsafe { self.apart(from, bytes, to, total as usize) };
         let parts = broadcasts(to, from, all.iter().map(|[bytes, _]| *bytes));
         // SAFETY: the caller's promise.
-        unsafe { submit(communicator, &parts, &[]) }.map(|()| total as usize)
+        unsafe { communicator.submit(&parts, None) }.map(|()| total as usize)
     }
 
     /// Sends part `i` of the source, `bytes` long, to member `i`.
@@ -129,7 +102,7 @@ impl Team {
         let (from, _copy) = unsafe {
             self.apart(from, bytes.saturating_mul(self.span.size), to, bytes.saturating_mul(self.span.size))
         };
-        let call = Call::collective(Collective::AllToAll, from, to, bytes, DType::U8);
+        let call = Call::new(Collective::AllToAll, from, to, bytes, DType::U8);
         // SAFETY: the caller's promise.
         unsafe { self.run(call, transfer(Kind::AllToAll, to as usize, from as usize, bytes, 0)) }
     }
@@ -162,7 +135,7 @@ impl Team {
         };
         let for_gpu =
             transfer(Kind::Reduce, to as usize, from as usize, count.saturating_mul(dtype.size()), 0);
-        let call = Call::collective(Collective::AllReduce, from, to, count, dtype).op(op);
+        let call = Call::new(Collective::AllReduce, from, to, count, dtype).op(op);
         // SAFETY: the caller's promise.
         unsafe { self.run(call, layout::Call { op: reduce as u32, dtype: dtype as u32, ..for_gpu }) }
     }
@@ -230,13 +203,13 @@ impl Team {
         unsafe {
             match self.pe.gpu {
                 Some(_) => self.perform(for_gpu),
-                None => submit(self.communicator()?, &[for_host], &[]),
+                None => self.communicator()?.submit(&[for_host], None),
             }
         }
     }
 
     /// The members compare their calls first, as the plans do for a host heap.
-    pub(super) unsafe fn perform(&self, call: layout::Call) -> Result<()> {
+    pub(crate) unsafe fn perform(&self, call: layout::Call) -> Result<()> {
         let (kind, call) = self.check(&call)?;
         let bytes = if kind == Kind::Collect { 0 } else { call.bytes };
         let signature =
@@ -274,6 +247,6 @@ impl Team {
         let (odd, first) = (self.member(odd)?, self.span.start);
         let message =
             format!("PE {odd} and PE {first} disagree on a collective's {field}; make the same call on all");
-        Err(self.pe.fail(crate::Error::new(crate::ErrorKind::InvalidUsage, message).blaming(odd)))
+        Err(self.pe.fail(Error::new(ErrorKind::InvalidUsage, message).blaming(odd)))
     }
 }

@@ -5,13 +5,15 @@
 use std::fmt::Display;
 use std::time::Duration;
 
+use unisono_bootstrap::{Error, ErrorKind, Result};
 use unisono_bootstrap::{Stopwatch, log};
+use unisono_gpu::one_sided::Number;
+use unisono_gpu::one_sided::layout::{Atomic, Compare};
+use unisono_numeric::DType;
 
-use super::access::update;
-use super::courier::{Courier, LAST_WORDS};
-use super::layout::Compare;
-use super::{Atomic, Number, Pe};
-use crate::{DType, Error, ErrorKind, Result};
+use crate::memory::update;
+use crate::pe::Pe;
+use crate::progress::{LAST_WORDS, Progress};
 
 const LOOKS: u32 = 3000;
 const YIELDING: Duration = Duration::from_millis(2);
@@ -45,7 +47,7 @@ impl Pe {
     }
 
     /// Waits until `peer`, and no other PE, has raised a word of this PE's to `count`.
-    pub(super) fn wait_for_signals(&self, address: usize, count: u64, peer: usize) -> Result<()> {
+    pub(crate) fn wait_for_signals(&self, address: usize, count: u64, peer: usize) -> Result<()> {
         let session = self.session();
         self.wait(
             || format!("{count} signals from rank {peer}"),
@@ -70,7 +72,7 @@ impl Pe {
         describe: impl Fn() -> What,
         mut look: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
-        for _ in 0..if self.crowded || self.gpu.is_some() || self.courier.is_some() { 1 } else { LOOKS } {
+        for _ in 0..if self.crowded || self.gpu.is_some() || self.progress.is_some() { 1 } else { LOOKS } {
             if let Some(found) = look()? {
                 return Ok(found);
             }
@@ -99,7 +101,7 @@ impl Pe {
 
     #[inline]
     fn help(&self) -> Result<()> {
-        self.courier.as_ref().map_or(Ok(()), Courier::help)
+        self.progress.as_ref().map_or(Ok(()), Progress::help)
     }
 
     fn is_alone(&self) -> bool {

@@ -1,14 +1,16 @@
 //! Puts, gets and atomic operations: loads and stores for a host heap, and a kernel's work for a GPU's.
 //! On a host heap, a target that loads and stores cannot reach is on another machine.
 
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, fence};
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::fence;
 
 use bytemuck::Zeroable;
+use unisono_bootstrap::{Error, ErrorKind, Result};
+use unisono_gpu::one_sided::layout::{Atomic, Call, Kind};
 
-use super::layout::{Call, Kind};
-use super::{Atomic, Pe};
-use crate::{Error, ErrorKind, Result, refuse};
+use crate::memory::{Blocks, copy_blocks, update};
+use crate::pe::Pe;
+use crate::refuse;
 
 /// The update of a 64-bit word that follows a put.
 #[derive(Clone, Copy, Debug)]
@@ -21,32 +23,7 @@ pub struct SignalUpdate {
     pub value: u64,
 }
 
-/// The shape of a strided transfer, in bytes.
-#[derive(Clone, Copy, Debug)]
-pub struct Blocks {
-    /// How many there are.
-    pub count: usize,
-    /// The size of each.
-    pub bytes: usize,
-    /// From one to the next where they are written.
-    pub to_stride: isize,
-    /// From one to the next where they are read.
-    pub from_stride: isize,
-}
-
-impl Blocks {
-    pub(super) fn one(bytes: usize) -> Self {
-        Self { count: 1, bytes, to_stride: 0, from_stride: 0 }
-    }
-
-    /// The lowest address and the length of what the blocks span, if they start at `first`.
-    pub(super) fn extent(self, first: usize, stride: isize) -> (usize, usize) {
-        let reach = stride.unsigned_abs().saturating_mul(self.count.saturating_sub(1));
-        (if stride < 0 { first.wrapping_sub(reach) } else { first }, reach.saturating_add(self.bytes))
-    }
-}
-
-pub(super) fn transfer(kind: Kind, to: usize, from: usize, bytes: usize, pe: usize) -> Call {
+pub(crate) fn transfer(kind: Kind, to: usize, from: usize, bytes: usize, pe: usize) -> Call {
     Call {
         kind: kind as u32,
         to: to as u64,
@@ -255,61 +232,9 @@ impl Pe {
     #[inline]
     pub fn quiet(&self) -> Result<()> {
         fence(SeqCst);
-        if let Some(courier) = &self.courier {
-            return courier.quiet();
+        if let Some(progress) = &self.progress {
+            return progress.quiet();
         }
         self.gpu.as_ref().map_or_else(|| self.session().abort_flag().check(), |gpu| gpu.quiet())
-    }
-}
-
-/// # Safety
-/// Both sides are valid for the blocks.
-pub(super) unsafe fn copy_blocks(to: *mut u8, from: *const u8, blocks: Blocks) {
-    let copy_all = |bytes| {
-        for index in 0..blocks.count as isize {
-            // SAFETY: the caller's promise.
-            unsafe {
-                to.offset(index * blocks.to_stride).copy_from(from.offset(index * blocks.from_stride), bytes)
-            };
-        }
-    };
-    // A constant size makes each copy one load and one store.
-    match blocks.bytes {
-        4 => copy_all(4),
-        8 => copy_all(8),
-        bytes => copy_all(bytes),
-    }
-}
-
-/// # Safety
-/// The word is mapped and aligned.
-#[inline(always)]
-pub(super) unsafe fn update(op: Atomic, address: usize, bytes: usize, value: u64, expected: u64) -> u64 {
-    macro_rules! with {
-        ($atomic:ty) => {{
-            // SAFETY: the caller's promise.
-            let (word, value) = (unsafe { <$atomic>::from_ptr(address as *mut _) }, value as _);
-            u64::from(match op {
-                Atomic::Fetch => word.load(Acquire),
-                Atomic::Set => {
-                    word.store(value, Release);
-                    0
-                }
-                Atomic::Swap => word.swap(value, SeqCst),
-                Atomic::CompareSwap => {
-                    word.compare_exchange(expected as _, value, SeqCst, SeqCst).unwrap_or_else(|old| old)
-                }
-                Atomic::Add => word.fetch_add(value, SeqCst),
-                Atomic::And => word.fetch_and(value, SeqCst),
-                Atomic::Or => word.fetch_or(value, SeqCst),
-                Atomic::Xor => word.fetch_xor(value, SeqCst),
-            })
-        }};
-    }
-    match bytes {
-        1 => with!(AtomicU8),
-        2 => with!(AtomicU16),
-        4 => with!(AtomicU32),
-        _ => with!(AtomicU64),
     }
 }

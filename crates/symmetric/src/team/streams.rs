@@ -1,10 +1,15 @@
 //! Checks the calls that the C++ header describes for a GPU heap, and makes or queues them.
 
-use super::layout::{Atomic, Call, Compare, Kind, Reduce};
+use unisono_bootstrap::Result;
+use unisono_gpu::driver::Stream;
+use unisono_gpu::one_sided::GpuHeap;
+use unisono_gpu::one_sided::layout::{Atomic, Call, Compare, Kind, Reduce};
+use unisono_numeric::DType;
+
+use super::Team;
 use super::programs::translate;
-use super::{Blocks, GpuHeap, Team};
-use crate::raw::StreamHandle;
-use crate::{DType, Result, refuse};
+use crate::memory::Blocks;
+use crate::refuse;
 
 impl Team {
     /// Makes `call`, in which PEs are numbered as in this team. It gives what an atomic operation or a wait saw.
@@ -41,20 +46,20 @@ impl Team {
     ///
     /// # Safety
     /// As for [`call`](Self::call) until it has run, and the stream is alive.
-    pub unsafe fn queue(&self, call: &Call, stream: StreamHandle) -> Result<()> {
-        let (kind, call) = self.check(call)?;
+    pub unsafe fn queue(&self, call: &Call, stream: impl Into<Stream>) -> Result<()> {
+        let ((kind, call), stream) = (self.check(call)?, stream.into());
         self.check_reach(kind, &call)?;
         self.pe.session().abort_flag().check()?;
         // SAFETY: the call has been checked, but for what the caller vouches for.
         unsafe {
             match self.programs().zip(translate(&call)) {
                 Some((programs, call)) => programs.queue(&[call], stream),
-                None => self.gpu()?.queue(&call, stream.0),
+                None => self.gpu()?.queue(&call, stream),
             }
         }
     }
 
-    pub(super) fn gpu(&self) -> Result<&GpuHeap> {
+    pub(crate) fn gpu(&self) -> Result<&GpuHeap> {
         let Some(gpu) = self.pe.gpu() else { refuse!(InvalidUsage, "the heap is not on a GPU") };
         Ok(gpu)
     }
@@ -71,7 +76,7 @@ impl Team {
     }
 
     /// Gives the call as the kernel takes it, with its target in the world's numbering.
-    pub(super) fn check(&self, call: &Call) -> Result<(Kind, Call)> {
+    pub(crate) fn check(&self, call: &Call) -> Result<(Kind, Call)> {
         let (Some(kind), Some(&dtype)) = (Kind::numbered(call.kind), DType::ALL.get(call.dtype as usize))
         else {
             refuse!(InvalidArgument, "a call has the unknown kind {} or type {}", call.kind, call.dtype)

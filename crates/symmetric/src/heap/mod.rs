@@ -1,0 +1,5 @@
+//! Symmetric memory: where it lies, and how it is handed out.
+
+mod allocation;
+pub(crate) mod allocator;
+pub(crate) mod regions;
