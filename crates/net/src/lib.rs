@@ -1,6 +1,7 @@
 //! Moves data between machines: links over TCP, libfabric or an NCCL network plugin, and one-sided requests over them.
 
 mod cards;
+mod clock;
 pub mod connection;
 mod events;
 mod fabric;
@@ -13,4 +14,5 @@ pub mod remote;
 mod tcp;
 mod tended;
 
+pub use clock::clock_offset;
 pub use open::{open_gpu_link, open_link};

@@ -56,9 +56,32 @@ pub fn directory(directory: &Path, output: &Path) -> Result<Vec<Communicator>> {
         added.unwrap_or_else(|reason| complain(format_args!("skipped {path:?}: {reason}")));
     }
     let mut communicators: Vec<_> = communicators.into_values().collect();
+    align(&mut communicators);
     communicators
         .sort_by_key(|ranks| ranks.values().filter_map(|rank| Some(rank.records.first()?.time)).min());
     Ok(communicators)
+}
+
+/// Puts all times on one clock. A header relates those of one communicator, and shared processes relate communicators.
+fn align(communicators: &mut [Communicator]) {
+    let process = |header: &Header| (header.host.clone(), header.pid);
+    let mut shifts = BTreeMap::new();
+    let mut pending: Vec<_> = communicators.iter_mut().collect();
+    while !pending.is_empty() {
+        let known = |RankTrace { header, .. }: &RankTrace| {
+            shifts.get(&process(header)).map(|shift: &i64| shift.saturating_sub(header.clock_offset))
+        };
+        let related = pending
+            .iter()
+            .enumerate()
+            .find_map(|(index, ranks)| Some((index, ranks.values().find_map(known)?)));
+        let (index, common) = related.unwrap_or_default();
+        for RankTrace { header, records } in pending.swap_remove(index).values_mut() {
+            let shift = common.saturating_add(header.clock_offset);
+            shifts.entry(process(header)).or_insert(shift);
+            records.iter_mut().for_each(|record| record.time = record.time.saturating_add_signed(shift));
+        }
+    }
 }
 
 fn file(path: &Path) -> Result<RankTrace, String> {

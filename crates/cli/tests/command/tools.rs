@@ -19,6 +19,14 @@ fn tuning_replaces_a_damaged_file_with_one_that_selection_follows() {
 }
 
 #[test]
+fn a_tuning_file_of_release_0_1_opens_whole() {
+    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/command/saved/tuning.toml");
+    let rules = Tuning::load(file.as_ref()).unwrap().rules;
+    assert_eq!(rules.len(), fs::read_to_string(file).unwrap().matches("[[rule]]").count());
+    assert_eq!(rules[0].variant.to_string(), "halving/simple/push");
+}
+
+#[test]
 fn the_doctor_shows_every_setting_and_a_checked_result() {
     let out = succeeds(&mut unisono("doctor"));
     assert!(SETTINGS.iter().all(|setting| out.contains(setting.name)), "{out}");

@@ -183,3 +183,34 @@ fn kernels_show_a_late_replay_their_phases_their_peers_and_an_abort() {
         (time(named(&events, "abort")[0]), time(named(&events, "failure").last().unwrap()));
     assert!((abort - failure).abs() < 30e6, "{abort} {failure}");
 }
+
+#[test]
+fn machines_share_one_clock() {
+    // A namespace for time takes the same rights.
+    let Some(_) = unisono_testkit::Namespace::new() else { return };
+    let directory = tempfile::tempdir().unwrap();
+    let script =
+        "exec unshare --time --monotonic ${UNISONO_RANK}00000 --fork \"$0\" bench --device host -e 8 -i 1";
+    let mut job = unisono("run --hosts 3 sh -c");
+    crate::succeeds(job.args([script, crate::EXECUTABLE]).env("UNISONO_TRACE", directory.path()));
+    let (_, _, events) = merge(directory.path());
+    let ends: Vec<_> =
+        named(&events, "destroyed").iter().map(|event| event["ts"].as_f64().unwrap()).collect();
+    assert!(ends.len() >= 3 && ends.iter().all(|&microseconds| microseconds < 1e9), "{ends:?}");
+}
+
+#[test]
+fn traces_of_release_0_1_open_whole() {
+    let (saved, timeline) = (
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/command/saved/traces"),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    let (summary, warnings) = ends_with(0, unisono("trace").arg(saved).arg("-o").arg(timeline.path()));
+    assert!(
+        warnings.is_empty() && summary.contains("rank 1 failed: the communicator was aborted"),
+        "{summary}{warnings}"
+    );
+    assert_late(&summary, 0, "a kernel's all-reduce(count 100000, float32, sum)");
+    let timeline = fs::read_to_string(timeline.path()).unwrap();
+    assert!(["phase 0", "sent to rank 1", "abort", "destroyed"].iter().all(|name| timeline.contains(name)));
+}

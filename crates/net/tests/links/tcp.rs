@@ -108,3 +108,16 @@ fn a_write_that_an_abort_breaks_off_holds_up_no_other_communicator_and_never_arr
         turn.wait();
     });
 }
+
+#[test]
+fn clocks_are_compared_to_within_a_round_trip() {
+    const ORIGINS: [i64; 4] = [1 << 50, 0, 1 << 50, 1 << 51];
+    on_sessions("abac", LinkKind::Tcp, |session| {
+        let (began, origin) = (unisono_bootstrap::now(), ORIGINS[session.rank()]);
+        let offset =
+            unisono_net::clock_offset(&session, || unisono_bootstrap::now() + origin as u64).unwrap();
+        // The quickest of the round trips took no more than their mean.
+        let round_trip = (unisono_bootstrap::now() - began) / 16;
+        assert!(offset.abs_diff(ORIGINS[0] - origin) <= round_trip, "{offset} at rank {}", session.rank());
+    });
+}

@@ -32,6 +32,9 @@ pub struct Header {
     pub pid: u32,
     /// `host` or `cuda:0`.
     pub device: String,
+    /// What must be added to the records' times to get those of rank 0's machine.
+    #[serde(default)]
+    pub clock_offset: i64,
 }
 
 /// Something that happened.
@@ -75,7 +78,7 @@ pub enum Event {
 }
 
 impl Header {
-    pub(super) fn new(session: &Session, name: Option<&str>, device: Device) -> Self {
+    pub(super) fn new(session: &Session, name: Option<&str>, device: Device, clock_offset: i64) -> Self {
         let member = &session.members()[session.rank()];
         Self {
             format: FORMAT.to_owned(),
@@ -87,6 +90,7 @@ impl Header {
             host: member.host.clone(),
             pid: member.pid,
             device: device.to_string(),
+            clock_offset,
         }
     }
 }

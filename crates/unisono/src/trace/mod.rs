@@ -1,8 +1,8 @@
 //! Records a rank's calls: always the last few, for errors to show, and with `UNISONO_TRACE` all, in a file.
 
-mod courier;
 mod file;
 pub mod format;
+mod marks;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,9 +12,9 @@ use unisono_gpu::KernelTrace;
 use unisono_plan::{Call, Direction, Signature, Transfer};
 
 use crate::{Device, Result};
-use courier::Courier;
 use file::TraceFile;
 use format::{Event, Header};
+use marks::MarkWriter;
 
 /// These stand in the low byte of a transfer's second word, where a collective has its kind.
 const SEND: u8 = 0xff;
@@ -24,7 +24,7 @@ pub(crate) struct Recorder {
     session: Arc<Session>,
     collectives: u64,
     file: Option<Arc<TraceFile>>,
-    courier: Option<Courier>,
+    mark_writer: Option<MarkWriter>,
 }
 
 impl Recorder {
@@ -35,21 +35,29 @@ impl Recorder {
         trace: Option<&Path>,
     ) -> Result<Self> {
         session.set_names(name, describe);
+        let aligns =
+            session.machines() > 1 && session.all_gather("tracing", &u8::from(trace.is_some()))?.contains(&1);
+        let clock_offset =
+            if aligns { unisono_net::clock_offset(session, unisono_bootstrap::now)? } else { 0 };
         let create = |directory| {
-            TraceFile::create(directory, &Header::new(session, name, device), session.abort_flag())
+            TraceFile::create(
+                directory,
+                &Header::new(session, name, device, clock_offset),
+                session.abort_flag(),
+            )
         };
         Ok(Self {
             session: session.clone(),
             collectives: 0,
             file: trace.map(create).transpose()?,
-            courier: None,
+            mark_writer: None,
         })
     }
 
     /// Adds the kernels' marks to the file.
     pub fn follow(&mut self, marks: Option<Arc<KernelTrace>>) -> Result<()> {
-        self.courier =
-            marks.zip(self.file.clone()).map(|(marks, file)| Courier::start(marks, file)).transpose()?;
+        self.mark_writer =
+            marks.zip(self.file.clone()).map(|(marks, file)| MarkWriter::start(marks, file)).transpose()?;
         Ok(())
     }
 
@@ -82,7 +90,7 @@ impl Recorder {
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        self.courier = None;
+        self.mark_writer = None;
         // Nobody is left to be told of a failure.
         let _ = self.file.as_ref().map(|file| file.write_now([Event::Leave]));
     }

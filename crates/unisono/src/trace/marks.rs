@@ -15,9 +15,9 @@ use crate::{Error, Result};
 const PERIOD: Duration = Duration::from_millis(10);
 
 /// Dropping it carries the last marks.
-pub(super) struct Courier(Option<(Sender<()>, JoinHandle<()>)>);
+pub(super) struct MarkWriter(Option<(Sender<()>, JoinHandle<()>)>);
 
-impl Courier {
+impl MarkWriter {
     pub fn start(marks: Arc<KernelTrace>, file: Arc<TraceFile>) -> Result<Self> {
         let (stop, stopped) = mpsc::channel();
         let carry = move || {
@@ -39,7 +39,7 @@ impl Courier {
     }
 }
 
-impl Drop for Courier {
+impl Drop for MarkWriter {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.0.take() {
             drop(stop);
