@@ -177,9 +177,16 @@ void check_lines(const Wave& wave) {
 const Region* copy_region(uint64_t address) {
   std::lock_guard lock(driver_mutex);
   const Region* region = region_at(address);
+  if (!region && machine_is("nvl72") && !reservation_at(address)) {
+    // Grace's GPUs use the host's page tables.
+    const uint64_t bytes = getpagesize(), page = address / bytes * bytes;
+    return &block->known_regions.emplace_back(Region{
+        Region::kRegistered, page, bytes, std::make_shared<Physical>(), reinterpret_cast<char*>(page), 1});
+  }
   if (!region) return nullptr;
   Region& copy = block->known_regions.emplace_back(*region);
   copy.granted = region->is_open_to(block->device);
+  copy.loses_reads = region->physical->device && loses_reads(block->device, *region->physical->device);
   return &copy;
 }
 
@@ -198,6 +205,12 @@ __attribute__((noinline)) const Region* find_region(uint64_t address, uint32_t b
   if (region->physical->is_coarse && region->physical->device != &block->device) {
     fault(CUDA_ERROR_ILLEGAL_ADDRESS, "%#llx is coarse-grained memory, which running kernels cannot share",
           u64(address));
+  }
+  const Device* owner = region->physical->device;
+  if (owner && owner != &block->device && block->launch.may_overlap && !block->launch.is_remote) {
+    // A real card would only be slow.
+    fault(CUDA_ERROR_LAUNCH_FAILED,
+          "it overlaps other kernels and uses another card, but shares their fences");
   }
   return region;
 }
@@ -247,6 +260,8 @@ void* resolve(u64 address, u32 bytes, u32 alignment, Access access) {
     fault(CUDA_ERROR_ILLEGAL_ADDRESS, "an atomic update at %#llx is not on this device's memory", address);
   }
   if (access == Access::kRelease && !region->physical->device) sanitizer::release(&sanitizer::known_to_host);
+  static Vector lost[8];
+  if (region->loses_reads && access == Access::kLoad) return lost;
   return region->host + (address - region->start);
 }
 

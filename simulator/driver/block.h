@@ -19,6 +19,7 @@ struct Launch {
   std::shared_ptr<const Function> function;
   uint32_t blocks, threads;
   bool may_overlap;
+  bool is_remote;  // Its memory synchronisation domain.
   std::vector<Vector> arguments;
 };
 

@@ -1,7 +1,8 @@
 // Starts the driver, describes its cards and keeps each thread's stack of contexts.
 //
 // SIMULATED_GPUS sets the number of cards, SIMULATED_WAVE the lanes in a wave, and SIMULATED_MPS=1 says that
-// the Multi-Process Service is in use. CUDA_VISIBLE_DEVICES is honoured.
+// the Multi-Process Service is in use. SIMULATED_ARCHITECTURE is their compute capability.
+// CUDA_VISIBLE_DEVICES is honoured.
 #include "device.h"
 
 #include <pthread.h>
@@ -19,6 +20,7 @@ namespace unisono::simulator {
 namespace {
 
 auto& devices = immortal<std::vector<Device*>>();
+Device* all_cards[kMostCards];
 
 // Plain data, so that it still works while the thread's other variables are being destroyed.
 thread_local struct {
@@ -34,14 +36,9 @@ thread_local struct {
   }
 } context_stack;
 
-int setting(const char* variable, int otherwise) {
-  const char* value = getenv(variable);
-  return value && *value ? atoi(value) : otherwise;
-}
-
 // As in CUDA, the list ends at its first entry that names no card.
 std::vector<int> visible_cards() {
-  int count = std::min(setting("SIMULATED_GPUS", 4), kMostCards);
+  int count = std::min(card_count(), kMostCards);
   std::vector<int> cards;
   const char* list = getenv(model.visibility_variable);
   for (int card = 0; !list && card < count; card++) cards.push_back(card);
@@ -55,7 +52,12 @@ std::vector<int> visible_cards() {
 }
 
 void start_driver() {
-  for (int card : visible_cards()) devices.push_back(new Device{int(devices.size()), card});
+  for (int card = 0; card < kMostCards; card++) all_cards[card] = new Device{-1, card};
+  for (int card : visible_cards()) {
+    all_cards[card]->ordinal = devices.size();
+    devices.push_back(all_cards[card]);
+  }
+  model.architecture = setting("SIMULATED_ARCHITECTURE", model.architecture);
   // Every allocation holds a descriptor.
   rlimit files;
   getrlimit(RLIMIT_NOFILE, &files);
@@ -93,13 +95,18 @@ int attribute_of(CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
       return model.architecture % 10;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
-      return 228 << 10;
+      return model.architecture == 75 ? 64 << 10 : 228 << 10;
     case CU_DEVICE_ATTRIBUTE_MPS_ENABLED:
       return setting("SIMULATED_MPS", 0);
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
+      return 1;
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES:
+      return machine_is("nvl72");
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED:
+      return machine_is("nvl72") || machine_is("nvswitch");
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
-      return 1;
+      return has_virtual_memory();
     case CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED:
       return switch_kind() != 0;
     default:
@@ -123,7 +130,11 @@ void Device::fail(CUresult status, const char* format, ...) {
 }
 
 const std::vector<Device*>& visible_devices() { return devices; }
-int switch_kind() { return setting("SIMULATED_SWITCH", 0); }
+Device& device_of_card(int card) { return *all_cards[card]; }
+bool has_virtual_memory() { return setting("SIMULATED_VIRTUAL_MEMORY", 1); }
+bool loses_reads(const Device& from, const Device& to) {
+  return from.card + to.card == 1 && setting("SIMULATED_LOST_READS", 0);
+}
 bool has_lossy_links() { return setting("SIMULATED_LOSSY_LINKS", 0); }
 
 size_t memory_bytes() { return size_t(setting("SIMULATED_MEBIBYTES", 8 << 10)) << 20; }
@@ -182,6 +193,17 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   });
 }
 
+CUresult cuDeviceGetPCIBusId(char* bus, int bytes, CUdevice device) {
+  return entry([&] { write_bus(bus, bytes, device_at(device).card); });
+}
+
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
+  return entry([&] {
+    device_at(device);
+    *bytes = memory_bytes();
+  });
+}
+
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   return entry([&] {
     device_at(device);
@@ -200,7 +222,8 @@ CUresult cuDeviceGetP2PAttribute(int* value, CUdevice_P2PAttribute attribute, CU
     require(attribute == CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED ||
                 attribute == CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
             CUDA_ERROR_INVALID_VALUE, "this attribute is not simulated");
-    *value = device_at(device).can_reach(device_at(peer));
+    const auto has = attribute == CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED ? has_peer_access : has_nvlink;
+    *value = has(device_at(device).card, device_at(peer).card);
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "../machine.h"
 #include "entry.h"
 
 namespace unisono::simulator {
@@ -18,22 +19,17 @@ struct Model {
 };
 inline Model model = {"CUDA_VISIBLE_DEVICES", 90};
 
-// Whether a switch links all cards and multicasts between them, as SIMULATED_SWITCH=1 asks. With 2, its
-// stores miss the last card.
-int switch_kind();
-
 struct Device {
-  int ordinal;  // Its number in this process.
+  int ordinal;  // Its number in this process, or -1 if it is hidden.
   int card;     // Its number in every process.
   int retained = 0;
   uint32_t enabled_peers = 0;  // The devices whose plain allocations it may use, by `bit`.
   std::atomic<size_t> used_bytes = 0;
   std::atomic<CUresult> failure = CUDA_SUCCESS;
 
-  uint32_t bit() const { return 1u << ordinal; }
+  uint32_t bit() const { return 1u << card; }
 
-  // Cards 0 and 1 are linked, 2 and 3, and so on.
-  bool can_reach(const Device& other) const { return card / 2 == other.card / 2 || switch_kind(); }
+  bool can_reach(const Device& other) const { return has_peer_access(card, other.card); }
 
   // Ends its work, and makes every later call in its context fail. Needs no lock.
   __attribute__((format(printf, 3, 4))) void fail(CUresult status, const char* format, ...);
@@ -42,6 +38,8 @@ struct Device {
 
 const std::vector<Device*>& visible_devices();
 Device& device_at(int ordinal);
+// It may be hidden, and still own memory that this process has imported.
+Device& device_of_card(int card);
 uint32_t wave_size();
 
 // Each card's, which SIMULATED_MEBIBYTES sets.
@@ -49,6 +47,12 @@ size_t memory_bytes();
 
 // Whether writes to memory that was imported from another card are lost, as SIMULATED_LOSSY_LINKS=1 asks.
 bool has_lossy_links();
+
+// Whether one card loads junk from the other, as SIMULATED_LOST_READS=1 asks of cards 0 and 1.
+bool loses_reads(const Device& from, const Device& to);
+
+// SIMULATED_VIRTUAL_MEMORY=0 takes it away.
+bool has_virtual_memory();
 
 // Refuses the call if there is none, or if it has failed.
 Device& current_device();

@@ -94,9 +94,19 @@ std::shared_ptr<Physical> adopt_physical(int descriptor) {
               sscanf(target, "/memfd:" CARD_FILE, &card) == 1 && fstat(descriptor, &file) == 0,
           CUDA_ERROR_INVALID_VALUE, "the descriptor is not one of device memory");
   if (auto known = physical_by_inode[file.st_ino].lock()) return known;
-  auto owner = std::ranges::find(visible_devices(), card, &Device::card);
-  require(owner != visible_devices().end(), CUDA_ERROR_INVALID_DEVICE, "the memory's card is not visible");
-  return map_physical(**owner, fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
+  return map_physical(device_of_card(card), fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
+}
+
+PhysicalName name_of(const Physical& physical) { return {getpid(), physical.descriptor, physical.inode}; }
+
+std::shared_ptr<Physical> open_physical(const PhysicalName& name) {
+  std::string path = "/proc/" + std::to_string(name.process) + "/fd/" + std::to_string(name.descriptor);
+  Physical file;
+  file.descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  require(file.descriptor >= 0, CUDA_ERROR_INVALID_HANDLE, "the exporter or its memory is gone");
+  std::shared_ptr<Physical> physical = adopt_physical(file.descriptor);
+  require(physical->inode == name.inode, CUDA_ERROR_INVALID_HANDLE, "the exporter has freed the memory");
+  return physical;
 }
 
 Region* region_at(uint64_t address) {
@@ -157,7 +167,7 @@ char* simulated_bus_address(uint64_t address, size_t bytes, int ordinal) {
     require(region && region->contains(address, bytes) && region->physical->allows_rdma &&
                 region->physical->device->ordinal == ordinal,
             CUDA_ERROR_INVALID_VALUE, "this is not that card's memory, allocated for RDMA");
-    place = region->host + (address - region->start);
+    place = setting("SIMULATED_LOST_DMA", 0) ? new char[bytes]() : region->host + (address - region->start);
   });
   return place;
 }

@@ -19,7 +19,7 @@ struct Physical {
   int descriptor = -1;
   uint64_t inode = 0, file_offset = 0;
   bool is_borrowed = false;  // The program mapped it, and will unmap it.
-  bool is_exportable = false;
+  CUmemAllocationHandleType handle_types = CU_MEM_HANDLE_TYPE_NONE;
   bool allows_rdma = false;
   bool is_coarse = false;         // On HIP: coherent with anything beyond its own card only between kernels.
   unsigned allocation_flags = 0;  // On HIP.
@@ -33,6 +33,15 @@ std::shared_ptr<Physical> allocate_physical(Device& device, size_t bytes);
 // The device memory behind a descriptor, which stays the caller's.
 std::shared_ptr<Physical> adopt_physical(int descriptor);
 
+// What a legacy or a fabric handle holds. Another process opens the exporter's descriptor through /proc.
+struct PhysicalName {
+  pid_t process;
+  int descriptor;
+  uint64_t inode;
+};
+PhysicalName name_of(const Physical& physical);
+std::shared_ptr<Physical> open_physical(const PhysicalName& name);
+
 std::shared_ptr<Physical> physical_of(CUmemGenericAllocationHandle handle);
 
 // No two regions of a process ever have the same.
@@ -45,6 +54,7 @@ struct Region {
   char* host;
   uint32_t granted = 0;  // The devices that may use it, by `Device::bit`, beside those with peer access.
   int times_opened = 1;
+  bool loses_reads = false;  // In a running block's copy.
   uint64_t buffer_id = ++buffer_ids;
 
   bool contains(uint64_t address, uint64_t length) const {
@@ -74,5 +84,6 @@ const std::pair<const uint64_t, uint64_t>* reservation_at(uint64_t address);
 
 }  // namespace unisono::simulator
 
-// Where a network card finds a GPU's memory, or null if it may not. The fabric's double asks.
+// Where a network card finds a GPU's memory, or null if it may not. The fabric's double asks. With
+// SIMULATED_LOST_DMA=1 it is other memory, as behind a misconfigured IOMMU.
 extern "C" char* simulated_bus_address(uint64_t address, size_t bytes, int ordinal);

@@ -58,14 +58,16 @@ std::shared_ptr<Function> own_function(CUfunction handle) {
   return function;
 }
 
-bool asks_for_overlap(const CUlaunchConfig& config) {
-  bool overlaps = false;
-  for (unsigned i = 0; i < config.numAttrs; i++) {
-    require(config.attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            CUDA_ERROR_NOT_SUPPORTED, "this attribute is not simulated");
-    overlaps = config.attrs[i].value.programmaticStreamSerializationAllowed;
+void read_attributes(const CUlaunchConfig& config, Launch& launch) {
+  for (const CUlaunchAttribute* at = config.attrs; at < config.attrs + config.numAttrs; at++) {
+    if (at->id == CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN) {
+      launch.is_remote = at->value.memSyncDomain == CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE;
+      continue;
+    }
+    require(at->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, CUDA_ERROR_NOT_SUPPORTED,
+            "this attribute is not simulated");
+    launch.may_overlap = at->value.programmaticStreamSerializationAllowed;
   }
-  return overlaps;
 }
 
 }  // namespace
@@ -159,7 +161,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void*
             "the block is larger than the kernel's or the device's bound");
     require(kernel.argument_bytes <= kMostArgumentBytes, CUDA_ERROR_INVALID_VALUE,
             "the parameter is too large");
-    Launch launch = {function, config->gridDimX, config->blockDimX, asks_for_overlap(*config), {}};
+    Launch launch = {function, config->gridDimX, config->blockDimX, false, false, {}};
+    read_attributes(*config, launch);
     launch.arguments.resize(kernel.argument_bytes / sizeof(unisono::Vector) + 1);
     memcpy(launch.arguments.data(), parameters[0], kernel.argument_bytes);
     // A compiler gives a kernel as many registers as its largest block can have. They are handed out to a

@@ -128,7 +128,7 @@ CUresult cuMulticastBindAddr(CUmemGenericAllocationHandle handle, size_t offset,
             "a real driver would block here until all devices have been added");
     require(flags == 0 && bytes <= memory.bytes, CUDA_ERROR_INVALID_VALUE, "bad flags, or too little memory");
     require(offset == 0 && bytes == object.bytes, CUDA_ERROR_NOT_SUPPORTED, "an object is bound whole");
-    require(memory.is_exportable || !object.is_exportable, CUDA_ERROR_INVALID_VALUE,
+    require(memory.handle_types || !object.handle_types, CUDA_ERROR_INVALID_VALUE,
             "a shareable object takes only shareable memory");
     Roster::Member& member = roster.by_card[memory.device->card];
     require(member.is_added && !member.is_bound, CUDA_ERROR_INVALID_DEVICE,

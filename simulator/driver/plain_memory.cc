@@ -1,6 +1,4 @@
 // Ordinary device allocations, and the legacy way to share them between processes.
-#include <fcntl.h>
-
 #include <cstring>
 
 #include "capture.h"
@@ -8,13 +6,6 @@
 
 namespace unisono::simulator {
 namespace {
-
-// Another process opens the exporter's descriptor through /proc.
-struct IpcHandle {
-  pid_t process;
-  int descriptor;
-  uint64_t inode;
-};
 
 uint64_t add_plain_region(Region::Kind kind, const std::shared_ptr<Physical>& physical, const Device& user) {
   uint64_t start = reserve_addresses(physical->bytes, getpagesize());
@@ -25,16 +16,6 @@ uint64_t add_plain_region(Region::Kind kind, const std::shared_ptr<Physical>& ph
 void remove_plain_region(uint64_t start) {
   remove_region(start);
   free_addresses(start);
-}
-
-std::shared_ptr<Physical> open_physical(const IpcHandle& handle) {
-  std::string path = "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.descriptor);
-  Physical file;
-  file.descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
-  require(file.descriptor >= 0, CUDA_ERROR_INVALID_HANDLE, "the exporter or its memory is gone");
-  std::shared_ptr<Physical> physical = adopt_physical(file.descriptor);
-  require(physical->inode == handle.inode, CUDA_ERROR_INVALID_HANDLE, "the exporter has freed the memory");
-  return physical;
 }
 
 }  // namespace
@@ -65,7 +46,7 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle* result, CUdeviceptr address) {
   return entry([&] {
     current_device();
     const Physical& physical = *region_starting_at(address, Region::kPlain).physical;
-    IpcHandle handle = {getpid(), physical.descriptor, physical.inode};
+    PhysicalName handle = name_of(physical);
     *result = {};
     memcpy(result->reserved, &handle, sizeof handle);
   });
@@ -75,7 +56,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle opaque, unsigne
   return entry([&] {
     Device& device = current_device();
     require_safe_during_captures();
-    IpcHandle handle;
+    PhysicalName handle;
     memcpy(&handle, opaque.reserved, sizeof handle);
     require(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, CUDA_ERROR_INVALID_VALUE, "unknown flags");
     require(handle.process != getpid(), CUDA_ERROR_INVALID_CONTEXT, "a process cannot open its own handle");

@@ -1,5 +1,9 @@
 // Virtual memory management. None of these calls waits for kernels.
+//
+// Fabric handles need an nvl72, whose IMEX service SIMULATED_IMEX=0 stops.
 #include <fcntl.h>
+
+#include <cstring>
 
 #include "capture.h"
 #include "memory.h"
@@ -17,6 +21,7 @@ struct Allocation {
 auto& allocations = immortal<Handles<CUmemGenericAllocationHandle, Allocation>>();
 
 Device& device_in(const CUmemLocation& location) {
+  require(has_virtual_memory(), CUDA_ERROR_NOT_SUPPORTED, "the cards have no virtual memory management");
   require(location.type == CU_MEM_LOCATION_TYPE_DEVICE, CUDA_ERROR_INVALID_VALUE,
           "the location is no device");
   return device_at(location.id);
@@ -61,10 +66,14 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
     require_granular(bytes);
     require(properties->type == CU_MEM_ALLOCATION_TYPE_PINNED && !properties->win32HandleMetaData,
             CUDA_ERROR_INVALID_VALUE, "bad properties");
-    require(properties->requestedHandleTypes <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-            CUDA_ERROR_NOT_SUPPORTED);
+    if (properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_FABRIC) {
+      require(machine_is("nvl72") && setting("SIMULATED_IMEX", 1), CUDA_ERROR_NOT_PERMITTED);
+    } else {
+      require(properties->requestedHandleTypes <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+              CUDA_ERROR_NOT_SUPPORTED);
+    }
     std::shared_ptr<Physical> physical = allocate_physical(device_in(properties->location), bytes);
-    physical->is_exportable = properties->requestedHandleTypes;
+    physical->handle_types = properties->requestedHandleTypes;
     physical->allows_rdma = properties->allocFlags.gpuDirectRDMACapable;
     *handle = allocations.add(std::make_shared<Allocation>(physical));
   });
@@ -148,7 +157,7 @@ CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* properties,
     *properties = {};
     properties->type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties->location = {CU_MEM_LOCATION_TYPE_DEVICE, physical.device->ordinal};
-    if (physical.is_exportable) properties->requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    properties->requestedHandleTypes = physical.handle_types;
   });
 }
 
@@ -156,8 +165,13 @@ CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHa
                                       CUmemAllocationHandleType type, unsigned long long) {
   return entry([&] {
     const Physical& physical = *allocations.at(handle)->physical;
-    require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && physical.is_exportable,
-            CUDA_ERROR_INVALID_VALUE, "the allocation was not made for this kind of handle");
+    require(type && type == physical.handle_types, CUDA_ERROR_INVALID_VALUE,
+            "the allocation was not made for this kind of handle");
+    if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
+      const PhysicalName name = name_of(physical);
+      memcpy(memset(descriptor, 0, sizeof(CUmemFabricHandle)), &name, sizeof name);
+      return;
+    }
     int copy = fcntl(physical.descriptor, F_DUPFD_CLOEXEC, 0);
     require(copy >= 0, CUDA_ERROR_OUT_OF_MEMORY, "the host is out of descriptors");
     *static_cast<int*>(descriptor) = copy;
@@ -168,6 +182,12 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, vo
                                         CUmemAllocationHandleType type) {
   return entry([&] {
     require_safe_during_captures();
+    if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
+      PhysicalName name;
+      memcpy(&name, descriptor, sizeof name);
+      *handle = allocations.add(std::make_shared<Allocation>(open_physical(name)));
+      return;
+    }
     require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CUDA_ERROR_NOT_SUPPORTED);
     *handle =
         allocations.add(std::make_shared<Allocation>(adopt_physical(reinterpret_cast<intptr_t>(descriptor))));

@@ -120,7 +120,11 @@ hipError_t hipDeviceGetUuid(hipUUID* uuid, hipDevice_t device) {
 }
 
 hipError_t hipDeviceGetPCIBusId(char* slot, int bytes, int device) {
-  return locked([&] { snprintf(slot, bytes, "0000:%02x:00.0", 0x10 + device_at(device).card); });
+  return forward(cuDeviceGetPCIBusId, slot, bytes, device);
+}
+
+hipError_t hipDeviceTotalMem(size_t* bytes, hipDevice_t device) {
+  return forward(cuDeviceTotalMem, bytes, device);
 }
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
@@ -153,7 +157,7 @@ hipError_t hipExtGetLinkTypeAndHopCount(int device, int peer, uint32_t* kind, ui
   constexpr uint32_t kPciExpress = 2, kXgmi = 4;
   return locked([&] {
     require(device != peer, CUDA_ERROR_INVALID_VALUE, "a device has no link to itself");
-    const bool is_near = device_at(device).can_reach(device_at(peer));
+    const bool is_near = has_nvlink(device_at(device).card, device_at(peer).card);
     *kind = is_near ? kXgmi : kPciExpress;
     *hops = is_near ? 1 : 2;
   });

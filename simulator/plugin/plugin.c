@@ -203,6 +203,9 @@ static int get_properties(int device, Properties* properties) {
   memset(properties, 0x7f, sizeof *properties);
   properties->name = device == 0 ? "slow" : "fast";
   properties->pciPath = device == 0 ? NULL : "/no/such/device";
+  if (getenv("SIMULATED_SYSFS"))
+    properties->pciPath =
+        device == 0 ? "/sys/bus/pci/devices/f0f0:b0:00.0" : "/sys/bus/pci/devices/f0f0:b1:00.0";
   properties->ptrSupport = kHost | kCuda;
   properties->speed = device == 0 ? 10000 : 400000;
   properties->maxComms = has_fault("connections") ? 1 : 65536;

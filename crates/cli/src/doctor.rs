@@ -10,6 +10,7 @@ use unisono::internal::{Identity, SETTINGS, Settings, device_name};
 use unisono::{Device, MAX_RANKS};
 use unisono_gpu::compiler::{self, Source};
 use unisono_gpu::driver::{Gpu, Vendor};
+use unisono_gpu::{Detour, Path, Slot};
 
 use crate::bench::{Progress, Sweep, follow};
 use crate::failure::{Failure, Result};
@@ -101,17 +102,14 @@ fn machine(findings: &mut Findings, vendor: Vendor) -> Result<()> {
             Vendor::Hip if !info.has_coherent_memory => ", no fine-grained memory",
             _ => "",
         };
-        let facts =
-            format!("{}, {} multiprocessors, {free} free{note}", info.architecture, info.multiprocessors);
+        let facts = format!(
+            "{}, at {}, {} multiprocessors, {free} free{note}",
+            info.architecture, info.bus, info.multiprocessors
+        );
         findings.fact(format_args!("{vendor}:{}", gpu.ordinal()), format_args!("{}, {facts}", info.name))?;
-        for peer in gpus.iter().map(Gpu::ordinal).filter(|&peer| peer != gpu.ordinal()) {
-            let link = match gpu.can_access(peer) {
-                Ok(true) if gpu.has_fast_link_to(peer) => &format!("peer access over {}", vendor.fast_link()),
-                Ok(true) => "peer access",
-                _ => "no peer access, so data is staged through host memory",
-            };
-            findings.fact(format_args!("  to {vendor}:{peer}"), link)?;
-        }
+    }
+    if gpus.len() > 1 {
+        links(findings, &gpus)?;
     }
     let Some(info) = gpus.first().map(Gpu::info) else { return Ok(()) };
     findings.fact("driver", vendor.release(info.driver_version))?;
@@ -124,6 +122,34 @@ fn machine(findings: &mut Findings, vendor: Vendor) -> Result<()> {
         Ok(_) => findings.fact("compiler", compiler::describe(info.architecture)?),
         Err(cause) => findings.problem(cause),
     }
+}
+
+/// The matrix of paths, as a communicator of all these GPUs would take them.
+fn links(findings: &Findings, gpus: &[Gpu]) -> Result<()> {
+    let name = |gpu: &Gpu| format!("{}:{}", gpu.vendor(), gpu.ordinal());
+    findings
+        .fact("links", gpus.iter().map(|gpu| format!("{:8}", name(gpu))).collect::<String>().trim_end())?;
+    let mut detours = Vec::<Detour>::new();
+    for from in gpus {
+        let mut row = String::new();
+        for to in gpus {
+            let path =
+                Path::between(from, &Slot::of(to), &format!("{} and {}", name(from), name(to)), gpus.len())?;
+            row += &format!(
+                "{:8}",
+                format!("{}{}", path.distance, if path.detour.is_some() { "*" } else { "" })
+            );
+            detours.extend(path.detour.filter(|new| detours.iter().all(|known| known.cure != new.cure)));
+        }
+        findings.fact(format_args!("  from {}", name(from)), row.trim_end())?;
+    }
+    let fast = gpus[0].vendor().fast_link();
+    let legend = "PIX and PXB over PCIe switches, PHB through a CPU, SYS between sockets or unknown";
+    findings.fact("", format_args!("NVL is over {fast}, {legend}"))?;
+    detours.iter().try_for_each(|Detour { cause, cure }| {
+        let cure = cure.as_ref().map_or(String::new(), |cure| format!("; {cure}"));
+        findings.fact("  * staged through the host", format_args!("{cause}{cure}"))
+    })
 }
 
 fn network(findings: &mut Findings) -> Result<()> {

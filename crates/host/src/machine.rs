@@ -92,6 +92,7 @@ fn costs(delay: f64) -> Costs {
         channel_rate: 80e3,
         rank_rate: 80e3,
         channel_traffic: [f64::INFINITY; 3],
+        link: None,
         network: Default::default(),
     }
 }

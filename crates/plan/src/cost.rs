@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use crate::{
-    Area, Geometry, Phase, Place, Plan, Protocol, Route, Shape, Topology, Variant,
+    Area, Geometry, Link, Phase, Place, Plan, Protocol, Route, Shape, Topology, Variant,
     crossing::{self, Crossing},
+    link::LinkLoad,
     program::Exchange,
 };
 
@@ -144,6 +145,8 @@ pub struct Costs {
     pub rank_rate: f64,
     /// The traffic that is worth a channel of its own.
     pub channel_traffic: [f64; 3],
+    /// The links within a machine, unless its ranks share one memory.
+    pub link: Option<Link>,
     /// The links between machines.
     pub network: Network,
 }
@@ -158,6 +161,7 @@ pub(crate) struct Load {
     operands: usize,
     pub is_exchange: bool,
     pub crossing: Crossing,
+    pub links: LinkLoad,
 }
 
 impl Load {
@@ -166,8 +170,10 @@ impl Load {
         let (topology, plan_of) = (&machine.topology, |rank| variant.plan(shape, &machine.topology, rank));
         let plan = plan_of(shape.root).filter(|plan| machine.can_run(plan))?;
         let is_exchange = Exchange::of(&plan).is_some();
+        let on_links = |link| LinkLoad::new(link, topology, shape.root, plan_of);
+        let links = machine.costs.link.as_ref().map_or_else(|| Some(LinkLoad::default()), on_links)?;
         let mut load =
-            Self { plan, traffic: [0.0; 2], operands: 0, is_exchange, crossing: Crossing::default() };
+            Self { plan, traffic: [0.0; 2], operands: 0, is_exchange, crossing: Crossing::default(), links };
         if topology.machines() == 1 {
             // The root and its two neighbours play every role that there is.
             for rank in [0, 1, shape.ranks - 1].map(|distance| (shape.root + distance) % shape.ranks) {
@@ -215,6 +221,11 @@ impl Load {
         self.crossing.traffic(bytes as f64 / self.plan.shares as f64, widening as f64)
     }
 
+    /// The bytes of data that the busiest link within a machine carries one way in a call.
+    pub fn link_traffic(&self, bytes: u64, widening: u64) -> f64 {
+        self.links.traffic(bytes as f64 / self.plan.shares as f64, widening as f64)
+    }
+
     pub fn variant(&self) -> Variant {
         self.plan.variant
     }
@@ -249,11 +260,19 @@ impl Load {
             _ if is_short => (0.0, costs.short_hop),
             _ => (costs.long_start, costs.hop[protocol]),
         };
+        let hop = hop + costs.link.map_or(0.0, |link| link.hop(variant.protocol));
+        let critical = self.links.critical_traffic(stride, widening as f64, rounds.min(area.depth));
+        let on_link = costs
+            .link
+            .map_or(0.0, |link| critical * area.frame as f64 / area.payload as f64 / (share * link.rate));
         let greeting = if variant.route == Route::Push { costs.push_start } else { 0.0 };
         let round = greeting + hops as f64 * hop + self.operands as f64 * costs.operand;
         let rate = (share * costs.rank_rate).min(costs.channel_rate * f64::from(geometry.channels));
         let network =
             self.crossing.time(machine, stride, widening as f64, rounds, shape.collective.has_root());
-        (geometry, costs.start[protocol] + start + rounds as f64 * round + traffic / rate + network)
+        (
+            geometry,
+            costs.start[protocol] + start + rounds as f64 * round + on_link.max(traffic / rate) + network,
+        )
     }
 }

@@ -6,13 +6,16 @@ use unisono_numeric::Op;
 
 use crate::{
     Algorithm, Collective, Geometry, Machine, Plan, Protocol, Route, Scope, Shape, Share, Signature, Variant,
-    cost::Load, program::Program,
+    cost::Load, link::least_traffic, program::Program,
 };
 
 /// How much slower than the best a hinted algorithm may be, and still be chosen.
 const HINT_TOLERANCE: f64 = 1.25;
 /// How much more network traffic the canonical order may cost before the log says so.
 const ORDER_TOLERANCE: f64 = 1.25;
+/// From this size on, a call may move only so much more over a link than it must. Others may need the link meanwhile.
+const LONG_MESSAGE: u64 = 1 << 20;
+const TRAFFIC_TOLERANCE: f64 = 1.1;
 const CACHE_ENTRIES: usize = 256;
 
 /// What the user has said about selection. It must be the same on every rank.
@@ -110,6 +113,8 @@ pub struct Candidate {
     pub remote_peers: usize,
     /// What the busiest machine sends or receives.
     pub network_bytes: f64,
+    /// The data that the busiest link between the GPUs of a machine carries one way.
+    pub link_bytes: f64,
     /// Why it would be passed over even if it were the fastest.
     pub objection: Option<Objection>,
 }
@@ -125,6 +130,10 @@ pub enum Objection {
     Order,
     /// Its connections would outgrow the logarithm of the job's size.
     Connections,
+    /// It loads over a link between GPUs, which is slower than storing.
+    Pulls,
+    /// The message is long, and it moves more over a link than it must.
+    Traffic,
 }
 
 /// Worked out when the variant is first considered. `None` if it cannot run.
@@ -205,6 +214,8 @@ impl Selector {
                 (!self.is_in_scope(variant), Objection::NotNamed),
                 (!self.keeps_bits(signature, variant), Objection::Order),
                 (self.has_too_many_peers(signature, load), Objection::Connections),
+                (load.links.pulls, Objection::Pulls),
+                (self.wastes_links(signature, load), Objection::Traffic),
             ];
             Candidate {
                 variant,
@@ -213,6 +224,7 @@ impl Selector {
                 hops: load.plan.phases.len() - 1,
                 remote_peers: load.crossing.peers,
                 network_bytes: load.network_traffic(signature.bytes(), widening(signature)),
+                link_bytes: load.link_traffic(signature.bytes(), widening(signature)),
                 objection: objections
                     .into_iter()
                     .find_map(|(applies, objection)| applies.then_some(objection)),
@@ -359,6 +371,8 @@ impl Selector {
                 signature.share.is_some() && !self.can_stand_in(variant),
                 hint.is_some_and(|hint| !hint.protocols.contains(&variant.protocol)),
                 rule.is_some_and(|rule| rule.variant != variant),
+                load.links.pulls,
+                self.wastes_links(signature, load),
                 // Alone, a rank has only a copy to make.
                 self.machine.topology.ranks() == 1 && variant.route != Route::Read,
             ];
@@ -373,6 +387,7 @@ impl Selector {
         match algorithm.scope {
             Scope::Everywhere => true,
             Scope::Network if self.machine.topology.machines() > 1 => true,
+            Scope::Links if self.machine.costs.link.is_some() => true,
             _ => self.policy.algorithm == Some(algorithm),
         }
     }
@@ -381,6 +396,13 @@ impl Selector {
     fn has_too_many_peers(&self, signature: &Signature, load: &Load) -> bool {
         let levels = self.machine.topology.ranks().next_power_of_two().ilog2() as usize;
         signature.collective != Collective::AllToAll && load.crossing.peers > 2 * levels + 1
+    }
+
+    fn wastes_links(&self, signature: &Signature, load: &Load) -> bool {
+        let (shape, bytes) = (self.shape(signature.collective, 0), signature.bytes());
+        self.machine.topology.machines() == 1
+            && bytes.saturating_mul(shape.most_parts() as u64) >= LONG_MESSAGE
+            && load.link_traffic(bytes, widening(signature)) > TRAFFIC_TOLERANCE * least_traffic(shape, bytes)
     }
 
     fn keeps_bits(&self, signature: &Signature, variant: Variant) -> bool {

@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 
 use crate::setup::{once, prepend, run};
 use crate::simulator::{KERNEL_HEADERS, built, fingerprint, libraries};
-use crate::{hip_include, repository, tools};
+use crate::{Machine, hip_include, repository, tools};
 
 /// Only kernels are instrumented, so the sanitizer must not judge what the rest of the program does.
 const SANITIZER_OPTIONS: &str = "halt_on_error=1 exitcode=66 ignore_interceptors_accesses=1 \
@@ -16,7 +16,7 @@ const SANITIZER_OPTIONS: &str = "halt_on_error=1 exitcode=66 ignore_interceptors
 /// A strict stand-in for CUDA or HIP, which runs the real kernels on the CPU.
 ///
 /// Its cards have 8 multiprocessors, each of which holds one of a kernel's largest blocks, or two of half that size. Cards 0 and 1 are joined by NVLink or xGMI, as
-/// are 2 and 3, with no peer access between pairs. It explains each refusal on standard error.
+/// are 2 and 3, with no peer access between pairs and neither NVML nor sysfs, unless they are in a [`Machine`]. It explains each refusal on standard error.
 #[derive(Clone, Debug)]
 pub struct Double {
     devices: usize,
@@ -24,6 +24,9 @@ pub struct Double {
     lossy_links: bool,
     mebibytes: u32,
     fine_grain: &'static str,
+    machine: Option<Machine>,
+    has_nvml: bool,
+    has_sysfs: bool,
     kernels: Kernels,
 }
 
@@ -52,6 +55,9 @@ impl Default for Double {
             lossy_links: false,
             mebibytes: 8 << 10,
             fine_grain: "",
+            machine: None,
+            has_nvml: true,
+            has_sysfs: true,
             kernels: Kernels { target: None, wave: 32, sanitized: false, plant: Default::default() },
         }
     }
@@ -75,6 +81,21 @@ impl Double {
     /// Makes all of HIP's device memory coarse-grained. Honest cards say so, and others do not.
     pub fn only_coarse_memory(self, is_honest: bool) -> Self {
         Self { fine_grain: if is_honest { "absent" } else { "ignored" }, ..self }
+    }
+
+    /// Takes the cards of a machine, with its links.
+    pub fn machine(self, machine: Machine) -> Self {
+        Self { machine: Some(machine), devices: machine.cards(), ..self }
+    }
+
+    /// Hides the machine's NVML, as a container may.
+    pub fn without_nvml(self) -> Self {
+        Self { has_nvml: false, ..self }
+    }
+
+    /// Hides the machine's sysfs.
+    pub fn without_sysfs(self) -> Self {
+        Self { has_sysfs: false, ..self }
     }
 
     /// Sets the number of cards, which may be 0.
@@ -142,6 +163,7 @@ impl Double {
             .env("SIMULATED_PLANT_FILE", &self.kernels.plant.file)
             .env("SIMULATED_PLANT_FROM", &self.kernels.plant.from)
             .env("SIMULATED_PLANT_TO", &self.kernels.plant.to);
+        self.machine.inspect(|machine| machine.apply(command, self.has_nvml, self.has_sysfs));
         if self.kernels.sanitized {
             let runtime = run(Command::new("g++").arg("-print-file-name=libtsan.so"));
             assert!(Path::new(&runtime).exists(), "g++ has no ThreadSanitizer; install its libtsan");

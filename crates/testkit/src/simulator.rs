@@ -7,6 +7,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use crate::setup::{once, repository, run, target};
+use crate::tools::wheel;
 use crate::{hip_include, tools};
 
 /// What kernels include without their program's bringing it.
@@ -50,7 +51,9 @@ pub fn built() -> &'static Path {
     BUILT.get_or_init(|| {
         let shared = ["include/unisono/arch.h", "include/unisono/arch/simulator_shmem.h"];
         let headers = KERNEL_HEADERS.iter().chain(&shared).map(|header| repository().join(header));
-        let inputs = ["simulator", "simulator/driver", "simulator/hip"].into_iter().flat_map(files_in);
+        let inputs = ["simulator", "simulator/driver", "simulator/hip", "simulator/machine"]
+            .into_iter()
+            .flat_map(files_in);
         let read = |file| fs::read(file).expect("the sources are readable");
         let contents: Vec<_> = inputs.chain(headers).map(read).collect();
         target().join("simulator").join(fingerprint(&(contents, COMPILER_FLAGS, LINKER_FLAGS)))
@@ -88,19 +91,32 @@ pub fn libraries(hip: bool) -> [&'static str; 2] {
     HIP
 }
 
+/// Builds the stand-ins for NVML and for sysfs, and gives their paths.
+pub fn machine_libraries() -> [PathBuf; 2] {
+    let libraries = [("machine/libnvidia-ml.so.1", "nvml.cc"), ("machine/libsysfs.so", "sysfs.cc")];
+    once(&built().join("machine"), "built", || {
+        let headers = wheel("nvidia-nvml-dev", "13.0.87").join("nvidia/cu13/include");
+        for (library, source) in libraries {
+            let source = repository().join("simulator/machine").join(source);
+            link(library, &[compile(library, &[source], Some(&headers))], None);
+        }
+    });
+    libraries.map(|(library, _)| built().join(library))
+}
+
 fn object(library: &str) -> PathBuf {
     built().join(format!("{library}.o"))
 }
 
 /// Compiles the sources as one unit, since most of the time goes into the headers that they share.
-fn compile(library: &str, files: &[PathBuf], hip_headers: Option<&Path>) -> PathBuf {
+fn compile(library: &str, files: &[PathBuf], more_headers: Option<&Path>) -> PathBuf {
     let sources = files.iter().filter(|file| file.extension().is_some_and(|extension| extension == "cc"));
     let unit = built().join(format!("{library}.cc"));
     let includes: String = sources.map(|source| format!("#include \"{}\"\n", source.display())).collect();
     fs::write(&unit, includes).expect("target/ is writable");
     let mut command = Command::new("g++");
     command.args(COMPILER_FLAGS).arg("-I").arg(repository().join("include"));
-    for headers in hip_headers.into_iter().chain([tools().cuda_include.as_path()]) {
+    for headers in more_headers.into_iter().chain([tools().cuda_include.as_path()]) {
         command.arg("-isystem").arg(headers);
     }
     run(command.arg("-c").arg(unit).arg("-o").arg(object(library)));
@@ -109,7 +125,7 @@ fn compile(library: &str, files: &[PathBuf], hip_headers: Option<&Path>) -> Path
 
 fn link(library: &str, objects: &[PathBuf], exports: Option<&Path>) {
     let mut command = Command::new("g++");
-    command.args(LINKER_FLAGS).arg(format!("-Wl,-soname,{library}"));
+    command.args(LINKER_FLAGS).arg(format!("-Wl,-soname,{}", library.trim_start_matches("machine/")));
     command.args(exports.map(|exports| format!("-Wl,--version-script={}", exports.display())));
     run(command.args(objects).arg("-o").arg(built().join(library)).arg("-ldl"));
 }

@@ -63,11 +63,16 @@ pub fn real_nvrtc(command: &mut Command) {
 
 /// The directory of an NVRTC of CUDA 12, such as `12.8.93`, which is installed if this checkout lacks it.
 pub fn nvrtc_12(release: &str) -> PathBuf {
-    let directory = target().join("nvrtc").join(release);
+    wheel("nvidia-cuda-nvrtc-cu12", release).join("nvidia/cuda_nvrtc/lib")
+}
+
+/// Unpacks a wheel in a directory of its own.
+pub fn wheel(name: &str, release: &str) -> PathBuf {
+    let directory = target().join("wheels").join(format!("{name}-{release}"));
     once(&directory, release, || {
         let mut pip = Command::new(tools().program("python"));
-        pip.args(["-m", "pip", "install", "--quiet", "--upgrade", "--target"]).arg(&directory);
-        run(pip.arg(format!("nvidia-cuda-nvrtc-cu12=={release}")));
+        pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target"]).arg(&directory);
+        run(pip.arg(format!("{name}=={release}")));
     });
-    directory.join("nvidia/cuda_nvrtc/lib")
+    directory
 }

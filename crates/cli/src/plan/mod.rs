@@ -42,6 +42,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     static REMARK: Mutex<Option<String>> = Mutex::new(None);
     let machine = arguments.cluster.machine()?;
     let (topology, cluster) = (machine.topology.clone(), cluster::describe(&machine));
+    let has_links = machine.costs.link.is_some();
     let shape = Shape { collective: arguments.collective, ranks: topology.ranks(), root: 0 };
     let signature = arguments.signature(shape)?;
     let settings = Settings::from_env().map_err(|cause| Failure::Usage(cause.to_string()))?;
@@ -64,7 +65,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     }
 
     say(format_args!("{signature} on {cluster}\n"))?;
-    table(&candidates, chosen)?;
+    table(&candidates, chosen, has_links)?;
     say(format_args!("\nChosen: {chosen}"))?;
     if let Some(remark) = REMARK.lock().expect("one thread").take() {
         say(format_args!("Note: {remark}"))?;
@@ -104,10 +105,17 @@ impl Arguments {
     }
 }
 
-fn table(candidates: &[Candidate], chosen: Variant) -> Result<()> {
+fn table(candidates: &[Candidate], chosen: Variant, has_links: bool) -> Result<()> {
+    let on_link = |text: &str| if has_links { format!(" {text:>13}") } else { String::new() };
     say(format_args!(
-        "  {:32} {:>14} {:>7} {:>6} {:>13} {:>14}",
-        "plan", "predicted us", "rounds", "hops", "remote peers", "bytes per host"
+        "  {:32} {:>14} {:>7} {:>6} {:>13} {:>14}{}",
+        "plan",
+        "predicted us",
+        "rounds",
+        "hops",
+        "remote peers",
+        "bytes per host",
+        on_link("busiest link")
     ))?;
     candidates.iter().try_for_each(|candidate| {
         let Candidate { variant, microseconds, rounds, hops, remote_peers, .. } = candidate;
@@ -118,8 +126,11 @@ fn table(candidates: &[Candidate], chosen: Variant) -> Result<()> {
             Some(Objection::NotNamed) => "  only when named",
             Some(Objection::Order) => "  not the canonical order",
             Some(Objection::Connections) => "  too many connections",
+            Some(Objection::Pulls) => "  loads over the link",
+            Some(Objection::Traffic) => "  too much traffic",
         };
-        say(format_args!("{mark} {variant:32} {microseconds:14.1} {rounds:7} {hops:6} {remote_peers:13} {bytes:>14}{objection}"))
+        let link = on_link(&text::size(candidate.link_bytes));
+        say(format_args!("{mark} {variant:32} {microseconds:14.1} {rounds:7} {hops:6} {remote_peers:13} {bytes:>14}{link}{objection}"))
     })
 }
 

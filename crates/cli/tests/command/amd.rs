@@ -27,12 +27,14 @@ fn an_owners_report_tests_the_cards() {
     compile_kernels();
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("a report.txt");
-    let outcome = on(&gfx942(), "0,1", "doctor --device hip --report").arg(&path).output().unwrap();
+    let outcome =
+        on(&gfx942().mebibytes(511), "2,3", "doctor --device hip --report").arg(&path).output().unwrap();
     let report = std::fs::read_to_string(path).unwrap();
     assert!(outcome.status.success(), "{report}");
     for words in ["has not run on hardware", "hip:1", "over xGMI", "compiles for gfx942", "HIP 7."] {
         assert!(report.contains(words), "{words}: {report}");
     }
+    assert!(report.contains("$ HIP_VISIBLE_DEVICES=2,3 unisono bench sendrecv -b 256 -e 1M"), "{report}");
     assert_eq!(report.matches("Passed: ").count(), 4, "{report}");
     assert!(!report.contains("ll128"), "{report}");
 }

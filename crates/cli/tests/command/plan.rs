@@ -63,3 +63,20 @@ fn impossible_clusters_are_refused() {
         fails(2, &mut unisono(&format!("plan {arguments}")), &[cause]);
     }
 }
+
+#[test]
+fn links_between_gpus_change_the_choice_and_show_the_busiest_one() {
+    let out = succeeds(&mut unisono("plan all-reduce --links NVLink -n 8 -s 64M"));
+    assert!(out.contains("NVLink of 0.6 us and 371 GB/s") && out.contains("busiest link"), "{out}");
+    assert!(line(&out, "* two-shot/simple/push").ends_with(" 112 MiB"), "{out}");
+    assert!(line(&out, "  one-shot/simple/push").ends_with(" 448 MiB  too much traffic"), "{out}");
+    assert!(line(&out, "  two-shot/simple/pull").ends_with("loads over the link"), "{out}");
+    let out = succeeds(&mut unisono("plan broadcast --links pcie -n 72 -s 1G"));
+    assert!(line(&out, "* relay/").ends_with(" 1 GiB"), "{out}");
+    assert!(
+        succeeds(&mut unisono("plan all-reduce --links nvlink --hosts 8 -s 64M --network rdma"))
+            .contains("Chosen: two-level")
+    );
+    assert!(!succeeds(&mut unisono("plan all-reduce")).contains("busiest link"));
+    fails(2, &mut unisono("plan all-reduce --links nvlink -n 73"), &["up to 72 GPUs"]);
+}

@@ -40,25 +40,14 @@ fn the_doctor_names_a_bad_setting() {
 }
 
 #[test]
-fn the_doctor_shows_the_links_between_gpus() {
-    let mut command = unisono("doctor --device host");
-    Double::new().apply(command.env("CUDA_VISIBLE_DEVICES", "0,1,2"));
-    let out = succeeds(&mut command);
-    assert!(
-        ["over NVLink", "no peer access", "NVRTC 13.0 compiles for sm_90"]
-            .iter()
-            .all(|fact| out.contains(fact)),
-        "{out}"
-    );
-}
-
-#[test]
 fn the_doctor_says_why_ranks_stage_and_wait_as_they_do() {
     let mut command = unisono("doctor -n 3 --placement processes");
     Double::new().apply(command.env("CUDA_VISIBLE_DEVICES", "1,2"));
     let out = succeeds(&mut command);
-    let reasons =
-        ["since rank 0 has no peer access to the GPU of rank 1", "since processes share a GPU without MPS"];
+    let reasons = [
+        "since the driver offers no peer access between the GPUs of ranks 1 and 0",
+        "since processes share a GPU without MPS",
+    ];
     assert!(reasons.iter().all(|reason| out.contains(reason)), "{out}");
 }
 

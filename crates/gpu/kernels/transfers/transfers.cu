@@ -220,7 +220,7 @@ UNISONO_DEVICE void run_transfers(const Transfers& args) {
 
 UNISONO_KERNEL(unisono_transfers, Transfers, UNISONO_BLOCK) { run_transfers(args); }
 
-// Proves a link at start-up.
+// Stores a word at start-up.
 UNISONO_KERNEL(unisono_probe, Probe, UNISONO_BLOCK) { arch::store_release(args.address, args.value); }
 
 #if UNISONO_TRACES

@@ -67,6 +67,7 @@ const UNITS: [Unit; 14] = [
     exchange!(8, "Many", plain = true),
 ];
 pub const VERIFIER: Unit = unit!("verifier.cu" from "verifier.cu");
+const PROBE: Unit = unit!("probe.cu" from "probe.cu");
 /// The same kernel with steps for a switch, which leaves the usual one as it is.
 const MULTICAST: Unit = unit!("multicast.cu" from "collectives/collectives.cu", "UNISONO_MULTICAST");
 
@@ -95,7 +96,7 @@ pub fn load(unit: Unit, gpu: &Gpu, traces: bool, cache: Option<&Path>) -> Result
 pub fn each_source<T>(traces: bool, mut work: impl FnMut(&Source) -> T) -> Vec<T> {
     UNITS
         .into_iter()
-        .chain([VERIFIER])
+        .chain([VERIFIER, PROBE])
         .map(|unit| with_source(unit, MOST_THREADS, traces, &mut work))
         .collect()
 }
@@ -122,6 +123,7 @@ pub struct Kernels {
     pub collectives: Kernel,
     pub transfers: Kernel,
     pub probe: Kernel,
+    pub probe_links: Kernel,
     /// Only where the kernels were compiled for tracing.
     pub start_trace: Option<Kernel>,
     /// In the order of `UNITS`.
@@ -166,6 +168,7 @@ impl Kernels {
             collectives: modules[0].kernel("unisono_collectives")?,
             transfers: modules[1].kernel("unisono_transfers")?,
             probe: modules[1].kernel("unisono_probe")?,
+            probe_links: load(PROBE, gpu, false, cache)?.kernel("unisono_probe_links")?,
             start_trace: traces.then(|| modules[1].kernel("unisono_start_trace")).transpose()?,
             exchanges: modules[2..]
                 .iter()

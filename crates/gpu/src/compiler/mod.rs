@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use unisono_bootstrap::Result;
 
 use crate::driver::{Architecture, Vendor};
+pub use search::in_python_environments;
 
 /// One translation unit, with everything that it includes.
 #[derive(Clone, Copy, Debug)]

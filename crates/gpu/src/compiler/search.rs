@@ -14,7 +14,8 @@ pub fn candidates(driver_version: Option<u32>) -> Vec<PathBuf> {
         majors.map(|major| format!("libnvrtc.so.{major}")).chain(["libnvrtc.so".into()]).collect();
     let loaded = fs::read_to_string("/proc/self/maps").unwrap_or_default();
     let directories =
-        [vec![PathBuf::new()], toolkits(), beside_loaded(&loaded), python_environments()].concat();
+        [vec![PathBuf::new()], toolkits(), beside_loaded(&loaded), in_python_environments(pip_directories)]
+            .concat();
     directories.iter().flat_map(|directory| names.iter().map(|name| directory.join(name))).collect()
 }
 
@@ -44,14 +45,15 @@ fn beside_loaded(memory_map: &str) -> Vec<PathBuf> {
     directories
 }
 
-/// The activated environment serves programs that are not Python's, such as the command line.
-fn python_environments() -> Vec<PathBuf> {
+/// Each activated environment's directory of libraries, after those that `within` names among its packages. They
+/// serve programs that are not Python's, such as the command line.
+pub fn in_python_environments<const N: usize>(within: impl Fn(&Path) -> [PathBuf; N]) -> Vec<PathBuf> {
     let mut directories = Vec::new();
     for prefix in ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(directory_in) {
         let libraries = prefix.join("lib");
         let entries = fs::read_dir(&libraries).into_iter().flatten().flatten();
         let pythons = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"python"));
-        directories.extend(pythons.flat_map(|python| pip_directories(&python.path().join("site-packages"))));
+        directories.extend(pythons.flat_map(|python| within(&python.path().join("site-packages"))));
         directories.push(libraries);
     }
     directories

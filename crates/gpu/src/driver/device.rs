@@ -18,6 +18,8 @@ pub struct Info {
     pub name: String,
     /// What identifies the card to other processes, whose numbering may differ.
     pub uuid: [u8; 16],
+    /// Its PCI address, such as `0000:17:00.0`, or nothing.
+    pub bus: String,
     /// Its instruction set.
     pub architecture: Architecture,
     /// How many multiprocessors it has.
@@ -26,12 +28,20 @@ pub struct Info {
     pub wave: u32,
     /// The most threads in a block.
     pub max_block: u32,
+    /// Whether a multiprocessor has the shared memory for two blocks at once.
+    pub holds_two_blocks: bool,
     /// The size of the L2 cache.
     pub l2_bytes: usize,
     /// Whether kernels of several processes run on it at once: under the Multi-Process Service, and on AMD's.
     pub under_mps: bool,
     /// Whether it has memory in which running kernels see what other GPUs and the host write.
     pub has_coherent_memory: bool,
+    /// Whether other processes can map its memory and keep it alive. On CUDA that takes virtual memory management.
+    pub shares_memory: bool,
+    /// Whether other machines of an NVLink fabric could map its memory.
+    pub has_fabric_handles: bool,
+    /// Whether its kernels can use all of the process's memory, as those of a Grace processor's GPU can.
+    pub uses_host_page_tables: bool,
     /// Whether a network card can write to its memory, and its kernels then see that with no flush.
     pub orders_network_writes: bool,
     /// The newest CUDA that the driver supports (13000 is 13.0), or the HIP runtime's version.

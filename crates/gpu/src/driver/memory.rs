@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use unisono_bootstrap::{Error, Result};
 
-use super::cuda::memory::{Mapping, Physical};
+use super::cuda::memory::{Mapping, Physical, Plain};
 use super::vendor::{Own, by_vendor};
-use super::{Gpu, device_error, hip};
+use super::{Gpu, cuda, device_error, hip};
 
 /// The allocation that an address lies in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +59,7 @@ pub struct DeviceMemory {
 #[derive(Debug)]
 enum Backing {
     Cuda(Arc<Mapping>),
+    Plain(Plain),
     Hip(hip::Allocation),
 }
 
@@ -85,21 +86,28 @@ impl DeviceMemory {
     /// Allocates whole pages (2 MiB on current cards) that `gpu` can read and write. On HIP they are fine-grained,
     /// so that peers may use them in place.
     pub fn allocate(gpu: &Gpu, bytes: usize) -> Result<Self> {
-        Self::new(gpu, bytes, hip::FINE_GRAINED)
+        Self::new(gpu, bytes, cuda::HANDLE_POSIX_FILE_DESCRIPTOR, hip::FINE_GRAINED)
     }
 
     /// The same, for flags and staging, which kernels poll. On HIP they are uncached.
     pub fn allocate_polled(gpu: &Gpu, bytes: usize) -> Result<Self> {
-        Self::new(gpu, bytes, hip::UNCACHED)
+        Self::new(gpu, bytes, cuda::HANDLE_POSIX_FILE_DESCRIPTOR, hip::UNCACHED)
     }
 
-    fn new(gpu: &Gpu, bytes: usize, kind_on_hip: u32) -> Result<Self> {
+    /// The same, which the other machines of an NVLink fabric can import too.
+    pub fn allocate_in_fabric(gpu: &Gpu, bytes: usize) -> Result<Self> {
+        Self::new(gpu, bytes, cuda::HANDLE_FABRIC, hip::UNCACHED)
+    }
+
+    fn new(gpu: &Gpu, bytes: usize, handle_on_cuda: u32, kind_on_hip: u32) -> Result<Self> {
         let _entered = gpu.enter_relaxed()?;
         let pages = bytes.max(1).checked_next_multiple_of(gpu.page_bytes()?);
         let rounded = pages.ok_or_else(|| exhausted(gpu, bytes))?;
         let backing = match &gpu.driver().own {
+            Own::Cuda(_) if !gpu.info().shares_memory => Backing::Plain(Plain::new(gpu, rounded)?),
             Own::Cuda(_) => {
-                let mapping = Arc::new(Mapping::new(&Physical::create(gpu, rounded)?, rounded)?);
+                let mapping =
+                    Arc::new(Mapping::new(&Physical::create_for(gpu, rounded, handle_on_cuda)?, rounded)?);
                 mappings().insert(mapping.address, (rounded as u64, Arc::downgrade(&mapping)));
                 Backing::Cuda(mapping)
             }
@@ -112,6 +120,7 @@ impl DeviceMemory {
     pub fn address(&self) -> u64 {
         match &self.backing {
             Backing::Cuda(mapping) => mapping.address,
+            Backing::Plain(allocation) => allocation.address,
             Backing::Hip(allocation) => allocation.address,
         }
     }
@@ -130,6 +139,7 @@ impl DeviceMemory {
     pub fn grant(&self, peer: &Gpu) -> Result<()> {
         match &self.backing {
             Backing::Cuda(mapping) => mapping.grant(peer),
+            Backing::Plain(allocation) => peer.enable_access(&allocation.gpu),
             Backing::Hip(allocation) => peer.enable_access(&allocation.gpu),
         }
     }

@@ -9,6 +9,7 @@ mod device;
 mod event;
 mod graph;
 mod hip;
+mod later;
 mod memory;
 mod module;
 mod pieces;

@@ -19,8 +19,9 @@ pub struct Module {
 /// A kernel of a loaded module.
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
-    handle: Handle,
+    pub(super) handle: Handle,
     registers: u32,
+    pub(super) is_remote: bool,
 }
 
 /// The shape of a launch.
@@ -61,11 +62,18 @@ impl Module {
             by_vendor!(self.gpu.driver(), finish_loading(&self.gpu, handle))?;
             call!(api, cuFuncGetAttribute(&mut registers, table::FUNCTION_NUM_REGS, handle))?;
         }
-        Ok(Kernel { handle, registers: registers as u32 })
+        Ok(Kernel { handle, registers: registers as u32, is_remote: false })
     }
 }
 
 impl Kernel {
+    /// Says whether it writes beyond its GPU. From Hopper on it then runs in a memory synchronisation domain of its
+    /// own, so that its fences and those of the program's kernels do not wait for each other's writes.
+    #[inline]
+    pub fn remote(self, is_remote: bool) -> Self {
+        Self { is_remote, ..self }
+    }
+
     /// How many registers each thread uses.
     pub fn registers(&self) -> u32 {
         self.registers
@@ -101,6 +109,6 @@ impl Gpu {
     ) -> Result<()> {
         let (_entered, parameter) = (self.enter()?, std::ptr::from_ref(args).cast());
         // SAFETY: the caller vouches for the parameter.
-        unsafe { by_vendor!(self.driver(), launch(self, kernel.handle, stream, launch, parameter)) }
+        unsafe { by_vendor!(self.driver(), launch(self, kernel, stream, launch, parameter)) }
     }
 }

@@ -23,6 +23,11 @@ pub struct Reservation {
 impl Reservation {
     /// Reserves `bytes`, a multiple of [`Gpu::page_bytes`].
     pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
+        if !gpu.info().shares_memory {
+            return Err(device_error(format!(
+                "a symmetric heap needs virtual memory management, which {gpu:?} lacks"
+            )));
+        }
         let (api, _entered, mut address) = (gpu.cuda()?, gpu.enter_relaxed()?, 0);
         // SAFETY: the output is a live integer.
         unsafe { call!(api, cuMemAddressReserve(&mut address, bytes, 0, 0, 0)) }?;

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use serde::{Deserialize, Serialize};
 use unisono_bootstrap::{Result, warn};
 
-use super::cuda::memory::{Mapping, Physical, descriptor_of};
+use super::cuda::memory::{FabricHandle, Mapping, Physical, descriptor_of, fabric_handle_of};
 use super::table::{self, IpcHandle, call};
 use super::vendor::by_vendor;
 use super::{Gpu, Vendor, device_error};
@@ -20,6 +20,7 @@ pub struct Export {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Allocation {
     Virtual { bytes: usize },
+    Fabric { bytes: usize, handle: FabricHandle },
     Plain { handle: [[u8; 32]; 2] },
 }
 
@@ -81,8 +82,14 @@ impl Gpu {
             }
             return Ok(Some((export(Allocation::Plain { handle: handle.0 }), None)));
         }
-        let descriptor = if self.vendor() == Vendor::Cuda { descriptor_of(self, start)? } else { None };
-        Ok(descriptor.map(|descriptor| (export(Allocation::Virtual { bytes: length }), Some(descriptor))))
+        if self.vendor() != Vendor::Cuda {
+            return Ok(None);
+        }
+        if let Some(descriptor) = descriptor_of(self, start)? {
+            return Ok(Some((export(Allocation::Virtual { bytes: length }), Some(descriptor))));
+        }
+        Ok(fabric_handle_of(self, start)?
+            .map(|handle| (export(Allocation::Fabric { bytes: length, handle }), None)))
     }
 
     /// Maps an exported range for this GPU. A process cannot import its own plain allocations.
@@ -93,6 +100,10 @@ impl Gpu {
                 let descriptor = descriptor
                     .ok_or_else(|| device_error("shared GPU memory came without its descriptor"))?;
                 let mapping = Mapping::new(&Physical::import(self, descriptor.as_fd())?, bytes)?;
+                (mapping.address, Held::Virtual { _mapping: mapping })
+            }
+            Allocation::Fabric { bytes, handle } => {
+                let mapping = Mapping::new(&Physical::import_from_fabric(self, handle)?, bytes)?;
                 (mapping.address, Held::Virtual { _mapping: mapping })
             }
             Allocation::Plain { handle } => {

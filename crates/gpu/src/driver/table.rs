@@ -105,6 +105,8 @@ function_table! {
         cuDeviceGet | hipDeviceGet(*mut i32, i32);
         cuDeviceGetName | hipDeviceGetName(*mut c_char, i32, i32);
         cuDeviceGetUuid_v2 | hipDeviceGetUuid(*mut [u8; 16], i32);
+        cuDeviceGetPCIBusId | hipDeviceGetPCIBusId(*mut c_char, i32, i32);
+        cuDeviceTotalMem_v2 | hipDeviceTotalMem(*mut usize, i32);
         cuDeviceGetAttribute | hipDeviceGetAttribute(*mut i32, u32, i32);
         cuDeviceCanAccessPeer | hipDeviceCanAccessPeer(*mut i32, i32, i32);
         cuCtxSynchronize | hipDeviceSynchronize();

@@ -68,6 +68,14 @@ impl Vendor {
         Ok(count as usize)
     }
 
+    /// How many bytes of memory its GPU with this number has. Creates no context.
+    pub fn memory_of(self, ordinal: usize) -> Result<usize> {
+        let (driver, _, mut bytes) = (self.driver()?, self.count()?, 0);
+        // SAFETY: the output is a live integer.
+        unsafe { call!(driver.api, cuDeviceTotalMem_v2(&mut bytes, driver.device_at(ordinal)?)) }?;
+        Ok(bytes)
+    }
+
     /// What to look at when a GPU is not there.
     pub fn advice_on_missing_gpus(self) -> &'static str {
         match self {
@@ -204,6 +212,16 @@ impl Driver {
         // SAFETY: the buffer is as long as the driver is told.
         unsafe { call!(self.api, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device)) }?;
         Ok(super::text_of(&name))
+    }
+
+    /// Empty if the driver does not say.
+    pub fn bus(&self, device: i32) -> String {
+        let mut bus = [0u8; 32];
+        // SAFETY: the buffer is as long as the driver is told.
+        let _ = unsafe {
+            call!(self.api, cuDeviceGetPCIBusId(bus.as_mut_ptr().cast(), bus.len() as i32, device))
+        };
+        super::text_of(&bus)
     }
 
     /// What the driver gives as a card's UUID.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use unisono_bootstrap::{Result, Session};
-use unisono_plan::{Policy, Selector, Switches, Topology};
+use unisono_plan::{Policy, Selector, Switches};
 
 use super::Executor;
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
     launch::{Encoder, Launcher, Ordering, Residency},
     memory::{Arena, Connector, Registry, Switch, Windows},
     proxy::{Proxy, ProxyBuffers},
-    topology::{Options, Placement, costs},
+    topology::{Options, Placement, Survey, costs, network},
     trace::KernelTrace,
 };
 
@@ -26,48 +26,74 @@ impl Executor {
 
     fn connect(session: Arc<Session>, gpu: Gpu, policy: Policy, options: &Options) -> Result<Self> {
         let (rank, ranks) = (session.rank(), session.ranks());
-        let placement = Placement::agree(&session, &gpu, options)?;
-        let (loader, traces, cache) = (gpu.clone(), options.traces, options.cache.clone());
-        let kernels =
-            session.abort_flag().interrupt(move || Kernels::of(&loader, traces, cache.as_deref()))?;
-        let arena = Arena::new(&placement);
+        let survey = Survey::take(&session, &gpu, options)?;
+        let mut cliques = survey.cliques();
+        let (placement, kernels, arena, links) = loop {
+            let (is_fabric, topology) =
+                (cliques.is_some(), cliques.take().unwrap_or_else(|| survey.machines()));
+            let placement = Placement::agree(&session, &gpu, options, &survey, topology)?;
+            let (loader, traces, cache) = (gpu.clone(), options.traces, options.cache.clone());
+            let kernels =
+                session.abort_flag().interrupt(move || Kernels::of(&loader, traces, cache.as_deref()))?;
+            let arena = Arena::new(&placement);
+            let connector = Connector {
+                session: &session,
+                gpu: &gpu,
+                kernels: &kernels,
+                survey: &survey,
+                placement: &placement,
+                arena: &arena,
+            };
+            if let Some(links) =
+                if is_fabric { connector.connect_fabric()? } else { Some(connector.connect()?) }
+            {
+                break (placement, kernels, arena, Arc::new(links));
+            }
+        };
         let signals = Arc::new(Signals::new(&session, &gpu, &placement)?);
         let residency = Residency::new(&gpu, &placement)?;
         let connector = Connector {
             session: &session,
             gpu: &gpu,
             kernels: &kernels,
+            survey: &survey,
             placement: &placement,
             arena: &arena,
         };
-        let links = Arc::new(connector.connect()?);
         let connect_switch = || Switch::connect(&connector, &links, options).map(Arc::new);
         let switch = (policy.wants_multicast() && ranks > 1).then(connect_switch).transpose()?;
         let start_trace =
             |kernel| KernelTrace::start(&gpu, kernel, links.state, &placement.ranks).map(Arc::new);
         let trace = kernels.start_trace.map(start_trace).transpose()?;
 
-        let all_threads = placement.far == 0
+        let all_threads = session.machines() == 1
             && session.members().iter().all(|member| member.process == session.members()[rank].process);
-        let threads_on = (ranks == 1 || all_threads && links.direct)
+        let threads_on = (ranks == 1 || all_threads && links.reach.direct)
             .then(|| Self::open_peers(&gpu, &placement))
             .transpose()?;
         // Threads that share one GPU reach all of each other's memory as it is.
         let registers_alone = gpu.vendor() == Vendor::Cuda
-            && links.direct
+            && links.reach.direct
             && !placement.sliced
             && placement.far == 0
             && threads_on.as_ref().is_none_or(|others| !others.is_empty());
-        let link = (placement.far != 0).then(|| unisono_net::open_link(&session, "GPU proxy")).transpose()?;
+        let link = (placement.far != 0)
+            .then(|| {
+                survey.run_beside_gpu(|| unisono_net::open_gpu_link(&session, "GPU proxy", &gpu.info().bus))
+            })
+            .transpose()?;
         let link_name = link.as_ref().map(|link| link.name());
-        let topology = Topology::new(session.members().iter().map(|member| member.machine));
-        let mut machine = costs::machine(topology, link_name.as_deref(), &placement, &arena, &links);
+        let mut machine = costs::machine(link_name.as_deref(), &placement, &arena, links.reach);
         machine.registers_alone = registers_alone;
         // A rank stands in for a switch that reduces.
         machine.switches = Switches { reducer: Some(machine.costs.network), multicast: switch.is_some() };
-        let proxy = link.map(|mut link| -> Result<_> {
-            let buffers = Arc::new(ProxyBuffers::new(&gpu, &mut *link, &placement, &arena)?);
-            Ok((Proxy::start(&session, link, &buffers, &signals)?, buffers))
+        let proxy = link.map(|mut link| {
+            survey.run_beside_gpu(|| -> Result<_> {
+                let reaches_gpu =
+                    !placement.host_staging && network::reaches_gpu(&session, &gpu, &mut *link)?;
+                let buffers = Arc::new(ProxyBuffers::new(&gpu, &mut *link, &placement, &arena, reaches_gpu)?);
+                Ok((Proxy::start(&session, link, &buffers, &signals)?, buffers))
+            })
         });
         let (proxy, buffers) = proxy.transpose()?.unzip();
         let advice = match placement.ranks_in_context > 1 {

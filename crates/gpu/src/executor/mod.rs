@@ -86,10 +86,10 @@ impl Executor {
     /// Collective. Lets peers use a buffer in place, and gives its window's id, or `None` on every rank if
     /// some rank's memory cannot be shared.
     pub fn register(&mut self, address: u64, bytes: u64) -> Result<Option<u64>> {
-        if self.launcher.placement.far != 0 {
+        if self.session.machines() > 1 {
             return Ok(None);
         }
-        if self.launcher.placement.sliced || !self.launcher.links.direct {
+        if self.launcher.placement.sliced || !self.launcher.links.reach.direct {
             // No plan here touches a peer's buffers, so any will do as they are.
             return self.session.all_gather("window", &()).map(|_| Some(0));
         }
@@ -105,7 +105,7 @@ impl Executor {
     /// rank finds each rank's, and there is no window unless all ranks find all.
     pub fn adopt(&mut self, address: u64, bytes: u64, buffers: Vec<Option<u64>>) -> Result<()> {
         let Launcher { placement, links, .. } = &self.launcher;
-        if placement.far == 0 && !placement.sliced && links.direct {
+        if placement.far == 0 && !placement.sliced && links.reach.direct {
             self.windows.open(&self.session, address..address + bytes, buffers, Vec::new())?;
             self.selector.set_peers_reachable(self.windows.any_in_reach());
         }
@@ -158,8 +158,8 @@ impl Executor {
 
     /// The GPU, the links and the way of waiting.
     pub fn description(&self) -> String {
-        let links = self.launcher.links.describe(&self.launcher.placement);
-        let machines = self.session.machines();
+        let links = &self.launcher.links.description;
+        let machines = self.launcher.placement.topology.machines();
         let between = (self.proxy.as_ref()).map_or_else(String::new, |(_, link)| {
             format!("{link} between its {machines} machines, and within each ")
         });

@@ -121,6 +121,7 @@ impl Target<'_> {
         let Launcher { gpu, placement, .. } = &*self.launcher;
         // The waits of time-sliced streams lie between the kernels.
         let overlap = !placement.sliced;
+        let kernel = kernel.remote(!placement.is_on_one_gpu());
         // SAFETY: each kernel's encoder passes its own argument. The group's caller vouches for the buffers, and the
         // executor waits for its kernels before it frees anything.
         unsafe { gpu.launch(kernel, self.stream, Launch { blocks, threads, overlap }, args) }

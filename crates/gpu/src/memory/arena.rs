@@ -12,7 +12,7 @@ const MIB: u32 = 1 << 20;
 
 /// Offsets and sizes in bytes. The ring of headers comes first.
 pub struct Arena {
-    /// A word for each peer to prove its link with, and one in which it says that it has failed.
+    /// Room for each peer to prove its link in, and a word in which it says that it has failed.
     pub probes: u32,
     pub failures: u32,
     /// For each channel, one from each peer.
@@ -79,7 +79,7 @@ impl Arena {
             end = (end + bytes).next_multiple_of(4 * KIB);
             start
         };
-        let (probes, failures) = (take(8 * near), take(8 * near));
+        let (probes, failures) = (take(super::probe::BYTES as u32 * near), take(8 * near));
         let counters = take(channels * near * COUNTER_BYTES);
         let pipe_controls = take(2 * near * pipes * size_of::<Pipe>() as u32);
         let (ring, lines) = (take(ring_bytes), take(2 * channels * area_bytes[1]));

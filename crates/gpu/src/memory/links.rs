@@ -1,19 +1,23 @@
-//! Gives every rank a way to write to the arena of every other on its machine, and proves it.
+//! Gives every rank a way to write to the arena of every near one.
+//!
+//! An arena lies in its GPU's memory if all near ranks can reach it there, and else in pinned host memory. So a bad
+//! link moves only the arenas at its ends.
 
 use std::{
     collections::HashMap,
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak},
 };
 
-use unisono_bootstrap::{Error, ErrorKind, Result, Session, SharedMemory, warn};
+use serde::{Deserialize, Serialize};
+use unisono_bootstrap::{Result, Session, SharedMemory};
+use unisono_plan::{Link, LinkKind};
 
 use super::Arena;
 use crate::{
     compiler::kernels::Kernels,
-    driver::{DeviceMemory, Export, Gpu, Launch, OwnedStream, PinnedMemory, Pinning},
-    layout::Probe,
-    topology::Placement,
+    driver::{DeviceMemory, Export, Gpu, OwnedStream, Pinning, device_error},
+    topology::{Detour, Placement, Survey, costs::Reach},
 };
 
 /// Shared host memory that this process's GPUs can reach.
@@ -24,7 +28,14 @@ pub struct PinnedShared {
 
 impl PinnedShared {
     pub fn new(session: &Session, gpu: &Gpu, label: &str, bytes: usize) -> Result<Self> {
-        let memory = session.common_memory(label, bytes.next_multiple_of(1 << 16))?;
+        Self::pin(gpu, Self::unpinned(session, label, bytes)?)
+    }
+
+    fn unpinned(session: &Session, label: &str, bytes: usize) -> Result<SharedMemory> {
+        session.common_memory(label, bytes.max(1).next_multiple_of(1 << 16))
+    }
+
+    fn pin(gpu: &Gpu, memory: SharedMemory) -> Result<Self> {
         // SAFETY: the pinning is dropped before the memory, being the earlier field.
         Ok(Self { pinning: unsafe { Pinning::new(gpu, memory.address(), memory.len()) }?, memory })
     }
@@ -36,38 +47,23 @@ pub struct Links {
     pub arenas: Vec<u64>,
     /// The rank's [`State`](crate::layout::State).
     pub state: u64,
-    /// Whether the arenas are in device memory, so that all GPUs can reach each other's.
-    pub direct: bool,
-    /// The name of the link between GPUs, if all are joined by the fast kind.
-    pub fast: Option<&'static str>,
-    /// Whether a 128-byte line arrives whole on every link.
-    pub whole_lines: bool,
-    /// Why the arenas are not in device memory.
+    pub reach: Reach,
+    /// Why some arena is not in device memory.
     pub detour: Option<String>,
     pub device_bytes: u64,
+    pub description: String,
     /// Mappings keep a peer's memory alive, so writing to a rank that has gone is harmless.
-    _held: Vec<Box<dyn Send + Sync>>,
+    _held: Held,
 }
 
-impl Links {
-    /// The links and the way of waiting, each with the reason for it.
-    pub fn describe(&self, placement: &Placement) -> String {
-        let links = match &self.detour {
-            Some(cause) => format!("staging through host memory, since {cause}"),
-            None if placement.ranks_per_gpu as usize == placement.ranks.len() => {
-                "all ranks on one GPU".to_owned()
-            }
-            None => {
-                let over = self.fast.map_or(String::new(), |link| format!(" over {link}"));
-                format!("peer access{over}, which passed the probe")
-            }
-        };
-        let waiting = match placement.sliced {
-            true => "time-sliced, waiting in streams, since processes share a GPU without MPS",
-            false => "waiting in kernels",
-        };
-        format!("{links}; {waiting}")
-    }
+type Held = Vec<Box<dyn Send + Sync>>;
+
+/// Why one rank cannot use another's arena.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Trouble {
+    pub user: usize,
+    pub owner: usize,
+    pub cause: String,
 }
 
 /// Ranks of one process find each other's arenas and whole heaps here, by address.
@@ -76,168 +72,240 @@ pub fn local_arenas() -> MutexGuard<'static, HashMap<u64, Weak<DeviceMemory>>> {
     ARENAS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// What connecting needs.
+/// What connecting needs. Its calls are collective, and all ranks get the same outcome.
 pub struct Connector<'a> {
     pub session: &'a Session,
     pub gpu: &'a Gpu,
     pub kernels: &'a Kernels,
+    pub survey: &'a Survey,
     pub placement: &'a Placement,
     pub arena: &'a Arena,
 }
 
 impl Connector<'_> {
-    /// Takes the best kind of link that works between all ranks.
+    /// Puts each arena in the best place that works.
     pub fn connect(&self) -> Result<Links> {
-        let stream = OwnedStream::new(self.gpu)?;
-        let mut obstacle = self.placement.host_staging.then(|| "UNISONO_HOST_STAGING is on".to_owned());
-        let (rank, mut fast) = (self.session.rank(), true);
-        if !self.gpu.info().has_coherent_memory {
-            obstacle.get_or_insert(format!("the GPU of rank {rank} has no fine-grained memory"));
-        }
-        let near = self.session.near_ranks().into_iter().map(|peer| (peer, self.placement.uuids[peer]));
-        for (peer, uuid) in near.filter(|&(_, uuid)| uuid != self.gpu.info().uuid) {
-            let found = Gpu::find(uuid)?;
-            if !found.map_or(Ok(false), |found| self.gpu.can_access(found))? {
-                let lack = if found.is_some() { "has no peer access to" } else { "cannot see" };
-                obstacle.get_or_insert(format!("rank {rank} {lack} the GPU of rank {peer}"));
-            }
-            fast &= found.is_some_and(|found| self.gpu.has_fast_link_to(found));
-        }
-        let all = self.session.all_gather("peer access", &(obstacle, fast))?;
-        let detour = match all.iter().find_map(|(obstacle, _)| obstacle.clone()) {
-            Some(obstacle) => obstacle,
-            None => match self.in_device_memory(&stream, all.iter().all(|&(_, fast)| fast))? {
-                Ok(links) => return Ok(links),
-                Err(cause) => {
-                    if rank == 0 {
-                        warn!("{cause}; staging through host memory instead");
-                    }
-                    cause
+        let mut detours = self.survey.detours();
+        loop {
+            let is_staged = detours[self.session.rank()].is_some();
+            let own = (!is_staged)
+                .then(|| DeviceMemory::allocate_polled(self.gpu, self.own_bytes()))
+                .transpose()?;
+            let troubles = match self.attempt(own, &detours)? {
+                Ok(links) => {
+                    self.announce(detours.iter().flatten(), "staging through host memory");
+                    return Ok(links);
                 }
-            },
-        };
-        let links = Links { detour: Some(detour), ..self.in_host_memory(&stream)? };
-        self.probe(&links, &stream)?.map_or(Ok(links), |cause| Err(Error::new(ErrorKind::Device, cause)))
+                Err(troubles) => troubles,
+            };
+            if let Some(hopeless) = troubles.iter().find(|trouble| detours[trouble.owner].is_some()) {
+                return Err(device_error(hopeless.cause.clone()));
+            }
+            for Trouble { owner, cause, .. } in troubles {
+                detours[owner].get_or_insert(Detour::of_fault(cause));
+            }
+        }
     }
 
-    /// The inner error, which all ranks get alike, says which link does not work.
-    fn in_device_memory(&self, stream: &OwnedStream, fast: bool) -> Result<Result<Links, String>> {
-        let (session, gpu, arena_bytes) = (self.session, self.gpu, self.arena.bytes as usize);
-        let own = Arc::new(DeviceMemory::allocate_polled(gpu, arena_bytes + self.arena.state_bytes)?);
-        gpu.fill(stream.handle(), own.address(), 0, self.arena.flagged_bytes as usize)?;
-        let state = own.address() + arena_bytes as u64;
-        self.start_state(state, stream)?;
-        {
-            let mut arenas = local_arenas();
-            arenas.retain(|_, arena| arena.strong_count() > 0);
-            arenas.insert(own.address(), Arc::downgrade(&own));
-        }
-
-        let is_local =
-            |rank: usize| session.members()[rank].process == session.members()[session.rank()].process;
-        let exported = if session.near_ranks().into_iter().all(is_local) {
-            None
-        } else {
-            gpu.export(own.address(), arena_bytes)?
-        };
-        let (export, descriptor) = exported.map_or((None, None), |(export, fd)| (Some(export), fd));
-        let (mut arenas, mut held, mut trouble) = (Vec::new(), Vec::<Box<dyn Send + Sync>>::new(), None);
-        let offer: (u64, Option<Export>) = (own.address(), export);
-        session.share(
-            "arenas",
-            &offer,
-            descriptor.as_ref().map(AsFd::as_fd),
-            |rank, (address, export), fd| {
-                let missing = || Error::new(ErrorKind::Device, "it cannot be shared");
-                let mapped = if !session.is_near(rank) {
-                    return Ok(());
-                } else if is_local(rank) {
-                    let memory = local_arenas().get(&address).and_then(Weak::upgrade).ok_or_else(missing);
-                    let needs_grant = self.placement.uuids[rank] != gpu.info().uuid;
-                    memory.and_then(|memory| {
-                        needs_grant.then(|| memory.grant(gpu)).transpose()?;
-                        held.push(Box::new(memory));
-                        Ok(address)
-                    })
-                } else {
-                    export.ok_or_else(missing).and_then(|export| gpu.import(&export, fd)).map(|imported| {
-                        let address = imported.address();
-                        held.push(Box::new(imported));
-                        address
-                    })
-                };
-                match mapped {
-                    Ok(address) => arenas.push(address),
-                    Err(cause) => {
-                        trouble =
-                            Some(format!("rank {} cannot map rank {rank}'s memory: {cause}", session.rank()))
-                    }
-                }
-                Ok(())
+    /// Joins near ranks on several machines by NVLink, if that works.
+    pub fn connect_fabric(&self) -> Result<Option<Links>> {
+        let own = DeviceMemory::allocate_in_fabric(self.gpu, self.own_bytes());
+        let refusal = own
+            .as_ref()
+            .err()
+            .map(|cause| format!("rank {} has no fabric memory: {cause}", self.session.rank()));
+        let cause = match self.session.all_gather("fabric memory", &refusal)?.into_iter().flatten().next() {
+            Some(cause) => cause,
+            None => match self.attempt(own.ok(), &vec![None; self.session.ranks()])? {
+                Ok(links) => return Ok(Some(links)),
+                Err(mut troubles) => troubles.swap_remove(0).cause,
             },
-        )?;
-        if let Some(cause) = session.all_gather("mappings", &trouble)?.into_iter().flatten().next() {
-            return Ok(Err(cause));
+        };
+        let cure = "check the IMEX service (nvidia-imex-ctl -N, /dev/nvidia-caps-imex-channels), or set NCCL_MNNVL_ENABLE=0";
+        self.announce(
+            [Detour::unasked(cause, cure)].iter(),
+            "using the network in place of NVLink between machines",
+        );
+        Ok(None)
+    }
+
+    fn announce<'a>(&self, detours: impl Iterator<Item = &'a Detour>, effect: &str) {
+        detours.filter(|_| self.session.rank() == 0).for_each(|detour| detour.announce(effect));
+    }
+
+    /// The arena, and the state behind it.
+    fn own_bytes(&self) -> usize {
+        self.arena.bytes as usize + self.arena.state_bytes
+    }
+
+    /// Maps and proves the links, with a rank's arena in host memory if it has a detour, and else in its `own`.
+    fn attempt(
+        &self,
+        own: Option<DeviceMemory>,
+        detours: &[Option<Detour>],
+    ) -> Result<Result<Links, Vec<Trouble>>> {
+        let (gpu, arena, stream) = (self.gpu, self.arena, OwnedStream::new(self.gpu)?);
+        let is_staged = own.is_none();
+        let own = Arc::new(own.map_or_else(|| DeviceMemory::allocate(gpu, arena.state_bytes), Ok)?);
+        let state = own.address() + (own.len() - arena.state_bytes) as u64;
+        if !is_staged {
+            gpu.fill(stream.handle(), own.address(), 0, arena.flagged_bytes as usize)?;
         }
-        let links = Links {
+        gpu.fill(stream.handle(), state, 0, arena.state_bytes)?;
+        gpu.synchronize(stream.handle())?;
+
+        let (mut arenas, mut held): (_, Held) = (vec![0; self.placement.near], vec![Box::new(own.clone())]);
+        let mut troubles = self.map_device_arenas((!is_staged).then_some(&own), &mut arenas, &mut held)?;
+        if troubles.is_empty() {
+            self.map_host_arenas(detours, &mut arenas, &mut held)?;
+            troubles = self.probe(&arenas, &stream)?;
+        }
+        if !troubles.is_empty() {
+            return Ok(Err(troubles));
+        }
+        let detour = detours.iter().flatten().next().map(|detour| detour.cause.clone());
+        let link = self.survey.link(self.placement, detours);
+        let is_fast = link.is_none_or(|link| link.kind == LinkKind::Fast);
+        Ok(Ok(Links {
             arenas,
             state,
-            direct: true,
-            fast: fast.then(|| gpu.vendor().fast_link()),
-            whole_lines: fast && gpu.vendor().moves_whole_lines(),
-            detour: None,
+            reach: Reach {
+                link,
+                direct: detour.is_none() && !self.spans_machines(),
+                whole_lines: detour.is_none() && is_fast && gpu.vendor().moves_whole_lines(),
+            },
+            description: self.describe(detours, link),
+            detour,
             device_bytes: own.len() as u64,
             _held: held,
-        };
-        Ok(self.probe(&links, stream)?.map_or(Ok(links), Err))
+        }))
     }
 
-    fn in_host_memory(&self, stream: &OwnedStream) -> Result<Links> {
-        let (near, bytes) = (self.session.near_ranks(), self.arena.bytes as usize);
-        let shared = PinnedShared::new(self.session, self.gpu, "arenas", near.len() * bytes)?;
-        let state = DeviceMemory::allocate(self.gpu, self.arena.state_bytes)?;
-        self.start_state(state.address(), stream)?;
-        Ok(Links {
-            arenas: (0..near.len()).map(|place| shared.pinning.address() + (place * bytes) as u64).collect(),
-            state: state.address(),
-            direct: false,
-            fast: None,
-            whole_lines: false,
-            detour: None,
-            device_bytes: state.len() as u64,
-            _held: vec![Box::new(shared), Box::new(state)],
-        })
+    /// Whether NVLink makes ranks of several machines near.
+    fn spans_machines(&self) -> bool {
+        self.placement.topology.machines() < self.session.machines()
     }
 
-    fn start_state(&self, state: u64, stream: &OwnedStream) -> Result<()> {
-        self.gpu.fill(stream.handle(), state, 0, self.arena.state_bytes)?;
-        self.gpu.synchronize(stream.handle())
+    fn near(&self) -> &[usize] {
+        &self.placement.ranks[..self.placement.near]
     }
 
-    /// Each rank's kernel writes a word to every peer, which reads it back. Gives the first link that failed.
-    fn probe(&self, links: &Links, stream: &OwnedStream) -> Result<Option<String>> {
-        let (session, gpu, rank) = (self.session, self.gpu, self.session.rank());
-        let word = |sender: usize, receiver: usize| 0x5a5a_0000_0000 | (sender << 16 | receiver) as u64;
-        let probes = u64::from(self.arena.probes);
-        let (place, near) = (self.placement.place, &self.placement.ranks[..self.placement.near]);
-        for (&peer, arena) in near.iter().zip(&links.arenas) {
-            let args = Probe { address: arena + probes + 8 * place as u64, value: word(rank, peer) };
-            let launch = Launch { blocks: 1, threads: 1, overlap: false };
-            // SAFETY: these are the kernel's arguments, and the stream is waited for while `links` lives.
-            unsafe { gpu.launch(self.kernels.probe, stream.handle(), launch, &args) }?;
+    fn is_local(&self, rank: usize) -> bool {
+        let members = self.session.members();
+        self.session.is_near(rank) && members[rank].process == members[self.session.rank()].process
+    }
+
+    fn map_device_arenas(
+        &self,
+        own: Option<&Arc<DeviceMemory>>,
+        arenas: &mut [u64],
+        held: &mut Held,
+    ) -> Result<Vec<Trouble>> {
+        let (session, user) = (self.session, self.session.rank());
+        let (mut offer, mut descriptor, mut troubles) = (None, None, Vec::new());
+        if let Some(own) = own {
+            let mut known = local_arenas();
+            known.retain(|_, arena| arena.strong_count() > 0);
+            known.insert(own.address(), Arc::downgrade(own));
+            drop(known);
+            let is_wanted = !self.near().iter().all(|&rank| self.is_local(rank));
+            let exported =
+                if is_wanted { self.gpu.export(own.address(), self.arena.bytes as usize) } else { Ok(None) };
+            let export = match exported {
+                Ok(Some((export, fd))) => {
+                    descriptor = fd;
+                    Ok(export)
+                }
+                Ok(None) => Err("it cannot be shared".to_owned()),
+                Err(cause) => Err(cause.to_string()),
+            };
+            offer = Some((own.address(), export));
         }
-        gpu.synchronize(stream.handle())?;
-        session.all_gather("probes written", &())?;
+        session.share("arenas", &offer, descriptor.as_ref().map(AsFd::as_fd), |owner, offer, fd| {
+            if let (Some((address, export)), Ok(place)) = (offer, self.near().binary_search(&owner)) {
+                match self.map(owner, address, export, fd, held) {
+                    Ok(address) => arenas[place] = address,
+                    Err(cause) => {
+                        let cause = format!("rank {user} cannot map rank {owner}'s memory: {cause}");
+                        troubles.push(Trouble { user, owner, cause });
+                    }
+                }
+            }
+            Ok(())
+        })?;
+        Ok(session.all_gather("mappings", &troubles)?.into_iter().flatten().collect())
+    }
 
-        let seen = PinnedMemory::allocate(gpu, 8 * near.len())?;
-        gpu.copy(stream.handle(), seen.address(), links.arenas[place] + probes, seen.len())?;
-        gpu.synchronize(stream.handle())?;
-        // SAFETY: the copy has ended, and the memory is page-aligned and that long.
-        let seen = unsafe { std::slice::from_raw_parts(seen.host().cast::<u64>(), near.len()) };
-        let silent = near.iter().zip(seen).find(|&(&sender, &seen)| seen != word(sender, rank));
-        let trouble = silent.map(|(&sender, _)| {
-            format!("what {} writes does not reach rank {rank}", session.describe(sender))
-        });
-        Ok(session.all_gather("probes read", &trouble)?.into_iter().flatten().next())
+    fn map(
+        &self,
+        owner: usize,
+        address: u64,
+        export: Result<Export, String>,
+        fd: Option<OwnedFd>,
+        held: &mut Held,
+    ) -> Result<u64> {
+        if !self.is_local(owner) {
+            let imported = self.gpu.import(&export.map_err(device_error)?, fd)?;
+            let address = imported.address();
+            held.push(Box::new(imported));
+            return Ok(address);
+        }
+        let memory =
+            local_arenas().get(&address).and_then(Weak::upgrade).ok_or_else(|| device_error("it is gone"))?;
+        if self.placement.uuids[owner] != self.gpu.info().uuid {
+            memory.grant(self.gpu)?;
+        }
+        held.push(Box::new(memory));
+        Ok(address)
+    }
+
+    fn map_host_arenas(&self, detours: &[Option<Detour>], arenas: &mut [u64], held: &mut Held) -> Result<()> {
+        if detours.iter().all(Option::is_none) {
+            return Ok(());
+        }
+        let staged: Vec<_> =
+            (0..arenas.len()).filter(|&place| detours[self.near()[place]].is_some()).collect();
+        let bytes = self.arena.bytes as usize;
+        let memory = PinnedShared::unpinned(self.session, "arenas", staged.len() * bytes)?;
+        // A page lies beside the CPU that touches it first, and pinning touches all.
+        if let Some(index) = staged.iter().position(|&place| place == self.placement.place) {
+            // SAFETY: the range is inside the memory, and nobody else uses it yet.
+            self.survey
+                .run_beside_gpu(|| unsafe { memory.address().add(index * bytes).write_bytes(0, bytes) });
+        }
+        self.session.all_gather("arenas placed", &())?;
+        let shared = PinnedShared::pin(self.gpu, memory)?;
+        for (index, place) in staged.into_iter().enumerate() {
+            arenas[place] = shared.pinning.address() + (index * bytes) as u64;
+        }
+        held.push(Box::new(shared));
+        Ok(())
+    }
+
+    /// The links and the way of waiting, each with the reason for it.
+    fn describe(&self, detours: &[Option<Detour>], link: Option<Link>) -> String {
+        let staged: Vec<_> = (0..detours.len()).filter(|&rank| detours[rank].is_some()).collect();
+        let links = match (detours.iter().flatten().next(), link.map(|link| link.kind)) {
+            (Some(Detour { cause, .. }), _) if staged.len() == detours.len() => {
+                format!("staging through host memory, since {cause}")
+            }
+            (Some(Detour { cause, .. }), _) => {
+                format!(
+                    "peer access, but staging through host memory for what ranks {staged:?} receive, since {cause}"
+                )
+            }
+            (None, None) if self.placement.is_on_one_gpu() => "all ranks on one GPU".to_owned(),
+            (None, None) => "one GPU".to_owned(),
+            (None, Some(kind)) => {
+                let name = if kind == LinkKind::Fast { self.gpu.vendor().fast_link() } else { "PCIe" };
+                let across = if self.spans_machines() { " between machines" } else { "" };
+                format!("peer access over {name}{across}, which passed the probe")
+            }
+        };
+        let waiting = match self.placement.sliced {
+            true => "time-sliced, waiting in streams, since processes share a GPU without MPS",
+            false => "waiting in kernels",
+        };
+        format!("{links}; {waiting}")
     }
 }

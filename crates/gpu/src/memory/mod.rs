@@ -4,6 +4,7 @@ mod arena;
 pub mod heap;
 mod links;
 mod multicast;
+mod probe;
 mod registered;
 mod stream_flags;
 mod windows;

@@ -17,6 +17,7 @@ use crate::failure::heap_status::HeapStatus;
 use crate::launch::host_calls::Workspaces;
 use crate::memory::heap::Space;
 use crate::proxy::offload::Offload;
+use crate::topology::{Path, Slot};
 
 const _: () = assert!(MOST_PES >= unisono_bootstrap::MAX_RANKS);
 
@@ -59,7 +60,7 @@ impl GpuHeap {
         let is_foreign =
             |pe: usize| session.members()[pe].process != session.members()[session.rank()].process;
         let rival = (0..cards.len()).find(|&pe| cards[pe] == (gpu.info().uuid, false) && is_foreign(pe));
-        let backend = agree_on_backend(session, gpu, &cards, options.backend)?;
+        let backend = agree_on_backend(session, gpu, options.backend)?;
         let kernel = device_header::host_call_kernel(gpu, options.cache.as_deref())?;
         let space =
             Space::new(session, gpu, options.bytes.saturating_add(Self::RESERVED), backend == Backend::Ipc)?;
@@ -191,22 +192,13 @@ impl Drop for GpuHeap {
 }
 
 /// IPC needs every GPU to reach every other's memory, with atomic operations too.
-fn agree_on_backend(
-    session: &Session,
-    gpu: &Gpu,
-    cards: &[([u8; 16], bool)],
-    wanted: Option<Backend>,
-) -> Result<Backend> {
+fn agree_on_backend(session: &Session, gpu: &Gpu, wanted: Option<Backend>) -> Result<Backend> {
     let own = session.rank();
     let mut unreached = None;
-    for (pe, (uuid, _)) in cards.iter().enumerate() {
-        let is_reached = match Gpu::find(*uuid)? {
-            Some(ordinal) => {
-                ordinal == gpu.ordinal() || (gpu.can_access(ordinal)? && gpu.has_fast_link_to(ordinal))
-            }
-            None => false,
-        };
-        unreached = unreached.or((!is_reached || !session.is_near(pe)).then_some((own, pe)));
+    for (pe, slot) in session.all_gather("heap slots", &Slot::of(gpu))?.iter().enumerate() {
+        let is_reached =
+            session.is_near(pe) && Path::between(gpu, slot, "PEs", session.ranks())?.carries_atomics();
+        unreached = unreached.or((!is_reached).then_some((own, pe)));
     }
     let gap = session.all_gather("heap links", &unreached)?.into_iter().flatten().next();
     let refuse = |message: String| Err(Error::new(ErrorKind::InvalidUsage, message));

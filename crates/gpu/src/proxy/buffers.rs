@@ -38,13 +38,9 @@ enum Payload {
 }
 
 impl Payload {
-    /// `None` unless the link can use the card's memory directly.
+    /// `None` if the link refuses that much of the card's memory.
     fn on_card(gpu: &Gpu, link: &mut dyn Link, bytes: usize) -> Option<(Self, Region)> {
         let kind = Memory::Cuda(gpu.ordinal());
-        // Kernels learn of data through host memory, so the card must order its loads behind a network's writes.
-        if !gpu.info().orders_network_writes || !link.serves(kind) {
-            return None;
-        }
         let mut register = || -> Result<_> {
             let (_entered, memory) = (gpu.enter()?, DeviceMemory::allocate_polled(gpu, bytes)?);
             // SAFETY: the link touches a region only for those who know it, as `ProxyBuffers::new` says.
@@ -66,13 +62,19 @@ impl Payload {
 
 impl ProxyBuffers {
     /// Registers the payload with the link. No peer may learn the region unless this outlives the link.
-    pub fn new(gpu: &Gpu, link: &mut dyn Link, placement: &Placement, arena: &Arena) -> Result<Self> {
+    pub fn new(
+        gpu: &Gpu,
+        link: &mut dyn Link,
+        placement: &Placement,
+        arena: &Arena,
+        link_reaches_gpu: bool,
+    ) -> Result<Self> {
         let (channels, area_bytes) = (placement.channels, arena.area_bytes[0].into());
         let ends = 2 * placement.ranks.len() * arena.pipes as usize;
         let (pipe_control_bytes, pipe_box_bytes) =
             (ends * size_of::<Pipe>(), ends as u64 * u64::from(arena.far_slot_bytes));
         let bytes = (u64::from((1 + OUTBOX_AREAS) * channels) * area_bytes + 2 * pipe_box_bytes) as usize;
-        let on_card = if placement.host_staging { None } else { Payload::on_card(gpu, link, bytes) };
+        let on_card = link_reaches_gpu.then(|| Payload::on_card(gpu, link, bytes)).flatten();
         let (payload, region) = on_card.map_or_else(|| Payload::on_host(gpu, link, bytes), Ok)?;
         let channels = channels as usize;
         Ok(Self {

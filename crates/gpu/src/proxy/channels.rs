@@ -73,7 +73,7 @@ struct Round {
 impl Channels {
     pub fn new(session: &Arc<Session>, buffers: &Arc<ProxyBuffers>, programs: &Arc<Programs>) -> Self {
         let adjacent = [session.rank().wrapping_sub(1), session.rank() + 1].into_iter();
-        let neighbours = adjacent.filter(|&rank| rank < session.ranks() && !session.is_near(rank)).collect();
+        let neighbours = adjacent.filter(|&rank| buffers.far.contains(&rank)).collect();
         Self {
             channels: (0..buffers.channels).map(|lane| Channel { lane, ..Channel::default() }).collect(),
             common: Common {

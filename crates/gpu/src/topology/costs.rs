@@ -1,37 +1,74 @@
 //! What selection is told about GPUs and their links.
 
-use unisono_plan::{Costs, Machine, Network, Route, Topology};
+use unisono_plan::{Costs, Link, LinkKind, Machine, Network, Route, Topology};
 
 use super::Placement;
 use crate::{
+    driver::Architecture,
     layout::{MOST_OPERANDS, ROWS},
-    memory::{Arena, Links},
+    memory::Arena,
 };
 
 /// A kernel's word to its proxy and the answer, in microseconds.
 const PROXY_ROUND_TRIP: f64 = 3.0;
 
-/// `link` names what joins the machines, if there are several.
-pub fn machine(
-    topology: Topology,
-    link: Option<&str>,
-    placement: &Placement,
-    arena: &Arena,
-    links: &Links,
-) -> Machine {
-    let network = link.map_or_else(Network::default, Network::of_link);
-    let ranks = placement.uuids.len();
-    // How much longer a byte takes over a link than in a GPU's own memory. Only the first is measured:
-    // the others are the ratios of nominal bandwidths.
-    let distance = match (placement.ranks_per_gpu as usize == ranks, links.direct, links.fast.is_some()) {
-        (true, true, _) => 1.0,
-        (false, true, true) => 6.0,
-        _ => 60.0,
+/// The bytes in a microsecond where sysfs does not say: NCCL's figure for 16 lanes of PCIe 3.
+pub const PCIE_RATE: f64 = 12e3;
+
+/// The bytes that NVLink or xGMI carries from one GPU in a microsecond: the links of the largest card of its
+/// generation, times what NCCL and RCCL count on for each (their `graph/topo.h`).
+pub fn fast_rate(architecture: Architecture) -> f64 {
+    match architecture {
+        Architecture::Sm(100..) => 18.0 * 40.1e3,
+        Architecture::Sm(90..) => 18.0 * 20.6e3,
+        Architecture::Sm(86..) => 4.0 * 12e3,
+        Architecture::Sm(80..) => 12.0 * 20e3,
+        Architecture::Sm(_) => 6.0 * 20e3,
+        Architecture::Gfx(0x90a) => 6.0 * 36e3,
+        Architecture::Gfx(_) => 7.0 * 48e3,
+    }
+}
+
+/// The latencies between GPUs are NCCL's for a step of LL (`graph/tuning.cc`). That through host memory is a flag's
+/// round trip between a kernel and the host, measured on an H200.
+pub fn link(kind: LinkKind, rate: f64) -> Link {
+    let latency = match kind {
+        LinkKind::Fast => 0.6,
+        LinkKind::Pcie => 1.0,
+        LinkKind::Host => 2.6,
     };
-    let slot_distance = if links.direct { 1.0 } else { distance };
+    Link { kind, latency, rate }
+}
+
+/// What selection would be told on H100s with these links, and PCIe 5, where `network` joins the machines.
+pub fn model(topology: Topology, kind: LinkKind, network: &str) -> Machine {
+    let is_fast = kind == LinkKind::Fast;
+    let link = link(kind, if is_fast { fast_rate(Architecture::Sm(90)) } else { 4.0 * PCIE_RATE });
+    let placement = Placement::nominal(topology, !is_fast);
+    let reach = Reach { link: Some(link), direct: kind != LinkKind::Host, whole_lines: is_fast };
+    machine(Some(network), &placement, &Arena::new(&placement), reach)
+}
+
+/// What the links between near ranks offer.
+#[derive(Clone, Copy)]
+pub struct Reach {
+    /// The slowest, unless near ranks all share their GPU.
+    pub link: Option<Link>,
+    /// Whether all GPUs can reach the memory of all near ones, and not only their arenas.
+    pub direct: bool,
+    /// Whether a 128-byte line arrives whole on every link.
+    pub whole_lines: bool,
+}
+
+/// `network` names what joins the machines, if there are several.
+pub fn machine(network: Option<&str>, placement: &Placement, arena: &Arena, links: Reach) -> Machine {
+    let network = network.map_or_else(Network::default, Network::of_link);
+    // The weights are those of a GPU's own work. A link's share is priced apart, but for staging on a shared GPU.
+    let ranks = placement.ranks_per_gpu;
+    let distance = if links.direct || links.link.is_some() { 1.0 } else { 60.0 };
     let meeting = if placement.sliced { 150.0 * f64::from(placement.ranks_per_gpu) } else { 0.0 };
-    // Fitted to `bench --plan all` on one Hopper GPU, where a start and a wait grow with the ranks.
-    let growing = |alone: f64, each: f64| alone + each * ranks as f64;
+    // Fitted to `bench --plan all` on one Hopper GPU, where a start and a wait grow with the ranks on it.
+    let growing = |alone: f64, each: f64| alone + each * f64::from(ranks);
     let wait = |alone, each| growing(alone, each) + meeting;
     let teams = f64::from(placement.teams_on_a_channel());
     let costs = Costs {
@@ -45,19 +82,20 @@ pub fn machine(
         write_hop: wait(2.8, 0.0),
         operand: 0.0,
         push_start: 0.0,
-        slot_load: [2.2, 6.0, 0.7].map(|weight| weight * slot_distance),
+        slot_load: [2.2, 6.0, 0.7].map(|weight| weight * distance),
         slot_store: [2.2, 6.0, 1.5].map(|weight| weight * distance),
         // On one GPU, ranks that read the same bytes find them in its cache.
-        peer_load: if distance == 1.0 { 0.25 } else { distance },
+        peer_load: if distance == 1.0 && links.link.is_none() { 0.25 } else { distance },
         peer_store: distance * 0.9,
         channel_rate: 20e3 * teams,
         rank_rate: 3.3e6 / f64::from(placement.ranks_per_gpu),
         channel_traffic: [32.0, 64.0, 32.0].map(|kibibytes| kibibytes * 1024.0 * teams),
+        link: links.link,
         network: Network { latency: network.latency + PROXY_ROUND_TRIP, ..network },
     };
-    let direct = (links.direct && !placement.sliced) || ranks == 1;
+    let direct = (links.direct && !placement.sliced) || placement.ranks.len() == 1;
     Machine {
-        topology,
+        topology: placement.topology.clone(),
         most_slots: MOST_OPERANDS as usize,
         most_flagged_sources: Some(ROWS as usize),
         registers_alone: false,
@@ -69,5 +107,20 @@ pub fn machine(
         least_channels: placement.least_channels,
         most_channels: placement.channels,
         costs,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// That is what NCCL has: 8 steps of 512 KiB.
+    #[test]
+    fn a_lone_send_over_nvlink_has_4_mib_in_flight_however_many_ranks_there_are() {
+        for ranks in [2, 8, 64] {
+            let arena = Arena::new(&Placement::nominal(Topology::one_machine(ranks), false));
+            let in_flight = arena.pool_bytes.min(2 * arena.pipes * arena.pool_slot_bytes);
+            assert!(in_flight >= 4 << 20, "{in_flight} bytes with {ranks} ranks");
+        }
     }
 }

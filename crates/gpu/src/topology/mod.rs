@@ -1,7 +1,13 @@
-//! Where the ranks are, and what selection makes of that.
+//! Where the ranks' GPUs are, what joins them, and what selection makes of that.
 
 pub mod costs;
+pub mod network;
+mod nvml;
+mod path;
 mod placement;
 pub mod rank_set;
+mod survey;
 
+pub use path::{Detour, Path, Slot};
 pub use placement::{Options, Placement};
+pub use survey::Survey;

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use unisono_bootstrap::{Error, ErrorKind, Result, Session, warn};
+use unisono_plan::Topology;
 
-use super::rank_set;
+use super::{Survey, rank_set};
 use crate::{
     compiler::kernels,
     driver::Gpu,
@@ -15,6 +16,8 @@ use crate::{
 const MOST_RANKS_ON_A_GPU: usize = 8;
 /// A rank with a GPU of its own leaves the other multiprocessors to the work that it overlaps.
 const BLOCKS_ON_OWN_GPU: u32 = 32;
+/// These fill any PCIe link.
+const BLOCKS_OVER_PCIE: u32 = 8;
 /// These outrun any network, and each sends messages of its own.
 const CHANNELS_ACROSS_MACHINES: u32 = 8;
 
@@ -40,6 +43,7 @@ pub struct Options {
 struct DeviceInfo {
     uuid: [u8; 16],
     multiprocessors: u32,
+    holds_two_blocks: bool,
     under_mps: bool,
     queues: usize,
     least_blocks: Option<u32>,
@@ -48,6 +52,8 @@ struct DeviceInfo {
 }
 
 pub struct Placement {
+    /// The ranks that are *near* each other: those of a machine, or of the machines that NVLink joins into one.
+    pub topology: Topology,
     /// Each rank's GPU.
     pub uuids: Vec<[u8; 16]>,
     /// The rank at each place: those of this machine in order, and then the others.
@@ -75,7 +81,13 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub fn agree(session: &Session, gpu: &Gpu, options: &Options) -> Result<Self> {
+    pub fn agree(
+        session: &Session,
+        gpu: &Gpu,
+        options: &Options,
+        survey: &Survey,
+        topology: Topology,
+    ) -> Result<Self> {
         let (info, ranks, members) = (gpu.info(), session.ranks(), session.members());
         let refuse = |message: String| Err(Error::new(ErrorKind::InvalidUsage, message));
         if ranks > MOST_PLACES as usize {
@@ -89,6 +101,7 @@ impl Placement {
             &DeviceInfo {
                 uuid: info.uuid,
                 multiprocessors: info.multiprocessors,
+                holds_two_blocks: info.holds_two_blocks,
                 under_mps: info.under_mps,
                 queues,
                 least_blocks: options.least_blocks,
@@ -118,7 +131,7 @@ impl Placement {
                 ));
             }
         }
-        let far = rank_set::of((0..ranks).filter(|&rank| !session.is_near(rank)));
+        let far = rank_set::of((0..ranks).filter(|&rank| !topology.share_machine(rank, session.rank())));
         let take_turns = (0..ranks).any(|rank| {
             in_context(rank) < beside(rank).count() && beside(rank).any(|peer| !devices[peer].under_mps)
         });
@@ -131,19 +144,22 @@ impl Placement {
         }
         let sharers = |rank| if take_turns { in_context(rank) } else { beside(rank).count() } as u32;
         let share = |rank: usize| devices[rank].multiprocessors / sharers(rank);
+        let on_own_gpu = if survey.crosses_pcie() { BLOCKS_OVER_PCIE } else { BLOCKS_ON_OWN_GPU };
         let blocks = devices.iter().enumerate().map(|(rank, device)| {
-            let usual = if beside(rank).count() == 1 { BLOCKS_ON_OWN_GPU } else { MOST_BLOCKS };
+            let usual = if beside(rank).count() == 1 { on_own_gpu } else { MOST_BLOCKS };
             let wanted = device.most_blocks.unwrap_or(usual.max(device.least_blocks.unwrap_or(0)));
             wanted.min(share(rank)).clamp(1, MOST_BLOCKS)
         });
         let (blocks, rank) = (blocks.min().unwrap_or(1), session.rank());
         // Blocks fill their multiprocessors only where that leaves half of the GPU to others.
         let is_roomy = (0..ranks).all(|rank| 2 * blocks <= share(rank));
+        let is_whole = is_roomy || devices.iter().any(|device| !device.holds_two_blocks);
         let (teams, channels) =
-            if is_roomy { (MOST_TEAMS, blocks * MOST_TEAMS) } else { (MOST_TEAMS / 2, blocks) };
+            if is_whole { (MOST_TEAMS, blocks * MOST_TEAMS) } else { (MOST_TEAMS / 2, blocks) };
         let channels = if far == 0 { channels } else { channels.min(CHANNELS_ACROSS_MACHINES) };
-        let near = session.near_ranks();
+        let near = topology.members(topology.machine_of(rank)).to_vec();
         Ok(Self {
+            topology,
             uuids: devices.iter().map(|device| device.uuid).collect(),
             ranks: near.iter().copied().chain(rank_set::members(far)).collect(),
             near: near.len(),
@@ -174,6 +190,35 @@ impl Placement {
     /// How many teams' worth of threads run a channel. A half block runs only one.
     pub fn teams_on_a_channel(&self) -> u32 {
         if self.teams == MOST_TEAMS { 1 } else { self.teams }
+    }
+
+    /// That of rank 0 on a cluster of large GPUs, each with one rank. It serves to plan for any number, and not to run.
+    pub fn nominal(topology: Topology, crosses_pcie: bool) -> Self {
+        let blocks = if crosses_pcie { BLOCKS_OVER_PCIE } else { BLOCKS_ON_OWN_GPU };
+        let is_one_machine = topology.machines() == 1;
+        Self {
+            uuids: (0..topology.ranks() as u128).map(u128::to_le_bytes).collect(),
+            ranks: topology.order().to_vec(),
+            near: topology.members(0).len(),
+            place: 0,
+            far: if is_one_machine { 0 } else { u64::MAX },
+            sliced: false,
+            ranks_per_gpu: 1,
+            processes_here: 1,
+            ranks_in_context: 1,
+            blocks,
+            teams: MOST_TEAMS,
+            team_threads: 0,
+            least_channels: 1,
+            channels: if is_one_machine { blocks * MOST_TEAMS } else { CHANNELS_ACROSS_MACHINES },
+            host_staging: false,
+            topology,
+        }
+    }
+
+    #[inline]
+    pub fn is_on_one_gpu(&self) -> bool {
+        self.ranks_per_gpu as usize == self.ranks.len()
     }
 
     pub fn place_of(&self, rank: usize) -> usize {

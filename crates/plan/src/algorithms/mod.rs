@@ -9,6 +9,7 @@ mod halving;
 mod nvls;
 mod one_shot;
 mod pivot;
+mod relay;
 mod ring;
 mod tree;
 mod two_shot;
@@ -37,6 +38,7 @@ pub static ALGORITHMS: &[Algorithm] = &[
     collnet_direct::ALGORITHM,
     collnet_chain::ALGORITHM,
     nvls::ALGORITHM,
+    relay::ALGORITHM,
 ];
 
 /// An entry of the registry.
@@ -72,6 +74,8 @@ pub enum Scope {
     Everywhere,
     /// Across machines. Within one, every rank reaches every other in a hop.
     Network,
+    /// Between the GPUs of one machine, where each has a link of its own to fill.
+    Links,
     /// Nowhere. Naming it is also what has an executor set up multicast.
     Multicast,
 }

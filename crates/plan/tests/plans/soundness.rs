@@ -128,7 +128,7 @@ fn every_algorithm_is_sound_for_1024_ranks_on_one_machine() {
 
 #[test]
 fn every_algorithm_is_sound_for_1024_ranks_on_uneven_machines() {
-    assert_eq!(check_large(&uneven(1024, 5), 1, |_| true), ["nvls"]);
+    assert_eq!(check_large(&uneven(1024, 5), 1, |_| true), ["nvls", "relay"]);
 }
 
 /// `cargo xtask plans` runs it for 1,024 ranks, which takes a minute in a release build.

@@ -1,7 +1,7 @@
 //! Finding devices, and keeping their contexts, streams and events apart.
 
 use unisono_gpu::driver::{Event, Gpu, MemoryOperation, OwnedStream};
-use unisono_testkit::{Double, rerun};
+use unisono_testkit::{Double, Machine, rerun};
 
 use crate::bench::{A_WHILE, Bench, HostWord, assert_fails, grid};
 use crate::raw;
@@ -95,4 +95,17 @@ fn streams_wait_for_words_and_events() {
     event.synchronize().unwrap();
     gpu.synchronize(other.handle()).unwrap();
     assert!(result.get() == 600 && event.is_done().unwrap() && gpu.is_idle(*stream).unwrap());
+}
+
+#[test]
+fn a_network_writes_to_a_card_only_where_nccl_needs_no_flush() {
+    let cards =
+        [(Machine::Nvswitch, "90", true), (Machine::Nvswitch, "80", false), (Machine::Nvl72, "100", false)];
+    for (machine, architecture, may) in cards {
+        let settings = [("SIMULATED_ARCHITECTURE", architecture), ("MAY", &may.to_string())];
+        if rerun(|command| Double::new().machine(machine).apply(command.envs(settings))) {
+            let found = Gpu::open(0).unwrap().info().orders_network_writes;
+            return assert_eq!(found.to_string(), std::env::var("MAY").unwrap());
+        }
+    }
 }

@@ -40,6 +40,9 @@ impl Reach {
     fn ask(&self, address: u64, bytes: u64) -> Result<(), String> {
         let (kind, here) = (self.gpu.vendor(), self.gpu.ordinal());
         let Some(found) = self.gpu.locate(address) else {
+            if self.gpu.info().uses_host_page_tables {
+                return Ok(());
+            }
             return Err(format!(
                 "is not memory that {kind}:{here} can reach; pass GPU memory or pinned host memory"
             ));

@@ -382,3 +382,20 @@ fn a_rank_that_has_failed_gives_its_peers_no_more_data() -> Result<()> {
     assert_eq!(values.to_vec()?, [1; 100]);
     Ok(())
 }
+
+#[test]
+fn the_gpus_of_grace_work_on_ordinary_memory() -> Result<()> {
+    if !Double::new().machine(unisono_testkit::Machine::Nvl72).rerun() {
+        return Ok(());
+    }
+    let (ranks, mut values) = (Rank::pair()?, [[1u32; 100], [2; 100]]);
+    for (rank, values) in ranks.iter().zip(&mut values) {
+        let at = values.as_mut_ptr().cast();
+        let call = Call::collective(Collective::AllReduce, at, at, 100, DType::U32);
+        // SAFETY: the values are left alone until the streams have been waited for.
+        unsafe { raw::submit(&rank.communicator, &[call], &[rank.stream.raw()]) }?;
+    }
+    ranks.iter().try_for_each(|rank| rank.stream.synchronize())?;
+    assert_eq!(values, [[3; 100]; 2]);
+    Ok(())
+}

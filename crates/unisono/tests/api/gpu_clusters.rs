@@ -58,7 +58,7 @@ fn a_fabric_reaches_the_cards_memory() {
     let Some(fabric) = FabricDouble::build() else { return };
     for provider in ["verbs", "cxi"] {
         let output = rerun_output(|command| {
-            Double::new().apply(command.env("UNISONO_LINK", "fabric"));
+            Double::new().apply(command.env("UNISONO_LINK", "fabric").env("NCCL_NET_GDR_LEVEL", "SYS"));
             fabric.apply(command, provider, "");
         });
         let Some(output) = output else { return check_every_call("aba", "libfabric") };
@@ -70,7 +70,7 @@ fn a_fabric_reaches_the_cards_memory() {
 #[test]
 fn a_network_plugin_reaches_the_cards_memory_and_flushes_it() {
     let output = rerun_output(|command| {
-        Double::new().apply(command.env("SIMULATED_PLUGIN_REPORT", "1"));
+        Double::new().apply(command.env("SIMULATED_PLUGIN_REPORT", "1").env("NCCL_NET_GDR_LEVEL", "SYS"));
         unisono_testkit::strict_plugin(command, 12);
     });
     let Some(output) = output else { return check_every_call("aba", "network plugin Strict") };

@@ -15,6 +15,9 @@ impl Api {
     pub fn describe(&self, driver: &Driver, device: i32) -> Result<Info> {
         let attribute = |which| driver.attribute(device, which);
         let (major, minor) = (super::DEVICE_COMPUTE_CAPABILITY_MAJOR, super::DEVICE_COMPUTE_CAPABILITY_MINOR);
+        // The first CUDA 12 drivers do not know every attribute.
+        let has = |which| attribute(which).is_ok_and(|value| value != 0);
+        let uses_host_page_tables = has(super::DEVICE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES);
         Ok(Info {
             name: driver.name(device)?,
             uuid: self.uuid(driver, device)?,
@@ -23,10 +26,19 @@ impl Api {
             wave: attribute(super::DEVICE_WARP_SIZE)?,
             max_block: attribute(super::DEVICE_MAX_THREADS_PER_BLOCK)?,
             l2_bytes: attribute(super::DEVICE_L2_CACHE_SIZE)? as usize,
-            // The first CUDA 12 drivers do not know this attribute.
-            under_mps: attribute(super::DEVICE_MPS_ENABLED).is_ok_and(|enabled| enabled != 0),
+            bus: driver.bus(device),
+            holds_two_blocks: attribute(super::DEVICE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?
+                >= super::TWO_BLOCKS,
+            under_mps: has(super::DEVICE_MPS_ENABLED),
             has_coherent_memory: true,
-            orders_network_writes: attribute(super::DEVICE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)? != 0
+            shares_memory: has(super::DEVICE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
+                && has(super::DEVICE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED),
+            has_fabric_handles: has(super::DEVICE_HANDLE_TYPE_FABRIC_SUPPORTED),
+            uses_host_page_tables,
+            // NCCL flushes before Hopper, and on Grace, where a flag in host memory takes another way than the data.
+            orders_network_writes: attribute(major)? >= 9
+                && !uses_host_page_tables
+                && has(super::DEVICE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)
                 && attribute(super::DEVICE_GPU_DIRECT_RDMA_WRITES_ORDERING)?
                     >= super::GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER,
             driver_version: driver.version()?,

@@ -8,7 +8,10 @@ use unisono_bootstrap::Result;
 use super::{Access, AllocationProperties, Api, Location};
 use crate::driver::memory::exhausted;
 use crate::driver::table::{self, call};
-use crate::driver::{Gpu, Located};
+use crate::driver::{Gpu, Located, later};
+
+/// A `CUmemFabricHandle`.
+pub type FabricHandle = [[u8; 32]; 2];
 
 impl Api {
     pub fn locate(&self, _current: &Gpu, address: u64) -> Option<Located> {
@@ -37,6 +40,9 @@ impl Api {
     }
 
     pub fn page_bytes(&self, gpu: &Gpu) -> Result<usize> {
+        if !gpu.info().shares_memory {
+            return Ok(2 << 20);
+        }
         let (properties, mut page) = (shareable_memory(gpu), 0);
         // SAFETY: both pointers are to live values.
         unsafe {
@@ -87,18 +93,20 @@ pub fn grant(to: &Gpu, address: u64, bytes: usize) -> Result<()> {
 
 /// A new descriptor of the physical memory at `address`, if that can be shared.
 pub fn descriptor_of(gpu: &Gpu, address: u64) -> Result<Option<OwnedFd>> {
-    let (api, mut handle) = (gpu.cuda()?, 0);
-    // SAFETY: the output is a live integer, and the address is only looked up.
-    if unsafe { (api.cuMemRetainAllocationHandle)(&mut handle, address as *mut c_void) } != table::SUCCESS {
-        return Ok(None);
-    }
-    let retained = Physical { gpu, api, handle };
-    let mut properties = AllocationProperties::default();
-    // SAFETY: the output is live, and the handle is retained.
-    unsafe { call!(api, cuMemGetAllocationPropertiesFromHandle(&mut properties, handle)) }?;
-    (properties.handle_types & super::HANDLE_POSIX_FILE_DESCRIPTOR != 0)
-        .then(|| retained.export())
-        .transpose()
+    let physical = Physical::retain(gpu, address, super::HANDLE_POSIX_FILE_DESCRIPTOR)?;
+    physical.map(|physical| physical.export()).transpose()
+}
+
+/// The name of the physical memory at `address` throughout its NVLink fabric, if it was allocated for that.
+pub fn fabric_handle_of(gpu: &Gpu, address: u64) -> Result<Option<FabricHandle>> {
+    let Some(physical) = Physical::retain(gpu, address, super::HANDLE_FABRIC)? else { return Ok(None) };
+    let mut handle = FabricHandle::default();
+    let output = (&raw mut handle).cast();
+    // SAFETY: the output has the size of this kind of handle.
+    unsafe {
+        call!(physical.api, cuMemExportToShareableHandle(output, physical.handle, super::HANDLE_FABRIC, 0))
+    }?;
+    Ok(Some(handle))
 }
 
 /// One reference to physical memory. It lives and dies inside its GPU's context.
@@ -111,19 +119,42 @@ pub struct Physical<'a> {
 impl<'a> Physical<'a> {
     /// Allocates `bytes`, which are whole pages.
     pub fn create(gpu: &'a Gpu, bytes: usize) -> Result<Self> {
+        Self::create_for(gpu, bytes, super::HANDLE_POSIX_FILE_DESCRIPTOR)
+    }
+
+    /// The same, to be shared by another type of handle.
+    pub fn create_for(gpu: &'a Gpu, bytes: usize, handle_types: u32) -> Result<Self> {
         let (api, mut handle) = (gpu.cuda()?, 0);
+        let properties = AllocationProperties { handle_types, ..shareable_memory(gpu) };
         // SAFETY: both pointers are to live values.
-        match unsafe { (api.cuMemCreate)(&mut handle, bytes, &shareable_memory(gpu), 0) } {
+        match unsafe { (api.cuMemCreate)(&mut handle, bytes, &properties, 0) } {
             table::OUT_OF_MEMORY => Err(exhausted(gpu, bytes)),
             status => api.check("cuMemCreate", status).map(|()| Self { gpu, api, handle }),
         }
+    }
+
+    /// What is mapped at `address`, if it can be shared by this type of handle.
+    fn retain(gpu: &'a Gpu, address: u64, handle_type: u32) -> Result<Option<Self>> {
+        let (api, mut handle) = (gpu.cuda()?, 0);
+        // SAFETY: the output is a live integer, and the address is only looked up.
+        if unsafe { (api.cuMemRetainAllocationHandle)(&mut handle, address as *mut c_void) } != table::SUCCESS
+        {
+            return Ok(None);
+        }
+        let (retained, mut properties) = (Self { gpu, api, handle }, AllocationProperties::default());
+        // SAFETY: the output is live, and the handle is retained.
+        unsafe { call!(api, cuMemGetAllocationPropertiesFromHandle(&mut properties, handle)) }?;
+        Ok((properties.handle_types & handle_type != 0).then_some(retained))
     }
 
     pub fn export(&self) -> Result<OwnedFd> {
         let (kind, mut descriptor) = (super::HANDLE_POSIX_FILE_DESCRIPTOR, -1);
         // SAFETY: for this kind of handle the driver writes one new descriptor, which the caller owns.
         unsafe {
-            call!(self.api, cuMemExportToShareableHandle(&mut descriptor, self.handle, kind, 0))?;
+            call!(
+                self.api,
+                cuMemExportToShareableHandle((&raw mut descriptor).cast(), self.handle, kind, 0)
+            )?;
             // A program that this process starts must not keep the memory alive.
             libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
             Ok(OwnedFd::from_raw_fd(descriptor))
@@ -135,6 +166,18 @@ impl<'a> Physical<'a> {
         let number = descriptor.as_raw_fd() as usize as *mut c_void;
         // SAFETY: the output is a live integer, and the descriptor is open.
         unsafe { call!(api, cuMemImportFromShareableHandle(&mut handle, number, kind)) }?;
+        Ok(Self { gpu, api, handle })
+    }
+
+    pub fn import_from_fabric(gpu: &'a Gpu, mut name: FabricHandle) -> Result<Self> {
+        let (api, mut handle) = (gpu.cuda()?, 0);
+        // SAFETY: both pointers are to live values, and the driver checks the name.
+        unsafe {
+            call!(
+                api,
+                cuMemImportFromShareableHandle(&mut handle, (&raw mut name).cast(), super::HANDLE_FABRIC)
+            )
+        }?;
         Ok(Self { gpu, api, handle })
     }
 }
@@ -184,5 +227,31 @@ impl Drop for Mapping {
             }
             (api.cuMemAddressFree)(self.address, self.bytes);
         }
+    }
+}
+
+/// An ordinary allocation, for a GPU without virtual memory management.
+#[derive(Debug)]
+pub struct Plain {
+    pub gpu: Gpu,
+    pub address: u64,
+}
+
+impl Plain {
+    pub fn new(current: &Gpu, bytes: usize) -> Result<Self> {
+        let (api, mut address) = (current.cuda()?, 0);
+        // SAFETY: the output is a live integer.
+        match unsafe { (api.cuMemAlloc_v2)(&mut address, bytes) } {
+            table::OUT_OF_MEMORY => Err(exhausted(current, bytes)),
+            status => api.check("cuMemAlloc_v2", status).map(|()| Self { gpu: current.clone(), address }),
+        }
+    }
+}
+
+impl Drop for Plain {
+    fn drop(&mut self) {
+        let (Ok(api), address) = (self.gpu.cuda(), self.address) else { return };
+        // SAFETY: the allocation is ours.
+        later::run(&self.gpu, move |_| _ = unsafe { (api.cuMemFree_v2)(address) });
     }
 }

@@ -20,9 +20,13 @@ pub const DEVICE_L2_CACHE_SIZE: u32 = 38;
 pub const DEVICE_COMPUTE_CAPABILITY_MAJOR: u32 = 75;
 pub const DEVICE_COMPUTE_CAPABILITY_MINOR: u32 = 76;
 pub const DEVICE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: u32 = 81;
+pub const DEVICE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES: u32 = 100;
+pub const DEVICE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: u32 = 102;
+pub const DEVICE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: u32 = 103;
 pub const DEVICE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: u32 = 110;
 pub const DEVICE_GPU_DIRECT_RDMA_WRITES_ORDERING: u32 = 118;
 pub const GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER: u32 = 100;
+pub const DEVICE_HANDLE_TYPE_FABRIC_SUPPORTED: u32 = 128;
 pub const DEVICE_MPS_ENABLED: u32 = 133;
 pub const P2P_NATIVE_ATOMIC_SUPPORTED: u32 = 3;
 
@@ -37,6 +41,7 @@ pub const MEMORY_TYPE_HOST: u64 = 1;
 
 pub const ALLOCATION_PINNED: u32 = 1;
 pub const HANDLE_POSIX_FILE_DESCRIPTOR: u32 = 1;
+pub const HANDLE_FABRIC: u32 = 8;
 pub const LOCATION_DEVICE: u32 = 1;
 pub const ACCESS_READ_WRITE: u32 = 3;
 pub const GRANULARITY_MINIMUM: u32 = 0;
@@ -49,6 +54,11 @@ pub const OPERATION_WRITE_64: u32 = 5;
 pub const MOST_BATCHED_OPERATIONS: usize = 255;
 
 pub const LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
+pub const LAUNCH_MEM_SYNC_DOMAIN: u32 = 10;
+pub const MEM_SYNC_DOMAIN_REMOTE: u32 = 1;
+
+/// The shared memory that two blocks may take.
+const TWO_BLOCKS: u32 = 2 * (48 << 10);
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -111,6 +121,8 @@ function_table! {
         cuFuncSetAttribute(Handle, u32, i32);
 
         cuPointerGetAttributes(u32, *const u32, *const *mut u64, u64);
+        cuMemAlloc_v2(*mut u64, usize);
+        cuMemFree_v2(u64);
         cuMemGetAllocationGranularity(*mut usize, *const AllocationProperties, u32);
         cuMemCreate(*mut u64, usize, *const AllocationProperties, u64);
         cuMemRelease(u64);
@@ -121,7 +133,7 @@ function_table! {
         cuMemSetAccess(u64, usize, *const Access, usize);
         cuMemRetainAllocationHandle(*mut u64, *mut c_void);
         cuMemGetAllocationPropertiesFromHandle(*mut AllocationProperties, u64);
-        cuMemExportToShareableHandle(*mut i32, u64, u32, u64);
+        cuMemExportToShareableHandle(*mut c_void, u64, u32, u64);
         cuMemImportFromShareableHandle(*mut u64, *mut c_void, u32);
 
         cuStreamBatchMemOp_v2(Handle, u32, *mut BatchedOperation, u32);

@@ -6,7 +6,7 @@ use unisono_bootstrap::Result;
 
 use super::{Api, BatchedOperation, LaunchAttribute, LaunchConfig};
 use crate::driver::table::{self, Handle, call};
-use crate::driver::{Gpu, Launch, MemoryOperation, Stream};
+use crate::driver::{Gpu, Kernel, Launch, MemoryOperation, Stream};
 
 impl Api {
     /// # Safety
@@ -14,11 +14,10 @@ impl Api {
     pub unsafe fn finish_loading(&self, gpu: &Gpu, kernel: Handle) -> Result<()> {
         // A multiprocessor divides its cache anew only when it is idle. So every kernel asks for the shared memory of
         // two blocks, or a waiting block that needs little would keep out one that needs more.
-        const TWO_BLOCKS: u32 = 2 * (48 << 10);
         let all = gpu
             .driver()
             .attribute(gpu.ordinal() as i32, super::DEVICE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?;
-        let percent = (100 * TWO_BLOCKS).div_ceil(all).min(100) as i32;
+        let percent = (100 * super::TWO_BLOCKS).div_ceil(all).min(100) as i32;
         // SAFETY: the caller's promise.
         unsafe {
             call!(self, cuFuncSetAttribute(kernel, super::FUNCTION_PREFERRED_SHARED_MEMORY_CARVEOUT, percent))
@@ -33,26 +32,31 @@ impl Api {
     pub unsafe fn launch(
         &self,
         gpu: &Gpu,
-        kernel: Handle,
+        kernel: Kernel,
         stream: Stream,
         launch: Launch,
         parameter: *const c_void,
     ) -> Result<()> {
-        static OVERLAP: LaunchAttribute = LaunchAttribute {
-            id: super::LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION,
-            padding: 0,
-            value: [1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0],
-        };
+        const fn attribute(id: u32, first: u32) -> LaunchAttribute {
+            let mut value = [0; 16];
+            value[0] = first;
+            LaunchAttribute { id, padding: 0, value }
+        }
+        static ATTRIBUTES: [LaunchAttribute; 2] = [
+            attribute(super::LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, 1),
+            attribute(super::LAUNCH_MEM_SYNC_DOMAIN, super::MEM_SYNC_DOMAIN_REMOTE),
+        ];
+        let wanted = &ATTRIBUTES[usize::from(!launch.overlap)..1 + usize::from(kernel.is_remote)];
         let config = LaunchConfig {
             grid: [launch.blocks, 1, 1],
             block: [launch.threads, 1, 1],
             shared_bytes: 0,
             stream: stream.0,
-            attributes: &OVERLAP,
-            attribute_count: (launch.overlap && gpu.info().architecture.is_at_least_sm(90)).into(),
+            attributes: wanted.as_ptr(),
+            attribute_count: if gpu.info().architecture.is_at_least_sm(90) { wanted.len() as u32 } else { 0 },
         };
         // SAFETY: the caller vouches for the parameter, which the driver copies before it returns.
-        unsafe { call!(self, cuLaunchKernelEx(&config, kernel, &parameter, std::ptr::null())) }
+        unsafe { call!(self, cuLaunchKernelEx(&config, kernel.handle, &parameter, std::ptr::null())) }
     }
 
     /// # Safety

@@ -20,14 +20,7 @@ impl Api {
     /// Cards without a serial number all state one UUID, and so may the partitions of a card. So the machine, the
     /// slot and the place among such twins count too.
     pub fn uuid(&self, driver: &Driver, device: i32) -> Result<[u8; 16]> {
-        let stated = |device| -> Result<_> {
-            let mut slot = [0u8; 32];
-            // SAFETY: the buffer is as long as the runtime is told.
-            unsafe {
-                call!(self, hipDeviceGetPCIBusId(slot.as_mut_ptr().cast(), slot.len() as i32, device))
-            }?;
-            Ok((driver.stated_uuid(device)?, text_of(&slot)))
-        };
+        let stated = |device| driver.stated_uuid(device).map(|uuid| (uuid, driver.bus(device)));
         let own = stated(device)?;
         let twins = (0..device).filter(|&other| stated(other).is_ok_and(|other| other == own)).count();
         let machine = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
@@ -55,8 +48,13 @@ impl Api {
             max_block: attribute(super::DEVICE_MAX_THREADS_PER_BLOCK)?,
             l2_bytes: attribute(super::DEVICE_L2_CACHE_SIZE)? as usize,
             under_mps: true,
-            // Without it, a request for fine-grained memory silently gets coarse-grained.
+            bus: driver.bus(device),
+            holds_two_blocks: true,
+            shares_memory: true,
+            has_fabric_handles: false,
+            uses_host_page_tables: false,
             orders_network_writes: false,
+            // Without it, a request for fine-grained memory silently gets coarse-grained.
             has_coherent_memory: attribute(super::DEVICE_FINE_GRAIN_SUPPORT)? != 0,
             driver_version: driver.version()?,
         })

@@ -8,11 +8,11 @@ use std::io;
 use unisono_bootstrap::{Error, Result};
 
 use super::device::enabled_peers;
-use super::{Api, PointerAttributes, later};
+use super::{Api, PointerAttributes};
 use crate::driver::memory::exhausted;
 use crate::driver::table::{self, call};
 use crate::driver::vendor::Own;
-use crate::driver::{Gpu, Located};
+use crate::driver::{Gpu, Located, later};
 
 /// The runtime packs smaller allocations into one block, which a peer that maps any of them gets whole.
 const PAGE_BYTES: usize = 2 << 20;

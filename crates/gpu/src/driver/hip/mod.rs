@@ -5,12 +5,11 @@
 mod device;
 #[cfg(test)]
 mod headers;
-mod later;
 mod memory;
 mod work;
 
 use std::env;
-use std::ffi::{c_char, c_void};
+use std::ffi::c_void;
 use std::path::PathBuf;
 
 use libloading::Library;
@@ -65,7 +64,6 @@ function_table! {
         hipGetDevice(*mut i32);
         hipSetDevice(i32);
         hipGetDevicePropertiesR0600(*mut Properties, i32);
-        hipDeviceGetPCIBusId(*mut c_char, i32, i32);
         hipDeviceEnablePeerAccess(i32, u32);
         hipExtGetLinkTypeAndHopCount(i32, i32, *mut u32, *mut u32);
 

@@ -7,7 +7,7 @@ use unisono_bootstrap::Result;
 
 use super::Api;
 use crate::driver::table::{self, Handle, Status, call};
-use crate::driver::{Gpu, Launch, MemoryOperation, Stream, device_error};
+use crate::driver::{Gpu, Kernel, Launch, MemoryOperation, Stream, device_error};
 
 type AddEventNode = unsafe extern "C" fn(*mut Handle, Handle, *const Handle, usize, Handle) -> Status;
 
@@ -25,7 +25,7 @@ impl Api {
     pub unsafe fn launch(
         &self,
         _current: &Gpu,
-        kernel: Handle,
+        Kernel { handle: kernel, .. }: Kernel,
         stream: Stream,
         Launch { blocks, threads, .. }: Launch,
         parameter: *const c_void,

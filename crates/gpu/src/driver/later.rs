@@ -1,4 +1,4 @@
-//! A thread for HIP's calls that wait for every stream of a GPU.
+//! A thread for the calls that give memory back and wait for every stream of a GPU.
 //!
 //! One of those streams may hold a kernel that waits for the caller's next call, so the caller must not wait too.
 

@@ -1,0 +1,135 @@
+//! The paths between all GPUs of a communicator, which every rank learns alike.
+
+use std::collections::HashSet;
+
+use serde::{Deserialize, Serialize};
+use unisono_bootstrap::{Result, Session};
+use unisono_pci::{Device, Distance, site};
+use unisono_plan::{Link, LinkKind, Topology};
+
+use super::nvml::{self, Clique};
+use super::{Detour, Options, Path, Placement, Slot, costs, path};
+use crate::driver::Gpu;
+
+/// What one rank has found.
+#[derive(Serialize, Deserialize)]
+struct Findings {
+    /// To each rank of its machine, itself included.
+    paths: Vec<(usize, Path)>,
+    /// Present if it may use NVLink to other machines.
+    clique: Option<Clique>,
+    /// Its bytes in a microsecond, over NVLink or xGMI and over PCIe.
+    fast_rate: f64,
+    pcie_rate: f64,
+}
+
+pub struct Survey {
+    ranks: Vec<Findings>,
+    machines: Topology,
+    /// This rank's GPU, unless sysfs is hidden.
+    device: Option<Device>,
+}
+
+impl Survey {
+    /// Collective.
+    pub fn take(session: &Session, gpu: &Gpu, options: &Options) -> Result<Self> {
+        let (rank, info, members, near) =
+            (session.rank(), gpu.info(), session.members(), session.near_ranks());
+        let slots = session.all_gather("slots", &(Slot::of(gpu), info.shares_memory))?;
+        let count_gpus =
+            |ranks: &[usize]| ranks.iter().map(|&rank| slots[rank].0.uuid).collect::<HashSet<_>>().len();
+        let gpus = count_gpus(&near);
+        let path_to = |peer: usize| -> Result<_> {
+            let (slot, shares_memory) = &slots[peer];
+            let mut path = Path::between(gpu, slot, &format!("the GPUs of ranks {rank} and {peer}"), gpus)?;
+            if options.host_staging {
+                path.detour = Some(Detour::asked("UNISONO_HOST_STAGING is on"));
+            } else if !info.has_coherent_memory {
+                let cause = format!("the GPU of rank {rank} has no fine-grained memory");
+                path.detour = Some(Detour::unasked(cause, "try HSA_FORCE_FINE_GRAIN_PCIE=1"));
+            } else if !(info.shares_memory && *shares_memory)
+                && members[peer].process != members[rank].process
+            {
+                let cause =
+                    format!("ranks {rank} and {peer} cannot share memory without virtual memory management");
+                path.detour.get_or_insert(Detour::unasked(cause, "make the ranks threads of one process"));
+            }
+            Ok((peer, path))
+        };
+        let paths = near.iter().copied().map(path_to).collect::<Result<Vec<_>>>()?;
+
+        let machines = Topology::new(members.iter().map(|member| member.machine));
+        let may_join = machines.machines() > 1
+            && count_gpus(machines.order()) == members.len()
+            && info.has_fabric_handles
+            && paths.iter().all(|(_, path)| path.carries_atomics())
+            && site::number("NCCL_MNNVL_ENABLE") != Some(0)
+            && path::asked_level().is_none_or(|(level, _)| level >= Distance::FastLink);
+        let device = Device::at(&info.bus);
+        let own = Findings {
+            paths,
+            clique: may_join.then(|| nvml::clique(&info.bus)).flatten(),
+            fast_rate: costs::fast_rate(info.architecture),
+            pcie_rate: device.as_ref().and_then(Device::rate).unwrap_or(costs::PCIE_RATE),
+        };
+        Ok(Self { ranks: session.all_gather("paths", &own)?, machines, device })
+    }
+
+    /// The ranks by machine.
+    pub fn machines(&self) -> Topology {
+        self.machines.clone()
+    }
+
+    /// The ranks by NVLink clique, if every rank has one, and that joins some machines and splits none.
+    pub fn cliques(&self) -> Option<Topology> {
+        let cliques = Topology::new(self.ranks.iter().map(|rank| rank.clique).collect::<Option<Vec<_>>>()?);
+        let splits_none = self.paths().all(|(from, to, _)| cliques.share_machine(from, to));
+        (splits_none && cliques.machines() < self.machines.machines()).then_some(cliques)
+    }
+
+    fn paths(&self) -> impl Iterator<Item = (usize, usize, &Path)> {
+        let ranks = self.ranks.iter().enumerate();
+        ranks.flat_map(|(from, findings)| findings.paths.iter().map(move |(to, path)| (from, *to, path)))
+    }
+
+    /// For each rank, why some peer may not use its GPU's memory.
+    pub fn detours(&self) -> Vec<Option<Detour>> {
+        let mut detours = vec![None; self.ranks.len()];
+        for (_, to, path) in self.paths() {
+            detours[to] = detours[to].take().or_else(|| path.detour.clone());
+        }
+        detours
+    }
+
+    /// Whether PCIe carries the data between some two GPUs of a machine.
+    pub fn crosses_pcie(&self) -> bool {
+        self.paths().any(|(.., path)| path.distance > Distance::Same && !path.carries_atomics())
+    }
+
+    /// The slowest link between near GPUs, where ranks with a detour have their arenas in host memory.
+    pub fn link(&self, placement: &Placement, detours: &[Option<Detour>]) -> Option<Link> {
+        let joins_gpus = |machine| {
+            let ranks = placement.topology.members(machine);
+            ranks.iter().any(|&rank| placement.uuids[rank] != placement.uuids[ranks[0]])
+        };
+        let kind = match detours.iter().flatten().count() {
+            0 if !self.crosses_pcie() => LinkKind::Fast,
+            staged if staged == detours.len() => LinkKind::Host,
+            _ => LinkKind::Pcie,
+        };
+        let rates = self
+            .ranks
+            .iter()
+            .map(|rank| if kind == LinkKind::Fast { rank.fast_rate } else { rank.pcie_rate });
+        let rate = rates.fold(f64::INFINITY, f64::min) / f64::from(placement.ranks_per_gpu);
+        (0..placement.topology.machines()).any(joins_gpus).then(|| costs::link(kind, rate))
+    }
+
+    /// Runs `work` so that the host memory which it touches, and the threads which it starts, are on the GPU's socket.
+    pub fn run_beside_gpu<T>(&self, work: impl FnOnce() -> T) -> T {
+        match &self.device {
+            Some(device) => device.run_nearby(work),
+            None => work(),
+        }
+    }
+}
