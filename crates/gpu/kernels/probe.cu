@@ -6,7 +6,7 @@ namespace unisono {
 
 // Each goes to `address`, from the address in `value`.
 struct Copies {
-  Probe of_block[2 * kMostPlaces];
+  Probe of_block[2 * kMostNear];
 };
 
 UNISONO_KERNEL(unisono_probe_links, Copies, UNISONO_BLOCK) {

@@ -8,14 +8,19 @@ use crate::declare::shared;
 
 shared! {
     type Constant = u32;
-    /// A set of places fits in a word.
-    const MOST_PLACES = 64;
+    /// The ranks of a machine, which may be a whole rack on NVLink, and the words of a set of them.
+    const MOST_NEAR = 72;
+    const SET_WORDS = MOST_NEAR.div_ceil(32);
+    /// The places whose data a program reduces, and so whose scalars it may need.
+    const MOST_SENDERS = 2 * MOST_NEAR;
     const MOST_BLOCKS = 64;
     /// A block is divided into teams, each of which runs a channel or some pipes by itself.
     const MOST_TEAMS = 4;
     const MOST_CHANNELS = MOST_BLOCKS * MOST_TEAMS;
-    /// The sources and destinations of one phase, and its steps.
-    const MOST_OPERANDS = 192;
+    /// The length of one phase. A longer one is cut into pieces.
+    const PHASE_WORDS = 176;
+    /// Room for its sources and destinations, and for its steps.
+    const MOST_OPERANDS = PHASE_WORDS;
     const MOST_STEPS = MOST_OPERANDS / 2;
     /// The loads that a lane keeps in flight, and so the most sources that it reduces in one go.
     const ROWS = 8;
@@ -29,6 +34,8 @@ shared! {
     const PHASE_BITS = 16;
     /// A block keeps this many words of its work in shared memory.
     const WORK_WORDS = 1536;
+    /// Where a program does not fit there, its phases are fetched one by one: each team has room for two, from here on.
+    const FETCHED_PHASES = WORK_WORDS - 2 * MOST_TEAMS * PHASE_WORDS;
     /// So many travel in a kernel's arguments. Longer work lies in host memory.
     const COLLECTIVE_WORDS = 448;
     const TRANSFER_WORDS = 112;
@@ -53,6 +60,16 @@ shared! {
     /// The flags of packets start this far below a multiple of 2^30, so that every job passes a scrub early.
     const FLAG_LEAD = 4;
 
+    /// The bits of `Step::kind`: it reduces; some operand is a partial result; and a switch can take it, since it reduces
+    /// one slot of every rank.
+    const REDUCES = 1;
+    const HAS_PARTIALS = 2;
+    const MULTICASTS = 4;
+
+    /// The bits of `Phase::awaits`.
+    const NEAR_PEERS = 1;
+    const PROXY = 2;
+
     /// `Status::failure`: `ours` and `theirs` are signatures.
     const CALLS_DIFFER = 1;
     /// They are the sizes of a receive and of its send.
@@ -62,7 +79,7 @@ shared! {
     /// These stand in a signature's second word for a transfer, whose size is in the first.
     const AWAITS_SEND = 0xff;
     const AWAITS_RECEIVE = 0xfe;
-    /// `Status::waits`.
+    /// `PeerStatus::wait`.
     const IN_TRANSFER = 1;
     const IN_COLLECTIVE = 2;
     /// `Hold::verdict`, which is 0 until the host has decided.
@@ -109,7 +126,7 @@ shared! {
         rounds: [u64; MOST_CHANNELS as usize],
     }
 
-    /// Pinned host memory through which the host and the kernels tell each other of trouble.
+    /// Pinned host memory through which the host and the kernels tell each other of trouble. Each place's `PeerStatus` follows it.
     struct Status {
         abort: u64,
         /// The kind, and the peer's place in the upper half.
@@ -117,10 +134,13 @@ shared! {
         ours: [u64; 2],
         theirs: [u64; 2],
         awaited_call: [u64; 2],
-        /// For each place that a kernel has long been waiting for, the kind of wait.
-        waits: [u64; MOST_PLACES as usize],
-        /// For each place, set when such a wait ends and cleared by the watcher.
-        progress: [u64; MOST_PLACES as usize],
+    }
+
+    struct PeerStatus {
+        /// If a kernel has long been waiting for the peer, the kind of wait.
+        wait: u64,
+        /// Set when such a wait ends, and cleared by the watcher.
+        progress: u64,
     }
 
     /// Pinned host memory on which a failed kernel waits.
@@ -258,38 +278,35 @@ shared! {
     struct Operand {
         space: u8,
         place: u8,
-        index: u8,
-        advance: u8,
         is_partial: u8,
         sender: u8,
-        padding: [u8; 2],
+        index: u16,
+        advance: u16,
     }
 
     struct Step {
         first_operand: u8,
         sources: u8,
         destinations: u8,
-        part: u8,
-        advance: u8,
-        reduces: u8,
-        /// Whether any operand is a partial result.
-        has_partials: u8,
-        /// Whether a switch can take the step, which reduces one slot of every rank.
-        multicasts: u8,
+        kind: u8,
+        part: u16,
+        advance: u16,
     }
 
     /// Its steps follow it, and then its operands.
     struct Phase {
-        waits: u64,
-        signals: u64,
+        waits: [u32; SET_WORDS as usize],
+        signals: [u32; SET_WORDS as usize],
         repeats: u16,
         steps: u8,
         operands: u8,
         publishes: u8,
-        /// Whether it waits for the proxy first, and whether it leaves the proxy something to send.
-        awaits_proxy: u8,
+        /// Whom it waits for first, as the bits `NEAR_PEERS` and `PROXY`.
+        awaits: u8,
+        /// Whether it leaves the proxy something to send.
         rings_proxy: u8,
-        is_last: u8,
+        /// An `Ending`.
+        ending: u8,
     }
 
     /// A program with its geometry. Like every `u16` position below, `phases` counts words from the start of the work.
@@ -358,7 +375,7 @@ shared! {
         padding: [u64; 4],
         /// Counts the phases that the team may run, and publishes the inbox and the scalar of each of the program's places.
         ready: u64,
-        scalars: [u64; MOST_PLACES as usize],
+        scalars: [u64; MOST_SENDERS as usize],
     }
 
     /// The argument of `unisono_collectives`. Its words begin with each near place's arena. Offsets are into an arena.
@@ -368,6 +385,8 @@ shared! {
         queue: u64,
         /// A word for each block to set once it has no more use for the queue, or 0.
         acknowledgements: u64,
+        /// Where the only item's phases are if they must be fetched, or 0.
+        long_program: u64,
         /// Where teams meet the proxy, or 0.
         doorbells: u64,
         inbox: u64,
@@ -507,6 +526,14 @@ shared! {
         Nothing,
         Scale,
         Divide,
+    }
+
+    /// What ends with a `Phase`.
+    enum Ending {
+        /// Only a piece of one of the program's phases.
+        Piece,
+        Phase,
+        Round,
     }
 
     /// The memory that an operand lies in.

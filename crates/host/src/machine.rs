@@ -104,6 +104,7 @@ pub fn model(topology: Topology, link: &str) -> Machine {
     let machine = Machine {
         topology,
         most_slots: usize::MAX,
+        most_operands: usize::MAX,
         most_flagged_sources: None,
         registers_alone: false,
         // A rank stands in for the switch.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::{
-    Area, Geometry, Link, Phase, Place, Plan, Protocol, Route, Shape, Topology, Variant,
+    Area, Geometry, Link, Place, Plan, Protocol, Route, Shape, Topology, Variant,
     crossing::{self, Crossing},
     link::LinkLoad,
     program::Exchange,
@@ -14,8 +14,10 @@ use crate::{
 pub struct Machine {
     /// The ranks of the communicator, and their machines.
     pub topology: Topology,
-    /// The most slots that the executor can tell apart, and the most operands that it holds for one phase.
+    /// The most slots that the executor can tell apart.
     pub most_slots: usize,
+    /// The most sources that a step may have, and the most destinations.
+    pub most_operands: usize,
     /// For an executor whose flagged data stays in registers: the most sources of a step. Such data then holds no
     /// partial results, and packets run only as an [`Exchange`].
     pub most_flagged_sources: Option<usize>,
@@ -50,18 +52,15 @@ impl Machine {
 
     /// Whether the executor has the room and the switches for the plan.
     fn can_run(&self, plan: &Plan) -> bool {
-        let operands =
-            |phase: &Phase| phase.steps.iter().map(|step| step.sources.len() + step.destinations.len()).sum();
+        let steps = || plan.phases.iter().flat_map(|phase| &phase.steps);
         let suits_flags = |most| match plan.variant.protocol {
             Protocol::LL => Exchange::of(plan).is_some_and(|exchange| exchange.receives.len() <= most),
-            Protocol::LL128 => {
-                let mut steps = plan.phases.iter().flat_map(|phase| &phase.steps);
-                !plan.carries_partials && steps.all(|step| step.sources.len() <= most)
-            }
+            Protocol::LL128 => !plan.carries_partials && steps().all(|step| step.sources.len() <= most),
             Protocol::Simple => true,
         };
         self.most_flagged_sources.is_none_or(suits_flags)
-            && plan.phases.iter().map(operands).fold(plan.slots, usize::max) <= self.most_slots
+            && plan.slots <= self.most_slots
+            && steps().all(|step| step.sources.len().max(step.destinations.len()) <= self.most_operands)
             && self.areas[plan.variant.protocol as usize].is_some_and(|area| area.holds(plan))
             && (self.switches.multicast || !plan.multicasts())
             && (self.switches.reducer.is_some()

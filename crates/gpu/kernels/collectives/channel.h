@@ -16,7 +16,7 @@ namespace unisono {
 class Slice {
  public:
   // `history` is the channel's word of `State::rounds`.
-  UNISONO_DEVICE Slice(const Collectives& work, const u64* words, const Team& team, const Tracer& tracer,
+  UNISONO_DEVICE Slice(const Collectives& work, u64* words, const Team& team, const Tracer& tracer,
                        const Item& item, u32 call, u32 slice, u32 channel, u64& history)
       : work_(work),
         context_(work.context),
@@ -50,10 +50,10 @@ class Slice {
     const Program& program = is_direct ? item_.direct : item_.staged;
     if (slice_ >= program.channels) return true;
     const Resolver resolver{work_, words_, item_, program, scratch_, slice_, channel_};
-    const Phase* first = at<Phase>(program.phases);
-    Cursor next{first, work_.only_round, 0, 0, u32(round_ & 1)}, running{};
+    const Phases phases{work_, words_, program, team_};
+    Cursor next = phases.begin(work_.only_round, round_ & 1), running{};
     UNISONO_NO_UNROLL
-    while (next.index < work_.only_phase) next = next.next(first, program.rounds);
+    while (next.index < work_.only_phase) next = phases.next(next);
 
     UNISONO_NO_UNROLL
     for (bool at_far_end = false; next.phase || running.phase; at_far_end = !at_far_end) {
@@ -74,7 +74,7 @@ class Slice {
       if (!await(program, *next.phase, next.index, is_direct, next.ends_round())) return false;
       start(running = next, first_move);
       meanwhile();
-      next = is_sliced ? Cursor{} : next.next(first, program.rounds);
+      next = is_sliced && !next.is_piece() ? Cursor{} : phases.next(next);
     }
     if (lane_in_wave() == 0) {
       history_ = round_ << 1 | is_area_free_;
@@ -84,11 +84,9 @@ class Slice {
   }
 
  private:
-  template <class T>
-  UNISONO_DEVICE const T* at(u32 word) const {
-    return reinterpret_cast<const T*>(words_ + word);
+  UNISONO_DEVICE const Arithmetic* arithmetic() const {
+    return reinterpret_cast<const Arithmetic*>(words_ + item_.arithmetic);
   }
-  UNISONO_DEVICE const Arithmetic* arithmetic() const { return at<Arithmetic>(item_.arithmetic); }
   UNISONO_DEVICE Signature signature() const { return {item_.signature[0], item_.signature[1]}; }
   UNISONO_DEVICE u64 own_weight() const {
     const Arithmetic& own = *arithmetic();
@@ -97,6 +95,7 @@ class Slice {
                : 0;
   }
 
+  static UNISONO_DEVICE bool has(const u32* set, u32 place) { return set[place / 32] >> place % 32 & 1; }
   template <class Work>
   UNISONO_DEVICE void each_peer(Work work) const {
     UNISONO_NO_UNROLL
@@ -160,13 +159,13 @@ class Slice {
     const bool awaits_area = index == 0 && !is_direct && !is_area_free_ && round_ > 1;
     // A rank that has failed may overwrite its buffers, so what was read from them counts only if it had not.
     const bool minds_failures = is_direct && is_last;
-    const bool awaits_proxy = UNISONO_UNLIKELY(phase.awaits_proxy);
-    if (!awaits_area && !minds_failures && !awaits_proxy && phase.waits == 0) return true;
+    const bool awaits_proxy = UNISONO_UNLIKELY(phase.awaits & kProxy);
+    if (!awaits_area && !minds_failures && phase.awaits == 0) return true;
     bool is_fine = true;
     each_peer([&](u32 place) {
-      const u64 awaited = awaits_area                ? (round_ - 1) << kPhaseBits
-                          : phase.waits >> place & 1 ? counter_after(index)
-                                                     : 0;
+      const u64 awaited = awaits_area               ? (round_ - 1) << kPhaseBits
+                          : has(phase.waits, place) ? counter_after(index)
+                                                    : 0;
       if (awaited == 0 && !minds_failures) return;
       const u64 address = counter_address(context_.arena, place);
       bool has_failed = false;
@@ -217,7 +216,7 @@ class Slice {
   UNISONO_DEVICE void signal(const Phase& phase, u32 index) const {
     const u64 counter = counter_after(index + 1);
     each_peer([&](u32 place) {
-      if (!(phase.signals >> place & 1)) return;
+      if (!has(phase.signals, place)) return;
       const u64 address = counter_address(words_[place], context_.place);
       phase.publishes ? arch::store_release(address, counter) : arch::store_after_reads(address, counter);
     });
@@ -236,7 +235,7 @@ class Slice {
   UNISONO_DEVICE void start(const Cursor& at, u32 first_move) const {
     if (at.phase->steps == 0) return;
 #ifdef UNISONO_MULTICAST
-    if (lane_in_wave() == 0) scratch_.multicast_arena = at.steps()->multicasts ? words_[0] : 0;
+    if (lane_in_wave() == 0) scratch_.multicast_arena = at.steps()->kind & kMulticasts ? words_[0] : 0;
 #endif
     tracer_.mark(kMarkPhase, channel_, at.index);
     team_.start_movers(first_move, at.phase->steps, round_);
@@ -260,7 +259,7 @@ class Slice {
 
   const Collectives& work_;
   const Context& context_;
-  const u64* words_;
+  u64* words_;
   const Team& team_;
   Scratch& scratch_;
   const Tracer& tracer_;

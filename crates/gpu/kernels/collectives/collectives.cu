@@ -13,8 +13,16 @@ UNISONO_DEVICE u32 channel_at(const Collectives& args, Sequence sequence, u32 di
   return channel < args.channels ? channel : channel - args.channels;
 }
 
+// How far a team has come: the start of the lap around the channels, the start of the row of teams in it, the
+// block whose team it stands for, and the item with the number of its first slice.
+struct Walk {
+  u32 lap, row, block, item, first;
+};
+
 // What a block keeps in shared memory.
 struct Shared {
+  // Here while a slice runs, which needs the registers.
+  Walk walks[kBlockTeams];
   Scratch scratches[kBlockTeams];
   u64 words[kWorkWords];
   // A copy of `State::rounds`, which loads beside the sequence and not after it.
@@ -29,28 +37,31 @@ UNISONO_DEVICE bool run_slices(const Collectives& args, const Launch& launch, Se
                                Shared& shared, const Team& team, Roll& roll, const Tracer& tracer) {
   const Item* items = reinterpret_cast<const Item*>(shared.words + args.items);
   UNISONO_NO_UNROLL
-  for (u32 lap = 0, row = 0, block = arch::block_index(), index = 0, first = 0; lap + row < args.slices;) {
-    const u32 own = row + team.number * arch::grid_size() + block;
+  for (Walk walk{0, 0, arch::block_index(), 0, 0}; walk.lap + walk.row < args.slices;) {
+    const u32 own = walk.row + team.number * arch::grid_size() + walk.block, number = walk.lap + own;
     if (own < args.channels) {
-      if (lap + own >= args.slices) return true;
+      if (number >= args.slices) return true;
       UNISONO_NO_UNROLL
-      while (lap + own >= first + items[index].channels) first += items[index++].channels;
+      while (number >= walk.first + items[walk.item].channels) walk.first += items[walk.item++].channels;
+      if (lane_in_wave() == 0) shared.walks[team.number] = walk;
       const u32 channel = channel_at(args, sequence, own);
-      Slice slice(args, shared.words, team, tracer, items[index], sequence.call() + index, lap + own - first,
-                  channel, shared.rounds[channel]);
+      Slice slice(args, shared.words, team, tracer, items[walk.item], sequence.call() + walk.item,
+                  number - walk.first, channel, shared.rounds[channel]);
       // The roll is not looked at yet, so its loads hold nothing up.
       if (!slice.run([&] {
             if (launch.stands_in()) roll = launch.load_roll();
           }))
         return false;
+      walk = shared.walks[team.number];
       // The next slice may be on the same channel.
       arch::sync_wave();
     }
-    if (launch.stands_in() &&
-        (block = next_duty((roll = launch.await_roll(roll)).duties(), block)) < kMostBlocks)
-      continue;
-    block = arch::block_index();
-    if ((row += args.teams) >= args.channels) lap += args.channels, row = 0;
+    if (launch.stands_in()) {
+      roll = launch.await_roll(roll);
+      if ((walk.block = next_duty(roll.duties(), walk.block)) < kMostBlocks) continue;
+    }
+    walk.block = arch::block_index();
+    if ((walk.row += args.teams) >= args.channels) walk.lap += args.channels, walk.row = 0;
   }
   return true;
 }

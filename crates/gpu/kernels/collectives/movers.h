@@ -20,12 +20,14 @@ struct Scratch {
   // That of the elements, and that of their accumulators.
   Arithmetic arithmetics[2];
   // By place.
-  u64 inputs[kMostPlaces], outputs[kMostPlaces], weights[kMostPlaces];
+  u64 inputs[kMostNear], outputs[kMostNear], weights[kMostSenders];
   const Context* context;
   Signature signature;
   u64 round;
   // The moves to run. There are none at the end of the launch.
   u32 first, count;
+  // Where the phase that was fetched last begins in a long program.
+  u32 fetched_word;
   // The arena in which the first move begins, if a switch can take it.
   u64 multicast_arena;
 

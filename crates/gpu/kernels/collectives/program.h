@@ -18,16 +18,58 @@ struct Cursor {
   UNISONO_DEVICE const Operand* operands() const {
     return reinterpret_cast<const Operand*>(steps() + phase->steps);
   }
-  UNISONO_DEVICE bool ends_round() const { return phase->is_last && repeat + 1 == phase->repeats; }
-
-  UNISONO_DEVICE Cursor next(const Phase* first, u32 rounds) const {
-    if (repeat + 1 < phase->repeats) return {phase, number, index + 1, repeat + 1, area};
-    if (phase->is_last) return {number + 1 < rounds ? first : nullptr, number + 1, 0, 0, area ^ 1};
-    return {reinterpret_cast<const Phase*>(operands() + phase->operands), number, index + 1, 0, area};
+  UNISONO_DEVICE bool is_piece() const { return Ending(phase->ending) == Ending::kPiece; }
+  UNISONO_DEVICE bool ends_round() const {
+    return Ending(phase->ending) == Ending::kRound && repeat + 1 == phase->repeats;
   }
 
   UNISONO_DEVICE u32 advanced(u32 first, u32 advance, u32 modulus) const {
     return UNISONO_UNLIKELY(repeat > 0) ? (first + advance * repeat) % modulus : first;
+  }
+};
+
+// Fetches the phase that begins `length` words after the last one, or with 0 the first. A whole wave calls
+// it.
+UNISONO_DEVICE_OUTLINED void fetch_phase(u64* room, u32* last_word, u32 length, u64 program) {
+  const u32 word = length == 0 ? 0 : *last_word + length;
+  arch::sync_wave();
+  if (lane_in_wave() == 0) *last_word = word;
+  UNISONO_NO_UNROLL
+  for (u32 i = lane_in_wave(); i < kPhaseWords; i += arch::kWave)
+    room[i] = arch::load<u64>(program + 8 * (word + i));
+  arch::sync_wave();
+}
+
+// A program's phases in turn. A whole wave walks them.
+struct Phases {
+  const Collectives& work;
+  u64* words;
+  const Program& program;
+  const Team& team;
+
+  UNISONO_DEVICE Cursor begin(u32 number, u32 area) const {
+    return {after(nullptr, true), number, 0, 0, area};
+  }
+
+  // The phase of `at` stays readable, but no earlier one.
+  UNISONO_DEVICE Cursor next(const Cursor& at) const {
+    if (at.repeat + 1 < at.phase->repeats) return {at.phase, at.number, at.index + 1, at.repeat + 1, at.area};
+    const bool restarts = Ending(at.phase->ending) == Ending::kRound;
+    if (restarts && at.number + 1 == program.rounds) return {};
+    return {after(at.phase, restarts), at.number + restarts, restarts ? 0 : at.index + !at.is_piece(), 0,
+            at.area ^ restarts};
+  }
+
+  UNISONO_DEVICE const Phase* after(const Phase* phase, bool restarts) const {
+    const u64* start = reinterpret_cast<const u64*>(phase);
+    const u32 length = restarts ? 0 : sizeof(Phase) / 8 + phase->steps + phase->operands;
+    if (!UNISONO_UNLIKELY(work.long_program != 0))
+      return reinterpret_cast<const Phase*>(restarts ? words + program.phases : start + length);
+
+    u64* room = words + kFetchedPhases + 2 * team.number * kPhaseWords;
+    room += room == start ? kPhaseWords : 0;
+    fetch_phase(room, &team.scratch.fetched_word, length, work.long_program);
+    return reinterpret_cast<const Phase*>(room);
   }
 };
 
@@ -81,8 +123,8 @@ struct Resolver {
                 step.sources, step.destinations};
       move.is_flagged = program.has_lines;
       move.is_ragged = is_ragged;
-      move.reduces = step.reduces & item.reduces;
-      move.widens = move.reduces & item.widens & (step.has_partials | (step.sources > kRows));
+      move.reduces = (step.kind & kReduces) != 0 && item.reduces;
+      move.widens = move.reduces & item.widens & (((step.kind & kHasPartials) != 0) | (step.sources > kRows));
       lay_out<Frame::kLine>(move, scratch.endpoints, scratch.arithmetics);
       scratch.moves[first_move + i] = move;
     }
@@ -97,7 +139,7 @@ struct Resolver {
     const u64* bases = space == Space::kInput ? scratch.inputs : is_buffer ? scratch.outputs : arenas;
     const u64 in_buffer =
         offset + at.advanced(operand.index, operand.advance, program.parts) * program.stride;
-    const u32 in_area = u8(operand.index + operand.advance * at.repeat) * program.slot_bytes;
+    const u32 in_area = (operand.index + operand.advance * at.repeat) * program.slot_bytes;
     const u32 area = (has_lines ? work.areas[1] : work.areas[0]) + (2 * channel + at.area) * area_bytes;
     u64 address = bases[operand.place] + (is_buffer ? in_buffer : area + in_area);
     if (UNISONO_UNLIKELY(space >= Space::kInbox)) {

@@ -35,11 +35,10 @@ class IrregularTile {
         position_((tile << depth_shift()) * arch::kWave + arch::thread_index() % arch::kWave),
         rows_(rows) {}
 
-  // Loads the sources from `first` on, as accumulators if the move widens. Past the last, it takes the
-  // results of the earlier `batches`. Gives false on abort.
-  UNISONO_DEVICE bool load_batch(u32 first, const Vector* batches) {
-    const bool loads = first < move_.sources;
-    const u32 count = loads ? move_.sources - first : first / kRows;
+  // Loads the sources from `first` on, as accumulators if the move widens, or else takes the results of
+  // `held` earlier `batches`. Gives false on abort.
+  UNISONO_DEVICE bool load_batch(bool loads, u32 first, const Vector* batches, u32 held) {
+    const u32 count = loads ? move_.sources - first : held;
     if (loads && !load(endpoints_ + first, count)) return false;
     if constexpr (Job::kReduces) {
       UNISONO_UNROLL
@@ -147,7 +146,9 @@ class IrregularTile {
   Rows& rows_;
 };
 
-// More sources than rows are reduced eight at a time, and then the results of those. Gives false on abort.
+// More sources than rows are reduced eight at a time, and then the results of those. A ninth batch is added
+// to the result of the first eight. Gives false on abort.
+static_assert(kMostNear <= kRows * (kRows + 1));
 template <class Job>
 UNISONO_DEVICE_OUTLINED bool move_irregular(const Job* job, const Move* shared_move, u32 number) {
   arch::assume_shared(job);
@@ -157,19 +158,22 @@ UNISONO_DEVICE_OUTLINED bool move_irregular(const Job* job, const Move* shared_m
   IrregularTile<Job> tile(*job, move, number, rows);
   Vector batches[kRows];
   UNISONO_NO_UNROLL
-  for (u32 first = 0;; first += kRows) {
-    if (!tile.load_batch(first, batches)) return false;
+  for (u32 first = 0, held = 0;;) {
+    const bool loads = first < move.sources && held < kRows;
+    if (!tile.load_batch(loads, first, batches, held)) return false;
     if (!Job::kReduces || !move.reduces) break;
     if constexpr (Job::kReduces) {
       const Arithmetic* arithmetic = job->arithmetics + move.widens;
-      const bool loads = first < move.sources, is_last = move.sources <= kRows || !loads,
+      const bool is_last = move.sources <= kRows || first >= move.sources,
                  weighs = loads && arithmetic->weighs;
       if (weighs)
         weigh_rows(job->endpoints + move.first_endpoint + first, move.sources - first, move.depth_shift,
                    job->weights, unit_weight(*arithmetic));
       reduce_rows(rows, move.depth_shift, arithmetic, weighs, is_last && !move.leaves_partials);
       if (is_last) break;
-      batches[first / kRows] = rows.get(0);
+      first += loads ? kRows : 0;
+      held = loads ? held + 1 : 1;
+      batches[held - 1] = rows.get(0);
     }
   }
   tile.store_results();

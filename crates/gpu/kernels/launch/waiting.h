@@ -32,16 +32,20 @@ UNISONO_DEVICE_OUTLINED void fail(const Context& context, u32 kind, u32 place, S
   arch::store_release(context.status + kStatus_failure, kind | u64(place) << 32);
 }
 
+UNISONO_DEVICE u64 peer_status(const Context& context, u32 place) {
+  return context.status + sizeof(Status) + place * sizeof(PeerStatus);
+}
+
 UNISONO_DEVICE_OUTLINED void report_progress(const Context& context, u32 place) {
-  arch::store_relaxed(context.status + kStatus_waits + 8 * place, 0);
-  arch::store_relaxed(context.status + kStatus_progress + 8 * place, 1);
+  arch::store_relaxed(peer_status(context, place) + kPeerStatus_wait, 0);
+  arch::store_relaxed(peer_status(context, place) + kPeerStatus_progress, 1);
 }
 
 // Tells the watcher that the rank at `place` is awaited.
 UNISONO_DEVICE_OUTLINED void report_wait(const Context& context, u32 place, u32 kind, Signature call) {
   arch::store_relaxed(context.status + kStatus_awaited_call, call.count);
   arch::store_relaxed(context.status + kStatus_awaited_call + 8, call.kind);
-  arch::store_relaxed(context.status + kStatus_waits + 8 * place, kind);
+  arch::store_relaxed(peer_status(context, place) + kPeerStatus_wait, kind);
 }
 
 // Counts the turns of a loop that polls.

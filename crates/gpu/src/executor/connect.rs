@@ -85,8 +85,9 @@ impl Executor {
         let link_name = link.as_ref().map(|link| link.name());
         let mut machine = costs::machine(link_name.as_deref(), &placement, &arena, links.reach);
         machine.registers_alone = registers_alone;
-        // A rank stands in for a switch that reduces.
-        machine.switches = Switches { reducer: Some(machine.costs.network), multicast: switch.is_some() };
+        // A rank stands in for a switch that reduces, with a step that has a source from each machine.
+        let reducer = (machine.topology.machines() <= machine.most_operands).then_some(machine.costs.network);
+        machine.switches = Switches { reducer, multicast: switch.is_some() };
         let proxy = link.map(|mut link| {
             survey.run_beside_gpu(|| -> Result<_> {
                 let reaches_gpu =

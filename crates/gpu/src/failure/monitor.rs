@@ -16,7 +16,7 @@ use unisono_plan::Signature;
 use super::Hold;
 use crate::{
     driver::{Gpu, PinnedMemory},
-    layout::{AWAITS_RECEIVE, AWAITS_SEND, CALLS_DIFFER, IN_COLLECTIVE, PEER_FAILED, Status},
+    layout::{AWAITS_RECEIVE, AWAITS_SEND, CALLS_DIFFER, IN_COLLECTIVE, PEER_FAILED, PeerStatus, Status},
     memory::StreamFlags,
     topology::Placement,
 };
@@ -27,15 +27,20 @@ pub struct Signals {
     pub hold: Arc<Hold>,
     /// Present where ranks take turns on a GPU.
     pub flags: Option<StreamFlags>,
-    /// The rank at each place.
+    /// The rank at each place, and the place of each rank.
     ranks: Vec<usize>,
+    places: Vec<usize>,
 }
 
 impl Signals {
     pub fn new(session: &Session, gpu: &Gpu, placement: &Placement) -> Result<Self> {
         let flags = placement.sliced.then(|| StreamFlags::new(session, gpu)).transpose()?;
-        let status = PinnedMemory::allocate(gpu, size_of::<Status>())?;
-        Ok(Self { status, hold: Hold::start(session, gpu)?, flags, ranks: placement.ranks.clone() })
+        let status = PinnedMemory::allocate(
+            gpu,
+            size_of::<Status>() + placement.ranks.len() * size_of::<PeerStatus>(),
+        )?;
+        let places = (0..placement.ranks.len()).map(|rank| placement.place_of(rank)).collect();
+        Ok(Self { status, hold: Hold::start(session, gpu)?, flags, ranks: placement.ranks.clone(), places })
     }
 
     pub fn status_address(&self) -> u64 {
@@ -43,13 +48,13 @@ impl Signals {
     }
 
     fn word(&self, field: usize, index: usize) -> &AtomicU64 {
-        // SAFETY: callers name a word of `Status`, and kernels access those atomically.
+        // SAFETY: callers name a word of a status, and kernels access those atomically.
         unsafe { &*self.status.host().add(field + 8 * index).cast() }
     }
 
-    /// A peer's word of an array that is by place.
+    /// A word of the peer's [`PeerStatus`].
     fn word_of(&self, peer: usize, field: usize) -> &AtomicU64 {
-        self.word(field, self.ranks.iter().position(|&rank| rank == peer).expect("every rank has a place"))
+        self.word(size_of::<Status>() + self.places[peer] * size_of::<PeerStatus>() + field, 0)
     }
 
     fn pair(&self, field: usize) -> [u64; 2] {
@@ -92,23 +97,23 @@ impl Signals {
         for (index, word) in call.into_iter().enumerate() {
             self.word(offset_of!(Status, awaited_call), index).store(word, Ordering::Relaxed);
         }
-        self.word_of(peer, offset_of!(Status, waits)).store(IN_COLLECTIVE.into(), Ordering::Release);
+        self.word_of(peer, offset_of!(PeerStatus, wait)).store(IN_COLLECTIVE.into(), Ordering::Release);
     }
 
     pub fn report_progress(&self, peer: usize) {
-        self.word_of(peer, offset_of!(Status, waits)).store(0, Ordering::Relaxed);
-        self.word_of(peer, offset_of!(Status, progress)).store(1, Ordering::Relaxed);
+        self.word_of(peer, offset_of!(PeerStatus, wait)).store(0, Ordering::Relaxed);
+        self.word_of(peer, offset_of!(PeerStatus, progress)).store(1, Ordering::Relaxed);
     }
 
     /// Whether a wait for `peer` has ended since this was last asked.
     fn take_progress(&self, peer: usize) -> bool {
-        let word = self.word_of(peer, offset_of!(Status, progress));
+        let word = self.word_of(peer, offset_of!(PeerStatus, progress));
         word.swap(0, Ordering::Relaxed) != 0
     }
 
     /// 0 unless a kernel has long been waiting for `peer`.
     fn wait_mark(&self, peer: usize) -> u64 {
-        self.word_of(peer, offset_of!(Status, waits)).load(Ordering::Acquire)
+        self.word_of(peer, offset_of!(PeerStatus, wait)).load(Ordering::Acquire)
     }
 
     fn awaited_call(&self) -> String {

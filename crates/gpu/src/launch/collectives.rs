@@ -7,13 +7,13 @@ use unisono_bootstrap::Result;
 use unisono_numeric::{DType, Op};
 use unisono_plan::{Call, Choice, Chosen, Protocol, program};
 
-use super::{Target, arithmetic, words::append};
+use super::{Target, arithmetic, phases::append_phases, words::append};
 use crate::{
     layout::{
-        COLLECTIVE_WORDS, Collectives, Item, MOST_CALLS, MOST_TEAMS, Operand, Phase, Program, Space, Step,
+        COLLECTIVE_WORDS, Collectives, FETCHED_PHASES, Item, MOST_CALLS, MOST_TEAMS, PHASE_WORDS, Program,
+        WORK_WORDS,
     },
     memory::View,
-    topology::rank_set,
 };
 
 #[derive(Default)]
@@ -74,13 +74,6 @@ impl CollectiveLaunch {
         if self.words.is_empty() {
             self.words.extend(&launcher.links.arenas);
         }
-        let staged = self.program(&choice.staged);
-        let mut direct = choice
-            .direct
-            .as_ref()
-            .filter(|_| views.is_some())
-            .map_or(Program::zeroed(), |direct| self.program(direct));
-        direct.channels = choice.direct.as_ref().map_or(0, |direct| direct.geometry.channels as u16);
         let words = &mut self.words;
         let arithmetic = share(&mut self.arithmetics, &(dtype, op), PartialEq::eq, || {
             append(
@@ -90,6 +83,15 @@ impl CollectiveLaunch {
         });
         let mut view =
             |view: &View| share(&mut self.views, view, Arc::ptr_eq, || append(words, view.iter().copied()));
+        let offsets = views.map_or([0; 2], |[input, output]| [view(input), view(output)]);
+        // A program comes last, since it may be too long for the offsets of what would follow.
+        let staged = self.program(&choice.staged);
+        let mut direct = choice
+            .direct
+            .as_ref()
+            .filter(|_| views.is_some())
+            .map_or(Program::zeroed(), |direct| self.program(direct));
+        direct.channels = choice.direct.as_ref().map_or(0, |direct| direct.geometry.channels as u16);
         Item {
             signature: signature.to_words(),
             input: call.input,
@@ -98,7 +100,7 @@ impl CollectiveLaunch {
             scalar: call.scalar,
             staged,
             direct,
-            views: views.map_or([0; 2], |[input, output]| [view(input), view(output)]),
+            views: offsets,
             arithmetic,
             channels: staged.channels.max(direct.channels),
             reduces: (ranks > 1 || op == Op::PreMulSum).into(),
@@ -143,8 +145,23 @@ impl CollectiveLaunch {
         outcome
     }
 
+    /// Takes out a program that does not fit in shared memory. Its call spans machines, and has the launch to itself.
+    fn take_long_program(&mut self) -> Vec<u64> {
+        if self.words.len() + size_of::<Item>() / 8 <= WORK_WORDS as usize {
+            return Vec::new();
+        }
+        let mut phases = self.words.split_off(self.items[0].staged.phases.into());
+        assert!(self.words.len() + size_of::<Item>() / 8 <= FETCHED_PHASES as usize);
+        // Each fetch takes as many words as the longest phase has.
+        phases.resize(phases.len() + PHASE_WORDS as usize, 0);
+        phases
+    }
+
     fn launch_items(&mut self, target: &mut Target) -> Result<()> {
+        let long_program = self.take_long_program();
         let items = append(&mut self.words, self.items.iter().copied());
+        let word_count = self.words.len();
+        self.words.extend(&long_program);
         let slices: u32 = self.items.iter().map(|item| u32::from(item.channels)).sum();
         let (launcher, arena) = (&*target.launcher, &target.launcher.arena);
         let (channels, kernel) = (launcher.placement.channels, launcher.collective_kernel);
@@ -165,7 +182,7 @@ impl CollectiveLaunch {
             failures: arena.failures,
             areas: arena.areas,
             area_bytes: arena.area_bytes,
-            word_count: self.words.len() as u32,
+            word_count: word_count as u32,
             items: items as u16,
             item_count: self.len() as u16,
             slices: busy as u16,
@@ -183,6 +200,7 @@ impl CollectiveLaunch {
         let grid = (blocks, teams * team_threads);
         let queued = target.pass(&self.words, &mut work.words, grid.0)?;
         (work.queue, work.acknowledgements) = (queued.words, queued.acknowledgements);
+        work.long_program = if long_program.is_empty() { 0 } else { queued.words + 8 * word_count as u64 };
         let Some(flags) = &target.launcher.signals.flags else { return target.launch(kernel, grid, &work) };
 
         // Each phase is a launch that need not wait, with the stream's waits between. Only the last moves the counters.
@@ -202,103 +220,5 @@ impl CollectiveLaunch {
             )?;
         }
         Ok(())
-    }
-}
-
-fn append_phases(words: &mut Vec<u64>, program: &program::Program) -> usize {
-    let start = words.len();
-    for (number, phase) in program.phases.iter().enumerate() {
-        let operands = || phase.steps.iter().flat_map(program::Step::operands);
-        let head = Phase {
-            waits: rank_set::of(phase.waits.iter().copied()),
-            signals: rank_set::of(phase.signals.iter().copied()),
-            repeats: phase.repeats as u16,
-            steps: phase.steps.len() as u8,
-            operands: operands().count() as u8,
-            publishes: phase.publishes.into(),
-            awaits_proxy: phase.awaits_network.into(),
-            rings_proxy: phase.feeds_network.into(),
-            is_last: (number + 1 == program.phases.len()).into(),
-        };
-        append(words, [head]);
-        let steps = phase.steps.iter().scan(0, |next, step| {
-            Some(Step {
-                first_operand: std::mem::replace(next, *next + step.operands().count() as u8),
-                sources: step.sources.len() as u8,
-                destinations: step.destinations.len() as u8,
-                part: step.part.first as u8,
-                advance: step.part.advance as u8,
-                reduces: step.reduces.into(),
-                has_partials: step.operands().any(|operand| operand.is_partial).into(),
-                multicasts: step.multicasts.into(),
-            })
-        });
-        append(words, steps);
-        append(words, operands().map(operand));
-    }
-    start
-}
-
-fn operand(operand: &program::Operand) -> Operand {
-    let space = match operand.space {
-        program::Space::Input => Space::Input,
-        program::Space::Output => Space::Output,
-        program::Space::Slot => Space::Slot,
-        program::Space::Inbox => Space::Inbox,
-        program::Space::Outbox => Space::Outbox,
-    };
-    Operand {
-        space: space as u8,
-        place: operand.place as u8,
-        index: operand.index.first as u8,
-        advance: operand.index.advance as u8,
-        is_partial: operand.is_partial.into(),
-        sender: operand.sender as u8,
-        padding: [0; 2],
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use unisono_plan::{Collective, Route, Shape, Topology, Variant};
-
-    use super::*;
-    use crate::layout::{MOST_OPERANDS, MOST_PLACES, OUTBOX_AREAS, WORK_WORDS};
-
-    #[test]
-    fn every_program_fits_the_kernels_fields_its_shared_memory_and_the_outbox() {
-        let variants = Variant::all()
-            .filter(|variant| (variant.protocol, variant.route) == (Protocol::Simple, Route::Push));
-        let on_one = [2, 3, 5, 9, 17, 33, 63, MOST_PLACES as usize].map(Topology::one_machine);
-        let on_several = [&[1, 1][..], &[1; 7], &[3, 1, 5], &[8; 8], &[2; 31]]
-            .map(|sizes| Topology::of_sizes(sizes.iter().copied()));
-        for topology in on_one.into_iter().chain(on_several) {
-            let ranks = topology.ranks();
-            for (variant, &collective) in
-                variants.clone().flat_map(|v| Collective::ALL.iter().map(move |c| (v, c)))
-            {
-                let shape = Shape { collective, ranks, root: 0 };
-                for (rank, plan) in
-                    (0..ranks).map_while(|rank| variant.plan(shape, &topology, rank)).enumerate()
-                {
-                    let program = program::Program::lower(&plan, shape, &topology, rank);
-                    let case = format!("{variant}, {shape:?}, {topology:?}");
-                    assert!(plan.slots.max(program.parts) <= 1 << u8::BITS, "{case}");
-                    for phase in &program.phases {
-                        let operands = || phase.steps.iter().flat_map(program::Step::operands);
-                        let mut outbox = operands().filter(|operand| operand.space == program::Space::Outbox);
-                        assert!(operands().count() <= MOST_OPERANDS as usize, "{case}");
-                        assert!(
-                            outbox.all(|slot| slot.index.first < OUTBOX_AREAS as usize * plan.slots),
-                            "{case}"
-                        );
-                    }
-                    let mut words = Vec::new();
-                    append_phases(&mut words, &program);
-                    // The rest is for the arenas, the views, the item and a direct program.
-                    assert!(words.len() + 8 * ranks + 64 <= WORK_WORDS as usize, "{case}");
-                }
-            }
-        }
     }
 }

@@ -10,6 +10,7 @@ mod exchanges;
 pub mod host_calls;
 mod launcher;
 mod ordering;
+mod phases;
 mod queue;
 mod residency;
 mod transfers;

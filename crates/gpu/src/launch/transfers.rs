@@ -6,7 +6,7 @@ use unisono_plan::{Direction, Transfer};
 
 use super::{Launcher, Target, arithmetic, words::append};
 use crate::{
-    layout::{Link, Message, Stage, Transfers},
+    layout::{Link, Message, Stage, Transfers, WORK_WORDS},
     memory::Windows,
 };
 
@@ -14,6 +14,9 @@ use crate::{
 const LINE: u64 = 128;
 /// Past this, the flags cost more than an offer and a fence.
 const MOST_IN_PACKETS: u64 = 256 << 10;
+
+/// A launch keeps its links in shared memory.
+const MOST_LINKS: usize = 8 * WORK_WORDS as usize / size_of::<Link>();
 
 #[derive(Default)]
 pub struct TransferLaunch {
@@ -40,6 +43,31 @@ fn route(Launcher { placement, arena, .. }: &Launcher, transfer: &Transfer, plac
 
 impl TransferLaunch {
     pub fn launch(
+        &mut self,
+        target: &mut Target,
+        transfers: &[Transfer],
+        windows: &mut Windows,
+    ) -> Result<()> {
+        let (ranks, own) = (target.launcher.placement.ranks.len(), target.launcher.placement.rank());
+        if transfers.len().min(2 * ranks) <= MOST_LINKS {
+            return self.launch_together(target, transfers, windows);
+        }
+        // A send and its receive are equally far apart, so both ends come to them in the same turn.
+        let turn = |transfer: &Transfer| {
+            let (from, to) = if transfer.direction == Direction::Send {
+                (own, transfer.peer)
+            } else {
+                (transfer.peer, own)
+            };
+            (to + ranks - from) % ranks / (MOST_LINKS / 2)
+        };
+        let mut sorted = transfers.to_vec();
+        sorted.sort_by_key(turn);
+        let mut turns = sorted.chunk_by(|a, b| turn(a) == turn(b));
+        turns.try_for_each(|transfers| self.launch_together(target, transfers, windows))
+    }
+
+    fn launch_together(
         &mut self,
         target: &mut Target,
         transfers: &[Transfer],

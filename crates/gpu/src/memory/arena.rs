@@ -66,7 +66,7 @@ impl Arena {
             true => (teams / 2).clamp(1, 64),
             false => (128 / ranks).clamp(1, teams.min(32)),
         };
-        let far_slot_bytes = (8 * MIB / 2 / ranks / pipes).min(128 * KIB) / KIB * KIB;
+        let far_slot_bytes = (8 * MIB / 2 / ranks / pipes).clamp(2 * KIB, 128 * KIB) / KIB * KIB;
         let (pair_pipes, pair_slot_bytes) = match spins {
             true => ((4 * MIB / 2 / near / (32 * KIB)).clamp(1, pipes), 32 * KIB),
             false => (pipes, far_slot_bytes),

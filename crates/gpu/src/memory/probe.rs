@@ -6,7 +6,7 @@ use unisono_bootstrap::Result;
 use super::{Connector, links::Trouble};
 use crate::{
     driver::{Launch, OwnedStream, PinnedMemory},
-    layout::{MOST_PLACES, Probe},
+    layout::{MOST_NEAR, Probe},
     topology::Path,
 };
 
@@ -34,7 +34,7 @@ impl Connector<'_> {
             std::slice::from_raw_parts_mut(scratch.host().add(offset(place, column)).cast::<u64>(), BYTES / 8)
         };
         let copy = |pairs: Vec<(u64, u64)>| {
-            let mut copies = [Probe::zeroed(); 2 * MOST_PLACES as usize];
+            let mut copies = [Probe::zeroed(); 2 * MOST_NEAR as usize];
             copies
                 .iter_mut()
                 .zip(&pairs)

@@ -16,7 +16,7 @@ use unisono_plan::{Collective, Geometry, Signature};
 
 use super::buffers::ProxyBuffers;
 use crate::failure::calls_differ;
-use crate::layout::{Doorbell, PHASE_BITS};
+use crate::layout::{Doorbell, MOST_SENDERS, PHASE_BITS};
 
 /// The programs that kernels have been given, by collective, root and the variant's code.
 #[derive(Default)]
@@ -278,8 +278,11 @@ impl Channel {
         }
         // SAFETY: the slot is as long as the message, and only a payload in host memory gets eager ones.
         unsafe { connections.take(self.to(peer), buffers.address(buffers.inbox(self.lane) + slot, bytes)) };
-        let scalar = buffers.doorbell(self.lane, offset_of!(Doorbell, scalars) + 8 * message.place);
-        scalar.store(header.label.scalar, Relaxed);
+        // Programs with more places only copy.
+        if message.place < MOST_SENDERS as usize {
+            let scalar = buffers.doorbell(self.lane, offset_of!(Doorbell, scalars) + 8 * message.place);
+            scalar.store(header.label.scalar, Relaxed);
+        }
         round.received = round.received.map(|count| count + 1);
         Ok(true)
     }

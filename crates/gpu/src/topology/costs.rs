@@ -5,7 +5,7 @@ use unisono_plan::{Costs, Link, LinkKind, Machine, Network, Route, Topology};
 use super::Placement;
 use crate::{
     driver::Architecture,
-    layout::{MOST_OPERANDS, ROWS},
+    layout::{MOST_NEAR, ROWS},
     memory::Arena,
 };
 
@@ -96,7 +96,8 @@ pub fn machine(network: Option<&str>, placement: &Placement, arena: &Arena, link
     let direct = (links.direct && !placement.sliced) || placement.ranks.len() == 1;
     Machine {
         topology: placement.topology.clone(),
-        most_slots: MOST_OPERANDS as usize,
+        most_slots: u16::MAX.into(),
+        most_operands: MOST_NEAR as usize,
         most_flagged_sources: Some(ROWS as usize),
         registers_alone: false,
         switches: Default::default(),

@@ -5,7 +5,6 @@ pub mod network;
 mod nvml;
 mod path;
 mod placement;
-pub mod rank_set;
 mod survey;
 
 pub use path::{Detour, Path, Slot};

@@ -1,16 +1,16 @@
 //! Where the ranks are, and what follows from that for all of them alike.
 
-use std::path::PathBuf;
+use std::{collections::HashMap, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 use unisono_bootstrap::{Error, ErrorKind, Result, Session, warn};
 use unisono_plan::Topology;
 
-use super::{Survey, rank_set};
+use super::Survey;
 use crate::{
     compiler::kernels,
     driver::Gpu,
-    layout::{MOST_BLOCKS, MOST_PLACES, MOST_TEAMS},
+    layout::{MOST_BLOCKS, MOST_NEAR, MOST_TEAMS},
 };
 
 const MOST_RANKS_ON_A_GPU: usize = 8;
@@ -18,8 +18,12 @@ const MOST_RANKS_ON_A_GPU: usize = 8;
 const BLOCKS_ON_OWN_GPU: u32 = 32;
 /// These fill any PCIe link.
 const BLOCKS_OVER_PCIE: u32 = 8;
-/// These outrun any network, and each sends messages of its own.
-const CHANNELS_ACROSS_MACHINES: u32 = 8;
+
+/// Eight outrun any network, and each sends messages of its own. A channel's staging has slots for every rank, so a
+/// large job gets fewer.
+fn channels_across_machines(ranks: usize) -> u32 {
+    (8192 / ranks).clamp(1, 8) as u32
+}
 
 /// What a rank may ask of its executor. Where ranks differ, the stricter wish wins.
 #[derive(Clone, Debug, Default)]
@@ -61,8 +65,8 @@ pub struct Placement {
     /// How many are on this machine, and this rank's place among them.
     pub near: usize,
     pub place: usize,
-    /// A bit for each rank on another machine.
-    pub far: u64,
+    /// How many are on other machines.
+    pub far: usize,
     /// Whether some processes take turns on a GPU, so that a kernel which spins would hold up its peer.
     pub sliced: bool,
     /// The ranks on the fullest GPU.
@@ -90,9 +94,12 @@ impl Placement {
     ) -> Result<Self> {
         let (info, ranks, members) = (gpu.info(), session.ranks(), session.members());
         let refuse = |message: String| Err(Error::new(ErrorKind::InvalidUsage, message));
-        if ranks > MOST_PLACES as usize {
+        let mut machines = (0..topology.machines()).map(|machine| topology.members(machine));
+        if let Some(near) = machines.find(|near| near.len() > MOST_NEAR as usize) {
             return refuse(format!(
-                "{ranks} ranks are too many: a GPU communicator takes up to {MOST_PLACES}"
+                "{} ranks are on the machine of rank {}, and a GPU communicator takes up to {MOST_NEAR} on each",
+                near.len(),
+                near[0]
             ));
         }
         let (queues_variable, queues) = gpu.vendor().hardware_queues();
@@ -110,10 +117,12 @@ impl Placement {
             },
         )?;
 
-        let beside = |rank: usize| {
-            let devices = &devices;
-            (0..ranks).filter(move |&peer| devices[peer].uuid == devices[rank].uuid)
-        };
+        let mut by_gpu = HashMap::<_, Vec<_>>::new();
+        devices
+            .iter()
+            .enumerate()
+            .for_each(|(rank, device)| by_gpu.entry(device.uuid).or_default().push(rank));
+        let beside = |rank: usize| by_gpu[&devices[rank].uuid].iter().copied();
         let in_context =
             |rank: usize| beside(rank).filter(|&peer| members[peer].process == members[rank].process).count();
         for (rank, device) in devices.iter().enumerate() {
@@ -131,7 +140,9 @@ impl Placement {
                 ));
             }
         }
-        let far = rank_set::of((0..ranks).filter(|&rank| !topology.share_machine(rank, session.rank())));
+        let (near, others): (Vec<_>, Vec<_>) =
+            (0..ranks).partition(|&rank| topology.share_machine(rank, session.rank()));
+        let far = others.len();
         let take_turns = (0..ranks).any(|rank| {
             in_context(rank) < beside(rank).count() && beside(rank).any(|peer| !devices[peer].under_mps)
         });
@@ -156,12 +167,11 @@ impl Placement {
         let is_whole = is_roomy || devices.iter().any(|device| !device.holds_two_blocks);
         let (teams, channels) =
             if is_whole { (MOST_TEAMS, blocks * MOST_TEAMS) } else { (MOST_TEAMS / 2, blocks) };
-        let channels = if far == 0 { channels } else { channels.min(CHANNELS_ACROSS_MACHINES) };
-        let near = topology.members(topology.machine_of(rank)).to_vec();
+        let channels = if far == 0 { channels } else { channels.min(channels_across_machines(ranks)) };
         Ok(Self {
             topology,
             uuids: devices.iter().map(|device| device.uuid).collect(),
-            ranks: near.iter().copied().chain(rank_set::members(far)).collect(),
+            ranks: [&near[..], &others].concat(),
             near: near.len(),
             place: near.partition_point(|&peer| peer < rank),
             far,
@@ -201,7 +211,7 @@ impl Placement {
             ranks: topology.order().to_vec(),
             near: topology.members(0).len(),
             place: 0,
-            far: if is_one_machine { 0 } else { u64::MAX },
+            far: topology.ranks() - topology.members(0).len(),
             sliced: false,
             ranks_per_gpu: 1,
             processes_here: 1,
@@ -210,7 +220,11 @@ impl Placement {
             teams: MOST_TEAMS,
             team_threads: 0,
             least_channels: 1,
-            channels: if is_one_machine { blocks * MOST_TEAMS } else { CHANNELS_ACROSS_MACHINES },
+            channels: if is_one_machine {
+                blocks * MOST_TEAMS
+            } else {
+                channels_across_machines(topology.ranks())
+            },
             host_staging: false,
             topology,
         }
@@ -219,6 +233,10 @@ impl Placement {
     #[inline]
     pub fn is_on_one_gpu(&self) -> bool {
         self.ranks_per_gpu as usize == self.ranks.len()
+    }
+
+    pub fn rank(&self) -> usize {
+        self.ranks[self.place]
     }
 
     pub fn place_of(&self, rank: usize) -> usize {

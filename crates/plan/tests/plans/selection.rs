@@ -29,6 +29,7 @@ fn machine(topology: &Topology) -> Machine {
         most_flagged_sources: None,
         registers_alone: false,
         most_slots: usize::MAX,
+        most_operands: usize::MAX,
         switches: Switches::default(),
         routes: vec![Route::Push],
         fetched_bytes: 0..0,

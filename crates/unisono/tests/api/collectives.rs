@@ -23,7 +23,7 @@ pub fn check_every_collective(communicator: &Communicator, count: usize) -> Resu
         |range: &std::ops::Range<usize>| (0..ranks).flat_map(|rank| elements(rank, range.clone())).collect();
     let summed = |range: &std::ops::Range<usize>| {
         let add = |sums: Vec<i32>, rank| {
-            sums.iter().zip(elements(rank, range.clone())).map(|(a, b)| a + b).collect()
+            sums.iter().zip(elements(rank, range.clone())).map(|(a, b)| a.wrapping_add(b)).collect()
         };
         (0..ranks).fold(vec![0; range.len()], add)
     };

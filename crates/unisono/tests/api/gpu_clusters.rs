@@ -4,7 +4,12 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use unisono::ErrorKind::{InvalidUsage, Remote, Timeout};
-use unisono::{Buffer, Collectives, Communicator, Config, Device, InPlace, Op, Result, Stream, UniqueId};
+use unisono::raw::{self, Call};
+use unisono::verify::{Pattern, Values};
+use unisono::{
+    Buffer, Collective, Collectives, Communicator, Config, DType, Device, InPlace, Op, Result, Stream,
+    UniqueId,
+};
 use unisono_testkit::{Double, FabricDouble, rerun_output};
 
 use crate::allocation::check_repeated_calls;
@@ -83,6 +88,82 @@ fn a_repeated_call_allocates_nothing() {
     if Double::new().rerun() {
         on_machines("ab", &config(), |communicator| check_repeated_calls(&communicator));
     }
+}
+
+/// Runs `work` on so many ranks, eight to a card, with `together` on each machine.
+fn on_many_ranks(ranks: usize, together: usize, work: impl Fn(Communicator) -> Result<()> + Sync) {
+    if !Double::new().devices(ranks / 8).rerun() {
+        return;
+    }
+    let (id, work) = (UniqueId::new().unwrap(), &work);
+    std::thread::scope(|scope| {
+        for rank in 0..ranks {
+            let config = config().host((rank / together).to_string());
+            scope.spawn(move || {
+                Communicator::join_with(&id, rank, ranks, Device::Cuda(rank / 8), &config)
+                    .and_then(work)
+                    .unwrap()
+            });
+        }
+    });
+}
+
+/// Checks a plan on arbitrary floats, which show the order.
+fn check_plan(communicator: &Communicator, collective: Collective, plan: &str) -> Result<()> {
+    const COUNT: usize = 37;
+    let (rank, ranks, device) = (communicator.rank(), communicator.ranks(), communicator.device());
+    let pattern = Pattern::arbitrary(DType::BF16, Op::Sum, ranks, 5);
+    let elements = |source: Values| {
+        let mut elements = vec![0u16; ranks * COUNT];
+        source.fill(bytemuck::cast_slice_mut(&mut elements));
+        elements
+    };
+    let (stream, input) = (Stream::new(device)?, Buffer::from_slice(device, &elements(pattern.input(rank)))?);
+    let output = Buffer::<u16>::zeroed(device, ranks * COUNT)?;
+    let call = Call::collective(
+        collective,
+        input.address() as *const u8,
+        output.address() as *mut u8,
+        COUNT,
+        DType::BF16,
+    );
+    // SAFETY: the buffers and the stream are kept until the stream has drained.
+    unsafe { raw::submit(communicator, &[call.plan(plan.parse()?)], &[stream.raw()]) }?;
+    stream.synchronize()?;
+    let part = |source| elements(source)[rank * COUNT..][..COUNT].to_vec();
+    let expected: Vec<_> = match collective {
+        Collective::AllToAll => (0..ranks).flat_map(|peer| part(pattern.input(peer))).collect(),
+        _ => part(pattern.reduced()),
+    };
+    let is_nan = |bits: u16| bits & 0x7fff > 0x7f80;
+    let is_same = |(&a, &b): (&u16, &u16)| a == b || is_nan(a) && is_nan(b);
+    assert!(output.to_vec()?.iter().zip(&expected).all(is_same), "{collective} by {plan} on rank {rank}");
+    Ok(())
+}
+
+#[test]
+fn a_rack_of_72_ranks() {
+    on_many_ranks(72, 72, |communicator| {
+        check_plan(&communicator, Collective::ReduceScatter, "one-shot/simple/push")?;
+        check_plan(&communicator, Collective::AllToAll, "one-shot/simple/push")
+    });
+}
+
+#[test]
+fn a_job_whose_programs_outgrow_shared_memory() {
+    on_many_ranks(128, 8, |communicator| {
+        check_plan(&communicator, Collective::AllToAll, "pivot/simple/push")?;
+        let (device, ranks) = (communicator.device(), communicator.ranks());
+        let (stream, own) =
+            (Stream::new(device)?, Buffer::from_slice(device, &[communicator.rank() as u32])?);
+        let (mut sum, mut all) = (Buffer::zeroed(device, 1)?, Buffer::zeroed(device, ranks)?);
+        communicator.on(&stream).all_reduce(&own, &mut sum, Op::Sum)?;
+        communicator.on(&stream).all_gather(&own, &mut all)?;
+        stream.synchronize()?;
+        assert!(all.to_vec()?.into_iter().eq(0..128));
+        assert_eq!(sum.to_vec()?, [(0..128).sum::<u32>()]);
+        Ok(())
+    });
 }
 
 #[test]
