@@ -44,6 +44,7 @@ mod device;
 mod engine;
 mod graph;
 mod launcher;
+mod mailbox;
 mod quarantine;
 pub mod raw;
 mod regroup;
@@ -82,6 +83,7 @@ pub mod internal {
     pub use crate::communicator::{device_bytes, id, identity, poll_status, session};
     pub use crate::device::{device_name, gpu_numbered, native_dtype, open_gpu};
     pub use crate::launcher::Launch;
+    pub use crate::mailbox::{Envelope, Mailbox, Request};
     pub use crate::raw::fit::{Fit, check_counts, check_len, fit};
     pub use crate::settings::{SETTINGS, Setting, Settings, start_log};
     pub use crate::trace::format as trace;
