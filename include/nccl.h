@@ -32,7 +32,7 @@ typedef struct CUstream_st* cudaStream_t;
 typedef cudaStream_t ncclStream_t;
 #endif
 
-/* From 2.28 on, programs would include NCCL's device interface. ncclGetVersion reports 2.28.9. */
+/* From 2.28 on, programs would include NCCL's device interface. ncclGetVersion reports 2.31.2. */
 #define NCCL_MAJOR 2
 #define NCCL_MINOR 27
 #define NCCL_PATCH 7

@@ -4,6 +4,7 @@ import argparse
 import time
 
 import communication
+import symmetric
 import torch.distributed as dist
 import training
 from job import join
@@ -16,11 +17,13 @@ EXAMPLES = {
         communication.subgroups,
         communication.send_receive,
         training.ddp,
+        training.compiled_ddp,
         training.fsdp2,
         training.tensor_parallel,
         training.pipeline_parallel,
         communication.graph,
         communication.expandable_segments,
+        symmetric.symmetric_memory,
     ]
 }
 

@@ -61,6 +61,12 @@ def ddp(job: Job) -> None:
     expect_same_weights(model, trained_alone(job))
 
 
+def compiled_ddp(job: Job) -> None:
+    model = DistributedDataParallel(new_model(job))
+    train_on_rows(job, torch.compile(model), own_rows(job))
+    expect_same_weights(model, trained_alone(job))
+
+
 def fsdp2(job: Job) -> None:
     model, mesh = new_model(job), init_device_mesh(job.device.type, (job.ranks,))
     for module in [*model, model]:

@@ -19,6 +19,7 @@ mod verifier;
 pub use compiler::kernels::{compile_all, compile_multicast, each_source};
 pub use executor::Executor;
 pub use failure::{Hold, Monitor, Waiter};
-pub use topology::{Detour, Options, Path, Slot, costs::model};
+pub use memory::StridedMapping;
+pub use topology::{Detour, MOST_RANKS_ON_A_GPU, Options, Path, Slot, costs::model};
 pub use trace::{KernelEvent, KernelRecord, KernelTrace};
 pub use verifier::Verifier;

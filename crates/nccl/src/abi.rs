@@ -7,8 +7,8 @@ use unisono::{DType, Result, UniqueId};
 
 use crate::status::invalid_argument;
 
-/// The release whose host interface this library reports, 2.28.9.
-pub const VERSION: c_int = 22809;
+/// The release whose host interface this library reports, 2.31.2.
+pub const VERSION: c_int = 23102;
 /// What the initialisers of the config structs put in [`Header::magic`].
 pub const MAGIC: c_uint = 0xcafe_beef;
 

@@ -5,12 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 
 use unisono::shmem::raw::{Signals, Targets};
-use unisono::{AbortHandle, Communicator, Device, Error, Result, Window};
+use unisono::{AbortHandle, Communicator, Device, Error, Result, Window, internal};
 
 use crate::config::Options;
-use crate::lock;
+use crate::device::communicator::DeviceCommunicator;
+use crate::device::window::{DeviceWindow, Directory};
 use crate::operators::Operators;
 use crate::status::{Status, invalid_argument, invalid_usage};
+use crate::{device, lock};
 
 pub struct Comm {
     pub options: Options,
@@ -58,8 +60,18 @@ struct State {
 #[derive(Default)]
 pub struct Registrations {
     pub buffers: BTreeMap<usize, Option<unisono::raw::Registration>>,
-    /// With the address of each, and those of the peers' buffers.
-    pub windows: BTreeMap<usize, (Option<Window>, usize, Targets)>,
+    pub windows: BTreeMap<usize, RegisteredWindow>,
+    pub device_communicators: Vec<DeviceCommunicator>,
+    /// Made with the first window that kernels could use.
+    directory: Option<Arc<Directory>>,
+}
+
+pub struct RegisteredWindow {
+    pub _window: Option<Window>,
+    pub _for_kernels: Option<DeviceWindow>,
+    pub address: usize,
+    /// The peers' buffers.
+    pub targets: Targets,
 }
 
 impl Comm {
@@ -75,6 +87,18 @@ impl Comm {
             idle: Condvar::new(),
             open: AtomicBool::new(false),
         }
+    }
+
+    /// `None` where the device interface is not served. Only jobs call it, which run one at a time.
+    pub fn window_directory(&self) -> Result<Option<Arc<Directory>>> {
+        let (joined, known) = (self.joined()?, lock(&self.registrations).directory.clone());
+        let gpu =
+            internal::open_gpu(joined.device())?.filter(|_| known.is_none() && device::is_served(joined));
+        let Some(gpu) = gpu else { return Ok(known) };
+        // The peers would wait for this rank.
+        let made =
+            Directory::new(gpu, joined.ranks()).map_err(|error| internal::session(joined).fail(error))?;
+        Ok(Some(lock(&self.registrations).directory.insert(Arc::new(made)).clone()))
     }
 
     /// Ends the joining, either way.

@@ -9,6 +9,7 @@ mod api;
 mod comm;
 mod config;
 mod creation;
+mod device;
 mod environment;
 mod group;
 mod handle;

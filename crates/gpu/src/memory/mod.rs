@@ -7,6 +7,7 @@ mod multicast;
 mod probe;
 mod registered;
 mod stream_flags;
+mod strided;
 mod windows;
 
 pub use arena::Arena;
@@ -14,4 +15,5 @@ pub use links::{Connector, Links, local_arenas};
 pub use multicast::Switch;
 pub use registered::Registry;
 pub use stream_flags::StreamFlags;
+pub use strided::StridedMapping;
 pub use windows::{View, Windows};

@@ -8,5 +8,5 @@ mod placement;
 mod survey;
 
 pub use path::{Detour, Path, Slot};
-pub use placement::{Options, Placement};
+pub use placement::{MOST_RANKS_ON_A_GPU, Options, Placement};
 pub use survey::Survey;

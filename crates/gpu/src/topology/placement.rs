@@ -13,7 +13,8 @@ use crate::{
     layout::{MOST_BLOCKS, MOST_NEAR, MOST_TEAMS},
 };
 
-const MOST_RANKS_ON_A_GPU: usize = 8;
+/// How many ranks of a communicator may share a GPU.
+pub const MOST_RANKS_ON_A_GPU: usize = 8;
 /// A rank with a GPU of its own leaves the other multiprocessors to the work that it overlaps.
 const BLOCKS_ON_OWN_GPU: u32 = 32;
 /// These fill any PCIe link.

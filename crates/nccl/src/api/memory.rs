@@ -10,6 +10,8 @@ use unisono::raw::{self, Allocation};
 use unisono::shmem::raw::{signals, takes_puts, targets};
 
 use crate::abi::{self, Out};
+use crate::comm::RegisteredWindow;
+use crate::device::window::DeviceWindow;
 use crate::handle::Handle;
 use crate::job::Job;
 use crate::status::{Status, enter, invalid_argument};
@@ -18,7 +20,8 @@ use crate::{environment, group, lock};
 /// By address.
 static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
 
-/// The handle of a registered buffer or a window: a number that is never reused, and 0 for none.
+/// The handle of a registered buffer or a window: 0 for none, the address of a [`DeviceWindow`], or else a
+/// number that is never reused.
 pub(super) type Registration = usize;
 
 fn next_registration() -> Registration {
@@ -117,8 +120,15 @@ unsafe extern "C" fn ncclCommWindowRegister(
                 let ranks = (comm.joined()?, comm.signals.get().expect("they have been made"));
                 // SAFETY: as above.
                 let targets = unsafe { targets(ranks, window.as_ref(), address, bytes) }?;
-                let registration = next_registration();
-                lock(&comm.registrations).windows.insert(registration, (window, address, targets));
+                let range = address as u64..(address + bytes) as u64;
+                let for_kernels = match comm.window_directory()? {
+                    Some(directory) => DeviceWindow::new(comm.joined()?, &directory, range)?,
+                    None => None,
+                };
+                let registration = for_kernels.as_ref().map_or_else(next_registration, DeviceWindow::handle);
+                let window =
+                    RegisteredWindow { _window: window, _for_kernels: for_kernels, address, targets };
+                lock(&comm.registrations).windows.insert(registration, window);
                 out.set(registration);
             }
             Ok(())
@@ -141,7 +151,7 @@ unsafe extern "C" fn ncclWinGetUserPtr(comm: Handle, window: Registration, point
     enter("ncclWinGetUserPtr", || {
         // SAFETY: the module's contract.
         let (comm, pointer) = (comm.get()?, unsafe { Out::new(pointer, "outUserPtr") }?);
-        let address = lock(&comm.registrations).windows.get(&window).map(|&(_, address, _)| address);
+        let address = lock(&comm.registrations).windows.get(&window).map(|window| window.address);
         pointer.set(address.or((window == 0).then_some(0)).ok_or_else(|| unknown("window", window))?);
         Ok(())
     })

@@ -6,6 +6,7 @@
 
 mod collectives;
 mod configured;
+mod device;
 mod encryption;
 mod init;
 mod lifecycle;

@@ -63,7 +63,7 @@ unsafe extern "C" fn ncclPutSignal(
         let (comm, stream) = (comm.get()?, StreamHandle::from(stream));
         let (peer, bytes) =
             (check(&comm, peer, index, context, flags)?, count.saturating_mul(abi::dtype(dtype)?.size()));
-        let targets = lock(&comm.registrations).windows.get(&window).map(|(_, _, targets)| targets.clone());
+        let targets = lock(&comm.registrations).windows.get(&window).map(|window| window.targets.clone());
         let to = targets.ok_or_else(|| unknown("window", window))?.locate(peer, offset, bytes)?;
         if bytes > 0 {
             signals(&comm)?.check_source(from)?;

@@ -6,9 +6,9 @@ use unisono::{Communicator, Device, Result, internal};
 
 use crate::abi::{self, Header, Out, Versioned};
 use crate::comm::{Comm, Phase};
-use crate::environment;
 use crate::handle::Handle;
 use crate::status::{self, Status, enter, invalid_argument};
+use crate::{device, environment};
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclGetVersion(version: *mut c_int) -> Status {
@@ -113,7 +113,7 @@ unsafe extern "C" fn ncclCommMemStats(comm: Handle, statistic: c_int, value: *mu
     unsafe { query("ncclCommMemStats", comm, value, ask) }
 }
 
-/// The start of `ncclCommProperties_t`. What follows describes the device interface, and zero means absent.
+/// `ncclCommProperties_t`, as far as it is not zero, which means absent.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Properties {
@@ -122,11 +122,19 @@ struct Properties {
     ranks: c_int,
     device: c_int,
     nvml_device: c_int,
+    has_device_interface: u8,
+    absent: [u8; 7],
+    /// Into how many teams the ranks fall whose kernels reach each other.
+    teams: c_int,
+    has_puts: u8,
+    more_absent: [u8; 91],
+    device_communicator_bytes: usize,
 }
 
 // SAFETY: it is `repr(C)`, and holds a header followed by integers.
 unsafe impl Versioned for Properties {
     const INITIALIZER: &str = "NCCL_COMM_PROPERTIES_INITIALIZER";
+    const LEAST_SIZE: usize = 32;
 }
 
 #[unsafe(no_mangle)]
@@ -143,12 +151,21 @@ unsafe extern "C" fn ncclCommQueryProperties(comm: Handle, properties: *mut Prop
             ranks: communicator.ranks() as c_int,
             device: device_number(communicator),
             nvml_device: -1,
+            has_device_interface: device::is_served(communicator).into(),
+            absent: [0; 7],
+            teams: if device::is_served(communicator) { 1 } else { communicator.ranks() as c_int },
+            has_puts: 1,
+            more_absent: [0; 91],
+            device_communicator_bytes: device::communicator::NEWEST_BYTES,
         };
         // SAFETY: the module's contract, by which the struct is as large as its checked header says.
         unsafe {
             let header = known.overlay(properties)?.header;
             properties.cast::<u8>().write_bytes(0, header.size);
-            properties.write(Properties { header, ..known });
+            let known = Properties { header, ..known };
+            properties
+                .cast::<u8>()
+                .copy_from((&raw const known).cast(), header.size.min(size_of::<Properties>()));
         }
         Ok(())
     })

@@ -2,23 +2,17 @@
 //!
 //! None of them reads an argument, so most declare none: in C's calling convention the caller cleans up.
 
-use std::ffi::c_int;
-
 use unisono::Result;
 
+use super::device::Team;
 use crate::status::{Status, enter, invalid_usage};
 
 const DEVICE_INTERFACE: &str =
-    "NCCL's device interface: use the collectives, sends and receives of the host interface";
+    "the network, multimem and CFT parts of NCCL's device interface: use loads and stores";
 
 fn refuse(name: &str, what: &str) -> Status {
     enter(name, || -> Result<()> { Err(invalid_usage(format!("unisono does not serve {what}"))) })
 }
-
-/// `ncclTeam_t`, with no ranks.
-#[derive(Default)]
-#[repr(C)]
-struct Team([c_int; 3]);
 
 /// Defines entry points that set the last error, and turn its code into their kind of result.
 macro_rules! unserved {
@@ -31,19 +25,12 @@ macro_rules! unserved {
 }
 
 unserved! { DEVICE_INTERFACE, Status, std::convert::identity;
-    ncclDevCommCreate ncclDevCommDestroy
-    ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetMultimemDevicePointer ncclGetPeerDevicePointer
-    ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo ncclGetPeerDeviceLeInfo
+    ncclGetMultimemDevicePointer ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo ncclGetPeerDeviceLeInfo
     ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
-    ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement
 }
 
 unserved! { DEVICE_INTERFACE, Team, |_| Team::default();
-    ncclTeamCft ncclTeamCftMultimem ncclTeamLsa ncclTeamRail ncclTeamWorld
-}
-
-unserved! { DEVICE_INTERFACE, c_int, |_| -1;
-    ncclLLA2ACalcSlots ncclTeamRankToLsa ncclTeamRankToWorld
+    ncclTeamCft ncclTeamCftMultimem
 }
 
 // Under `unisono preload` these would otherwise reach the program's own RCCL, with a communicator of ours.

@@ -99,5 +99,6 @@ cases! {
         an_abort_drains_a_replayed_graph
         aborts_in_a_group_drain_communicators_that_share_a_stream;
     cuda:
-        slices_of_unexportable_memory_at_reused_addresses;
+        slices_of_unexportable_memory_at_reused_addresses
+        kernels_find_peers_through_windows_and_device_communicators;
 }

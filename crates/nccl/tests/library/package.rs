@@ -14,7 +14,7 @@ const PROGRAM: &str = "int main(void) {
   STREAM stream = NULL;
   int version = 0;
   ncclGetVersion(&version);
-  return version != NCCL_VERSION(2, 28, 9) || NCCL_VERSION_CODE != NCCL_VERSION(NCCL_MAJOR, 27, NCCL_PATCH) ||
+  return version != NCCL_VERSION(2, 31, 2) || NCCL_VERSION_CODE != NCCL_VERSION(NCCL_MAJOR, 27, NCCL_PATCH) ||
          config.size != 72 || simulation.size != 24 ||
          ncclSend(NULL, 0, ncclChar, 0, NCCL_COMM_NULL, stream) != ncclInvalidArgument;
 }

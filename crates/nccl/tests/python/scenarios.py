@@ -175,7 +175,7 @@ def debug_output() -> None:
             assert nccl.ncclGroupEnd() == INVALID_USAGE
             assert nccl.ncclGetVersion(None) == INVALID_ARGUMENT
             logs[level] = Path(directory, f"{os.uname().nodename}.{os.getpid()}.{level.strip()}").read_text()
-    assert "NCCL version 2.28.9" in logs["Version"] and "unisono" in logs["Version"]
+    assert "NCCL version 2.31.2" in logs["Version"] and "unisono" in logs["Version"]
     assert ["no open group" in log for log in logs.values()] == [False, True, True], logs
     assert ["rank 0" in log for log in logs.values()] == [False, False, True], logs
 
@@ -205,7 +205,7 @@ def newer_calls() -> None:
     properties = versioned(64)
     properties[16:] = b"\xff" * 48
     ok(nccl.ncclCommQueryProperties(me.comm, properties))
-    assert properties.raw[16:] == pack("i", [0, 1, -1, -1]) + bytes(32)
+    assert properties.raw[16:] == pack("i", [0, 1, -1, -1, 0, 0, 1, 1]) + bytes(16)
 
     os.environ["NCCL_MAX_CTAS"] = "300"
     parameter, number, text, length = c_void_p(), c_int(), c_char_p(), c_int()
@@ -218,8 +218,7 @@ def newer_calls() -> None:
 
 
 def unserved_calls() -> None:
-    assert nccl.ncclDevCommCreate(None, None, None) == INVALID_USAGE and "device interface" in last_error()
-    assert nccl.ncclLLA2ACalcSlots(1, 1) == -1 and "ncclLLA2ACalcSlots" in last_error()
+    assert nccl.ncclGetPeerDeviceLeInfo() == INVALID_USAGE and "device interface" in last_error()
 
 
 if __name__ == "__main__":
