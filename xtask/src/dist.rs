@@ -11,8 +11,12 @@ use crate::shell::{Result, cargo, files, run};
 /// Each directory of files that are installed as they are, and where in the prefix they go.
 const PACKAGES: [(&str, &str); 3] =
     [("include", "include"), ("crates/nccl/package", "lib"), ("crates/shmem/package", "")];
-const PROGRAMS: [(&str, &str); 3] =
-    [("unisono", "bin/unisono"), ("libnccl.so", "lib/libnccl.so.2"), ("libshmem.so", "lib/libshmem.so")];
+const PROGRAMS: [(&str, &str); 4] = [
+    ("unisono", "bin/unisono"),
+    ("libunisono_shim.so", "lib/libunisono_shim.so"),
+    ("libnccl.so", "lib/libnccl.so.2"),
+    ("libshmem.so", "lib/libshmem.so"),
+];
 
 pub fn dist() -> Result {
     fill("dist", "release", &[])
@@ -27,6 +31,7 @@ fn fill(prefix: &str, profile: &str, more_packages: &[&str]) -> Result {
     let target = repository().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
     let mut build =
         cargo("build --locked --package unisono-cli --package unisono-nccl --package unisono-shmem");
+    build.args(["--package", "unisono-shim"]);
     run(build.args(more_packages).args(["--profile", profile, "--target-dir"]).arg(&target))?;
 
     let built = target.join(if profile == "dev" { "debug" } else { profile });

@@ -1,13 +1,14 @@
 //! `unisono run`: starts a program's ranks, and ends them all when one fails.
 
 use std::ffi::OsString;
-use std::fs;
+use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -56,16 +57,26 @@ fn start(Arguments { ranks, hosts, command, .. }: &Arguments) -> Result<Vec<Pid>
     let hosts = hosts.as_ref().map(|layout| layout.resolve(*ranks)).transpose()?;
     let ranks = hosts.map(|hosts| hosts.ranks).or(*ranks).unwrap_or(1);
     let id = UniqueId::new()?.to_string();
+    let port = free_port().context("cannot find a port for PyTorch's store")?.to_string();
     let start_rank = |rank: usize| {
         let mut process = Command::new(&command[0]);
         process.args(&command[1..]).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         process.env("UNISONO_ID", &id).env("UNISONO_RANK", rank.to_string());
         process.env("UNISONO_RANKS", ranks.to_string());
+        // What `torch.distributed` reads. All ranks are on this machine, even if they pretend otherwise.
+        process.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+        process.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())));
+        process.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", &port);
+        process.env_remove("TORCHELASTIC_USE_AGENT_STORE");
         hosts.iter().for_each(|hosts| hosts.place(&mut process, rank));
         let child = tie(pass_on(&mut process)).spawn().context(format!("cannot start {:?}", command[0]))?;
         Ok(Pid::from_child(&child))
     };
     (0..ranks).map(start_rank).collect()
+}
+
+fn free_port() -> io::Result<u16> {
+    Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?.local_addr()?.port())
 }
 
 fn supervise(ranks: &[Pid], interrupted: &AtomicBool, same_status: bool) -> Result<()> {

@@ -1,10 +1,14 @@
 //! `unisono preload`.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use crate::{EXECUTABLE, ends_with, fails, succeeds};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use unisono_testkit::Double;
+
+use crate::{EXECUTABLE, ends_with, eventually, fails, succeeds};
 
 /// `preload` from an installation in `prefix`, on a shell script.
 fn preload(prefix: &Path, script: &str) -> Command {
@@ -75,4 +79,60 @@ fn a_program_with_its_own_rccl_gets_this_library() {
 fn the_library_leaves_no_standard_descriptor_free_for_its_own_use() {
     unisono_testkit::c_library("nccl");
     succeeds(crate::unisono("preload sh -c").arg("exec env test /dev/stdout -ef /dev/null >&-"));
+}
+
+#[test]
+fn gloo_needs_the_python_package() {
+    unisono_testkit::c_library("nccl");
+    fails(1, &mut crate::unisono("preload --gloo true"), &["--gloo needs the Python package"]);
+}
+
+/// `preload --mps` on a shell script, with a control program that only notes what it is told in `log`.
+fn under_mps(directory: &Path, control: &str, script: &str) -> Command {
+    let write =
+        format!("echo '#!/bin/sh\n{control}' > nvidia-cuda-mps-control; chmod +x nvidia-cuda-mps-control");
+    succeeds(Command::new("sh").args(["-c", &write]).current_dir(directory));
+    unisono_testkit::c_library("nccl");
+    let mut command = crate::unisono("preload --mps sh -c");
+    command.arg(script).current_dir(directory).env("CUDA_VISIBLE_DEVICES", "1").env("TMPDIR", directory);
+    Double::new().apply(command.env("PATH", format!("{}:/usr/bin:/bin", directory.display())));
+    command
+}
+
+const CONTROL: &str = r#"echo "$*$(cat) $CUDA_VISIBLE_DEVICES $CUDA_MPS_PIPE_DIRECTORY" >> log"#;
+
+#[test]
+fn the_mps_daemon_runs_around_the_program_and_never_outlives_it() {
+    for signal in [None, Some(Signal::INT), Some(Signal::TERM), Some(Signal::KILL)] {
+        let directory = tempfile::tempdir().unwrap();
+        let log = || fs::read_to_string(directory.path().join("log")).unwrap_or_default();
+        let ending = if signal.is_some() { "exec sleep 1000" } else { "exit 7" };
+        let script = format!(
+            r#"echo "job ${{CUDA_VISIBLE_DEVICES-unset}} $CUDA_MPS_PIPE_DIRECTORY" >> log; {ending}"#
+        );
+        let mut command = under_mps(directory.path(), CONTROL, &script);
+        // A shell's background job, as these tests may be, ignores Ctrl-C.
+        // SAFETY: the closure makes one system call.
+        unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGINT, libc::SIG_DFL))) };
+        let mut launcher = command.process_group(0).spawn().unwrap();
+        eventually(|| log().contains("job"));
+        let send = if signal == Some(Signal::INT) { kill_process_group } else { kill_process };
+        signal.inspect(|&signal| send(Pid::from_child(&launcher), signal).unwrap());
+        let status = launcher.wait().unwrap();
+        let pipes = log().split_whitespace().nth(2).unwrap().to_owned();
+        if signal == Some(Signal::KILL) {
+            eventually(|| !Path::new(&pipes).exists());
+        } else {
+            assert_eq!(status.code(), Some(signal.map_or(7, |signal| 128 + signal.as_raw())));
+        }
+        assert_eq!(log(), format!("-d 1 {pipes}\njob unset {pipes}\nquit -t 10 1 {pipes}\n"));
+        assert!(!Path::new(&pipes).exists());
+    }
+}
+
+#[test]
+fn without_an_mps_daemon_the_program_does_not_start() {
+    let directory = tempfile::tempdir().unwrap();
+    fails(1, &mut under_mps(directory.path(), "exit 1", "touch started"), &["the MPS daemon did not start"]);
+    assert!(!directory.path().join("started").exists());
 }

@@ -33,6 +33,15 @@ fn each_rank_gets_its_number_and_the_same_id() {
 }
 
 #[test]
+fn each_rank_gets_what_pytorch_reads() {
+    let echo = "echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $MASTER_ADDR:$MASTER_PORT";
+    let out = succeeds(script(Path::new("/"), echo).env("RANK", "7").env("MASTER_PORT", "1"));
+    let port: u16 = out.trim().rsplit(':').next().unwrap().parse().unwrap();
+    let expected: HashSet<_> = (0..3).map(|rank| format!("{rank} {rank} 3 3 127.0.0.1:{port}")).collect();
+    assert!(port > 1 && out.lines().map(String::from).collect::<HashSet<_>>() == expected, "{out}");
+}
+
+#[test]
 fn arguments_reach_the_program_as_typed() {
     assert_eq!(succeeds(unisono("run -n 1 printf %s|%s -n").arg("a $HOME; b")), "-n|a $HOME; b");
 }

@@ -68,6 +68,12 @@ impl fmt::Debug for Gpu {
 }
 
 impl Vendor {
+    /// What identifies its GPU with this number. Creates no context.
+    pub fn uuid(self, ordinal: usize) -> Result<[u8; 16]> {
+        let driver = self.driver()?;
+        by_vendor!(driver, uuid(driver, driver.device_at(ordinal)?))
+    }
+
     /// Opens its GPU with this number.
     pub fn open(self, ordinal: usize) -> Result<Gpu> {
         static OPENED: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
