@@ -7,10 +7,11 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use unisono::internal::session;
 use unisono::raw::Call;
-use unisono::{AbortHandle, Collective, DType, Error, ErrorKind, UniqueId};
+use unisono::{AbortHandle, Collective, Config, DType, Error, ErrorKind, UniqueId};
 
 use crate::collectives::{Collectives, Group};
 use crate::errors::{exception, natural};
+use crate::mailbox::Mailbox;
 use crate::member::{self, Close, GRACE};
 use crate::rank::{Batch, Rank};
 use crate::{devices, waiting};
@@ -45,8 +46,10 @@ impl Communicator {
     }
 
     /// Joins the communicator `id` as one of `ranks` ranks, threads or processes, and waits until all have.
+    ///
+    /// `name` is what warnings and traces call it.
     #[staticmethod]
-    #[pyo3(signature = (id, rank, ranks, device=None, *, timeout=None))]
+    #[pyo3(signature = (id, rank, ranks, device=None, *, timeout=None, name=None))]
     fn join(
         py: Python,
         id: &[u8],
@@ -54,9 +57,11 @@ impl Communicator {
         ranks: i64,
         device: Option<&Object>,
         timeout: Option<f64>,
+        name: Option<String>,
     ) -> PyResult<Py<Self>> {
         let ((id, rank, ranks), device) = (member::read_seat(id, rank, ranks)?, devices::read(device)?);
-        let join = move |config| unisono::Communicator::join_with(&id, rank, ranks, device, &config);
+        let join =
+            move |config| unisono::Communicator::join_with(&id, rank, ranks, device, &named(config, name));
         Self::wrap(py, member::join(py, timeout, join)?, true)
     }
 
@@ -113,11 +118,14 @@ impl Communicator {
     }
 
     /// A new communicator without the `excluded` ranks. Only the others call it, whether or not this one has failed.
-    fn shrink(this: &Bound<Self>, excluded: Vec<i64>) -> PyResult<Py<Self>> {
+    #[pyo3(signature = (excluded, *, name=None))]
+    fn shrink(this: &Bound<Self>, excluded: Vec<i64>, name: Option<String>) -> PyResult<Py<Self>> {
         let excluded = excluded.into_iter().map(|rank| natural("an excluded rank", rank));
         let (excluded, parent) = (excluded.collect::<PyResult<Vec<_>>>()?, state(this).member.get()?);
-        let timeout = Some(Self::_timeout(this)?.unwrap_or(0.0));
-        let child = member::join(this.py(), timeout, move |config| parent.shrink_with(&excluded, &config))?;
+        let timeout = Some(session(&parent).timeout().unwrap_or_default().as_secs_f64());
+        let child = member::join(this.py(), timeout, move |config| {
+            parent.shrink_with(&excluded, &named(config, name))
+        })?;
         Self::wrap(this.py(), child, true)
     }
 
@@ -187,11 +195,6 @@ impl Communicator {
         state(this).close(this.py(), patience.map(std::time::Duration::from_secs_f64))
     }
 
-    /// Raises if it has failed. Unlike `check`, it does not take the failure, so a held stream stays held.
-    fn _peek(this: &Bound<Self>) -> PyResult<()> {
-        state(this).abort_flag.check().map_err(exception)
-    }
-
     /// Takes any failure, and leaves it to `close` to raise.
     fn _release(this: &Bound<Self>) {
         let _ = state(this).member.get().map(|communicator| communicator.status());
@@ -203,14 +206,13 @@ impl Communicator {
         state(this).abort_flag.raise(error);
     }
 
-    /// Whether `rank` has closed its communicator.
-    fn _has_left(this: &Bound<Self>, rank: usize) -> PyResult<bool> {
-        Ok(session(&*state(this).member.get()?).has_left(rank))
-    }
-
-    /// How many seconds a late rank is waited for, unless that is for ever.
-    fn _timeout(this: &Bound<Self>) -> PyResult<Option<f64>> {
-        Ok(session(&*state(this).member.get()?).timeout().map(|timeout| timeout.as_secs_f64()))
+    /// Opens this rank's tagged transfers. Every rank calls it.
+    fn _mailbox(this: &Bound<Self>) -> PyResult<Mailbox> {
+        let (member, joined) = (&state(this).member, state(this).member.get()?);
+        waiting::elsewhere(this.py(), member.handle(), None, move || {
+            unisono::internal::Mailbox::open(&joined)
+        })
+        .map(Mailbox::new)
     }
 }
 
@@ -223,4 +225,8 @@ impl Communicator {
 
 fn state<'a>(this: &'a Bound<Communicator>) -> &'a Rank {
     &this.as_super().get().rank
+}
+
+fn named(config: Config, name: Option<String>) -> Config {
+    name.into_iter().fold(config, Config::name)
 }

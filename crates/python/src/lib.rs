@@ -11,10 +11,12 @@ mod dlpack;
 mod elements;
 mod errors;
 mod heap;
+mod mailbox;
 mod member;
 mod pattern;
 mod pending;
 mod rank;
+mod results;
 mod symmetric;
 mod views;
 mod waiting;
@@ -28,9 +30,13 @@ mod _native {
     #[pymodule_export]
     use crate::heap::Heap;
     #[pymodule_export]
+    use crate::mailbox::{Mailbox, Request};
+    #[pymodule_export]
     use crate::member::{close_all, has_raised};
     #[pymodule_export]
     use crate::pattern::Pattern;
+    #[pymodule_export]
+    use crate::results::Bypass;
     #[pymodule_export]
     use crate::symmetric::Symmetric;
 
@@ -39,7 +45,7 @@ mod _native {
 
     #[pymodule_init]
     fn init() {
-        unisono::internal::interruption::set_hook(crate::waiting::run_signal_handlers);
+        unisono::internal::interruption::set_hook(crate::waiting::pause_for_signal_handlers);
     }
 }
 

@@ -11,6 +11,7 @@ FOR_OTHER_DEVICE = "on_gpu" if os.environ.get("TEST_DEVICE", "cpu") == "cpu" els
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "on_cpu: tests the CPU alone")
     config.addinivalue_line("markers", "on_gpu: runs with TEST_DEVICE=cuda")
+    config.addinivalue_line("markers", "true_back_end: needs PyTorch 2.14 or later")
     config.option.reportchars += "s"
 
 

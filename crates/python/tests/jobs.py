@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import unisono.torch  # noqa: F401
 from ranks import DEVICE, with_ranks
 
 sys.path.insert(0, str(Path(__file__).parents[3] / "examples" / "pytorch"))

@@ -89,13 +89,15 @@ def test_ctrl_c_ends_a_join():
 
 
 @communicators(2)
-def test_a_handler_that_does_not_raise_leaves_the_call_alone(on):
+def test_a_handler_communicates_after_the_call_that_it_interrupted(on):
     side, values = on.split(0), np.ones(4)
 
+    flag = np.array([1 - on.rank])
+
     def handle(*_):
-        with pytest.raises(unisono.UsageError, match="signal handler"):
-            on.barrier()
         side.abort()
+        on.broadcast(flag, root=0)
+        assert values[0] == 2
 
     if on.rank == 0:
         signal.signal(signal.SIGALRM, handle)
@@ -104,7 +106,9 @@ def test_a_handler_that_does_not_raise_leaves_the_call_alone(on):
         with pytest.raises(unisono.RemoteError):
             await_failure(side)
     on.all_reduce(values)
-    assert values[0] == 2
+    if on.rank == 1:
+        on.broadcast(flag, root=0)
+    assert values[0] == 2 and flag == 1
 
 
 @communicators(2)

@@ -229,7 +229,7 @@ def test_objects(job):
 @jobs(4)
 def test_a_mesh_of_two_dimensions_and_a_checkpoint(job):
     mesh, whole = init_device_mesh(job.device.type, (2, 2)), job.integers(4, 6, 10)
-    assert dist.get_backend(mesh.get_group(1)) == "unisono" == mesh.get_group(0).name()
+    assert dist.get_backend(mesh.get_group(1)) == "unisono"
     tensor = distribute_tensor(whole.clone(), mesh, [Shard(0), Shard(1)])
     expect_equal((tensor @ tensor.t()).full_tensor(), whole @ whole.t())
     expect_equal(tensor.redistribute(mesh, [Shard(1), Replicate()]).full_tensor(), whole)
@@ -268,7 +268,6 @@ def test_bad_arguments_leave_the_group_usable(job):
         (TypeError, "the operator and", lambda: dist.all_reduce(own, dist.ReduceOp.BAND)),
         (ValueError, "root 2 is out of range", lambda: dist.broadcast(own, 2)),
         (ValueError, "peer 2 is out of range", lambda: dist.send(own, 2)),
-        (ValueError, "the tensor is on meta", lambda: dist.all_reduce(own.to("meta"))),
     ]:
         with pytest.raises(kind, match=message):
             call()

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -61,6 +62,52 @@ def test_a_receive_from_any_source(job):
             assert received.sum() == 3
         else:
             dist.send(torch.tensor([float(job.rank)]), 0, tag=round)
+
+
+@jobs(3, machines="aab")
+def test_many_short_messages_and_pending_receives(job):
+    """There are more than an inbox holds, and more than a sender has credit for."""
+    count, values = 3000, torch.zeros(2, 3000, 8)
+    if job.rank == 0:
+        works = [dist.irecv(values[0, at], 1, tag=at) for at in reversed(range(count))]
+        dist.barrier()
+        assert all(dist.recv(values[1, at], tag=-1) == 2 for at in range(count))
+        assert all(work.wait() for work in works) and (values == torch.arange(count)[:, None]).all()
+    else:
+        dist.barrier()
+        for at in range(count):
+            dist.send(torch.full([8], float(at)), 0, tag=at if job.rank == 1 else -1)
+
+
+@jobs(3)
+def test_transfers_cost_one_thread_and_keep_no_tensor(job):
+    def resources():
+        return len(os.listdir("/proc/self/task")) + len(os.listdir("/proc/self/fd"))
+
+    before, tensors = resources(), weakref.WeakSet()
+    for peer in (1, 2, 1):
+        tensor = torch.zeros(LARGE)
+        tensors.add(tensor)
+        if job.rank == 0:
+            dist.send(tensor, peer)
+            dist.recv(tensor)
+        elif job.rank == peer:
+            dist.recv(tensor, 0)
+            dist.send(tensor, 0)
+    del tensor
+    assert resources() <= before + 1 and not tensors
+
+
+@jobs(2)
+def test_a_receive_whose_handle_is_dropped_still_ends(job):
+    values = torch.full([2, LARGE], job.rank)
+    if job.rank == 0:
+        dist.irecv(values[0], 1)
+        dist.recv(values[1], 1)
+        assert values.all()
+    else:
+        for row in values:
+            dist.send(row, 0)
 
 
 @jobs(2)
@@ -123,7 +170,7 @@ def test_a_death_ends_every_kind_of_wait(job):
 @jobs(2)
 def test_a_peer_that_leaves_without_sending(job):
     if job.rank == 0:
-        with blames(unisono.RemoteError, 1, "rank 1 left"):
+        with blames(unisono.RemoteError, 1, "rank 1 .* destroyed"):
             dist.recv(torch.zeros(1), 1)
 
 
@@ -171,14 +218,14 @@ def test_a_call_that_cannot_be_withdrawn_fails_its_group(job):
     groups, values, soon = [dist.new_group() for _ in range(2)], torch.zeros(2), timedelta(milliseconds=10)
     if job.rank == 0:
         first, second = (dist.irecv(value, 1, groups[0]) for value in values)
-        for work in (first, second, dist.isend(torch.ones(1), 1, groups[1])):
+        for work in (first, second, dist.isend(torch.ones(LARGE), 1, groups[1])):
             with blames(unisono.Timeout, 1):
                 work.wait(soon)
     dist.barrier()
-    # Rank 1 may learn first that its peer has given the transfer up.
-    with pytest.raises(unisono.Error, match="timed out|rank 0 .* aborted" if job.rank else "timed out"):
-        dist.recv(values[:1], 1 - job.rank, groups[1])
-    assert values.tolist() == [0, 0]
+    large = torch.zeros(LARGE)
+    with pytest.raises(unisono.Error, match="timed out"):
+        dist.recv(large, 1 - job.rank, groups[1])
+    assert not values.any() and not large.any()
 
 
 @jobs(2)
@@ -197,11 +244,11 @@ def test_a_barrier_that_timed_out_is_not_taken_for_the_next(job):
 @jobs(2)
 def test_polling_and_futures_end_when_the_peer_has_left(job):
     if job.rank == 0:
-        works = [(ask, start(torch.zeros(1), 1)) for ask in ASKS for start in (dist.irecv, dist.isend)]
+        works = [(ask, start(torch.zeros(LARGE), 1)) for ask in ASKS for start in (dist.irecv, dist.isend)]
         for _, work in works[2:]:
             work.is_completed()
         for ask, work in works:
-            with pytest.raises(RuntimeError, match="rank 1 left"):
+            with pytest.raises(RuntimeError, match="rank 1 .* destroyed"):
                 ask(work)
 
 

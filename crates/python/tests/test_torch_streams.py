@@ -27,7 +27,10 @@ class Disguised(torch.Tensor):
 @jobs(3)
 def test_a_batch_is_one_launch_and_a_lone_transfer_involves_two_ranks(job):
     """The host's transfers block as a stream's would, so large ones around a ring pass only as a group."""
-    streams = {name: mock.MagicMock() for name in ("Stream", "current_stream", "is_current_stream_capturing")}
+    streams = {
+        name: mock.MagicMock()
+        for name in ("Stream", "current_stream", "is_current_stream_capturing", "is_initialized")
+    }
     with mock.patch.multiple(torch.cuda, stream=contextlib.nullcontext, **streams):
         own, theirs = (torch.full([1_000_000], job.rank).as_subclass(Disguised) for _ in range(2))
         if job.rank != 1:

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use unisono_testkit::{Double, pytorch, relay_skips, repository, tools};
+use unisono_testkit::{Double, newest_pytorch, oldest_pytorch, relay_skips, repository, tools};
 
 struct Installed {
     python: PathBuf,
@@ -18,7 +18,7 @@ fn installed() -> Option<&'static Installed> {
     static INSTALLED: OnceLock<Option<Installed>> = OnceLock::new();
     let install = || {
         let (python, directory) =
-            (pytorch()?.join("python"), Path::new(env!("CARGO_TARGET_TMPDIR")).join("wheel"));
+            (newest_pytorch()?.join("python"), Path::new(env!("CARGO_TARGET_TMPDIR")).join("wheel"));
         let _ = fs::remove_dir_all(&directory);
         let pip = |arguments: &str| {
             let mut pip = Command::new(&python);
@@ -73,7 +73,14 @@ fn the_api_and_the_package() {
 #[test]
 fn the_pytorch_back_end() {
     let Some(installed) = installed() else { return };
-    succeeds(&mut installed.pytest(&["torch", "torch_cpu", "torch_streams", "torch_views"]));
+    succeeds(&mut installed.pytest(&["torch", "torch_cpu", "torch_streams", "torch_tools", "torch_views"]));
+}
+
+#[test]
+fn the_adapter_for_the_oldest_pytorch() {
+    let Some((installed, oldest)) = installed().zip(oldest_pytorch()) else { return };
+    let installed = Installed { python: oldest.join("python"), packages: installed.packages.clone() };
+    succeeds(installed.pytest(&["torch", "torch_streams", "torch_tools"]).args(["-m", "not true_back_end"]));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 """Fast, reproducible collectives and one-sided access for NumPy, PyTorch and CuPy arrays.
 
-`import unisono.torch` registers the back end "unisono" with `torch.distributed`.
+It also gives `torch.distributed` the back end "unisono".
 """
 
 import atexit

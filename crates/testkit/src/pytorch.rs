@@ -8,3 +8,17 @@ const PACKAGES: [&str; 5] = ["pytorch=2.13.0=cpu_generic*", "python=3.12", "nump
 pub fn pytorch() -> Option<PathBuf> {
     Some(crate::conda::environment("pytorch", &PACKAGES)?.join("bin"))
 }
+
+/// The same for the newest release that conda-forge has.
+pub fn newest_pytorch() -> Option<PathBuf> {
+    environment("pytorch-newest", "pytorch=2.14.1=cpu_*", "python=3.13")
+}
+
+/// The same for the oldest PyTorch and Python that the package serves.
+pub fn oldest_pytorch() -> Option<PathBuf> {
+    environment("pytorch-oldest", "pytorch=2.10.0=cpu_generic*", "python=3.10")
+}
+
+fn environment(directory: &str, pytorch: &str, python: &str) -> Option<PathBuf> {
+    Some(crate::conda::environment(directory, &[pytorch, python, "numpy=2", "pip", "pytest"])?.join("bin"))
+}

@@ -9,7 +9,7 @@ failure to the program, and the host never waits for a stream without calling it
 
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -20,9 +20,9 @@ from torch import Tensor
 from .._errors import Error, UsageError
 from .._native import Communicator
 from . import _calls
-from ._work import DONE, Work, clock, expired, seconds
+from ._work import DONE, Work, clock, expired, seconds, unseen_by_compiler
 
-GLANCE = 1e-4
+POLL_INTERVAL = 1e-4
 
 
 class Line:
@@ -32,12 +32,12 @@ class Line:
         self,
         communicator: Communicator,
         device: torch.device,
-        members: Sequence[int],
+        explain: Callable[[Error], Error],
         lines: Collection["Line"],
     ) -> None:
         self._lines = lines
         """All of the process group's, this one included."""
-        self.communicator, self.device, self.members = communicator, device, members
+        self.communicator, self.device, self._explain = communicator, device, explain
         self.stream = torch.cuda.Stream(device)
         self._shelf: deque[tuple[torch.cuda.Event, list[Any]]] = deque()
         """The tensors of calls that may not have run. The allocator would reuse them for their own stream."""
@@ -67,7 +67,7 @@ class Line:
             for line in list(self._lines):
                 with suppress(Error):
                     line.communicator.check()
-            return self._renumbered(error)
+            return self._explain(error)
         return None
 
     def has_run(self, event: torch.cuda.Event) -> bool:
@@ -83,22 +83,17 @@ class Line:
         for stream in (torch.cuda.current_stream(self.device), self.stream):
             event = stream.record_event()
             while not self.has_run(event):
-                time.sleep(GLANCE)
+                time.sleep(POLL_INTERVAL)
         self.communicator.synchronize()
 
     def _perform(self, body: _calls.Body, arguments: tuple[Any, ...]) -> None:
         try:
             _calls.perform(self.communicator, body, arguments)
         except Error as error:
-            raise self.failure() or self._renumbered(error) from None
-
-    def _renumbered(self, error: Error) -> Error:
-        if error.rank is None or self.members[-1] == len(self.members) - 1:
-            return error
-        message = f"with the group's ranks {self.members} numbered from 0: {error}"
-        return type(error)(message, self.members[error.rank])
+            raise self.failure() or self._explain(error) from None
 
 
+@unseen_by_compiler
 class StreamWork(Work):
     def __init__(
         self, tensors: Sequence[Tensor], line: Line, ended: torch.cuda.Event, held: list[Any]
@@ -113,7 +108,7 @@ class StreamWork(Work):
             while not self.is_completed():
                 if clock() > deadline:
                     raise expired(patience)
-                time.sleep(GLANCE)
+                time.sleep(POLL_INTERVAL)
         torch.cuda.current_stream(self._line.device).wait_event(self._ended)
         self._held.clear()
         if failure := self.exception():
@@ -126,7 +121,7 @@ class StreamWork(Work):
     def exception(self) -> BaseException | None:
         return self._line.failure()
 
-    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+    def future(self) -> torch.futures.Future[list[Tensor]]:
         """It is complete at once, and makes the streams of those who use it wait."""
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future(devices=[self._line.device])
         with torch.cuda.stream(self._line.stream):
@@ -134,6 +129,7 @@ class StreamWork(Work):
         return future
 
 
+@unseen_by_compiler
 class Batch(Work):
     """Transfers that are collected, and then launched as one so that none waits behind another."""
 
@@ -164,5 +160,5 @@ class Batch(Work):
     def result(self) -> list[Tensor]:
         return self._work().result()
 
-    def get_future(self) -> torch.futures.Future[list[Tensor]]:
-        return self._work().get_future()
+    def future(self) -> torch.futures.Future[list[Tensor]]:
+        return self._work().future()

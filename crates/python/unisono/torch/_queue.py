@@ -14,7 +14,8 @@ from .._errors import Aborted
 class Queue:
     """A job that a future's callback starts is run at once.
 
-    That is its place in the order on a rank where the future was complete before it got the callback.
+    That is its place in the order on a rank where the future was complete before it got the callback. One that a
+    signal handler starts in the middle of a job comes after all that are queued.
     """
 
     def __init__(self) -> None:
@@ -22,6 +23,7 @@ class Queue:
         self._turn = threading.Lock()
         self._runner: int | None = None
         """The thread that holds the turn."""
+        self._is_in_job = False
         self._bell: SimpleQueue[bool] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
@@ -30,6 +32,8 @@ class Queue:
         if self._jobs or not self._turn.acquire(False):
             future = self.submit(job, *arguments)
             try:
+                if self._runner == get_ident():
+                    self.help(future)
                 future.result()
             finally:
                 if not future.done():
@@ -37,16 +41,16 @@ class Queue:
                     future.exception()
             return
         try:
-            self._runner = get_ident()
+            self._runner, self._is_in_job = get_ident(), True
             job(*arguments)
         finally:
-            self._runner = None
+            self._runner, self._is_in_job = None, False
             self._turn.release()
 
     def submit(self, job: Callable[..., Any], *arguments: Any) -> Future[Any]:
         future: Future[Any] = Future()
-        if self._runner == get_ident():
-            _complete(future, job, arguments)
+        if self._runner == get_ident() and not self._is_in_job:
+            self._complete(future, job, arguments)
             return future
         self._jobs.append((future, job, arguments))
         if self._thread is None:
@@ -59,7 +63,7 @@ class Queue:
         """Runs the jobs up to this future's, unless another thread is at it. That spares two thread switches."""
         if self._runner == get_ident():
             while self._jobs and not future.done():
-                _complete(*self._jobs.popleft())
+                self._complete(*self._jobs.popleft())
         elif self._turn.acquire(False):
             self._use_turn(future)
 
@@ -86,14 +90,17 @@ class Queue:
             self._runner = None
             self._turn.release()
 
-
-def _complete(future: Future[Any], job: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-    try:
-        result = job(*arguments)
-    except Exception as error:  # noqa: BLE001
-        future.set_exception(error)
-    except BaseException:
-        future.set_exception(Aborted("the call was interrupted"))
-        raise
-    else:
-        future.set_result(result)
+    def _complete(self, future: Future[Any], job: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        was_in_job, self._is_in_job = self._is_in_job, True
+        try:
+            try:
+                job(*arguments)
+            finally:
+                self._is_in_job = was_in_job
+        except Exception as error:  # noqa: BLE001
+            future.set_exception(error)
+        except BaseException:
+            future.set_exception(Aborted("the call was interrupted"))
+            raise
+        else:
+            future.set_result(None)

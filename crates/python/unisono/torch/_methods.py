@@ -1,39 +1,25 @@
-"""The process group: takes PyTorch's calls under the names of each of its versions, and checks their lists."""
+"""The calls that the back end and its adapter have in common: checks their lists, and hands them to the engine."""
 
 import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from . import _calls
 from ._calls import reduction
 from ._engine import Engine
-from ._work import DONE, GRACE, Work, seconds
-
-NAME = "unisono"
+from ._work import DONE, GRACE, Work, seconds, unseen_by_compiler
 
 Item = TypeVar("Item")
 Tensors = Sequence[Tensor]
 
 
-class Group(dist.ProcessGroup):
-    """It is also its own back end for both devices, since Python cannot subclass PyTorch's class for those."""
-
-    supports_coalescing = True
-    supports_splitting = supports_shrinking = supports_time_estimate = False
-
-    def __init__(self, store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> None:
-        super().__init__(rank, ranks)
-        self._store, self._rank, self._ranks, self._name, self._description = store, rank, ranks, "", ""
-        # UNISONO_TIMEOUT counts unless the program has chosen a timeout.
-        self._engine = Engine(
-            store, rank, ranks, None if timeout == dist.default_pg_timeout else seconds(timeout)
-        )
-        self._run = self._engine.run
+@unseen_by_compiler
+class Methods:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._run, self._rank, self._ranks = engine, engine.run, engine.rank, engine.ranks
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         tensor, how = _only(tensors), reduction(opts)
@@ -42,6 +28,8 @@ class Group(dist.ProcessGroup):
         if how != ("sum", None):
             raise ValueError("sparse tensors can only be summed")
         return self._run(tensors, opts, _calls.all_reduce_sparse, tensor)
+
+    allreduce_sparse = allreduce
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         how = reduction(opts)
@@ -115,12 +103,6 @@ class Group(dist.ProcessGroup):
         input_rows, output_rows = list(map(int, input_split_sizes)), list(map(int, output_split_sizes))
         return self._run([output], opts, _calls.all_to_all_rows, input, input_rows, output, output_rows)
 
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
-
     def barrier(self, opts: Any = None) -> Work:
         self._engine.synchronize()
         if opts and not getattr(opts, "asyncOp", True) and seconds(opts.timeout):
@@ -137,15 +119,15 @@ class Group(dist.ProcessGroup):
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self._engine.transfer(False, _only(tensors), None, tag)
 
-    def _start_coalescing(self, device: torch.device) -> None:
-        self._engine.start_coalescing()
+    def getBackendName(self) -> str:
+        return self._engine.identity.backend
 
-    def _end_coalescing(self, device: torch.device) -> Work:
-        return self._engine.end_coalescing()
+    def _get_sequence_number_for_group(self) -> int:
+        return self._engine.calls
 
     def set_timeout(self, timeout: timedelta) -> None:
         """PyTorch's own would do nothing, silently."""
-        warnings.warn(f"a {NAME} group keeps the timeout that it was made with", stacklevel=3)
+        warnings.warn("a unisono group keeps the timeout that it was made with", stacklevel=3)
 
     def shutdown(self) -> None:
         self._engine.close(None)
@@ -172,35 +154,6 @@ class Group(dist.ProcessGroup):
                 )
                 raise ValueError(f"tensor {rank} of the {role} list has {found} but must have {needed}")
         return list(parts)
-
-    # What PyTorch would ask of the back ends of a group.
-
-    def _get_backend(self, device: torch.device) -> "Group":
-        return self
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        # A group that has devices while it is being made gets a flight recorder, which needs a C++ back end.
-        is_made = self in dist.distributed_c10d._world.pg_map
-        return [torch.device("cpu"), torch.device("cuda")] if is_made else []
-
-    def get_group_store(self) -> dist.Store:
-        return self._store
-
-    def getBackendName(self) -> str:
-        return NAME
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
 
 
 def _only(items: Sequence[Item]) -> Item:
