@@ -2,7 +2,8 @@
 // plugin, makes every demand of it, and ends the process at a broken rule. VERSION is that of its interface.
 //
 // Connections come late, requests are often refused, a send waits for its receive and reads its source only
-// then, nothing moves outside `test`, and bytes reach a GPU only when they are flushed.
+// then, nothing moves outside `test`, and bytes reach a GPU only when they are flushed. As in AWS's plugin,
+// closing a connection that has requests breaks all that the same thread has begun.
 //
 // SIMULATED_PLUGIN_FAULT is "init", "devices" (none), "offload", "connections" (too few), "loss" (of a byte
 // in long transfers), or "isend" (which fails from the 200th on).
@@ -79,6 +80,11 @@ typedef struct {
   atomic_int children;
 } Context;
 
+// One for each thread that listens or connects. It is never freed.
+typedef struct {
+  atomic_bool is_broken;
+} Endpoint;
+
 // All of its 128 bytes matter, and a caller's progress is kept in it.
 typedef struct {
   int calls;
@@ -89,6 +95,7 @@ _Static_assert(sizeof(Handle) == kHandleBytes, "it fills the handle");
 
 typedef struct {
   Context* context;
+  Endpoint* endpoint;
   int socket, calls;
   bool has_accepted;
 } Listener;
@@ -120,6 +127,7 @@ typedef struct Unflushed {
 
 struct Connection {
   Context* context;
+  Endpoint* endpoint;
   int socket, registrations;
   bool is_sender;
   atomic_flag is_in_use;
@@ -223,6 +231,11 @@ static struct sockaddr_un address_of(const Handle* handle) {
 
 static int open_socket(void) { return socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); }
 
+static Endpoint* own_endpoint(void) {
+  static _Thread_local Endpoint* endpoint;
+  return endpoint = endpoint && !endpoint->is_broken ? endpoint : calloc(1, sizeof(Endpoint));
+}
+
 static int start_listening(V11(void* given, ) int device, void* opaque, void** result) {
   Context* context = &only_context;
   V11(context = given;)
@@ -235,14 +248,17 @@ static int start_listening(V11(void* given, ) int device, void* opaque, void** r
   if (bind(socket, (const void*)&address, sizeof address) || listen(socket, 1))
     return close(socket), fail(kSystemError, strerror(errno));
   Listener* listener = *result = create(sizeof(Listener), context);
-  *listener = (Listener){.context = context, .socket = socket};
+  *listener = (Listener){.context = context, .endpoint = own_endpoint(), .socket = socket};
   return kSuccess;
 }
 
-static Connection* open_connection(Context* context, int socket, bool is_sender) {
+static Connection* open_connection(Context* context, Endpoint* endpoint, int socket, bool is_sender) {
   Connection* connection = create(sizeof(Connection), context);
-  *connection =
-      (Connection){.context = context, .socket = socket, .is_sender = is_sender, .dice = connections++};
+  *connection = (Connection){.context = context,
+                             .endpoint = endpoint,
+                             .socket = socket,
+                             .is_sender = is_sender,
+                             .dice = connections++};
   return connection;
 }
 
@@ -262,7 +278,7 @@ static int connect_to(V11(void* given, ) int device, ONLY_V10(Config* config, ) 
   const int socket = open_socket();
   if (socket < 0 || connect(socket, (const void*)&address, sizeof address))
     return close(socket), fail(kSystemError, "nobody can be reached");
-  *result = open_connection(context, socket, true);
+  *result = open_connection(context, own_endpoint(), socket, true);
   return kSuccess;
 }
 
@@ -275,7 +291,7 @@ static int accept_from(void* opaque, void** result, void** offload) {
   const int socket = accept4(listener->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
   if (socket < 0) return errno == EAGAIN ? kSuccess : fail(kSystemError, strerror(errno));
   listener->has_accepted = true;
-  *result = open_connection(listener->context, socket, false);
+  *result = open_connection(listener->context, listener->endpoint, socket, false);
   return kSuccess;
 }
 
@@ -411,6 +427,8 @@ static int test(void* opaque, int* is_done, int* sizes) {
   Request* request = opaque;
   Connection* connection = request->connection;
   require(request->is_live, "a request is not tested once it is done");
+  if (connection->endpoint->is_broken)
+    return fail(kSystemError, "another connection has broken the endpoint");
   require(!atomic_flag_test_and_set(&connection->is_in_use), "one thread uses a connection at a time");
   int status = kSuccess;
   if (request->is_flush && request->tests++ > 1) flush(request);
@@ -424,6 +442,7 @@ static int test(void* opaque, int* is_done, int* sizes) {
 static int close_connection(Connection* connection, bool is_sender) {
   require(connection->is_sender == is_sender, "each kind of connection has its own way to close");
   require(connection->registrations == 0, "memory is deregistered before its connection closes");
+  if (connection->posted > connection->finished) connection->endpoint->is_broken = true;
   for (int index = 0; index < kMostRequests; index++) free(connection->requests[index].held);
   for (Unflushed* found; (found = connection->unflushed); free(found->held), free(found))
     connection->unflushed = found->next;

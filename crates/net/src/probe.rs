@@ -10,7 +10,9 @@ use unisono_bootstrap::{Error, ErrorKind, Result, Session, SharedMemory, Stopwat
 use crate::link::{Event, Link, MESSAGE_BYTES, Memory, Region, Write};
 use crate::tended::{Tend, Tended};
 
-const TIMEOUT: Duration = Duration::from_secs(15);
+/// The ranks compare notes after each round, so that one's error spares the others a long wait.
+const ROUND: Duration = Duration::from_secs(1);
+const ROUNDS: usize = 15;
 /// Too long to travel as a message.
 const BYTES: usize = 2 * MESSAGE_BYTES;
 
@@ -38,9 +40,7 @@ pub fn prove<T: Tend>(session: &Arc<Session>, label: &str, link: T) -> Attempt<B
             Ok(regions) => regions,
             Err(problem) => return Ok(Err(problem)),
         };
-    let outcome =
-        if session.ranks() > 1 { exchange(session, &mut link, &regions, &source, &target) } else { Ok(()) };
-    Ok(gather(session, label, outcome)?.map(|_| {
+    Ok(exchange(session, label, &mut link, &regions, (&source, &target))?.map(|()| {
         link.deregister(regions[session.rank()]);
         link.trust();
         info!("rank {} uses {}", session.rank(), link.name());
@@ -54,13 +54,16 @@ fn pattern(rank: usize) -> Vec<u8> {
 
 fn exchange<T: Tend>(
     session: &Session,
+    label: &str,
     link: &mut Tended<T>,
     regions: &[Region],
-    source: &[u8],
-    target: &SharedMemory,
-) -> Result<()> {
+    (source, target): (&[u8], &SharedMemory),
+) -> Attempt<()> {
+    if session.ranks() == 1 {
+        return Ok(Ok(()));
+    }
     let [before, next] = [session.ranks() - 1, 1].map(|step| (session.rank() + step) % session.ranks());
-    let (source, began, mut has_arrived) = (source.as_ptr(), Stopwatch::start(), false);
+    let (source, name, mut has_arrived) = (source.as_ptr(), link.name(), false);
     let write = Write {
         head: &[],
         source,
@@ -71,21 +74,33 @@ fn exchange<T: Tend>(
         word: 0,
     };
     // SAFETY: the source outlives the link, or has been delivered.
-    unsafe { link.write(next, &write) }?;
-    while !(has_arrived && link.is_delivered()) && began.elapsed() < TIMEOUT {
-        session.abort_flag().check()?;
-        if !link.poll(None, &mut |event| has_arrived |= matches!(event, Event::Written { .. }))? {
-            link.sleep(None, Duration::from_millis(1))?;
+    let begun = unsafe { link.write(next, &write) };
+    let mut wait = |is_last: bool| {
+        let began = Stopwatch::start();
+        while !(has_arrived && link.is_delivered()) && began.elapsed() < ROUND {
+            session.abort_flag().check()?;
+            if !link.poll(None, &mut |event| has_arrived |= matches!(event, Event::Written { .. }))? {
+                link.sleep(None, Duration::from_millis(1))?;
+            }
+        }
+        // SAFETY: the memory has that length, and its only write has arrived.
+        let is_right =
+            has_arrived && *unsafe { std::slice::from_raw_parts(target.address(), BYTES) } == pattern(before);
+        let is_done = is_right && link.is_delivered();
+        if is_done || !is_last && is_right == has_arrived {
+            return Ok(is_done);
+        }
+        let (way, peer) = if is_right { ("to", next) } else { ("from", before) };
+        Err(Error::new(
+            ErrorKind::System,
+            format!("a trial write {way} {} did not come through {name}", session.describe(peer)),
+        ))
+    };
+    for round in 1..=ROUNDS {
+        match gather(session, label, begun.clone().and_then(|()| wait(round == ROUNDS)))? {
+            Ok(are_done) if are_done.contains(&false) => {}
+            outcome => return Ok(outcome.map(drop)),
         }
     }
-    // SAFETY: the memory has that length, and its only write has arrived.
-    let is_right =
-        has_arrived && *unsafe { std::slice::from_raw_parts(target.address(), BYTES) } == pattern(before);
-    if is_right && link.is_delivered() {
-        return Ok(());
-    }
-    let (way, peer) = if is_right { ("to", next) } else { ("from", before) };
-    let message =
-        format!("a trial write {way} {} did not come through {}", session.describe(peer), link.name());
-    Err(Error::new(ErrorKind::System, message))
+    unreachable!("in the last round a rank is done or fails")
 }

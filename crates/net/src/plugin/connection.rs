@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::ffi::c_int;
 use std::ptr::{NonNull, null_mut};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
 
 use unisono_bootstrap::{Error, ErrorKind, Result, SharedMemory};
 
@@ -18,7 +20,16 @@ pub struct Context {
     pub api: Api,
     pub device: &'static Device,
     object: Object,
+    connector: Connector,
 }
+
+/// A thread that only listens and connects, as NCCL has one for each communicator.
+///
+/// AWS's plugin gives each thread that does so one endpoint, and ends all of it when a connection is closed with
+/// requests on their way. Links that shared such a thread would end each other.
+struct Connector(Option<(mpsc::Sender<Job>, JoinHandle<()>)>);
+
+type Job = Box<dyn FnOnce() + Send>;
 
 /// Memory that can be registered, and a part of it.
 #[derive(Clone, Copy)]
@@ -61,26 +72,66 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
+impl Connector {
+    fn start() -> Result<Self> {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let thread = thread::Builder::new().name("unisono-plugin".into()).spawn(move || {
+            unisono_bootstrap::leave_signals_to_the_program();
+            queue.into_iter().for_each(|job| job());
+        });
+        Ok(Self(Some((
+            jobs,
+            thread.map_err(|cause| Error::system("starting a thread for the network plugin", cause))?,
+        ))))
+    }
+
+    /// Waits while the thread calls the plugin with its context and the handle.
+    fn call(
+        context: &Context,
+        handle: &mut Handle,
+        function: unsafe fn(Api, Object, c_int, &mut Handle) -> Result<Object>,
+    ) -> Result<Object> {
+        let (api, device, (answer, answered)) = (context.api, context.device.number, mpsc::sync_channel(1));
+        let [object, handle] = [context.object, std::ptr::from_mut(handle).cast()].map(AtomicPtr::new);
+        let job = move || {
+            // SAFETY: the context is open, and the caller leaves the handle alone until the answer.
+            let made =
+                unsafe { function(api, object.into_inner(), device, &mut *handle.into_inner().cast()) };
+            let _ = answer.send(made.map(AtomicPtr::new));
+        };
+        let _ = context.connector.0.as_ref().map(|(jobs, _)| jobs.send(Box::new(job)));
+        answered.recv().expect("the thread lasts as long as the context").map(AtomicPtr::into_inner)
+    }
+}
+
+impl Drop for Connector {
+    fn drop(&mut self) {
+        if let Some((jobs, thread)) = self.0.take() {
+            drop(jobs);
+            let _ = thread.join();
+        }
+    }
+}
+
 impl Context {
     pub fn new(api: Api, device: &'static Device, communicator: u64) -> Result<Arc<Self>> {
+        let connector = Connector::start()?;
         // SAFETY: such a plugin is initialised for each communicator.
         let object = if api.has_contexts() { unsafe { api.init(communicator) }? } else { null_mut() };
-        Ok(Arc::new(Self { api, device, object }))
+        Ok(Arc::new(Self { api, device, object, connector }))
     }
 
     pub fn listen(self: &Arc<Self>) -> Result<(Listener, Handle)> {
         self.check_room()?;
         let mut handle = Handle::default();
-        // SAFETY: the context is open.
-        let object = unsafe { self.api.listen(self.object, self.device.number, &mut handle) }?;
+        let object = Connector::call(self, &mut handle, Api::listen)?;
         Ok((Listener { object, context: self.clone() }, handle))
     }
 
     /// It is called with the same handle until it gives the connection.
     pub fn connect(self: &Arc<Self>, handle: &mut Handle) -> Result<Option<Connection>> {
         self.check_room()?;
-        // SAFETY: the context is open.
-        Ok(self.adopt(unsafe { self.api.connect(self.object, self.device.number, handle) }?, true))
+        Ok(self.adopt(Connector::call(self, handle, Api::connect)?, true))
     }
 
     fn adopt(self: &Arc<Self>, object: Object, is_sender: bool) -> Option<Connection> {

@@ -119,7 +119,7 @@ fn writes_and_messages_arrive_in_order_from_all_at_once() {
 }
 
 #[test]
-fn two_links_of_one_session_keep_apart() {
+fn two_links_of_one_session_keep_apart_and_one_outlives_the_other() {
     on_ends("ab", |rank, first| {
         let mut ends = [End::open(&first.session), first];
         for (index, end) in ends.iter_mut().enumerate() {
@@ -127,6 +127,11 @@ fn two_links_of_one_session_keep_apart() {
             end.until(|end| !end.heard[1 - rank].is_empty() && end.link.is_flushed()).unwrap();
             assert_eq!(end.heard[1 - rank], [Err(vec![index as u8])]);
         }
+        let [mut kept, dropped] = ends;
+        kept.session.all_gather("both have heard", &()).unwrap();
+        drop(dropped);
+        kept.link.send(1 - rank, b"still there").unwrap();
+        kept.until(|end| end.heard[1 - rank].len() == 2 && end.link.is_flushed()).unwrap();
     });
 }
 
