@@ -3,6 +3,7 @@
 //! Ranks that hold one [`UniqueId`] meet in [`Session::join`]. Those of one machine then see each other through a
 //! control segment in shared memory, and machines through control connections. A failure raises each rank's [`AbortFlag`].
 
+mod control;
 mod error;
 mod health;
 mod id;
@@ -10,9 +11,11 @@ mod link_kind;
 pub mod log;
 mod os;
 mod rendezvous;
+mod segment;
 mod session;
 #[expect(missing_docs)]
 pub mod tcp;
+mod wire;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -21,24 +24,19 @@ pub use health::abort_flag::AbortFlag;
 pub use health::history::CallNamer;
 pub use health::interruption;
 pub use health::timeout::SlowWait;
-pub use health::wait_for::now;
-pub use health::watcher::leave_signals_to_the_program;
-use health::{history, watcher};
 pub use id::UniqueId;
-use id::claim;
 pub use id::claim::{Claim, ancestors};
-pub use id::key::Key;
 pub use link_kind::LinkKind;
+pub use os::clock::{Stopwatch, now};
 pub use os::memory::{SharedMemory, check_file_size};
-use os::process;
-pub use os::process::random;
-pub use os::stopwatch::Stopwatch;
+pub use os::process::{leave_signals_to_the_program, random};
 pub use os::{descriptors, standard};
-pub use rendezvous::join::{Join, Network};
+pub use segment::entry::Member;
 pub use session::Session;
-pub use session::entry::Member;
 pub use session::interface::Interface;
+pub use session::request::{Join, KnownRanks, Network};
 pub use session::survivors::Absence;
+pub use tcp::key::Key;
 pub use tcp::{check_interfaces, interfaces};
 
 /// The most ranks that a communicator can have.

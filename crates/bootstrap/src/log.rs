@@ -5,6 +5,8 @@ use std::fs::File;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
 
+use crate::os::process::escape;
+pub use crate::os::process::host_name;
 pub use crate::{info, warn};
 use crate::{lock, standard};
 
@@ -47,23 +49,6 @@ pub fn write(level: Level, message: fmt::Arguments<'_>) {
         Some(file) => standard::write_all(file, text.as_bytes()),
         None => standard::write_all(std::io::stderr(), text.as_bytes()),
     };
-}
-
-/// This machine's name, with control characters escaped.
-pub fn host_name() -> String {
-    escape(&rustix::system::uname().nodename().to_string_lossy())
-}
-
-fn escape(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() {
-            escaped.extend(character.escape_default());
-        } else {
-            escaped.push(character);
-        }
-    }
-    escaped
 }
 
 /// Logs something that the user should act on. Takes the arguments of `format!`.

@@ -6,7 +6,7 @@
 mod common;
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::thread::{self, sleep};
 use std::time::Duration;
@@ -17,17 +17,21 @@ use rustix::process::{
 };
 use unisono_bootstrap::ErrorKind::*;
 use unisono_bootstrap::log::{self, Level};
-use unisono_bootstrap::{Error, Join, Session, UniqueId, info, warn};
+use unisono_bootstrap::{Error, Join, Network, Session, UniqueId, info, warn};
+use unisono_testkit::Switch;
 
-const PLACE: &str = "TRANSPORT_TEST_PLACE";
+const PLACE: &str = "BOOTSTRAP_TEST_PLACE";
 
 /// A child process, killed when dropped.
 struct Rank(Child);
 
 impl Rank {
     fn start(join: &Join) -> Self {
+        Self::start_by(Command::new(std::env::current_exe().unwrap()), join)
+    }
+
+    fn start_by(mut command: Command, join: &Join) -> Self {
         let test = thread::current().name().unwrap().to_owned();
-        let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["--exact", &test, "--nocapture"]).stdin(Stdio::piped()).stdout(Stdio::piped());
         Self(command.env(PLACE, format!("{} {} {}", join.id, join.rank, join.ranks)).spawn().unwrap())
     }
@@ -104,7 +108,7 @@ fn exercise_on_threads(first: &Join, threads: usize) {
 }
 
 #[test]
-fn the_most_ranks_work_as_processes() {
+fn many_ranks_work_as_processes() {
     match child_request() {
         Some(join) => exercise_on_threads(&join, 1),
         None => start_all(256, 256).iter_mut().for_each(Rank::assert_passes),
@@ -112,7 +116,7 @@ fn the_most_ranks_work_as_processes() {
 }
 
 #[test]
-fn the_most_ranks_work_as_threads() {
+fn many_ranks_work_as_threads() {
     match child_request() {
         Some(join) => exercise_on_threads(&join, 256),
         None => start_all(1, 256).iter_mut().for_each(Rank::assert_passes),
@@ -257,16 +261,97 @@ fn a_forked_child_does_no_harm_and_can_have_sessions_of_its_own() {
     exercise(&held.unwrap());
 }
 
+/// This process's descriptors, shared mappings and threads.
+fn usage() -> (usize, usize, usize) {
+    let open = (0..1024).filter(|&fd| std::fs::exists(format!("/proc/self/fd/{fd}")).unwrap()).count();
+    let mapped = std::fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:").count();
+    (open, mapped, std::fs::read_dir("/proc/self/task").unwrap().count())
+}
+
+#[test]
+fn a_death_is_seen_in_more_communicators_than_one_robust_list_holds() {
+    let join_all = |first: Join| {
+        let join = |index: u32| Session::join(request(first.id.derive(&index.to_le_bytes()), first.rank, 2));
+        (0..2100).map(join).collect::<Result<Vec<_>, _>>().unwrap()
+    };
+    if let Some(join) = child_request() {
+        let sessions = join_all(join);
+        if sessions[0].rank() == 0 {
+            std::process::exit(0);
+        }
+        return sessions
+            .iter()
+            .for_each(|session| assert_error(&await_abort_flag(session), Remote, Some(0), &["exited"]));
+    }
+    let id = UniqueId::for_this_machine().unwrap();
+    [0, 1].map(|rank| Rank::start(&request(id, rank, 2))).iter_mut().for_each(Rank::assert_passes);
+}
+
+#[test]
+fn communicators_across_machines_share_connections_and_threads() {
+    let Some(first) = child_request() else {
+        return start_all(4, 4).iter_mut().for_each(Rank::assert_passes);
+    };
+    let network = Network { host: Some((first.rank / 2).to_string()), ..Network::default() };
+    let join = |id, known| {
+        let session = Session::join(Join { id, known, network: network.clone(), ..first.clone() }).unwrap();
+        exercise(&session);
+        session
+    };
+    let (parent, members) = (join(first.id, None), [0, 1, 2, 3]);
+    let (descriptors, _, threads) = usage();
+    // Every other one is no child, and has a secret of its own.
+    let another = |index: u8| match index % 2 {
+        0 => join(parent.child_id(&[index], &members), parent.known_ranks(&members)),
+        _ => {
+            let own = (first.rank == 0).then(|| UniqueId::new().unwrap().to_string());
+            join(parent.all_gather("id", &own).unwrap()[0].as_ref().unwrap().parse().unwrap(), None)
+        }
+    };
+    let others: Vec<_> = (0..60).map(another).collect();
+    assert!(others.iter().all(|other| other.members() == parent.members()));
+    // One is for the maker of the ids, and a peer may connect only after the first count.
+    eventually(|| usage().0 <= descriptors + 3 && usage().2 == threads);
+    parent.all_gather("counted", &()).unwrap();
+}
+
+#[test]
+fn an_outage_is_survived() {
+    if let Some(join) = child_request() {
+        let mut id = String::new();
+        match join.rank {
+            0 => id = UniqueId::new().unwrap().to_string(),
+            _ => _ = std::io::stdin().read_line(&mut id),
+        }
+        println!("\nid {id}");
+        let session = Session::join(Join { id: id.parse().unwrap(), ..join }).unwrap();
+        session.all_gather("before", &()).unwrap();
+        println!("joined");
+        idle();
+        return exercise(&session);
+    }
+    let Some(switch) = Switch::new() else { return };
+    let machines = [(); 2].map(|()| switch.machine(false));
+    let (id, program) = (UniqueId::for_this_machine().unwrap(), std::env::current_exe().unwrap());
+    let mut ranks =
+        [0, 1].map(|rank| Rank::start_by(machines[rank].0.command(&program), &request(id, rank, 2)));
+    let mut lines = BufReader::new(ranks[0].0.stdout.as_mut().unwrap()).lines();
+    let id = lines.find_map(|line| Some(line.unwrap().strip_prefix("id ")?.to_owned())).unwrap();
+    writeln!(ranks[1].0.stdin.as_ref().unwrap(), "{id}").unwrap();
+    ranks.iter_mut().for_each(|rank| rank.await_line("joined"));
+    switch.cut(machines[1].1);
+    ranks.iter_mut().for_each(|rank| drop(rank.0.stdin.take()));
+    // The kernel's tries come after 12.6 s, and then not until 25 s.
+    sleep(Duration::from_millis(13_500));
+    switch.mend(machines[1].1);
+    ranks.iter_mut().for_each(Rank::assert_passes);
+}
+
 #[test]
 fn nothing_is_left_behind() {
     if child_request().is_none() {
         return start_all(1, 1)[0].assert_passes();
     }
-    let usage = || {
-        let open = (0..1024).filter(|&fd| std::fs::exists(format!("/proc/self/fd/{fd}")).unwrap()).count();
-        let mapped = std::fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:").count();
-        (open, mapped, std::fs::read_dir("/proc/self/task").unwrap().count())
-    };
     // The first id opens the port at which all of them meet.
     UniqueId::new().unwrap();
     let before = usage();

@@ -112,6 +112,11 @@ impl Switch {
     pub fn cut(&self, cable: Cable) {
         self.namespace.ip(&format!("link set dev port{} nomaster", cable.number));
     }
+
+    /// Undoes a [cut](Self::cut).
+    pub fn mend(&self, cable: Cable) {
+        self.namespace.ip(&format!("link set dev port{} master switch", cable.number));
+    }
 }
 
 impl Cable {

@@ -1,10 +1,11 @@
 //! Makes communicators from some of another's ranks.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
-use unisono_bootstrap::{AbortFlag, Absence, Session, Stopwatch};
+use unisono_bootstrap::{AbortFlag, Absence, Join, Session, Stopwatch};
 
-use crate::start::start;
+use crate::start::start_with;
 use crate::{Communicator, Config, Error, ErrorKind, Result, refuse};
 
 /// How long a shrink that has failed waits to hear of a loss that explains it.
@@ -34,13 +35,12 @@ impl Communicator {
                 (0..self.ranks()).filter(|&rank| choices[rank].0 == Some(color)).collect();
             members.sort_by_key(|&rank| choices[rank].1);
             let rank = members.iter().take_while(|&&member| member != self.rank()).count();
-            let id = session.child_id(format!("split {} {color}", engine.splits).as_bytes(), &members);
+            let label = format!("split {} {color}", engine.splits);
             // While the bridge lives, an abort or a death in the parent ends the wait for the child's ranks.
             let (bridge, abort_flag) = (AbortFlag::new(), AbortFlag::new());
             bridge.follow(session.abort_flag());
             abort_flag.follow(&bridge);
-            let join =
-                || start(id, rank, members.len(), self.device(), &self.placed(config), abort_flag.clone());
+            let join = || self.start_child(&label, &members, rank, config, &abort_flag);
             session.watch_members(&members, Absence::Silent, &abort_flag, join).map_err(|error| {
                 let error = renumber(error, "split", session, &members);
                 // The culprit may have been unable to tell the child's ranks, or be holding up the parent's too.
@@ -91,32 +91,44 @@ impl Communicator {
                 "shrink: excluded rank {stranger} is out of range; there are {ranks} ranks"
             );
         }
+        let excluded: HashSet<_> = excluded.iter().collect();
         let survivors: Vec<_> = (0..ranks).filter(|rank| !excluded.contains(rank)).collect();
         let Ok(new_rank) = survivors.binary_search(&rank) else {
             refuse!(InvalidArgument, "shrink: rank {rank} excludes itself; only the ranks that stay call it")
         };
         let (session, abort_flag) = (&self.core.session, AbortFlag::new());
         check_survivors(session, &survivors)?;
-        let id = session.child_id(format!("shrink to {survivors:?}").as_bytes(), &survivors);
+        let label = format!("shrink to {survivors:?}");
         let explain = |error| explain(error, session, &survivors);
-        let join =
-            || start(id, new_rank, survivors.len(), self.device(), &self.placed(config), abort_flag.clone());
+        let join = || self.start_child(&label, &survivors, new_rank, config, &abort_flag);
         let child =
             session.watch_members(&survivors, Absence::Lost, &abort_flag, || join().map_err(explain))?;
         let confirmed = child.core.session.confirm(&config.abort_handle.clone().unwrap_or_default().0);
         confirmed.map(|()| child).map_err(explain)
     }
 
-    /// A child's rank is where its parent's is, whatever its other options.
-    fn placed(&self, config: &Config) -> Config {
-        Config { host: self.core.config.host.clone(), link: self.core.config.link, ..config.clone() }
+    /// Joins the child of these `members` as its `rank`.
+    fn start_child(
+        &self,
+        label: &str,
+        members: &[usize],
+        rank: usize,
+        config: &Config,
+        abort_flag: &AbortFlag,
+    ) -> Result<Self> {
+        let session = &self.core.session;
+        let join = Join::new(session.child_id(label.as_bytes(), members), rank, members.len());
+        let join = Join { known: session.known_ranks(members), abort_flag: abort_flag.clone(), ..join };
+        // A child's rank is where its parent's is, whatever its other options.
+        let Config { host, link, .. } = self.core.config.clone();
+        start_with(join, self.device(), &Config { host, link, ..config.clone() })
     }
 }
 
 /// Fails if one of those who are to stay is lost.
 fn check_survivors(parent: &Session, survivors: &[usize]) -> Result<()> {
     let lost = parent.lost();
-    let Some(&gone) = lost.iter().find(|rank| survivors.contains(rank)) else { return Ok(()) };
+    let Some(&gone) = lost.iter().find(|rank| survivors.binary_search(rank).is_ok()) else { return Ok(()) };
     let message = format!(
         "{} is lost, but rank {} has not excluded it; shrink again, and exclude all lost ranks",
         parent.describe(gone),

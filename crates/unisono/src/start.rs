@@ -107,20 +107,24 @@ pub(crate) fn start(
     config: &Config,
     abort_flag: AbortFlag,
 ) -> Result<Communicator> {
+    start_with(Join { abort_flag, ..Join::new(id, rank, ranks) }, device, config)
+}
+
+/// Completes `join` from the options and the settings.
+pub(crate) fn start_with(join: Join, device: Device, config: &Config) -> Result<Communicator> {
     if let Some(handle) = &config.abort_handle {
-        abort_flag.follow(&handle.0);
+        join.abort_flag.follow(&handle.0);
     }
     let local = Local::prepare(device, config).inspect_err(|error| {
         // Arriving with a raised abort flag waits for nobody, and leaves the cause for the other ranks.
-        abort_flag.raise(error.clone());
+        join.abort_flag.raise(error.clone());
         let network =
             Network { host: config.host.clone().or_else(Settings::host_from_env), ..Network::default() };
-        let _ = Session::join(Join { abort_flag: abort_flag.clone(), network, ..Join::new(id, rank, ranks) });
+        let _ = Session::join(Join { network, ..join.clone() });
     })?;
     let timeout = config.deadline(&local.settings);
-    let (settings, network, interface) = (local.terms(), local.network(), config.interface);
-    let session =
-        Arc::new(Session::join(Join { id, rank, ranks, settings, timeout, abort_flag, network, interface })?);
+    let (settings, network, interface) = (local.common_settings(), local.network(), config.interface);
+    let session = Arc::new(Session::join(Join { settings, timeout, network, interface, ..join })?);
     let core = local.build(&session).inspect_err(|error| session.abort_flag().raise(error.clone()))?;
     config.abort_handle.iter().for_each(|handle| core.take_failure_at(handle));
     log::info!("{}", core.description);
@@ -168,11 +172,11 @@ impl<'a> Local<'a> {
     }
 
     /// Everything that selection depends on and that is known before the join.
-    fn terms(&self) -> Vec<(&'static str, String)> {
+    fn common_settings(&self) -> Vec<(&'static str, String)> {
         fn text(value: Option<impl ToString>) -> String {
             value.map_or_else(|| "unset".to_owned(), |value| value.to_string())
         }
-        let mut terms = vec![
+        let mut settings = vec![
             ("the kind of device", self.device.kind().to_owned()),
             ("UNISONO_ALGO", text(self.settings.algorithm)),
             ("UNISONO_PROTO", text(self.settings.protocol)),
@@ -180,7 +184,7 @@ impl<'a> Local<'a> {
             ("UNISONO_REPRODUCIBLE", self.settings.reproducible.unwrap_or(true).to_string()),
         ];
         if let Some(gpu) = &self.gpu {
-            terms.extend([
+            settings.extend([
                 (
                     "the GPU's encoding of fp8",
                     gpu.info().architecture.counterpart(crate::DType::F8E4M3).to_string(),
@@ -190,7 +194,7 @@ impl<'a> Local<'a> {
                 ("the fewest blocks (in the config)", text(self.options.least_blocks)),
             ]);
         }
-        terms
+        settings
     }
 
     fn build(self, session: &Arc<Session>) -> Result<Core> {
@@ -274,7 +278,7 @@ impl<'a> Local<'a> {
         })
     }
 
-    /// Which file applies depends on the placement, so this comparison cannot be among the terms.
+    /// Which file applies depends on the placement, so this comparison cannot be part of the join.
     fn agree_on_rules(&self, session: &Session, identity: &Identity) -> Result<Vec<Rule>> {
         // A tuning file holds what was measured on one machine.
         let found = match self.config.untuned || session.machines() > 1 {

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::{fmt, thread};
 
-use crate::health::timeout::GLANCE;
+use crate::health::timeout::POLL_INTERVAL;
 use crate::{Error, ErrorKind, Result, lock};
 
 pub(crate) type Hook = Box<dyn Fn() + Send + Sync>;
@@ -93,7 +93,7 @@ impl AbortFlag {
             thread::Builder::new().name("unisono-helper".into()).spawn(move || _ = sender.send(work()));
         thread.map_err(|cause| Error::system("starting a thread", cause))?;
         loop {
-            match outcome.recv_timeout(GLANCE) {
+            match outcome.recv_timeout(POLL_INTERVAL) {
                 Ok(outcome) => return outcome,
                 Err(RecvTimeoutError::Timeout) => self.check()?,
                 Err(RecvTimeoutError::Disconnected) => {

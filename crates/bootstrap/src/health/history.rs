@@ -1,4 +1,4 @@
-//! Each rank's last calls, in a ring on the board, where its peers can read them even after it has died.
+//! Each rank's last calls, in a ring in the segment, where its peers can read them even after it has died.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -85,16 +85,18 @@ impl Calls {
     }
 }
 
+/// The collectives of the ranks whose calls are known, by rank and then by number.
+pub(crate) type Collectives = BTreeMap<usize, BTreeMap<u64, [u64; 2]>>;
+
 /// For two ranks that made different calls: the calls' number if the rings still show it, and the odd one out.
 ///
 /// The more common call is taken to be right, and among equals the lower rank's.
-pub(crate) fn arbitrate(histories: &[Calls], sides: [(usize, [u64; 2]); 2]) -> (Option<u64>, usize) {
-    let calls: Vec<_> = histories.iter().map(Calls::collectives).collect();
-    let made = |rank: usize, number: u64, words| calls[rank].get(&number) == Some(&words);
-    let mut numbers = calls[sides[0].0].keys().copied();
+pub(crate) fn arbitrate(calls: &Collectives, sides: [(usize, [u64; 2]); 2]) -> (Option<u64>, usize) {
+    let made =
+        |rank: usize, number: u64, words| calls.get(&rank).and_then(|made| made.get(&number)) == Some(&words);
+    let mut numbers = calls.get(&sides[0].0).into_iter().flat_map(BTreeMap::keys).copied();
     let number = numbers.find(|&number| sides.iter().all(|&(rank, words)| made(rank, number, words)));
-    let votes =
-        |words| (0..calls.len()).filter(|&rank| number.is_some_and(|at| made(rank, at, words))).count();
+    let votes = |words| calls.keys().filter(|&&rank| number.is_some_and(|at| made(rank, at, words))).count();
     let [first, second] = sides.map(|(rank, words)| (votes(words), !rank));
     (number, sides[usize::from(second < first)].0)
 }
@@ -122,9 +124,10 @@ mod tests {
             history.record(1, [5, 0]);
             history.record(2, [count, 0]);
         }
-        let histories = histories.each_ref().map(History::calls);
-        assert_eq!(arbitrate(&histories, [(1, [5, 0]), (0, [6, 0])]), (Some(2), 0));
-        assert_eq!(arbitrate(&histories[..2], [(0, [6, 0]), (1, [5, 0])]), (Some(2), 1));
-        assert_eq!(arbitrate(&histories, [(2, [8, 0]), (0, [9, 0])]), (None, 2));
+        let known =
+            |ranks| (0..ranks).map(|rank: usize| (rank, histories[rank].calls().collectives())).collect();
+        assert_eq!(arbitrate(&known(3), [(1, [5, 0]), (0, [6, 0])]), (Some(2), 0));
+        assert_eq!(arbitrate(&known(2), [(0, [6, 0]), (1, [5, 0])]), (Some(2), 1));
+        assert_eq!(arbitrate(&known(3), [(2, [8, 0]), (0, [9, 0])]), (None, 2));
     }
 }

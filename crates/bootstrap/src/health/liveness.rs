@@ -10,19 +10,21 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use crate::lock;
 
+/// The kernel gives up on a list after 2,048 entries.
+pub(crate) const MOST_WORDS: usize = 2000;
 const OWNER_DIED: u32 = 1 << 30;
 
 /// An entry of the kernel's robust list.
 #[repr(C)]
-pub(crate) struct Lifeline {
+pub(crate) struct LivenessWord {
     /// An address in the owner's process.
     next: AtomicUsize,
     /// The owning thread's id, until the kernel replaces it with `OWNER_DIED`.
     owner: AtomicU32,
 }
 
-impl Lifeline {
-    pub fn is_cut(&self) -> bool {
+impl LivenessWord {
+    pub fn is_dead(&self) -> bool {
         self.owner.load(Acquire) & OWNER_DIED != 0
     }
 }
@@ -35,21 +37,21 @@ struct Head {
     pending: usize,
 }
 
-/// The lifelines of one thread, which any thread may tie and untie. Each change to the list is a single store,
+/// The words of one thread, which any thread may insert and remove. Each change to the list is a single store,
 /// so the kernel finds it whole whenever the process dies.
-pub(crate) struct Lifelines {
+pub(crate) struct LivenessList {
     head: Box<Head>,
     /// The entries' addresses, in the list's order.
-    tied: Mutex<Vec<usize>>,
+    listed: Mutex<Vec<usize>>,
 }
 
-impl Lifelines {
+impl LivenessList {
     pub fn new() -> Self {
-        let futex_offset = std::mem::offset_of!(Lifeline, owner);
+        let futex_offset = std::mem::offset_of!(LivenessWord, owner);
         let head = Box::new(Head { first: AtomicUsize::new(0), futex_offset, pending: 0 });
-        let lifelines = Self { head, tied: Mutex::default() };
-        lifelines.head.first.store(lifelines.head_address(), Release);
-        lifelines
+        let list = Self { head, listed: Mutex::default() };
+        list.head.first.store(list.head_address(), Release);
+        list
     }
 
     /// Runs `body` with the calling thread as the owner, and tells it whether the kernel accepted the list.
@@ -65,27 +67,29 @@ impl Lifelines {
     }
 
     /// # Safety
-    /// `lifeline` must stay mapped until it is untied.
-    pub unsafe fn tie(&self, lifeline: &Lifeline, owner: u32) {
-        let mut tied = lock(&self.tied);
-        let address = std::ptr::from_ref(lifeline).expose_provenance();
-        lifeline.owner.store(owner, Release);
-        lifeline.next.store(tied.first().copied().unwrap_or(self.head_address()), Release);
+    /// `word` must stay mapped until it is removed.
+    pub unsafe fn insert(&self, word: &LivenessWord, owner: u32) {
+        let mut listed = lock(&self.listed);
+        let address = std::ptr::from_ref(word).expose_provenance();
+        word.owner.store(owner, Release);
+        word.next.store(listed.first().copied().unwrap_or(self.head_address()), Release);
         self.head.first.store(address, Release);
-        tied.insert(0, address);
+        listed.insert(0, address);
     }
 
-    pub fn untie(&self, lifeline: &Lifeline) {
-        let mut tied = lock(&self.tied);
-        let address = std::ptr::from_ref(lifeline).addr();
-        let Some(index) = tied.iter().position(|&entry| entry == address) else { return };
-        tied.remove(index);
+    pub fn remove(&self, word: &LivenessWord) {
+        let mut listed = lock(&self.listed);
+        let address = std::ptr::from_ref(word).addr();
+        let Some(index) = listed.iter().position(|&entry| entry == address) else { return };
+        listed.remove(index);
         let link = match index.checked_sub(1) {
-            // SAFETY: the entry is still tied, so its owner keeps it mapped.
-            Some(before) => unsafe { &(*std::ptr::with_exposed_provenance::<Lifeline>(tied[before])).next },
+            // SAFETY: the entry is still listed, so its owner keeps it mapped.
+            Some(before) => unsafe {
+                &(*std::ptr::with_exposed_provenance::<LivenessWord>(listed[before])).next
+            },
             None => &self.head.first,
         };
-        link.store(tied.get(index).copied().unwrap_or(self.head_address()), Release);
+        link.store(listed.get(index).copied().unwrap_or(self.head_address()), Release);
     }
 
     fn head_address(&self) -> usize {

@@ -4,7 +4,6 @@ pub(crate) mod abort_flag;
 pub(crate) mod history;
 pub mod interruption;
 pub(crate) mod liveness;
-pub(crate) mod mesh;
 pub(crate) mod timeout;
 pub(crate) mod wait_for;
 pub(crate) mod watcher;

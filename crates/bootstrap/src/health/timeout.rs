@@ -3,16 +3,27 @@
 use std::fmt::Display;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Error, ErrorKind, Result, warn};
 
 /// The longest sleep of a wait that an abort flag cannot wake.
-pub(crate) const GLANCE: Duration = Duration::from_millis(40);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(40);
 
-/// The longest sleep of a wait that the board's bell can wake. It grows with the job, so that hundreds of ranks
-/// looking at the clock do not starve those that they are waiting for.
+/// The longest sleep of a wait that the segment's bell can wake. It grows with the machine's ranks, so that hundreds
+/// of them looking at the clock do not starve those that they are waiting for.
 pub(crate) fn nap(ranks: usize) -> Duration {
-    GLANCE + Duration::from_millis(2) * ranks as u32
+    POLL_INTERVAL + Duration::from_millis(2) * ranks as u32
 }
+
+/// How long a failed join stays on offer for ranks that have not heard of it.
+pub(crate) const GRACE: Duration = Duration::from_secs(1);
+
+/// How long a rank that has failed goes on looking for its leader or the root, so that the others need not wait for it.
+pub(crate) const PARTING: Duration = Duration::from_millis(400);
+
+/// The most ranks that a message names.
+pub(crate) const LISTED: usize = 16;
 
 const WARN_AFTER: Duration = Duration::from_secs(60);
 
@@ -67,11 +78,26 @@ impl SlowWait<'_> {
     }
 }
 
-/// Names the first few of `ranks` and counts the rest.
-pub(crate) fn list(ranks: &[usize], describe: impl Fn(usize) -> String) -> String {
-    let (shown, rest) = ranks.split_at(ranks.len().min(16));
-    let shown = shown.iter().map(|&rank| describe(rank)).collect::<Vec<_>>().join(", ");
-    if rest.is_empty() { shown } else { format!("{shown} and {} more", rest.len()) }
+/// Ranks that are waited for: how many, and the first few.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Missing {
+    pub count: usize,
+    pub first: Vec<usize>,
+}
+
+impl Missing {
+    pub fn of(mut ranks: impl Iterator<Item = usize>) -> Self {
+        let first: Vec<_> = ranks.by_ref().take(LISTED).collect();
+        Self { count: first.len() + ranks.count(), first }
+    }
+
+    pub fn list(&self, describe: impl Fn(usize) -> String) -> String {
+        let shown = self.first.iter().map(|&rank| describe(rank)).collect::<Vec<_>>().join(", ");
+        match self.count.saturating_sub(self.first.len()) {
+            0 => shown,
+            rest => format!("{shown} and {rest} more"),
+        }
+    }
 }
 
 #[cfg(test)]

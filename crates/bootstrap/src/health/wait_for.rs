@@ -1,25 +1,28 @@
 //! Follows a long wait to its cause: the rank that the awaited rank waits for, and so on, across communicators.
 //!
-//! A rank that has waited long notes a *chain*: its own wait, and then the chain on the awaited rank's *bulletin*.
-//! The watcher puts a process's chains on the bulletins of all its ranks, so a chain grows by a link at each tick
+//! A rank that has waited long notes a *chain*: its own wait, and then the chain in the awaited rank's *wait record*.
+//! The watcher puts a process's chains in the wait records of all its ranks, so a chain grows by a link at each tick
 //! until it ends or meets itself. Another thread could still make the missing call, so a cycle only explains a
 //! warning or a timeout, and never causes one.
 
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use crate::os::process::PerProcess;
 use crate::os::text::Text;
-use crate::{lock, process};
+use crate::{lock, now, wire};
 
 const MOST_LINKS: usize = 8;
 const CHAIN_BYTES: usize = 4072;
 
 /// A waiting rank and a watcher both speak several times in this long.
 pub(crate) const SILENCE: Duration = Duration::from_millis(700);
+
+static STALLS: PerProcess<Mutex<Vec<Stall>>> = PerProcess::new();
 
 /// One rank's wait for another.
 #[derive(Clone, Serialize, Deserialize)]
@@ -36,22 +39,16 @@ pub(crate) struct Wait {
 pub(crate) struct Chain(Vec<Wait>);
 
 /// A chain that starts in this process, and when it was last seen to hold.
-pub(crate) struct Stall(Chain, Instant);
+struct Stall(Chain, Instant);
 
 /// What a rank's watcher says of its process.
 #[repr(C, align(64))]
-pub(crate) struct Bulletin {
+pub(crate) struct WaitRecord {
     /// The time of the last tick.
     beat: AtomicU64,
     /// Odd while the chain is being written.
     edition: AtomicU64,
     chain: Text<CHAIN_BYTES>,
-}
-
-/// Nanoseconds on a clock that all processes of the machine share.
-pub fn now() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
 impl Wait {
@@ -70,7 +67,7 @@ impl Chain {
                 chain.0.push(link);
             }
         }
-        let mut stalls = lock(&process::current().stalls);
+        let mut stalls = lock(STALLS.get());
         stalls.retain(|Stall(other, _)| other.0[0].start() != start);
         stalls.push(Stall(chain.clone(), Instant::now()));
         chain
@@ -102,17 +99,17 @@ impl Chain {
     }
 }
 
-impl Bulletin {
+impl WaitRecord {
     /// Says that the process runs, and what holds up `rank`: a wait of its own, or one in another communicator.
     pub fn publish(&self, communicator: u64, rank: usize) {
         self.beat.store(now(), Relaxed);
-        let mut stalls = lock(&process::current().stalls);
+        let mut stalls = lock(STALLS.get());
         stalls.retain(|Stall(_, seen)| seen.elapsed() < SILENCE);
         // Where ranks are threads, the one of the same number is the likeliest to be the same thread.
         let chain = (stalls.iter().map(|Stall(chain, _)| &chain.0))
             .filter(|links| links[0].communicator != communicator || links[0].waiter == rank)
             .max_by_key(|links| (links[0].communicator == communicator, links[0].waiter == rank));
-        let text = chain.and_then(|links| serde_json::to_vec(links).ok()).unwrap_or_default();
+        let text = chain.map(wire::encode).unwrap_or_default();
         if !self.chain.bytes().eq(text.iter().copied()) {
             self.edition.fetch_add(1, Relaxed);
             fence(Release);
@@ -128,14 +125,14 @@ impl Bulletin {
     }
 
     /// The chain that holds the rank up.
-    pub fn waits(&self) -> Vec<Wait> {
+    pub fn chain(&self) -> Vec<Wait> {
         let read = |_| {
             std::thread::yield_now();
-            let (edition, text) = (self.edition.load(Acquire), self.chain.read());
+            let (edition, text) = (self.edition.load(Acquire), Vec::from_iter(self.chain.bytes()));
             fence(Acquire);
             (edition % 2 == 0 && self.edition.load(Relaxed) == edition).then_some(text)
         };
         let text = (0..100).find_map(read).filter(|_| self.silence().is_none());
-        text.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
+        text.and_then(|text| wire::decode(&text)).unwrap_or_default()
     }
 }

@@ -1,23 +1,36 @@
-//! The watcher: the background thread of a process, which owns its lifelines and runs periodic checks.
+//! The watcher: the background thread of a process, which owns its liveness words and runs periodic checks.
 
-use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::health::liveness::{Lifeline, Lifelines};
-use crate::{Error, ErrorKind, Result, Stopwatch, lock, process, warn};
+use super::liveness::{LivenessList, LivenessWord, MOST_WORDS};
+use crate::os::process::{PerProcess, leave_signals_to_the_program, this_thread};
+use crate::{Error, ErrorKind, Result, Stopwatch, lock, warn};
 
-pub(crate) const TICK: Duration = Duration::from_millis(100);
+const TICK: Duration = Duration::from_millis(100);
+/// The time between the turns of a task that is in a hurry.
+pub(crate) const HURRIED_POLL: Duration = Duration::from_millis(2);
 
-thread_local! {
-    /// How long the watcher sleeps after this tick.
-    static PAUSE: Cell<Duration> = const { Cell::new(TICK) };
+/// With more tasks than this they take turns, so that idle communicators cost little, but each gets one in every
+/// `MOST_TICKS`.
+const TASKS_PER_TICK: usize = 250;
+const MOST_TICKS: usize = 4;
+
+static WATCHERS: PerProcess<Mutex<Vec<Weak<Watcher>>>> = PerProcess::new();
+
+/// When a task wants its next turn.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Next {
+    Never,
+    Tick,
+    /// Also between the ticks.
+    Soon,
 }
 
-/// Runs at each tick until it returns false.
-type Task = Box<dyn FnMut() -> bool + Send>;
+/// It is told whether this turn is a tick.
+type Task = Box<dyn FnMut(bool) -> Next + Send>;
 
 /// The thread lives as long as someone holds this.
 pub(crate) struct Watcher {
@@ -27,24 +40,27 @@ pub(crate) struct Watcher {
 }
 
 struct Shared {
-    lifelines: Lifelines,
+    liveness: LivenessList,
     new_tasks: Mutex<Vec<Task>>,
     stop: AtomicBool,
 }
 
 impl Watcher {
-    /// This process's watcher, started if there is none.
+    /// This process's watcher, started if there is none with room. Each holder may insert one word.
     pub fn get() -> Result<Arc<Self>> {
-        let mut current = lock(&process::current().watcher);
-        if let Some(watcher) = current.upgrade() {
+        let mut all = lock(WATCHERS.get());
+        all.retain(|watcher| watcher.strong_count() > 0);
+        if let Some(watcher) =
+            all.iter().filter(|known| known.strong_count() < MOST_WORDS).find_map(Weak::upgrade)
+        {
             return Ok(watcher);
         }
         let watcher = Arc::new(Self::start()?);
-        *current = Arc::downgrade(&watcher);
+        all.push(Arc::downgrade(&watcher));
         Ok(watcher)
     }
 
-    pub fn add(&self, task: impl FnMut() -> bool + Send + 'static) {
+    pub fn add(&self, task: impl FnMut(bool) -> Next + Send + 'static) {
         lock(&self.shared.new_tasks).push(Box::new(task));
     }
 
@@ -53,24 +69,27 @@ impl Watcher {
     }
 
     /// # Safety
-    /// `lifeline` must stay mapped until it is untied.
-    pub unsafe fn tie(&self, lifeline: &Lifeline) {
+    /// `word` must stay mapped until it is removed.
+    pub unsafe fn insert(&self, word: &LivenessWord) {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.shared.lifelines.tie(lifeline, self.thread_id) }
+        unsafe { self.shared.liveness.insert(word, self.thread_id) }
     }
 
-    pub fn untie(&self, lifeline: &Lifeline) {
-        self.shared.lifelines.untie(lifeline);
+    pub fn remove(&self, word: &LivenessWord) {
+        self.shared.liveness.remove(word);
     }
 
     fn start() -> Result<Self> {
-        let shared =
-            Arc::new(Shared { lifelines: Lifelines::new(), new_tasks: Mutex::default(), stop: false.into() });
+        let shared = Arc::new(Shared {
+            liveness: LivenessList::new(),
+            new_tasks: Mutex::default(),
+            stop: false.into(),
+        });
         let (announce, announced) = mpsc::sync_channel(1);
         let own = shared.clone();
         let body = move || {
             leave_signals_to_the_program();
-            own.lifelines.own_during(|accepted| {
+            own.liveness.own_during(|accepted| {
                 if let Err(cause) = accepted {
                     warn!("no robust futexes ({cause}): if this process dies, only a timeout will tell its peers");
                 }
@@ -89,13 +108,32 @@ impl Watcher {
 
 impl Shared {
     fn run(&self) {
-        let mut tasks = Vec::new();
+        // Each with the ticks since its last.
+        let mut tasks: Vec<(Task, Next, usize)> = Vec::new();
+        let mut ticked = Instant::now();
         while !self.stop.load(Ordering::Acquire) {
-            thread::park_timeout(PAUSE.replace(TICK));
+            let is_hurried = tasks.iter().any(|&(_, next, _)| next == Next::Soon);
+            thread::park_timeout(if is_hurried {
+                HURRIED_POLL
+            } else {
+                TICK.saturating_sub(ticked.elapsed())
+            });
             // Keeps the clock going for waits that seldom read it.
             Stopwatch::start();
-            tasks.append(&mut lock(&self.new_tasks));
-            tasks.retain_mut(|task| task());
+            let is_tick = ticked.elapsed() >= TICK;
+            if is_tick {
+                ticked = Instant::now();
+            }
+            tasks.extend(lock(&self.new_tasks).drain(..).map(|task| (task, Next::Tick, MOST_TICKS)));
+            let period = tasks.len().div_ceil(TASKS_PER_TICK).min(MOST_TICKS);
+            tasks.retain_mut(|(task, next, waited)| {
+                *waited += usize::from(is_tick);
+                let is_due = is_tick && *waited >= period;
+                if is_due || *next == Next::Soon {
+                    (*next, *waited) = (task(is_due), if is_due { 0 } else { *waited });
+                }
+                *next != Next::Never
+            });
         }
     }
 }
@@ -108,25 +146,5 @@ impl Drop for Watcher {
             thread.thread().unpark();
             let _ = thread.join();
         }
-    }
-}
-
-/// For a task that wants its next turn sooner than usual.
-pub(crate) fn tick_within(pause: Duration) {
-    PAUSE.set(PAUSE.get().min(pause));
-}
-
-/// The kernel's id of the calling thread.
-pub(crate) fn this_thread() -> u32 {
-    rustix::thread::gettid().as_raw_nonzero().get() as u32
-}
-
-/// Blocks all signals on this thread, which is one of the library's.
-pub fn leave_signals_to_the_program() {
-    let mut all = std::mem::MaybeUninit::uninit();
-    // SAFETY: `sigfillset` initialises the set before it is read, and the mask affects only this thread.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
     }
 }

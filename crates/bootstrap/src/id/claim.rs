@@ -10,9 +10,9 @@ use std::{fs, iter};
 use rustix::io::Errno;
 use rustix::net;
 
-use crate::health::timeout::GLANCE;
+use crate::health::timeout::POLL_INTERVAL;
 use crate::os::descriptors::SOCKET_FLAGS;
-use crate::rendezvous::local_socket::{abstract_address, credentials, readable, socket};
+use crate::os::unix::{abstract_address, credentials, readable, socket};
 use crate::{AbortFlag, Error, ErrorKind, Result, UniqueId, warn};
 
 /// How long a rival has to show itself.
@@ -40,7 +40,8 @@ impl Claim {
             Err(cause) => return Err(Error::system("claiming a rank", cause)),
         }
         // Connecting tells the holder. One that has bound the socket a moment ago may not listen yet.
-        let connect = |_| net::connect(&socket, &address).inspect_err(|_| std::thread::sleep(GLANCE)).is_ok();
+        let connect =
+            |_| net::connect(&socket, &address).inspect_err(|_| std::thread::sleep(POLL_INTERVAL)).is_ok();
         let is_connected = (0..3).any(connect);
         // A dead holder's socket lives on in the children that it has forked.
         let lives = |&pid: &u32| pid == 0 || !matches!(fs::exists(format!("/proc/{pid}")), Ok(false));
@@ -55,7 +56,7 @@ impl Claim {
     pub fn await_rivals(&mut self, variables: &[&str], abort_flag: Option<&AbortFlag>) -> Result<()> {
         let (began, mut next_look) = (Instant::now(), WAIT);
         while let Some(listener) = &self.listener {
-            readable([listener.as_fd()], GLANCE)?;
+            readable([listener.as_fd()], POLL_INTERVAL)?;
             let is_due = began.elapsed() > next_look;
             let twin = (is_due && next_look < LONGEST_WAIT).then(|| find_twin(variables)).flatten();
             if let Some(twin) = twin.filter(|_| next_look == 3 * WAIT) {

@@ -13,16 +13,15 @@
 //! | 124..128 | checksum |
 
 pub(crate) mod claim;
-pub(crate) mod key;
 
 use std::fmt;
 use std::net::{IpAddr, ToSocketAddrs};
 use std::ops::Range;
 use std::str::FromStr;
 
-use crate::rendezvous::root::Root;
-use crate::tcp::{Address, Credentials, Listener, Notice, Secret, Site};
-use crate::{Error, ErrorKind, Key, Result, first_bytes, info, process};
+use crate::os::process;
+use crate::tcp::{Address, Credentials, Secret, Site};
+use crate::{Error, ErrorKind, Key, Result, first_bytes};
 
 const MAGIC: &[u8; 7] = b"unisono";
 const LAYOUT: u8 = 2;
@@ -60,21 +59,6 @@ pub struct UniqueId {
 }
 
 impl UniqueId {
-    /// A fresh id with a random secret.
-    ///
-    /// Ranks on other machines meet at this process, which must live until they have joined. For that it opens a
-    /// TCP port, if it can, and closes it again if all ranks turn out to be on its own machine.
-    pub fn new() -> Result<Self> {
-        let family = process::random()?;
-        match Listener::get_for_good().and_then(|own| Ok((own.issue(family)?, &own.address))) {
-            Ok((secret, address)) => Ok(Self::assemble(secret, family, 0).with_root(address)),
-            Err(error) => {
-                info!("{error}; only ranks on this machine can use the id");
-                Self::for_this_machine()
-            }
-        }
-    }
-
     /// Like [`new`](Self::new), but opens no port.
     #[doc(hidden)]
     pub fn for_this_machine() -> Result<Self> {
@@ -205,22 +189,22 @@ impl UniqueId {
         self.bytes[FLAGS_AT] & (DERIVED | WHOLE_JOB) == DERIVED
     }
 
-    /// Tells the id's maker, if it is on this machine, whether a join needs its port.
-    pub(crate) fn notify_maker(&self, is_needed: bool) {
-        let root = self.root();
-        if self.may_span() && root.site == Site::here() {
-            let is_whole_job = self.bytes[FLAGS_AT] & WHOLE_JOB != 0;
-            let branch = if is_whole_job { [0; 12] } else { first_bytes(&self.bytes[BRANCH]) };
-            Notice { family: first_bytes(&self.bytes[FAMILY]), branch, is_needed }
-                .send(root.port, &first_bytes(&self.bytes[SECRET]));
-        }
+    pub(crate) fn key(&self) -> Option<Key> {
+        self.key
+    }
+
+    /// The secret without the key, the family, and the branch for whose join the maker keeps its port open.
+    pub(crate) fn as_its_maker_knows_it(&self) -> (Secret, [u8; 8], [u8; 12]) {
+        let is_whole_job = self.bytes[FLAGS_AT] & WHOLE_JOB != 0;
+        let branch = if is_whole_job { [0; 12] } else { first_bytes(&self.bytes[BRANCH]) };
+        (first_bytes(&self.bytes[SECRET]), first_bytes(&self.bytes[FAMILY]), branch)
     }
 
     pub(crate) fn is_named(&self) -> bool {
         self.bytes[FLAGS_AT] & NAMED != 0
     }
 
-    /// Whether a hub should look for other machines.
+    /// Whether a leader should look for other machines.
     pub(crate) fn may_span(&self) -> bool {
         self.bytes[FLAGS_AT] & ENCLOSED == 0 && self.bytes[PORT] != [0; 2]
     }
@@ -271,17 +255,14 @@ impl UniqueId {
     }
 
     /// What opens the root, to this id and all of its family.
-    pub(crate) fn root_pass(&self) -> Credentials {
-        let secret = first_bytes(&self.bytes[SECRET]);
-        // The service's name is without the key, so that the root can tell a wrong key from another job.
-        let (family, service) = (first_bytes(&self.bytes[FAMILY]), Root::service(&secret));
-        Credentials { secret: Key::mix(self.key, secret), family, service, key: self.key }
+    pub(crate) fn root_credentials(&self) -> Credentials {
+        root_credentials(first_bytes(&self.bytes[SECRET]), first_bytes(&self.bytes[FAMILY]), self.key)
     }
 
     /// What opens the service that `rank` of a communicator offers under `name`.
-    pub(crate) fn pass(&self, name: &str, communicator: u64, rank: usize) -> Credentials {
+    pub(crate) fn credentials(&self, name: &str, communicator: u64, rank: usize) -> Credentials {
         let service = self.digest("unisono service", format!("{communicator} {rank} {name}").as_bytes());
-        Credentials { service: first_bytes(&service), ..self.root_pass() }
+        Credentials { service: first_bytes(&service), ..self.root_credentials() }
     }
 
     /// A value that only holders of the secret can compute, and that does not reveal it.
@@ -294,7 +275,7 @@ impl UniqueId {
             .into()
     }
 
-    fn assemble(secret: Secret, family: [u8; 8], flags: u8) -> Self {
+    pub(crate) fn assemble(secret: Secret, family: [u8; 8], flags: u8) -> Self {
         Self { bytes: [0; 128], key: None }.changed(|bytes| {
             bytes[..MAGIC.len()].copy_from_slice(MAGIC);
             bytes[LAYOUT_AT] = LAYOUT;
@@ -311,6 +292,12 @@ impl UniqueId {
         self.bytes[CHECKSUM].copy_from_slice(&checksum);
         self
     }
+}
+
+pub(crate) fn root_credentials(secret: Secret, family: [u8; 8], key: Option<Key>) -> Credentials {
+    // The service's name is without the key, so that the root can tell a wrong key from another job.
+    let service = first_bytes(&blake3::derive_key("unisono root service", &secret));
+    Credentials { secret: Key::mix(key, secret), family, service, key }
 }
 
 fn checksum(bytes: &[u8; 128]) -> [u8; 4] {
@@ -375,7 +362,7 @@ mod tests {
         assert_eq!(keyed.derive(b"x").derive(b"y").key, keyed.key);
         assert_eq!(keyed.to_bytes(), id.to_bytes());
         assert_ne!(keyed.digest("test", &[]), id.digest("test", &[]));
-        assert_ne!(keyed.root_pass().secret, id.root_pass().secret);
+        assert_ne!(keyed.root_credentials().secret, id.root_credentials().secret);
     }
 
     #[test]

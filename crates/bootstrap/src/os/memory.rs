@@ -75,6 +75,10 @@ impl SharedMemory {
     pub fn close_fd(&mut self) {
         self.fd = None;
     }
+
+    pub(crate) fn take_fd(&mut self) -> Option<OwnedFd> {
+        self.fd.take()
+    }
 }
 
 /// Fails where growing a file to `bytes` would draw the signal that ends the process.

@@ -1,73 +1,70 @@
 //! What identifies this machine and this process, and the state that a forked child must not inherit.
 
+use std::marker::PhantomData;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustix::io::retry_on_intr;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::health::wait_for::Stall;
-use crate::health::watcher::Watcher;
-use crate::session::segment::Board;
-use crate::tcp::{self, Listener, Reactor};
-use crate::{Error, Result, first_bytes, log, standard};
+use super::standard;
+use crate::{Error, Result, first_bytes};
 
-static CURRENT: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
-/// What the ranks of one process share. A forked child gets a fresh one, since its parent's has no thread
+/// A static that the ranks of one process share. A forked child gets a fresh one, since its parent's has no thread
 /// behind it and may have been locked at the time.
-#[derive(Default)]
-pub(crate) struct Process {
-    pub identity: u128,
-    pub watcher: Mutex<Weak<Watcher>>,
-    pub boards: Mutex<Vec<Weak<Board>>>,
-    pub stalls: Mutex<Vec<Stall>>,
-    pub reactor: Mutex<Weak<Reactor>>,
-    pub listener: Mutex<Weak<Listener>>,
-    pub kept_listener: OnceLock<Arc<Listener>>,
-}
+pub(crate) struct PerProcess<T>(AtomicPtr<(u64, T)>, PhantomData<T>);
 
-pub(crate) fn current() -> &'static Process {
-    if CURRENT.load(Ordering::Acquire).is_null() {
-        // A daemon closes them after the library has been loaded.
-        standard::occupy_closed();
-        notice_forks();
-        let process = Process { identity: identity(), ..Process::default() };
-        let fresh = Box::into_raw(Box::new(process));
-        if CURRENT.compare_exchange(std::ptr::null_mut(), fresh, Ordering::AcqRel, Ordering::Acquire).is_err()
-        {
-            // SAFETY: `fresh` came from a box and was never published.
-            drop(unsafe { Box::from_raw(fresh) });
+impl<T: Default> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()), PhantomData)
+    }
+
+    pub fn get(&'static self) -> &'static T {
+        loop {
+            let known = self.0.load(Ordering::Acquire);
+            // SAFETY: what has been published is never freed.
+            if let Some((_, value)) = unsafe { known.as_ref() }.filter(|(made, _)| *made == generation()) {
+                return value;
+            }
+            // A daemon closes them after the library has been loaded.
+            standard::occupy_closed();
+            count_forks();
+            let fresh = Box::into_raw(Box::new((generation(), T::default())));
+            if self.0.compare_exchange(known, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+                // SAFETY: `fresh` came from a box and was never published.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
         }
     }
-    // SAFETY: the pointer is set by now, and what it points to is never freed.
-    unsafe { &*CURRENT.load(Ordering::Acquire) }
 }
 
-/// A number that is higher in a forked child than in its parent, once [`current`] has been called.
+/// A number that is higher in a forked child than in its parent, once forks are [counted](count_forks).
 #[inline]
 pub(crate) fn generation() -> u64 {
     FORKS.load(Ordering::Relaxed)
 }
 
-fn notice_forks() {
-    extern "C" fn in_child() {
-        CURRENT.store(std::ptr::null_mut(), Ordering::Relaxed);
+pub(crate) fn count_forks() {
+    extern "C" fn count() {
         FORKS.fetch_add(1, Ordering::Relaxed);
-        tcp::close_inherited();
     }
-    // Racing threads may register twice, which is harmless; a `Once` could be inherited half run.
-    static REGISTERED: AtomicBool = AtomicBool::new(false);
-    if !REGISTERED.load(Ordering::Acquire) {
-        // SAFETY: the handler only stores to atomics and closes descriptors, which is allowed after a fork.
-        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-        REGISTERED.store(true, Ordering::Release);
+    static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+    in_forked_children(&IS_REGISTERED, count);
+}
+
+/// Has `handler` run after each fork. Racing threads may register it twice; a `Once` could be inherited half run.
+pub(crate) fn in_forked_children(is_registered: &AtomicBool, handler: extern "C" fn()) {
+    if !is_registered.load(Ordering::Acquire) {
+        // SAFETY: the handler is a safe function, and the C library forgets it if this library is unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(handler)) };
+        is_registered.store(true, Ordering::Release);
     }
 }
 
 /// Computed rather than drawn, so that two copies of the library in one address space agree.
-fn identity() -> u128 {
+pub(crate) fn identity() -> u128 {
     let mut hasher = blake3::Hasher::new();
     // SAFETY: `AT_RANDOM` is null, or points to 16 bytes that the kernel drew at `exec` and that stay mapped.
     if let Some(drawn) = unsafe { (libc::getauxval(libc::AT_RANDOM) as *const [u8; 16]).as_ref() } {
@@ -85,7 +82,7 @@ pub(crate) fn machine() -> [u8; 16] {
     // A failure is not kept, since it may have been for want of a descriptor.
     let read = || std::fs::read("/proc/sys/kernel/random/boot_id").ok().map(digest);
     let known = MACHINE.get().copied().or_else(|| read().map(|read| *MACHINE.get_or_init(|| read)));
-    known.unwrap_or_else(|| digest(log::host_name().into_bytes()))
+    known.unwrap_or_else(|| digest(host_name().into_bytes()))
 }
 
 /// Bytes from the kernel's generator, fit for secrets.
@@ -96,4 +93,36 @@ pub fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {
     retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
         .map_err(|cause| Error::system("drawing random bytes", cause))?;
     Ok(bytes)
+}
+
+/// This machine's name, with control characters escaped.
+pub fn host_name() -> String {
+    escape(&rustix::system::uname().nodename().to_string_lossy())
+}
+
+pub(crate) fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}
+
+/// The kernel's id of the calling thread.
+pub(crate) fn this_thread() -> u32 {
+    rustix::thread::gettid().as_raw_nonzero().get() as u32
+}
+
+/// Blocks all signals on this thread, which is one of the library's.
+pub fn leave_signals_to_the_program() {
+    let mut all = std::mem::MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initialises the set before it is read, and the mask affects only this thread.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
+    }
 }

@@ -1,43 +1,43 @@
-//! The envoy: a hub's line to the root, which keeps its machine's board in step with the others during a join.
+//! The bootstrap client: a leader's connection to the root, through which a join spans machines.
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::root::{News, Word};
-use crate::health::timeout::GLANCE;
-use crate::rendezvous::configuration::Terms;
-use crate::rendezvous::join::PARTING;
-use crate::session::segment::{self, Board, Failure};
-use crate::tcp::connection::{Line, encode};
-use crate::tcp::socket::SHORTAGE_PATIENCE;
-use crate::tcp::{Caller, Dial, Dialled, EventFd, Reactor};
-use crate::{Error, ErrorKind, Join, MAX_RANKS, Result, UniqueId, lock};
+use super::configuration::Configuration;
+use super::maker;
+use super::protocol::{Entrance, Reply, Request, encode};
+use crate::control::mesh::Mesh;
+use crate::health::timeout::{PARTING, POLL_INTERVAL};
+use crate::segment::Segment;
+use crate::segment::failure::{self, Failure};
+use crate::tcp::connection::Connection;
+use crate::tcp::reactor::Reactor;
+use crate::tcp::socket::SHORTAGE_TIMEOUT;
+use crate::tcp::{Caller, Dial, Dialled, EventFd, Site, dial};
+use crate::{Error, ErrorKind, Join, Result, Stopwatch, lock};
 
-/// Where all ranks may well be on this machine, the hub waits this long for them before it tries the network.
+/// Where all ranks may well be on this machine, the leader waits this long for them before it tries the network.
 const HEAD_START: Duration = Duration::from_millis(25);
 
-pub(crate) struct Envoy {
-    id: UniqueId,
-    /// What it says first.
-    entry: Vec<u8>,
-    terms: Terms,
-    ranks: usize,
-    board: Arc<Board>,
+pub(super) struct Client {
+    shared: Arc<Shared>,
     /// Whether the join cannot succeed without the root.
     is_needed: bool,
-    began: Instant,
-    sets_out: Instant,
-    journey: Option<Journey>,
+    began: Stopwatch,
+    /// When to connect, counted from `began`.
+    due: Duration,
+    attempt: Option<Attempt>,
 }
 
-struct Journey {
-    line: Arc<Line>,
-    ear: Arc<Ear>,
-    /// The ranks whose seats the root has been sent.
+struct Attempt {
+    connection: Connection,
+    /// Rung when the reactor has news for the leader.
+    wake: Arc<EventFd>,
+    /// The ranks whose records the root has been sent.
     sent: HashSet<usize>,
     has_sent_failure: bool,
     _dial: Dial,
@@ -45,150 +45,116 @@ struct Journey {
 }
 
 /// The part that the reactor uses.
-struct Ear {
-    id: UniqueId,
-    board: Arc<Board>,
-    terms: Terms,
-    ranks: usize,
-    bell: EventFd,
-    /// The root's process, once there is company.
-    root: Mutex<Option<(String, u32, u128)>>,
+struct Shared {
+    join: Join,
+    configuration: Configuration,
+    segment: Arc<Segment>,
+    mesh: Mutex<Weak<Mesh>>,
+    /// Once there is company: what to call the root's process, and what tells it from others.
+    root: Mutex<Option<(String, u128)>>,
+    root_rank: Mutex<Option<usize>>,
     unreachable: Mutex<Option<Error>>,
 }
 
-impl Envoy {
+impl Client {
     /// `None` if the id leads to no root.
-    pub fn new(join: &Join, terms: &Terms, board: &Arc<Board>) -> Option<Self> {
-        let is_needed = join.id.root().is_elsewhere();
-        let is_expected = is_needed || join.network.host.is_some();
-        has_root(join).then(|| Self {
-            id: join.id,
-            entry: entry(join, terms),
-            terms: terms.clone(),
-            ranks: join.ranks,
-            board: board.clone(),
-            is_needed,
-            began: Instant::now(),
-            sets_out: Instant::now() + if is_expected { Duration::ZERO } else { HEAD_START },
-            journey: None,
+    pub fn new(join: &Join, configuration: &Configuration, segment: &Arc<Segment>) -> Option<Self> {
+        has_root(join).then(|| {
+            let is_needed = join.id.root().is_elsewhere();
+            let is_expected = is_needed || join.network.host.is_some() || join.known.is_some();
+            let (join, configuration, segment) = (join.clone(), configuration.clone(), segment.clone());
+            let (mesh, root, root_rank, unreachable) = Default::default();
+            Self {
+                shared: Arc::new(Shared { join, configuration, segment, mesh, root, root_rank, unreachable }),
+                is_needed,
+                began: Stopwatch::start(),
+                due: if is_expected { Duration::ZERO } else { HEAD_START },
+                attempt: None,
+            }
         })
     }
 
-    /// Tells the root what is new on the board. Gives how soon to call again, unless the [bell](Self::bell) rings.
+    /// Tells the root what is new in the segment. Gives how soon to call again, unless it is [woken](Self::wake).
     pub fn sync(&mut self) -> Result<Duration> {
-        let failure = self.board.failure(self.ranks);
-        let rest = self.sets_out.saturating_duration_since(Instant::now());
-        if self.journey.is_none() && !rest.is_zero() && failure.is_none() {
+        let Shared { join: Join { id, ranks, .. }, segment, .. } = &*self.shared.clone();
+        let rest = self.due.saturating_sub(self.began.elapsed());
+        if self.attempt.is_none() && !rest.is_zero() && segment.failure(*ranks).is_none() {
             return Ok(rest);
         }
-        let outcome = match self.journey {
-            Some(_) => self.report(),
-            None => self.set_out().and_then(|()| self.report()),
-        };
-        outcome.or_else(|error| {
-            (self.journey, self.sets_out) = (None, Instant::now() + GLANCE);
+        self.report().or_else(|error| {
+            (self.attempt, self.due) = (None, self.began.elapsed() + POLL_INTERVAL);
             // Even where the root is here, missing ranks may be elsewhere, so only a brief shortage is borne.
-            let is_starved = error.kind() == ErrorKind::System && self.began.elapsed() >= SHORTAGE_PATIENCE;
-            if error.kind() == ErrorKind::Remote && self.id.root().site == crate::tcp::Site::here() {
-                self.board.trouble.write(
+            let is_starved = error.kind() == ErrorKind::System && self.began.elapsed() >= SHORTAGE_TIMEOUT;
+            if error.kind() == ErrorKind::Remote && id.root().site == Site::here() {
+                segment.trouble.write(
                     b"\n  the process that made the unique id does not answer; if it was a rank, its own output may say why",
                 );
             }
             let has_wrong_key = error.kind() == ErrorKind::InvalidUsage;
-            let may_be_early = error.kind() == ErrorKind::Remote && self.id.may_find_port_closed();
-            if self.is_needed && !may_be_early || is_starved || has_wrong_key {
-                Err(error)
-            } else {
-                Ok(GLANCE)
-            }
+            let may_be_early = error.kind() == ErrorKind::Remote && id.may_find_port_closed();
+            if self.is_needed && !may_be_early || is_starved || has_wrong_key { Err(error) } else { Ok(POLL_INTERVAL) }
         })
     }
 
-    /// Tells the root of a failure that no envoy can carry. That takes one descriptor, and no thread or board.
-    pub fn stand_in(join: &Join, terms: &Terms, error: &Error) {
-        let deadline = Instant::now() + PARTING;
-        let dial = || Dial::until(deadline, &join.id.root(), join.id.root_pass());
-        let Some(socket) = has_root(join).then(dial).flatten() else { return };
-        let failure = Word::Failure(Failure::of(join.rank, &terms.who, error));
-        let words = [entry(join, terms), encode(&failure), encode(&Word::Done)].concat();
-        let mut unsent = &words[..];
-        // The root hangs up once it has heard all.
-        while let (Ok(sent), Ok(_)) = (socket.write(unsent), socket.read(&mut [0; 4096]))
-            && Instant::now() < deadline
-        {
-            unsent = &unsent[sent..];
-            std::thread::sleep(Duration::from_millis(1));
+    /// Tells the root of a failure that no client can carry. That takes one descriptor, and no thread or segment.
+    pub fn stand_in(join: &Join, configuration: &Configuration, error: &Error) {
+        if has_root(join) {
+            let failure = Request::Failure(Failure::of(join.rank, &configuration.who, error));
+            let messages = [entrance(join, configuration), encode(&failure), encode(&Request::Done)];
+            dial::deliver(&join.id.root(), join.id.root_credentials(), &messages, PARTING);
         }
+    }
+
+    /// The leader's mesh, which passes the job's records on.
+    pub fn use_mesh(&self, mesh: &Arc<Mesh>) {
+        *lock(&self.shared.mesh) = Arc::downgrade(mesh);
     }
 
     /// Whether it has yet to reach the root.
     pub fn is_stranded(&self) -> bool {
-        self.journey.as_ref().is_none_or(|journey| !journey.line.is_open())
+        self.attempt.as_ref().is_none_or(|attempt| !attempt.connection.is_open())
     }
 
-    pub fn bell(&self) -> Option<&EventFd> {
-        self.journey.as_ref().map(|journey| &journey.ear.bell)
+    pub fn wake(&self) -> Option<&Arc<EventFd>> {
+        self.attempt.as_ref().map(|attempt| &attempt.wake)
     }
 
-    /// Whether the other machines have been sent all that they need of this one's seats.
-    pub fn has_sent_seats(&self) -> bool {
-        let is_sent = |rank| self.journey.as_ref().is_some_and(|journey| journey.sent.contains(&rank));
-        !self.board.spans_machines()
-            || (0..self.ranks).all(|rank| is_sent(rank) || !self.board.seats[rank].is_on(self.board.key()))
+    /// Whether the root has been sent all that it needs of this machine's ranks.
+    pub fn has_sent_records(&self) -> bool {
+        let (segment, sent) =
+            (&self.shared.segment, self.attempt.as_ref().map_or(0, |attempt| attempt.sent.len()));
+        !segment.spans_machines() || sent == segment.locals().since(0).len()
     }
 
     /// Whether the root still lacks something that it could be told.
     pub fn is_under_way(&self) -> bool {
-        self.journey.as_ref().is_some_and(|journey| !journey.line.is_delivered())
-    }
-
-    fn set_out(&mut self) -> Result<()> {
-        self.id.notify_maker(true);
-        let (reactor, root) = (Reactor::get()?, self.id.root());
-        let (board, terms, ranks) = (self.board.clone(), self.terms.clone(), self.ranks);
-        let (met, unreachable) = Default::default();
-        let ear =
-            Arc::new(Ear { id: self.id, board, terms, ranks, bell: EventFd::new()?, root: met, unreachable });
-        let line = Line::new(&reactor.handle);
-        line.send_encoded(&self.entry);
-        if root.site != crate::tcp::Site::here() {
-            self.board
-                .trouble
-                .write(format!("\n  there is no answer from the meeting point, {root}").as_bytes());
-        }
-        let (weak_ear, weak_line) = (Arc::downgrade(&ear), Arc::downgrade(&line));
-        let done = move |dialled| _ = weak_ear.upgrade().inspect(|ear| ear.arrive(dialled, &weak_line));
-        let dial = Dial::start(&reactor.handle, &root, self.id.root_pass(), Caller::default(), done);
-        let sent = HashSet::new();
-        self.journey =
-            Some(Journey { line, ear, sent, has_sent_failure: false, _dial: dial, _reactor: reactor });
-        Ok(())
+        self.attempt.as_ref().is_some_and(|attempt| !attempt.connection.is_delivered())
     }
 
     fn report(&mut self) -> Result<Duration> {
-        let (journey, board) = (self.journey.as_mut().expect("it has set out"), &self.board);
-        journey.ear.bell.silence();
-        lock(&journey.ear.unreachable).take().map_or(Ok(()), Err)?;
-        let is_news = |&rank: &usize| board.seats[rank].is_on(board.key()) && !journey.sent.contains(&rank);
-        let cards = (0..board.expected_ranks().max(self.ranks).min(MAX_RANKS)).filter(is_news);
-        let cards: Vec<_> = cards.filter_map(|rank| board.seats[rank].card(rank)).collect();
-        // A rank reports before it sits, so no seat gets ahead of the failure that goes with it.
-        let failure = board.failure(self.ranks);
-        if let Some(failure) = failure.as_ref().filter(|_| !journey.has_sent_failure) {
-            journey.line.send(&Word::Failure(failure.into()));
-            journey.has_sent_failure = true;
-        }
-        let mut patience = GLANCE;
-        for card in cards {
-            if card.address.is_some() || failure.is_some() {
-                journey.sent.insert(card.rank);
-                journey.line.send(&Word::Seat(card));
-            } else if board.spans_machines() {
-                // The rank has been woken to open its port, and cannot wake the hub in turn.
-                patience = Duration::from_millis(1);
+        let attempt = match &mut self.attempt {
+            Some(attempt) => attempt,
+            none => none.insert(self.shared.connect()?),
+        };
+        let Shared { join, segment, unreachable, .. } = &*self.shared;
+        attempt.wake.silence();
+        lock(unreachable).take().map_or(Ok(()), Err)?;
+        let unsent = segment.locals().since(0).filter(|rank| !attempt.sent.contains(rank));
+        let records: Vec<_> = unsent.filter_map(|rank| segment.record(rank)).collect();
+        // A rank reports before it takes its entry, so no record gets ahead of the failure that goes with it.
+        let failure = segment.failure(join.ranks);
+        failure.iter().for_each(|failure| attempt.send_failure(failure));
+        let mut pause = POLL_INTERVAL;
+        for record in records {
+            if record.contact.is_some() || failure.is_some() {
+                attempt.sent.insert(record.rank);
+                attempt.connection.send(&[&encode(&Request::Record(record))]);
+            } else if segment.spans_machines() {
+                // The rank has been woken to open its port, and cannot wake the leader in turn.
+                pause = Duration::from_millis(1);
             }
         }
-        Ok(patience)
+        Ok(pause)
     }
 }
 
@@ -196,111 +162,141 @@ fn has_root(join: &Join) -> bool {
     join.id.may_span() && join.ranks > 1
 }
 
-fn entry(join: &Join, terms: &Terms) -> Vec<u8> {
-    let topic = join.id.digest("unisono topic", &[]);
-    let door =
-        join.id.digest("unisono machine", &[&crate::tcp::Site::here().0[..], &join.door_name()].concat());
-    encode(&Word::Enter { topic, door, ranks: join.ranks, terms: terms.clone() })
+fn entrance(join: &Join, configuration: &Configuration) -> Vec<u8> {
+    encode(&Request::Enter(Entrance {
+        topic: join.id.digest("unisono topic", &[]),
+        machine: join.id.digest("unisono machine", &[&Site::here().0[..], &join.socket_name()].concat()),
+        ranks: join.ranks,
+        configuration: configuration.clone(),
+        has_records: join.known.is_some(),
+    }))
 }
 
-impl Drop for Envoy {
+impl Drop for Client {
     fn drop(&mut self) {
-        let Some(journey) = &self.journey else { return };
-        if let Some(failure) = self.board.reported().filter(|_| !journey.has_sent_failure) {
-            journey.line.send(&Word::Failure((&failure).into()));
-        }
-        journey.line.send(&Word::Done);
+        let Some(attempt) = &mut self.attempt else { return };
+        self.shared.segment.reported().inspect(|failure| attempt.send_failure(failure));
+        attempt.connection.send(&[&encode(&Request::Done)]);
     }
 }
 
-impl Ear {
-    fn arrive(self: &Arc<Self>, dialled: Dialled, line: &Weak<Line>) {
-        match (dialled, line.upgrade()) {
-            (Dialled::Accepted(socket), Some(line)) => {
-                if self.id.root().site != crate::tcp::Site::here() {
-                    self.board.trouble.write(&[]);
-                }
-                let weak = Arc::downgrade(self);
-                line.attach(socket, move |_, news| _ = weak.upgrade().inspect(|ear| ear.hear(news)));
-            }
-            (Dialled::Failed(unreachable), _) => {
-                let error = unreachable.error(self.terms.rank, "the process that made the unique id");
-                *lock(&self.unreachable) = Some(error);
-            }
-            _ => {}
+impl Attempt {
+    fn send_failure(&mut self, failure: &Error) {
+        if !std::mem::replace(&mut self.has_sent_failure, true) {
+            self.connection.send(&[&encode(&Request::Failure(failure.into()))]);
         }
-        self.bell.ring();
+    }
+}
+
+impl Drop for Attempt {
+    fn drop(&mut self) {
+        // If a packet with `Done` were lost and never sent again, the root would take this rank for dead.
+        self.connection.close_when_delivered();
+    }
+}
+
+impl Shared {
+    fn connect(self: &Arc<Self>) -> Result<Attempt> {
+        let (id, root) = (&self.join.id, self.join.id.root());
+        maker::notify(id, true);
+        let (reactor, wake, connection) = (Reactor::get()?, Arc::new(EventFd::new()?), Connection::default());
+        connection.send(&[&entrance(&self.join, &self.configuration)]);
+        let is_far = root.site != Site::here();
+        if is_far {
+            self.segment
+                .trouble
+                .write(format!("\n  there is no answer from the meeting point, {root}").as_bytes());
+        }
+        let (weak, leader, waiting) = (Arc::downgrade(self), Arc::downgrade(&wake), connection.clone());
+        let done = move |dialled| {
+            let Some((own, wake)) = weak.upgrade().zip(leader.upgrade()) else { return };
+            match dialled {
+                Dialled::Accepted(socket) => {
+                    is_far.then(|| own.segment.trouble.write(&[]));
+                    waiting.attach(socket, move |_, message| {
+                        let reply = match message {
+                            Ok(bytes) => Ok(serde_json::from_slice(bytes).map_err(|_| Errno::BADMSG)?),
+                            Err(cause) => Err(cause),
+                        };
+                        let (own, wake) = weak.upgrade().zip(leader.upgrade()).ok_or(Errno::SHUTDOWN)?;
+                        if let Err(error) = own.receive(reply) {
+                            own.segment.report(own.join.rank, &own.configuration.who, &error);
+                        }
+                        wake.ring();
+                        Ok(())
+                    });
+                }
+                Dialled::Failed(cause) => {
+                    *lock(&own.unreachable) =
+                        Some(cause.error(own.join.rank, "the process that made the unique id"));
+                }
+                Dialled::Declined => {}
+            }
+            wake.ring();
+        };
+        let dial = Dial::start(&reactor, &root, id.root_credentials(), Caller::default(), done);
+        Ok(Attempt {
+            connection,
+            wake,
+            sent: HashSet::new(),
+            has_sent_failure: false,
+            _dial: dial,
+            _reactor: reactor,
+        })
     }
 
-    fn hear(&self, news: Result<News, Errno>) {
-        let (board, Terms { rank, who, .. }) = (&self.board, &self.terms);
-        let is_seat = matches!(news, Ok(News::Seat(_)));
-        let outcome = match news {
-            Ok(News::Company { .. }) if self.id.lacks_key() => {
+    fn receive(&self, reply: Result<Reply, Errno>) -> Result<()> {
+        let Self { join, segment, configuration: own, .. } = self;
+        match reply {
+            Ok(Reply::Company { .. }) if join.id.lacks_key() => {
                 let message = format!(
-                    "{who} cannot join ranks on other machines without UNISONO_SECRET, since anyone who reaches {} \
+                    "{} cannot join ranks on other machines without UNISONO_SECRET, since anyone who reaches {} \
                      could take a rank; set it to the same random text for every rank",
-                    self.id.root()
+                    own.who,
+                    join.id.root()
                 );
                 Err(Error::new(ErrorKind::InvalidUsage, message))
             }
-            Ok(News::Company { key, terms, root }) => {
-                *lock(&self.root) = Some(root);
-                board.communicator.store(key, Relaxed);
-                let agreed =
-                    self.terms.compare_version(&terms).and_then(|()| self.terms.compare_entries(&terms));
-                agreed.map(|()| {
-                    board.spanning.store(1, Release);
-                    board.ring();
-                })
+            Ok(Reply::Company { key, configuration, root: (host, pid, process) }) => {
+                *lock(&self.root) = Some((format!("{host}, pid {pid}"), process));
+                segment.communicator.store(key, Relaxed);
+                own.compare_version(&configuration).and_then(|()| own.compare_settings(&configuration))?;
+                segment.spanning.store(1, Release);
+                segment.ring();
+                Ok(())
             }
-            Ok(News::Seat(card)) if card.board == board.key() => Ok(()),
-            Ok(News::Seat(card)) => match board.seats.get(card.rank) {
-                Some(seat) if !seat.mirror(&card) => Err(segment::duplicate(
-                    card.rank,
-                    &board.describe(card.rank),
-                    &card.member.describe(card.rank),
-                )),
-                _ => Ok(()),
+            Ok(Reply::Progress(missing, root_rank)) => {
+                segment.note_missing(&missing);
+                *lock(&self.root_rank) = root_rank;
+                Ok(())
+            }
+            Ok(Reply::Complete(records, leaders)) => match (&join.known, lock(&self.mesh).upgrade()) {
+                (Some(known), _) => segment.mirror(&known.0, known.0[join.rank].home),
+                (None, mesh) => mesh.map_or(Ok(()), |mesh| mesh.take_records(records, &leaders)),
             },
-            Ok(News::Failure(failure)) => Err(failure.into()),
+            Ok(Reply::Failure(failure)) => Err(failure.into()),
+            Err(_) if segment.is_complete(join.ranks) => Ok(()),
             Err(cause) => self.lose_root(cause),
-        };
-        match outcome {
-            Err(error) => board.report(*rank, who, &error),
-            // Hundreds of hubs that each woke for every seat would starve the root.
-            Ok(()) if is_seat && !self.is_complete() => return,
-            Ok(()) => {}
         }
-        self.bell.ring();
-    }
-
-    fn is_complete(&self) -> bool {
-        self.board.seats.iter().take(self.ranks).all(|seat| seat.was_taken())
     }
 
     fn lose_root(&self, cause: Errno) -> Result<()> {
-        let seats = &self.board.seats[..self.ranks.min(MAX_RANKS)];
-        if self.is_complete() {
-            return Ok(());
-        }
-        let Some((host, pid, process)) = lock(&self.root).clone() else {
+        let Some((name, process)) = lock(&self.root).clone() else {
             let message =
-                format!("rank {} lost the process that made the unique id: {cause}", self.terms.rank);
+                format!("rank {} lost the process that made the unique id: {cause}", self.join.rank);
             *lock(&self.unreachable) = Some(Error::new(ErrorKind::Remote, message));
             return Ok(());
         };
-        Err(
-            match seats.iter().position(|seat| seat.member().is_some_and(|member| member.process == process))
-            {
-                Some(rank) => segment::loss(rank, &self.board.describe(rank), cause),
-                None => Error::new(
-                    ErrorKind::Remote,
-                    format!(
-                        "the process that made the unique id ({host}, pid {pid}) was lost before all ranks had joined: {cause}"
-                    ),
+        let is_root =
+            |&rank: &usize| self.segment.record(rank).is_some_and(|record| record.member.process == process);
+        Err(match self.segment.locals().since(0).find(is_root).or(*lock(&self.root_rank)) {
+            Some(rank) => failure::loss(rank, &format!("rank {rank} ({name})"), cause),
+            None => Error::new(
+                ErrorKind::Remote,
+                format!(
+                    "the process that made the unique id ({name}) was lost before all ranks had joined: {cause}"
                 ),
-            },
-        )
+            ),
+        })
     }
 }

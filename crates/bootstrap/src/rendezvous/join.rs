@@ -1,62 +1,27 @@
 //! The rendezvous: from an id to a session, or to the same error on every rank.
 
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::client::Envoy;
-use crate::LinkKind;
-use crate::health::mesh::Mesh;
-use crate::health::timeout::{self, GLANCE, SlowWait};
-use crate::health::watcher::Watcher;
-use crate::rendezvous::configuration::Terms;
-use crate::rendezvous::local_socket::{Door, Visit};
-use crate::session::entry::{Member, Occupant};
-use crate::session::segment::{self, Board};
+use super::client::Client;
+use super::configuration::Configuration;
+use super::{maker, root};
+use crate::control::mesh::Mesh;
+use crate::health::timeout::{self, GRACE, PARTING, POLL_INTERVAL, SlowWait};
+use crate::health::watcher::{Next, Watcher};
+use crate::id::claim;
+use crate::os::process::this_thread;
+use crate::segment::entry::{Member, Record};
+use crate::segment::local_socket::{LocalSocket, Visit};
+use crate::segment::membership::Membership;
+use crate::segment::{Segment, failure};
 use crate::tcp::{Listener, Service, Site, check_interfaces};
-use crate::{
-    AbortFlag, Error, ErrorKind, Interface, MAX_RANKS, Result, Session, Stopwatch, UniqueId, claim, warn,
-};
-
-/// How long after a failed join the door stays open for ranks that have not heard of it.
-pub(crate) const GRACE: Duration = Duration::from_secs(1);
-
-/// How long a rank that has failed goes on looking for the board or the root, so that the others need not wait for it.
-pub(crate) const PARTING: Duration = Duration::from_millis(400);
+use crate::{Error, ErrorKind, Join, MAX_RANKS, Result, Session, Stopwatch, lock, warn};
 
 /// When a join that knows why ranks may be unable to come says so. They may only be late, so it is no error.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(5);
-
-/// What a rank brings to [`Session::join`].
-#[derive(Clone, Debug)]
-pub struct Join {
-    /// The same on every rank.
-    pub id: UniqueId,
-    /// This rank's number, below `ranks`.
-    pub rank: usize,
-    /// How many ranks there are, from 1 to [`MAX_RANKS`].
-    pub ranks: usize,
-    /// Named values that must be the same on every rank.
-    pub settings: Vec<(&'static str, String)>,
-    /// How long to wait for a late rank, in the join and afterwards. `None` is for ever.
-    pub timeout: Option<Duration>,
-    /// Ends the join when raised, and becomes the session's abort flag.
-    pub abort_flag: AbortFlag,
-    /// What matters only to ranks on several machines.
-    pub network: Network,
-    /// Who makes the calls.
-    pub interface: Interface,
-}
-
-/// A rank's settings for a session that spans machines.
-#[derive(Clone, Debug, Default)]
-pub struct Network {
-    /// Ranks with different values take themselves to be on different machines.
-    pub host: Option<String>,
-    /// The link to open. It must be the same on every rank.
-    pub link: LinkKind,
-}
 
 impl Session {
     /// Blocks until all ranks have joined. An error also raises the abort flag.
@@ -68,53 +33,21 @@ impl Session {
     }
 }
 
-impl Join {
-    /// A request without settings, a timeout or network settings, and with an abort flag of its own.
-    pub fn new(id: UniqueId, rank: usize, ranks: usize) -> Self {
-        Self {
-            id,
-            rank,
-            ranks,
-            settings: vec![],
-            timeout: None,
-            abort_flag: AbortFlag::new(),
-            network: Network::default(),
-            interface: Interface::Native,
-        }
-    }
-
-    /// The same for ranks that may share a board, if they can reach each other's door.
-    pub(crate) fn door_name(&self) -> [u8; 32] {
-        self.id.digest("unisono door name", self.network.host.as_deref().unwrap_or_default().as_bytes())
-    }
-
-    fn check_numbers(&self) -> Result<()> {
-        let Self { rank, ranks, .. } = *self;
-        let message = if !(1..=MAX_RANKS).contains(&ranks) {
-            format!("rank {rank} gave a rank count of {ranks}; it must be from 1 to {MAX_RANKS}")
-        } else if rank >= ranks {
-            format!("rank {rank} is out of range; with {ranks} ranks it must be from 0 to {}", ranks - 1)
-        } else {
-            return Ok(());
-        };
-        Err(Error::new(ErrorKind::InvalidArgument, message).blaming(rank))
-    }
-}
-
 /// One rank on its way in.
 struct Arrival<'a> {
     join: &'a Join,
     member: Member,
-    terms: Terms,
+    configuration: Configuration,
     began: Stopwatch,
     watcher: Arc<Watcher>,
-    /// Held by the hub.
-    door: Option<Door>,
-    /// Held by the hub, if the id can span machines.
-    envoy: Option<Envoy>,
-    occupant: Option<Occupant>,
-    /// Made once another machine has been heard of.
-    mesh: Option<Arc<Mesh>>,
+    /// Held by the leader.
+    socket: Option<LocalSocket>,
+
+    /// Held by the leader, if the id can span machines.
+    client: Option<Client>,
+    membership: Option<Membership>,
+    /// Made once another machine has been heard of, with a root for the children whose ids name this rank.
+    mesh: Option<(Arc<Mesh>, Arc<Service>)>,
     /// Held by rank 0 of a stated id.
     stated_root: Option<Result<Arc<Service>>>,
 }
@@ -133,66 +66,69 @@ impl<'a> Arrival<'a> {
             return Err(Error::new(ErrorKind::InvalidUsage, message).blaming(join.rank));
         }
         let stated_root = offer_stated_root(join);
-        let terms = Terms::new(join, who);
-        let watcher = Watcher::get().inspect_err(|error| tell_next_hub(join, &terms, error))?;
+        let configuration = Configuration::new(join, who);
+        let watcher = Watcher::get().inspect_err(|error| tell_next_leader(join, &configuration, error))?;
         Ok(Self {
             join,
             member,
-            terms,
+            configuration,
             began: Stopwatch::start(),
             watcher,
-            door: None,
-            envoy: None,
-            occupant: None,
+            socket: None,
+
+            client: None,
+            membership: None,
             mesh: None,
             stated_root,
         })
     }
 
     fn run(mut self) -> Result<Session> {
-        let (visit, board) = self.find_board()?;
-        // Only the frozen part of another version's board may be touched, so there is no lingering.
-        let hub = Terms::posted(&board);
-        if let Some(hub) = &hub {
-            self.terms.compare_version(hub).inspect_err(|error| self.report(&board, error))?;
+        let (visit, segment) = self.find_segment()?;
+        // Only the frozen part of another version's segment may be touched, so there is no lingering.
+        let leader = Configuration::posted(&segment);
+        if let Some(leader) = &leader {
+            self.configuration.compare_version(leader).inspect_err(|error| self.report(&segment, error))?;
         }
-        let seated = self.sit(&board, hub).and_then(|()| self.open_port(&board));
+        let entered = self.enter(&segment, leader).and_then(|()| self.open_port(&segment));
         drop(visit);
-        let weak = Arc::downgrade(&board);
-        self.join.abort_flag.on_raise(Box::new(move || _ = weak.upgrade().inspect(|board| board.ring())));
-        match seated.and_then(|()| self.await_the_others(&board)) {
+        let weak = Arc::downgrade(&segment);
+        self.join.abort_flag.on_raise(Box::new(move || _ = weak.upgrade().inspect(|segment| segment.ring())));
+        match entered.and_then(|()| self.await_the_others(&segment)) {
             Ok(()) => {
-                let occupant = self.occupant.expect("`sit` has succeeded");
-                let session = Session::new(self.join, board, occupant, self.mesh);
-                // Until the mesh stands, failures still travel by way of the envoy.
+                let membership = self.membership.expect("`enter` has succeeded");
+                lock(&segment.descriptor).take();
+
+                let session = Session::new(self.join, segment, membership, self.mesh);
+                // Until the mesh stands, failures still travel by way of the client.
                 session.call_neighbours().map(|()| session)
             }
             Err(error) => {
-                self.report(&board, &error);
+                self.report(&segment, &error);
                 let is_starved = error.kind() == ErrorKind::System;
-                if self.envoy.take_if(|envoy| is_starved && envoy.is_stranded()).is_some() {
-                    self.door.iter_mut().for_each(Door::give_up_the_reserve);
-                    Envoy::stand_in(self.join, &self.terms, &error);
+                if self.client.take_if(|client| is_starved && client.is_stranded()).is_some() {
+                    self.socket.iter_mut().for_each(LocalSocket::give_up_the_reserve);
+                    Client::stand_in(self.join, &self.configuration, &error);
                 }
-                self.linger(board);
+                self.linger(segment);
                 Err(error)
             }
         }
     }
 
-    /// Fetches the board from the hub, or becomes the hub.
-    fn find_board(&mut self) -> Result<(Option<Visit>, Arc<Board>)> {
+    /// Fetches the segment from the leader, or becomes the leader.
+    fn find_segment(&mut self) -> Result<(Option<Visit>, Arc<Segment>)> {
         let Join { rank, timeout, .. } = *self.join;
         let (began, mut warned, mut parting) = (self.began, false, None);
-        let mut go_on = |hub: u32| {
+        let mut go_on = |leader: u32| {
             if self.join.abort_flag.is_raised()
                 && parting.get_or_insert_with(Instant::now).elapsed() > PARTING
             {
                 return self.join.abort_flag.check();
             }
             let wait = SlowWait { rank, what: &"initialisation", waited: began.elapsed(), timeout };
-            // A hub that has not answered has not told its rank, but the kernel knows its process.
-            let process = if hub == 0 { String::new() } else { format!(", pid {hub}") };
+            // A leader that has not answered has not told its rank, but the kernel knows its process.
+            let process = if leader == 0 { String::new() } else { format!(", pid {leader}") };
             wait.judge(
                 || format!("an answer from the first rank to arrive ({}{process})", self.member.host),
                 || !std::mem::replace(&mut warned, true),
@@ -200,189 +136,211 @@ impl<'a> Arrival<'a> {
         };
         let mut pause = Duration::from_micros(50);
         loop {
-            match Visit::knock(self.join, &self.terms, &mut go_on)? {
-                Some((visit, board)) if !self.is_retrying(&board) => return Ok((Some(visit), board)),
+            match fetch_segment(self.join, &self.configuration, &mut go_on)? {
+                Some((visit, segment)) if !self.is_retrying(&segment) => return Ok((Some(visit), segment)),
                 Some(_) => {}
                 None => {
-                    if let Some(door) = Door::open(self.join)? {
-                        return self.host(door).map(|board| (None, board));
+                    if let Some(socket) = LocalSocket::open(self.join.id, self.join.socket_name())? {
+                        return self.host(socket).map(|segment| (None, segment));
                     }
                 }
             }
             go_on(0)?;
             std::thread::sleep(pause);
-            pause = GLANCE.min(pause * 2);
+            pause = POLL_INTERVAL.min(pause * 2);
         }
     }
 
-    fn host(&mut self, mut door: Door) -> Result<Arc<Board>> {
-        let board = Board::create().and_then(|board| door.reserve_a_descriptor().map(|()| board));
-        // Without a board the door closes here, so that another rank can open it.
-        self.door = board.is_ok().then_some(door);
-        self.envoy = board.as_ref().ok().and_then(|board| Envoy::new(self.join, &self.terms, board));
-        if let (Ok(board), Some(obstacle)) = (&board, obstacle(self.join)) {
-            board.trouble.write(format!("\n  {obstacle}").as_bytes());
+    fn host(&mut self, mut socket: LocalSocket) -> Result<Arc<Segment>> {
+        let segment = Segment::create(self.join.ranks)
+            .and_then(|segment| socket.reserve_a_descriptor().map(|()| segment));
+        // Without a segment the local socket closes here, so that another rank can open it.
+        self.socket = segment.is_ok().then_some(socket);
+        self.client =
+            segment.as_ref().ok().and_then(|segment| Client::new(self.join, &self.configuration, segment));
+        if let (Ok(segment), Some(obstacle)) = (&segment, obstacle(self.join)) {
+            segment.trouble.write(format!("\n  {obstacle}").as_bytes());
         }
-        board.inspect_err(|error| tell_next_hub(self.join, &self.terms, error))
+        segment.inspect_err(|error| tell_next_leader(self.join, &self.configuration, error))
     }
 
-    /// Whether `board` belongs to a failed join that this rank has already come out of.
-    fn is_retrying(&self, board: &Board) -> bool {
-        let (Some(failure), Some(seat)) = (board.reported(), board.seats.get(self.join.rank)) else {
+    /// Whether `segment` belongs to a failed join that this rank has already come out of.
+    fn is_retrying(&self, segment: &Segment) -> bool {
+        let (Some(failure), Some(record)) = (segment.reported(), segment.record(self.join.rank)) else {
             return false;
         };
         // After invalid usage, another thread with this rank's number is more likely one more duplicate.
-        match failure.kind() {
-            ErrorKind::InvalidUsage => seat.was_taken_by_this_thread(),
-            _ => seat.was_taken_by_this_process(),
-        }
+        record.member.process == self.member.process
+            && (failure.kind() != ErrorKind::InvalidUsage
+                || segment.entries()[self.join.rank].holder() == this_thread())
     }
 
-    fn sit(&mut self, board: &Arc<Board>, hub: Option<Terms>) -> Result<()> {
+    fn record(&self, segment: &Segment) -> Record {
+        let contact = self.mesh.as_ref().map(|(mesh, _)| mesh.multiplexer.contact.clone());
+        Record { rank: self.join.rank, member: self.member.clone(), home: segment.key(), contact }
+    }
+
+    fn enter(&mut self, segment: &Arc<Segment>, leader: Option<Configuration>) -> Result<()> {
         let Join { rank, ranks, .. } = *self.join;
         let agreed = self.join.check_numbers().and_then(|()| {
-            board.expected.fetch_max(ranks as u32, Relaxed);
-            match hub {
-                _ if self.join.id.is_contested() => Err(claim::conflict(rank, &self.terms.who)),
-                Some(hub) => self.terms.compare_entries(&hub),
-                None if self.door.is_some() => self.terms.post(board),
-                // The hub failed before it could post its terms, and has reported why.
+            segment.expected.fetch_max(ranks as u32, Relaxed);
+            match leader {
+                _ if self.join.id.is_contested() => Err(claim::conflict(rank, &self.configuration.who)),
+                Some(leader) => self.configuration.compare_settings(&leader),
+                None if self.socket.is_some() => self.configuration.post(segment),
+                // The leader failed before it could post its configuration, and has reported why.
                 None => Ok(()),
             }
         });
-        // An earlier failure is the better explanation of a disagreement with the hub.
+        // An earlier failure is the better explanation of a disagreement with the leader.
         let agreed = agreed.map_err(|error| match error.kind() {
-            ErrorKind::InvalidUsage => board.reported().unwrap_or(error),
+            ErrorKind::InvalidUsage => segment.reported().unwrap_or(error),
             _ => error,
         });
-        // The report comes before the seat, or the hub could count this rank and start. The seat is taken even
+        // The report comes before the entry, or the leader could count this rank and start. The entry is taken even
         // so, to show that this rank need not be waited for.
-        let agreed = self.join.abort_flag.check().and(agreed).inspect_err(|error| self.report(board, error));
-        self.occupant = Occupant::sit(board, rank, &self.member, &self.watcher);
+        let agreed =
+            self.join.abort_flag.check().and(agreed).inspect_err(|error| self.report(segment, error));
+        self.membership = Membership::take(segment, &self.record(segment), &self.watcher);
         agreed?;
-        if self.occupant.is_some() {
+        if self.membership.is_some() {
             return Ok(());
         }
-        Err(board
+        Err(segment
             .reported()
-            .unwrap_or_else(|| segment::duplicate(rank, &board.describe(rank), &self.terms.who)))
+            .unwrap_or_else(|| failure::duplicate(rank, &segment.describe(rank), &self.configuration.who)))
     }
 
     /// Lets other machines call this rank, if there are any.
-    fn open_port(&mut self, board: &Arc<Board>) -> Result<()> {
+    fn open_port(&mut self, segment: &Arc<Segment>) -> Result<()> {
         if let Some(Err(_)) = self.stated_root {
             self.stated_root = offer_stated_root(self.join);
         }
-        if self.mesh.is_none() && board.spans_machines() {
+        if self.mesh.is_none() && segment.spans_machines() {
             check_interfaces().map_err(|error| error.blaming(self.join.rank))?;
-            let mesh = self.mesh.insert(Mesh::new(self.join.id, board, self.join.rank)?);
-            board.seats[self.join.rank].post_address(&mesh.listener.address);
+            let wake = self.client.as_ref().and_then(Client::wake).map_or_else(Weak::new, Arc::downgrade);
+            let mesh = Mesh::new(self.join.id, segment, self.join.rank, wake)?;
+            let root = mesh.multiplexer.listener.offer(self.join.id.root_credentials(), root::serve);
+            self.client.iter().for_each(|client| client.use_mesh(&mesh));
+            self.mesh = Some((mesh, root));
+            segment.post(&self.record(segment));
         }
         Ok(())
     }
 
-    fn await_the_others(&mut self, board: &Arc<Board>) -> Result<()> {
+    fn await_the_others(&mut self, segment: &Arc<Segment>) -> Result<()> {
         let Join { rank, ranks, timeout, .. } = *self.join;
         let mut has_explained = false;
         loop {
-            let rings = board.rings();
-            self.open_port(board)?;
-            let patience = self.envoy.as_mut().map_or(Ok(GLANCE), Envoy::sync)?;
-            let missing = unseated(board, ranks);
-            let failure = board.failure(ranks);
-            if board.started.load(Acquire) != 0 {
+            let rings = segment.rings();
+            self.open_port(segment)?;
+            let pause = self.client.as_mut().map_or(Ok(POLL_INTERVAL), Client::sync)?;
+            // Read before the failure, since a rank reports before it takes its entry.
+            let has_all = self.socket.is_some() && segment.is_complete(ranks);
+            let failure = segment.failure(ranks);
+            if segment.started.load(Acquire) != 0 {
                 return Ok(());
             }
             self.join.abort_flag.check()?;
             failure.map_or(Ok(()), Err)?;
             Listener::check(self.began.elapsed())?;
-            // The door closes first, so that a rank that joins again under this id finds a new board.
-            let is_complete = missing.is_empty() && self.envoy.as_ref().is_none_or(Envoy::has_sent_seats);
-            if is_complete && self.door.take().is_some() {
-                if !board.spans_machines() {
-                    self.join.id.notify_maker(false);
+            // The local socket closes first, so that a rank that joins again under this id finds a new segment.
+            let is_complete = has_all && self.client.as_ref().is_none_or(Client::has_sent_records);
+            if is_complete && self.socket.take().is_some() {
+                if !segment.spans_machines() {
+                    maker::notify(&self.join.id, false);
                 }
-                board.started.store(1, Release);
-                board.ring();
+                segment.started.store(1, Release);
+                segment.ring();
                 return Ok(());
             }
-            let whom = || match &missing[..] {
-                [] => Terms::posted(board).map_or_else(String::new, |hub| hub.who),
-                _ => format!("{} to join", timeout::list(&missing, |rank| format!("rank {rank}"))),
+            let whom = || match segment.missing(ranks) {
+                missing if missing.count > 0 => {
+                    format!("{} to join", missing.list(|rank| format!("rank {rank}")))
+                }
+                _ => Configuration::posted(segment).map_or_else(String::new, |leader| leader.who),
             };
             if !has_explained && self.began.elapsed() > EXPLAIN_AFTER {
                 let (trouble, speaks) =
-                    (self.trouble(board), self.door.is_some() || self.stated_root.is_some());
+                    (self.trouble(segment), self.socket.is_some() || self.stated_root.is_some());
                 if speaks && !trouble.is_empty() {
                     warn!("rank {rank} is waiting for {}{trouble}", whom());
                     has_explained = true;
                 }
             }
             SlowWait { rank, what: &"initialisation", waited: self.began.elapsed(), timeout }
-                .judge_and_explain(whom, |_| self.trouble(board), || board.warned.fetch_max(1, Relaxed) == 0)
-                .map_err(|error| missing.first().map_or(error.clone(), |&late| error.blaming(late)))?;
-            match &mut self.door {
-                Some(door) => serve(door, self.envoy.as_ref(), board, patience)?,
-                None => board.sleep(rings, timeout::nap(ranks)),
+                .judge_and_explain(
+                    whom,
+                    |_| self.trouble(segment),
+                    || segment.warned.fetch_max(1, Relaxed) == 0,
+                )
+                .map_err(|error| {
+                    segment.missing(ranks).first.into_iter().take(1).fold(error, Error::blaming)
+                })?;
+            match &mut self.socket {
+                Some(socket) => serve(socket, self.client.as_ref(), segment, pause)?,
+                None => segment.sleep(rings, timeout::nap(segment.locals().since(0).len())),
             }
         }
     }
 
     /// Why other machines may be missing, as lines for the end of a message.
-    fn trouble(&self, board: &Board) -> String {
+    fn trouble(&self, segment: &Segment) -> String {
         match &self.stated_root {
             Some(Err(error)) => format!("\n  only ranks on this machine can join: {}", error.message()),
-            _ => board.trouble.read(),
+            _ => segment.trouble.read(),
         }
     }
 
-    fn report(&self, board: &Board, error: &Error) {
-        board.report(self.join.rank, &self.terms.who, error);
+    fn report(&self, segment: &Segment, error: &Error) {
+        segment.report(self.join.rank, &self.configuration.who, error);
     }
 
-    /// Keeps the failed board on offer until all ranks have seen it or the grace is over.
-    fn linger(self, board: Arc<Board>) {
-        let Self { join, watcher, door, mut envoy, occupant, mesh, .. } = self;
-        drop((occupant, mesh));
+    /// Keeps the failed segment on offer until all ranks have seen it or the grace is over.
+    fn linger(self, segment: Arc<Segment>) {
+        let Self { join, watcher, socket, mut client, membership, mesh, .. } = self;
+        drop((membership, mesh));
         let began = Instant::now();
-        let is_needed = move |board: &Board| {
-            let expected = board.expected_ranks();
-            began.elapsed() < GRACE && (expected == 0 || !unseated(board, expected).is_empty())
+        let is_needed = move |segment: &Segment| {
+            let expected = (segment.expected.load(Relaxed) as usize).min(MAX_RANKS);
+            began.elapsed() < GRACE && (expected == 0 || segment.missing(expected).count > 0)
         };
-        // If the hub has died, a survivor takes its place.
-        let hub_died = || board.seats.iter().any(|seat| seat.has_died());
-        let take_over = || (is_needed(&board) && hub_died()).then(|| Door::open(join).ok()?)?;
-        let Some(mut door) = door.or_else(take_over) else { return };
+        // If the leader has died, a survivor takes its place.
+        let leader_died = || segment.locals().since(0).any(|rank| segment.entries()[rank].has_died());
+        let take_over = || {
+            (is_needed(&segment) && leader_died())
+                .then(|| LocalSocket::open(join.id, join.socket_name()).ok()?)?
+        };
+        let Some(mut socket) = socket.or_else(take_over) else { return };
         // Says whether the other machines are yet to be told, unless the lingering is over.
-        let mut serve = move |patience: Duration| {
-            let tells_others = is_needed(&board) || board.spans_machines();
-            envoy.take_if(|envoy| !tells_others || envoy.sync().is_err());
-            let is_under_way = envoy.as_ref().is_some_and(Envoy::is_under_way) && began.elapsed() < PARTING;
-            ((is_needed(&board) || is_under_way)
-                && serve(&mut door, envoy.as_ref(), &board, patience).is_ok())
+        let mut serve = move |timeout: Duration| {
+            let tells_others = is_needed(&segment) || segment.spans_machines();
+            client.take_if(|client| !tells_others || client.sync().is_err());
+            let is_under_way = client.as_ref().is_some_and(Client::is_under_way) && began.elapsed() < PARTING;
+            ((is_needed(&segment) || is_under_way)
+                && serve(&mut socket, client.as_ref(), &segment, timeout).is_ok())
             .then_some(is_under_way)
         };
-        // Waiting here keeps the process, and with it the door, alive. An abort may not wait for more ranks.
+        // Waiting here keeps the process, and with it the local socket, alive. An abort may not wait for more ranks.
         loop {
             let is_aborted = join.abort_flag.is_raised();
-            match serve(if is_aborted { Duration::from_millis(1) } else { GLANCE }) {
+            match serve(if is_aborted { Duration::from_millis(1) } else { POLL_INTERVAL }) {
                 None => return,
                 Some(false) if is_aborted => break,
                 Some(_) => {}
             }
         }
         let keep_running = watcher.clone();
-        watcher.add(move || {
+        watcher.add(move |_| {
             let _ = &keep_running;
-            serve(Duration::ZERO).is_some()
+            serve(Duration::ZERO).map_or(Next::Never, |_| Next::Tick)
         });
     }
 }
 
 /// A failure is not final: the ranks of one machine do without the port, and it may become free.
 fn offer_stated_root(join: &Join) -> Option<Result<Arc<Service>>> {
-    (join.id.is_stated() && join.rank == 0 && join.ranks > 1)
-        .then(|| Listener::get_for_good()?.offer_stated_root(&join.id))
+    (join.id.is_stated() && join.rank == 0 && join.ranks > 1).then(|| maker::offer_stated_root(&join.id))
 }
 
 /// What keeps ranks on other machines from coming, if that is known from the start.
@@ -403,24 +361,111 @@ fn obstacle(join: &Join) -> Option<String> {
     }
 }
 
-fn serve(door: &mut Door, envoy: Option<&Envoy>, board: &Board, patience: Duration) -> Result<()> {
-    door.serve(board, envoy.and_then(Envoy::bell).map(AsFd::as_fd), patience.min(GLANCE))
+fn serve(
+    socket: &mut LocalSocket,
+    client: Option<&Client>,
+    segment: &Segment,
+    timeout: Duration,
+) -> Result<()> {
+    let (descriptor, wake) = (lock(&segment.descriptor).clone(), client.and_then(Client::wake));
+    // A rank of any version expects three.
+    let offered = descriptor.as_ref().map_or(Vec::new(), |descriptor| vec![descriptor.as_fd(); 3]);
+    socket.serve(segment, &offered, wake.map(AsFd::as_fd), timeout.min(POLL_INTERVAL))
 }
 
-/// For a rank that has no board of its own on which to report `error`.
-fn tell_next_hub(join: &Join, terms: &Terms, error: &Error) {
-    Envoy::stand_in(join, terms, error);
+/// The leader's segment, if there is a leader and it stays to the end.
+fn fetch_segment(
+    join: &Join,
+    own: &Configuration,
+    go_on: impl FnMut(u32) -> Result<()>,
+) -> Result<Option<(Visit, Arc<Segment>)>> {
+    let Some(visit) = Visit::begin(&join.id, join.socket_name(), go_on)? else { return Ok(None) };
+    let segment = Segment::adopt(|| Ok(visit.receive(1)?.into_iter().next()));
+    let segment = segment.inspect_err(|cause| visit.complain(own.rank, &own.who, cause))?;
+    Ok(segment.map(|segment| (visit, segment)))
+}
+
+/// For a rank that has no segment of its own on which to report `error`.
+fn tell_next_leader(join: &Join, configuration: &Configuration, error: &Error) {
+    Client::stand_in(join, configuration, error);
     let deadline = Instant::now() + GRACE;
     let go_on = || if Instant::now() < deadline { join.abort_flag.check() } else { Err(error.clone()) };
     while join.ranks > 1 && go_on().is_ok() {
-        match Visit::knock(join, terms, |_| go_on()) {
-            Ok(Some((_, board))) => return board.report(join.rank, &terms.who, error),
-            Ok(None) => std::thread::sleep(GLANCE),
+        match fetch_segment(join, configuration, |_| go_on()) {
+            Ok(Some((_, segment))) => return segment.report(join.rank, &configuration.who, error),
+            Ok(None) => std::thread::sleep(POLL_INTERVAL),
             Err(_) => return,
         }
     }
 }
 
-fn unseated(board: &Board, ranks: usize) -> Vec<usize> {
-    (0..ranks.min(MAX_RANKS)).filter(|&rank| !board.seats[rank].was_taken()).collect()
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::UniqueId;
+    use crate::os::descriptors;
+    use crate::os::unix::{abstract_address, readable, socket};
+    use crate::rendezvous::configuration::VERSION;
+    use crate::segment::local_socket::MOST_VISITORS;
+    use rustix::net::{self, RecvFlags};
+
+    #[test]
+    fn a_leader_that_does_not_answer_is_named() {
+        let join =
+            Join { timeout: Some(Duration::from_millis(200)), ..Join::new(UniqueId::new().unwrap(), 1, 2) };
+        let _unattended = LocalSocket::open(join.id, join.socket_name()).unwrap().unwrap();
+        let error = Session::join(join).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Timeout);
+        assert!(error.to_string().contains(&format!("pid {})", std::process::id())), "{error}");
+    }
+
+    #[test]
+    fn junk_and_silence_get_nothing_and_hold_up_nobody() {
+        let id = UniqueId::new().unwrap();
+        let timeout = Some(Duration::from_secs(20));
+        let join = move |rank| Session::join(Join { timeout, ..Join::new(id, rank, 2) });
+        let leader = std::thread::spawn(move || join(0));
+        let connect = || loop {
+            let socket = socket().unwrap();
+            if net::connect(&socket, &abstract_address(Join::new(id, 0, 2).socket_name()).unwrap()).is_ok() {
+                break socket;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        };
+        let _silent: Vec<_> = (0..MOST_VISITORS + 8).map(|_| connect()).collect();
+        for junk in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[7; 64], &[7; 5000]] {
+            let stranger = connect();
+            let next_message = || {
+                assert_eq!(readable([stranger.as_fd()], Duration::from_secs(20)).unwrap(), [true]);
+                let (bytes, descriptors) =
+                    descriptors::receive(&stranger, &mut [0; 64], 0, RecvFlags::empty()).unwrap();
+                (bytes, descriptors.len())
+            };
+            assert_eq!(next_message(), (32, 0));
+            descriptors::send(&stranger, junk, &[]).unwrap();
+            assert_eq!(next_message(), (0, 0));
+        }
+        assert_eq!(join(1).unwrap().members(), leader.join().unwrap().unwrap().members());
+    }
+
+    #[test]
+    fn another_version_is_named_on_both_sides() {
+        let id = UniqueId::new().unwrap();
+        let timeout = Some(Duration::from_secs(20));
+        let join = |rank| Join { timeout, ..Join::new(id, rank, 2) };
+        let segment = Segment::create(2).unwrap();
+        let mut older = Configuration::new(&join(0), "rank 0".into());
+        older.version = "0.0.1".into();
+        older.post(&segment).unwrap();
+        let mut socket = LocalSocket::open(id, join(0).socket_name()).unwrap().unwrap();
+        let visitor = join(1);
+        let visitor = std::thread::spawn(|| Session::join(visitor));
+        while !visitor.is_finished() {
+            serve(&mut socket, None, &segment, Duration::from_millis(5)).unwrap();
+        }
+        for error in [visitor.join().unwrap().unwrap_err(), segment.reported().unwrap()] {
+            assert_eq!((error.kind(), error.rank()), (ErrorKind::InvalidUsage, Some(1)));
+            assert!(error.to_string().contains("0.0.1") && error.to_string().contains(VERSION), "{error}");
+        }
+    }
 }

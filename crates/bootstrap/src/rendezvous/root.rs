@@ -1,214 +1,189 @@
-//! The root: the process named in a unique id, where the machines' hubs meet.
+//! The root: the process named in a unique id, where the machines' leaders meet.
 //!
-//! The hubs of one join share a *room*. The root tells each what the others have said, and judges nothing but a
-//! hub's disappearance. It holds nothing for an id under which nobody is joining.
+//! The leaders of one join share a *meeting*. The root collects their ranks' records and says who is missing. Once
+//! it has all, it sends them to two leaders, and they go on down a tree. It holds nothing while nobody is joining.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use rustix::event::PollFd;
-use serde::{Deserialize, Serialize};
+use rustix::io::Errno;
 
-use crate::rendezvous::configuration::Terms;
-use crate::rendezvous::join::GRACE;
-use crate::session::entry::{Card, Member};
-use crate::session::segment::{self, Failure};
-use crate::tcp::connection::{Line, encode};
-use crate::tcp::handshake::Secret;
-use crate::tcp::listener::Incoming;
-use crate::tcp::reactor::{Handle, Task};
-use crate::{lock, process};
+use super::protocol::{Entrance, Reply, Request, encode};
+use crate::control::mesh::subtrees;
+use crate::health::timeout::{GRACE, Missing};
+use crate::os::process::{PerProcess, identity, random};
+use crate::segment::entry::{Member, Record};
+use crate::segment::failure::{self, Failure};
+use crate::tcp::Incoming;
+use crate::tcp::connection::Connection;
+use crate::{MAX_RANKS, lock};
 
-/// News of seats waits this long for more, unless it completes the room.
-const BATCHING: Duration = Duration::from_millis(100);
+/// How often the leaders are told who is missing.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
-/// From a hub. `Enter` comes first, and no version may change it or `Failure`.
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Word {
-    Enter {
-        /// Tells the id from others.
-        topic: [u8; 32],
-        /// Tells the machine from others.
-        door: [u8; 32],
-        ranks: usize,
-        terms: Terms,
-    },
-    Seat(Card),
-    Failure(Failure),
-    Done,
-}
+/// Those that a newcomer may still be able to enter.
+static MEETINGS: PerProcess<Mutex<Vec<Weak<Mutex<Meeting>>>>> = PerProcess::new();
 
-/// To a hub. No version may change `Company` or `Failure`.
-#[derive(Serialize, Deserialize)]
-pub(crate) enum News {
-    /// There are several machines. The terms are the first hub's.
-    Company {
-        key: u64,
-        terms: Terms,
-        root: (String, u32, u128),
-    },
-    Seat(Card),
-    Failure(Failure),
-}
-
-pub(crate) struct Root {
-    reactor: Handle,
-    /// The lines of all hubs that are here.
-    lines: Mutex<Vec<Arc<Line>>>,
-    /// Those that a newcomer can still enter.
-    rooms: Mutex<Vec<Arc<Mutex<Room>>>>,
-}
-
-struct Room {
+struct Meeting {
     topic: [u8; 32],
-    doors: Vec<[u8; 32]>,
+    machines: HashSet<[u8; 32]>,
     ranks: usize,
-    seated: HashSet<usize>,
+    leaders: Vec<Leader>,
+    records: BTreeMap<usize, Record>,
+    root_rank: Option<usize>,
     failed: Option<Instant>,
-    /// All news so far, encoded.
-    log: Vec<u8>,
-    /// Each with how much of the log it has been sent.
-    hubs: Vec<(Weak<Line>, usize)>,
-    told: Instant,
+    /// What each leader is told first, encoded.
+    welcome: Vec<Vec<u8>>,
+    /// Whether a leader or a record has come since the leaders were told who is missing.
+    has_news: bool,
 }
 
-impl Root {
-    pub fn new(reactor: Handle) -> Arc<Self> {
-        let root = Arc::new(Self { reactor, lines: Mutex::default(), rooms: Mutex::default() });
-        root.reactor.add(Housekeeper(Arc::downgrade(&root)));
-        root
-    }
+struct Leader {
+    connection: Connection,
+    rank: usize,
+    who: String,
+    has_records: bool,
+    /// Whether the record of its rank is its own, so that other leaders can reach it.
+    holds_its_rank: bool,
+}
 
-    /// The name under which holders of `secret` find the root.
-    pub fn service(secret: &Secret) -> [u8; 16] {
-        crate::first_bytes(&blake3::derive_key("unisono root service", secret))
-    }
-
-    pub fn take(self: &Arc<Self>, call: Incoming) {
-        let Some(socket) = call.accept() else { return };
-        let (line, root) = (Line::new(&self.reactor), Arc::downgrade(self));
-        lock(&self.lines).push(line.clone());
-        let mut guest: Option<(Arc<Mutex<Room>>, usize, String)> = None;
-        line.attach(socket, move |line, word: Result<Word, _>| {
-            let Some(root) = root.upgrade() else { return };
-            match (word, &guest) {
-                (Ok(Word::Enter { topic, door, ranks, terms }), None) => {
-                    let (rank, who) = (terms.rank, terms.who.clone());
-                    guest = Some((root.enter(line, topic, door, ranks, terms), rank, who));
-                }
-                (Ok(Word::Seat(card)), Some((room, ..))) => lock(room).seat(card),
-                (Ok(Word::Failure(failure)), Some((room, ..))) => lock(room).fail(failure),
-                (Err(cause), Some((room, rank, who))) => {
-                    lock(room).fail((&segment::loss(*rank, who, cause)).into())
-                }
-                _ => line.hang_up(),
+/// Serves one leader, on the reactor.
+pub(super) fn serve(incoming: Incoming) {
+    let Some(socket) = incoming.accept() else { return };
+    let mut entered: Option<(Arc<Mutex<Meeting>>, usize)> = None;
+    Connection::default().attach(socket, move |connection, message| {
+        let request = match message {
+            Ok(bytes) => Ok(serde_json::from_slice(bytes).map_err(|_| Errno::BADMSG)?),
+            Err(cause) => Err(cause),
+        };
+        match (request, &entered) {
+            (Ok(Request::Enter(entrance)), None) => entered = Some(enter(connection, entrance)),
+            (Ok(Request::Record(record)), Some((meeting, place))) => lock(meeting).add(*place, record),
+            (Ok(Request::Failure(failure)), Some((meeting, _))) => lock(meeting).fail(failure),
+            (Err(cause), Some((meeting, place))) => {
+                let mut meeting = lock(meeting);
+                let Leader { rank, who, .. } = &meeting.leaders[*place];
+                let loss = failure::loss(*rank, who, cause);
+                meeting.fail((&loss).into());
             }
-            if line.has_ended() {
-                lock(&root.lines).retain(|other| !Arc::ptr_eq(other, line));
-            }
-        });
-    }
+            _ => connection.close(),
+        }
+        Ok(())
+    });
+}
 
-    fn enter(
-        &self,
-        line: &Arc<Line>,
-        topic: [u8; 32],
-        door: [u8; 32],
-        ranks: usize,
-        terms: Terms,
-    ) -> Arc<Mutex<Room>> {
-        let mut rooms = lock(&self.rooms);
-        // A machine has one hub at a time, so a second from it belongs to a later join under the same id.
-        rooms.retain(|room| {
-            let room = lock(room);
-            room.is_open() && !(room.topic == topic && room.doors.contains(&door))
-        });
-        let found = rooms.iter().find(|room| lock(room).topic == topic).cloned();
-        let shared = found.unwrap_or_else(|| {
-            let Member { host, pid, process, .. } = Member::this_process();
-            let key = process::random().map_or(0, u64::from_ne_bytes);
-            let log = encode(&News::Company { key, terms, root: (host, pid, process) });
-            let (doors, seated, hubs) = Default::default();
-            let room = Room { topic, doors, ranks, seated, failed: None, log, hubs, told: Instant::now() };
-            rooms.push(Arc::new(Mutex::new(room)));
-            rooms[rooms.len() - 1].clone()
-        });
-        let mut room = lock(&shared);
-        room.doors.push(door);
-        room.hubs.push((Arc::downgrade(line), 0));
-        room.tell();
-        drop(room);
-        shared
+/// Gives the meeting, and the leader's place in it.
+fn enter(connection: &Connection, entrance: Entrance) -> (Arc<Mutex<Meeting>>, usize) {
+    let Entrance { topic, machine, ranks, configuration, has_records } = entrance;
+    let (rank, who) = (configuration.rank, configuration.who.clone());
+    let mut meetings = lock(MEETINGS.get());
+    // A machine has one leader at a time, so a second from it belongs to a later join under the same id.
+    let is_current = |meeting: &Meeting| {
+        meeting.is_open() && !(meeting.topic == topic && meeting.machines.contains(&machine))
+    };
+    meetings.retain(|meeting| meeting.upgrade().is_some_and(|meeting| is_current(&lock(&meeting))));
+    let found = meetings.iter().filter_map(Weak::upgrade).find(|meeting| lock(meeting).topic == topic);
+    let shared = found.unwrap_or_else(|| {
+        let Member { host, pid, process, .. } = Member::this_process();
+        let key = random().map_or(0, u64::from_ne_bytes);
+        let welcome = vec![encode(&Reply::Company { key, configuration, root: (host, pid, process) })];
+        let (machines, leaders, records, root_rank, failed, has_news) = Default::default();
+        let ranks = ranks.clamp(1, MAX_RANKS);
+        let meeting =
+            Meeting { topic, machines, ranks, leaders, records, root_rank, failed, welcome, has_news };
+        let meeting = Arc::new(Mutex::new(meeting));
+        meetings.push(Arc::downgrade(&meeting));
+        tokio::spawn(report_progress(meeting.clone()));
+        meeting
+    });
+    let mut meeting = lock(&shared);
+    let place = meeting.leaders.len();
+    meeting.machines.insert(machine);
+    meeting.leaders.push(Leader {
+        connection: connection.clone(),
+        rank,
+        who,
+        has_records,
+        holds_its_rank: false,
+    });
+    meeting.has_news = true;
+    // A leader that is alone hears nothing, and may well find all ranks on its own machine.
+    for leader in meeting.leaders.iter().skip(if place == 1 { 0 } else { place.max(1) }) {
+        meeting.welcome.iter().for_each(|message| leader.connection.send(&[message]));
+    }
+    drop(meeting);
+    (shared, place)
+}
+
+/// Also keeps a meeting that has failed, for those who come late.
+async fn report_progress(meeting: Arc<Mutex<Meeting>>) {
+    while lock(&meeting).is_open() {
+        tokio::time::sleep(PROGRESS_INTERVAL).await;
+        lock(&meeting).tell_progress();
     }
 }
 
-impl Room {
-    fn is_complete(&self) -> bool {
-        self.seated.len() >= self.ranks.max(1)
-    }
-
+impl Meeting {
     fn is_open(&self) -> bool {
-        let is_occupied = self.hubs.iter().any(|(line, _)| line.strong_count() > 0);
-        self.failed.map_or(is_occupied && !self.is_complete(), |at| at.elapsed() < GRACE)
+        let is_attended = || self.leaders.iter().any(|leader| !leader.connection.is_closed());
+        self.failed
+            .map_or_else(|| self.records.len() < self.ranks && is_attended(), |at| at.elapsed() < GRACE)
     }
 
-    fn seat(&mut self, card: Card) {
-        self.seated.insert(card.rank);
-        self.log.extend(encode(&News::Seat(card)));
-        self.tell();
+    fn add(&mut self, place: usize, record: Record) {
+        let rank = record.rank;
+        if let Some(first) = self.records.get(&rank) {
+            let duplicate =
+                failure::duplicate(rank, &first.member.describe(rank), &record.member.describe(rank));
+            return self.fail((&duplicate).into());
+        }
+        if rank >= self.ranks {
+            return;
+        }
+        self.leaders[place].holds_its_rank |= self.leaders[place].rank == rank;
+        self.root_rank = self.root_rank.or((record.member.process == identity()).then_some(rank));
+        self.records.insert(rank, record);
+        self.has_news = true;
+        if self.records.len() == self.ranks {
+            self.tell_progress();
+            if self.failed.is_none() {
+                self.complete();
+            }
+        }
+    }
+
+    fn complete(&self) {
+        let leaders = self.leaders.iter().filter(|leader| leader.holds_its_rank);
+        let (informed, lacking): (Vec<_>, Vec<_>) = leaders.partition(|leader| leader.has_records);
+        let complete = encode(&Reply::Complete(Vec::new(), Vec::new()));
+        informed.iter().for_each(|leader| leader.connection.send(&[&complete]));
+        for (first, rest) in subtrees(&lacking) {
+            let (records, rest) = (self.records.values().cloned(), rest.iter().map(|leader| leader.rank));
+            first.connection.send(&[&encode(&Reply::Complete(records.collect(), rest.collect()))]);
+        }
     }
 
     fn fail(&mut self, failure: Failure) {
         if self.failed.is_none() {
             self.failed = Some(Instant::now());
-            // The terms of a hub that has failed may be incomplete, and would draw a misleading complaint.
-            let place = if self.doors.len() == 1 { 0 } else { self.log.len() };
-            self.log.splice(place..place, encode(&News::Failure(failure)));
-            self.tell();
+            let failure = encode(&Reply::Failure(failure));
+            self.tell_all(&failure);
+            // The configuration of a leader that has failed may be incomplete, and would draw a misleading complaint.
+            self.welcome.insert(usize::from(self.leaders.len() > 1), failure);
         }
     }
 
-    /// When seats that wait for more must be told.
-    fn due(&self) -> Option<Instant> {
-        let is_behind = self.doors.len() > 1 && self.hubs.iter().any(|&(_, sent)| sent < self.log.len());
-        is_behind.then_some(self.told + BATCHING)
-    }
-
-    /// A hub that is alone hears nothing, and may well find all ranks on its own machine.
-    fn tell(&mut self) {
-        let Some(due) = self.due() else { return };
-        let tells_all = self.is_complete() || self.failed.is_some() || due <= Instant::now();
-        for (line, sent) in self.hubs.iter_mut().filter(|(_, sent)| tells_all || *sent == 0) {
-            line.upgrade().inspect(|line| line.send_encoded(&self.log[*sent..]));
-            *sent = self.log.len();
-        }
-        if tells_all {
-            self.told = Instant::now();
+    fn tell_progress(&mut self) {
+        if std::mem::take(&mut self.has_news) {
+            let missing = Missing::of((0..self.ranks).filter(|rank| !self.records.contains_key(rank)));
+            self.tell_all(&encode(&Reply::Progress(missing, self.root_rank)));
         }
     }
-}
 
-/// Sends batches when they are due, and forgets rooms that nobody can enter.
-struct Housekeeper(Weak<Root>);
-
-impl Task for Housekeeper {
-    fn interests<'a>(&'a self, _: &mut Vec<PollFd<'a>>) -> Option<Instant> {
-        let Some(root) = self.0.upgrade() else { return Some(Instant::now()) };
-        let due = |room: &Room| match room.is_open() {
-            true => room.due().or(room.failed.map(|at| at + GRACE)),
-            false => Some(room.told),
-        };
-        lock(&root.rooms).iter().filter_map(|room| due(&lock(room))).min()
-    }
-
-    fn advance(&mut self, _: &[bool], _: &Handle) -> bool {
-        let Some(root) = self.0.upgrade() else { return false };
-        lock(&root.rooms).retain(|room| {
-            let mut room = lock(room);
-            room.tell();
-            room.is_open()
-        });
-        true
+    fn tell_all(&self, message: &[u8]) {
+        if self.leaders.len() > 1 {
+            self.leaders.iter().for_each(|leader| leader.connection.send(&[message]));
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Ranks that are gone: which they are, and the error of a call that needs one.
 //!
-//! Through NCCL's interface a death or an abort raises no other rank's abort flag. It is noted on the rank's seat, where
-//! a wait for that rank finds it. A rank whose wait has failed so notes on its own seat whom it needed, and the
+//! Through NCCL's interface a death or an abort raises no other rank's abort flag. It is noted in the rank's entry, where
+//! a wait for that rank finds it. A rank whose wait has failed so notes in its own entry whom it needed, and the
 //! failure thus follows the chain of waits and no other way.
 
 use std::fmt::Display;
@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use crate::session::entry::{Seat, Standing};
+use crate::health::watcher::HURRIED_POLL;
+use crate::segment::entry::{Entry, RankState};
 use crate::{Error, ErrorKind, Session};
 
 impl Session {
@@ -18,7 +19,7 @@ impl Session {
     /// All that it wrote before is then visible, so look once more before giving up on it. If the whole
     /// communicator has failed with it, this rank's abort flag is raised with that cause.
     pub fn has_left(&self, rank: usize) -> bool {
-        let left = self.board().seats.get(rank).is_some_and(Seat::has_fallen_silent);
+        let left = self.segment().entries().get(rank).is_some_and(Entry::has_fallen_silent);
         if left {
             self.watched.notice_failure();
         }
@@ -28,11 +29,11 @@ impl Session {
     /// The error for a wait at `what` for a `peer` that [has left](Self::has_left). It blames the rank that left first.
     #[cold]
     pub fn departure(&self, peer: usize, what: &dyn Display) -> Error {
-        let standing = |rank: usize| self.board().seats[rank].standing();
-        let culprit = standing(peer).blames.filter(|&rank| rank < self.ranks()).unwrap_or(peer);
-        let (deed, advice) = match standing(culprit) {
-            Standing { blames: Some(_), .. } => ("aborted its communicator", "its own output may say why"),
-            Standing { loss: Some(code), has_left: false, .. } => match Errno::from_raw_os_error(code) {
+        let state = |rank: usize| self.segment().entries()[rank].state();
+        let culprit = state(peer).blames.filter(|&rank| rank < self.ranks()).unwrap_or(peer);
+        let (deed, advice) = match state(culprit) {
+            RankState { blames: Some(_), .. } => ("aborted its communicator", "its own output may say why"),
+            RankState { loss: Some(code), has_left: false, .. } => match Errno::from_raw_os_error(code) {
                 Errno::CONNRESET | Errno::PIPE => (
                     "was killed, or exited without destroying its communicator,",
                     "its own output may say why",
@@ -49,21 +50,22 @@ impl Session {
 
     /// The ranks that are known to have died, become unreachable or dropped their sessions, in order.
     pub fn lost(&self) -> Vec<usize> {
-        self.board().lost(self.ranks())
+        self.segment().lost(self.ranks())
     }
 
     /// How long a wait that no departure wakes may sleep: as `usual`, unless a failure is passing from wait to wait.
     pub fn poll_interval(&self, usual: Duration) -> Duration {
-        self.board().poll_interval(usual)
+        if self.segment().is_hurried() { usual.min(HURRIED_POLL) } else { usual }
     }
 
     /// A rank that has left without making a collective call that this one has made.
     ///
     /// That call cannot succeed, whichever rank it waits for at the moment.
     pub(crate) fn deserter(&self) -> Option<usize> {
-        let made = || self.board().histories[self.rank()].last_collective();
-        (0..self.ranks())
+        let made = || self.segment().slot(self.rank()).history.last_collective();
+        self.segment()
+            .suspects()
             .filter(|&rank| self.has_left(rank))
-            .find(|&rank| self.board().standing(rank).collectives.is_some_and(|theirs| Some(theirs) < made()))
+            .find(|&rank| self.segment().state(rank).collectives.is_some_and(|theirs| Some(theirs) < made()))
     }
 }

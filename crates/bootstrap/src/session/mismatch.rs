@@ -58,27 +58,26 @@ impl Watched {
         let (Some(mesh), Some((name, asked_about))) = (&self.mesh, self.comparison.get()) else { return };
         // Answers are judged a tick after the questions, when most have come and can outvote the odd one.
         if mesh.take_new_status() && !self.abort_flag.is_raised() {
-            let all: Vec<_> = self.all_calls().iter().map(history::Calls::collectives).collect();
-            let first_difference = all[self.rank].iter().find_map(|(&number, &own)| {
-                let theirs =
-                    |peer: usize| Some((peer, *all[peer].get(&number).filter(|&&words| words != own)?));
-                (0..self.ranks).find_map(theirs).map(|theirs| (number, [(self.rank, own), theirs]))
+            let all = self.known_collectives();
+            let first_difference = all[&self.rank].iter().find_map(|(&number, &own)| {
+                let mut theirs = all.iter().filter_map(|(&peer, calls)| Some((peer, *calls.get(&number)?)));
+                theirs.find(|&(_, words)| words != own).map(|theirs| (number, [(self.rank, own), theirs]))
             });
             if let Some((number, sides)) = first_difference {
                 self.abort_flag.raise(self.disagreement(number, sides, *name));
             }
         }
-        let made = self.board.histories[self.rank].count();
+        let made = self.segment.slot(self.rank).history.count();
         if asked_about.load(Relaxed) != made && mesh.ask(None) {
             asked_about.store(made, Relaxed);
         }
     }
 
     fn disagreement(&self, number: u64, mut sides: [(usize, [u64; 2]); 2], name: CallNamer) -> Error {
-        let (_, culprit) = history::arbitrate(&self.all_calls(), sides);
+        let (_, culprit) = history::arbitrate(&self.known_collectives(), sides);
         sides.sort_by_key(|&(rank, _)| rank != culprit);
         let [wrong, right] =
-            sides.map(|(rank, words)| format!("{} called {}", self.board.describe(rank), name(words)));
+            sides.map(|(rank, words)| format!("{} called {}", self.segment.describe(rank), name(words)));
         Error::disagreement(number, &wrong, &right).blaming(culprit)
     }
 }

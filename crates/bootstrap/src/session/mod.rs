@@ -1,37 +1,37 @@
 //! A rank's membership of a communicator: who its peers are, and how failures pass between them.
 
-pub(crate) mod control;
 mod departures;
-pub(crate) mod entry;
+mod exchange;
 pub(crate) mod interface;
 mod mismatch;
-pub(crate) mod segment;
+pub(crate) mod request;
 mod share;
 mod span;
 pub(crate) mod survivors;
 
+use std::collections::HashMap;
 use std::fmt::{self, Display};
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::LinkKind;
-use crate::health::history::Calls;
-use crate::health::mesh::Mesh;
-use crate::health::timeout::SlowWait;
-use crate::health::wait_for::{Chain, Wait};
-use crate::health::watcher::{self, Watcher};
-use crate::session::entry::{Member, Occupant, Seat};
-use crate::session::segment::Board;
-use crate::tcp::{Credentials, Listener};
-use crate::{
-    AbortFlag, CallNamer, Error, ErrorKind, Interface, Join, Result, UniqueId, history, lock, process,
-};
 use rustix::io::Errno;
 
-/// A wait for a rank on another machine that lasts this long opens a line to it.
+use crate::control::mesh::Mesh;
+use crate::health::history::{self, Calls, Collectives};
+use crate::health::timeout::SlowWait;
+use crate::health::wait_for::{Chain, Wait};
+use crate::health::watcher::{Next, Watcher};
+use crate::os::process;
+use crate::segment::entry::{Member, RankState};
+use crate::segment::membership::Membership;
+use crate::segment::{Segment, failure};
+use crate::tcp::{Credentials, Listener, Service};
+use crate::{AbortFlag, CallNamer, Error, ErrorKind, Interface, Join, LinkKind, Result, UniqueId, lock};
+
+/// A wait for a rank on another machine that lasts this long opens a route to it.
 const WATCH_AFTER: Duration = Duration::from_millis(200);
 
 /// One rank's tie to the others, made by [`Session::join`].
@@ -43,17 +43,22 @@ pub struct Session {
     id: UniqueId,
     timeout: Option<Duration>,
     members: Vec<Member>,
+    machines: usize,
+    /// The ranks on this machine, in order.
+    near: Vec<usize>,
     link: LinkKind,
-    /// Never dropped in a forked child, where it stands for the parent's seat and thread.
-    occupant: ManuallyDrop<Occupant>,
+    /// Never dropped in a forked child, where it stands for the parent's entry and thread.
+    membership: ManuallyDrop<Membership>,
     pub(crate) watched: ManuallyDrop<Arc<Watched>>,
+    /// Where the children meet whose ids name this rank.
+    root: ManuallyDrop<Option<Arc<Service>>>,
     /// The last barrier passed; locked for the length of a control call.
     pub(crate) round: Mutex<u64>,
 }
 
 /// The part of a session that the watcher and the abort flag's hook see.
 pub(crate) struct Watched {
-    pub board: Arc<Board>,
+    pub segment: Arc<Segment>,
     /// `None` if all ranks are on one machine.
     pub mesh: Option<Arc<Mesh>>,
     pub rank: usize,
@@ -66,8 +71,8 @@ pub(crate) struct Watched {
     /// Set if the watcher compares the ranks' calls: how to name them, and how many it has asked the peers about.
     pub comparison: OnceLock<(CallNamer, AtomicU64)>,
     checks: Mutex<Vec<Check>>,
-    /// When the last tick at the usual pace was. Held during any tick.
-    ticking: Mutex<Option<Instant>>,
+    /// Held during a tick.
+    ticking: Mutex<()>,
     dropped: AtomicBool,
 }
 
@@ -79,17 +84,23 @@ struct Check {
 }
 
 impl Session {
-    pub(crate) fn new(join: &Join, board: Arc<Board>, occupant: Occupant, mesh: Option<Arc<Mesh>>) -> Self {
-        let mut homes = Vec::new();
-        let mut place = |seat: &Seat| {
-            let machine = homes.iter().position(|&home| home == seat.home()).unwrap_or(homes.len());
-            homes.extend((machine == homes.len()).then(|| seat.home()));
-            seat.member().map(|member| Member { machine, ..member })
+    pub(crate) fn new(
+        join: &Join,
+        segment: Arc<Segment>,
+        membership: Membership,
+        spanning: Option<(Arc<Mesh>, Arc<Service>)>,
+    ) -> Self {
+        let mut machines = HashMap::new();
+        let member = |rank| {
+            let (record, next) = (segment.record(rank)?, machines.len());
+            Some(Member { machine: *machines.entry(record.home).or_insert(next), ..record.member })
         };
-        let members = board.seats[..join.ranks].iter().filter_map(&mut place).collect();
+        let members = (0..join.ranks).filter_map(member).collect();
+        let near = (0..join.ranks).filter(|&rank| segment.entries()[rank].is_local()).collect();
+        let (mesh, root) = spanning.filter(|_| machines.len() > 1).unzip();
         let watched = Arc::new(Watched {
-            board,
-            mesh: mesh.filter(|_| homes.len() > 1),
+            segment,
+            mesh,
             comparison: OnceLock::new(),
             rank: join.rank,
             ranks: join.ranks,
@@ -108,19 +119,24 @@ impl Session {
         join.abort_flag.annotate_with(move |cause| match weak.upgrade() {
             Some(watched) => {
                 let lines = watched.last_calls(cause.rank());
-                cause.with_last_calls(lines).with_lost(watched.board.lost(watched.ranks))
+                cause.with_last_calls(lines).with_lost(watched.segment.lost(watched.ranks))
             }
             None => cause,
         });
-        watched.board.bulletins[join.rank].publish(watched.board.communicator(), join.rank);
+        watched.segment.slot(join.rank).waits.publish(watched.segment.communicator(), join.rank);
         let weak = Arc::downgrade(&watched);
-        occupant.watcher.add(move || weak.upgrade().inspect(|watched| watched.tick()).is_some());
+        membership
+            .watcher
+            .add(move |is_tick| weak.upgrade().map_or(Next::Never, |watched| watched.tick(is_tick)));
         Self {
             id: join.id,
             timeout: join.timeout,
             members,
+            machines: machines.len(),
+            near,
+            root: ManuallyDrop::new(root),
             link: join.network.link,
-            occupant: ManuallyDrop::new(occupant),
+            membership: ManuallyDrop::new(membership),
             watched: ManuallyDrop::new(watched),
             round: Mutex::new(0),
         }
@@ -161,12 +177,12 @@ impl Session {
 
     /// What opens the service that `rank` offers under `name`.
     pub fn credentials(&self, name: &str, rank: usize) -> Credentials {
-        self.id.pass(name, self.board().communicator(), rank)
+        self.id.credentials(name, self.segment().communicator(), rank)
     }
 
     /// The error for a connection to `rank` that has ended with `cause`.
     pub fn lost_connection(&self, rank: usize, cause: Errno) -> Error {
-        segment::loss(rank, &self.describe(rank), cause)
+        failure::loss(rank, &self.describe(rank), cause)
     }
 
     /// Who makes the calls.
@@ -181,7 +197,7 @@ impl Session {
 
     /// How many machines the ranks are on.
     pub fn machines(&self) -> usize {
-        self.members.iter().map(|member| member.machine + 1).max().unwrap_or(1)
+        self.machines
     }
 
     /// Whether `rank` is on this rank's machine.
@@ -192,17 +208,17 @@ impl Session {
 
     /// The ranks on this rank's machine, itself included, in order.
     pub fn near_ranks(&self) -> Vec<usize> {
-        (0..self.ranks()).filter(|&rank| self.is_near(rank)).collect()
+        self.near.clone()
     }
 
     /// Names `rank` for a message: "rank 2 (host, pid 77)".
     pub fn describe(&self, rank: usize) -> String {
-        self.board().describe(rank)
+        self.segment().describe(rank)
     }
 
     /// Tells this communicator from all others. It is the same on every rank and, unlike the id, no secret.
     pub fn tag(&self) -> String {
-        format!("{:012x}", self.board().communicator() >> 16)
+        format!("{:012x}", self.segment().communicator() >> 16)
     }
 
     /// Says what messages call the communicator, by default its [tag](Self::tag), and its recorded calls.
@@ -216,12 +232,12 @@ impl Session {
     /// A call that not all ranks make has the `number` 0.
     #[inline]
     pub fn record(&self, number: u64, call: [u64; 2]) {
-        self.board().histories[self.rank()].record(number, call);
+        self.segment().slot(self.rank()).history.record(number, call);
     }
 
     /// For two ranks with their different calls: the calls' number if it is still known, and the rank at fault.
     pub fn arbitrate(&self, sides: [(usize, [u64; 2]); 2]) -> (Option<u64>, usize) {
-        history::arbitrate(&self.watched.all_calls(), sides)
+        history::arbitrate(&self.watched.known_collectives(), sides)
     }
 
     /// Whether this is a forked child's copy of its parent's session, which it may only drop.
@@ -230,7 +246,8 @@ impl Session {
         self.watched.is_inherited()
     }
 
-    /// Runs `check` on the watcher thread about ten times a second, and never after the session's drop returns.
+    /// Runs `check` on the watcher thread about ten times a second (among hundreds of sessions, at least twice),
+    /// and never after the session's drop returns.
     ///
     /// The drop waits for a running check, so a check must not block.
     pub fn on_tick(&self, check: Box<dyn Fn() + Send + Sync>) {
@@ -272,7 +289,7 @@ impl Session {
         waited: Duration,
         first_to_warn: impl FnOnce() -> bool,
     ) -> Result<()> {
-        let (board, rank) = (self.board(), self.rank());
+        let (segment, rank) = (self.segment(), self.rank());
         let wait = SlowWait { rank, what, waited, timeout: self.timeout };
         if self.watched.mesh.is_some() {
             Listener::check(waited)?;
@@ -287,11 +304,11 @@ impl Session {
         let name = self.watched.names.get().map_or_else(|| self.tag(), |(name, _)| name.clone());
         let [waiter, awaited] = [rank, peer].map(|rank| self.describe(rank));
         let text = format!("in communicator {name}, {waiter} waits for {awaited} at {what}");
-        let own = Wait { communicator: board.communicator(), waiter: rank, awaited: peer, text };
+        let own = Wait { communicator: segment.communicator(), waiter: rank, awaited: peer, text };
         let waits = self
             .watched
             .mesh_to(peer)
-            .map_or_else(|| board.bulletins[peer].waits(), |mesh| mesh.status(peer).waits);
+            .map_or_else(|| segment.slot(peer).waits.chain(), |mesh| mesh.status(peer).waits);
         let chain = Chain::note(own, waits);
         let culprit = Some(chain.culprit()).filter(|&culprit| culprit < self.ranks()).unwrap_or(peer);
         self.watched.mesh_to(culprit).map(|mesh| mesh.ask(Some(culprit)));
@@ -310,16 +327,16 @@ impl Session {
     pub fn silence(&self, rank: usize) -> Option<Duration> {
         self.watched
             .mesh_to(rank)
-            .map_or_else(|| self.board().bulletins[rank].silence(), |mesh| mesh.silence(rank))
+            .map_or_else(|| self.segment().slot(rank).waits.silence(), |mesh| mesh.silence(rank))
     }
 
     #[inline]
-    pub(crate) fn board(&self) -> &Board {
-        &self.watched.board
+    pub(crate) fn segment(&self) -> &Segment {
+        &self.watched.segment
     }
 
     pub(crate) fn watcher(&self) -> &Watcher {
-        &self.occupant.watcher
+        &self.membership.watcher
     }
 
     /// Like the abort flag's check, but without waiting for the next tick to learn of a peer's failure.
@@ -345,16 +362,19 @@ impl Watched {
 
     /// The mesh, if `rank` is on another machine.
     pub fn mesh_to(&self, rank: usize) -> Option<&Arc<Mesh>> {
-        self.mesh.as_ref().filter(|_| !self.board.seats[rank].is_on(self.board.key()))
+        self.mesh.as_ref().filter(|_| !self.segment.entries()[rank].is_local())
     }
 
     /// For a rank on another machine, they are those that it last told this rank of.
     fn calls(&self, rank: usize) -> Calls {
-        self.mesh_to(rank).map_or_else(|| self.board.histories[rank].calls(), |mesh| mesh.status(rank).calls)
+        self.mesh_to(rank)
+            .map_or_else(|| self.segment.slot(rank).history.calls(), |mesh| mesh.status(rank).calls)
     }
 
-    pub fn all_calls(&self) -> Vec<Calls> {
-        (0..self.ranks).map(|rank| self.calls(rank)).collect()
+    /// Those of this machine's ranks, and of the ranks that this one has routes to.
+    pub fn known_collectives(&self) -> Collectives {
+        let ranks = self.segment.locals().since(0).chain(self.mesh.iter().flat_map(|mesh| mesh.peers()));
+        ranks.map(|rank| (rank, self.calls(rank).collectives())).collect()
     }
 
     /// A line for the rank at fault and one for this rank, where they have made calls.
@@ -369,8 +389,8 @@ impl Watched {
 
     pub fn notice_failure(&self) {
         let failure = || match self.interface.lets_peers_leave() {
-            true => self.board.reported(),
-            false => self.board.failure(self.ranks),
+            true => self.segment.reported(),
+            false => self.segment.failure(self.ranks),
         };
         if !self.abort_flag.is_raised()
             && let Some(failure) = failure()
@@ -389,27 +409,23 @@ impl Watched {
                 _ => cause.rank().filter(|_| cause.is_departure()),
             };
             if blamed.is_none() || !self.interface.lets_peers_leave() {
-                self.board.report(self.rank, &self.board.describe(self.rank), &cause);
+                self.segment.report(self.rank, &self.segment.describe(self.rank), &cause);
             }
-            blamed.inspect(|&blamed| self.board.give_up(self.rank, blamed));
+            self.segment.update(self.rank, RankState { blames: blamed, ..RankState::default() });
+            self.segment.ring();
             self.mesh.iter().for_each(|mesh| mesh.spread());
         }
     }
 
-    fn tick(&self) {
-        let mut last = lock(&self.ticking);
-        let is_due = last.is_none_or(|last| last.elapsed() >= watcher::TICK * 9 / 10);
-        if is_due {
-            *last = Some(Instant::now());
-        }
-        watcher::tick_within(self.board.poll_interval(watcher::TICK));
+    fn tick(&self, is_due: bool) -> Next {
+        let _ticking = lock(&self.ticking);
         let is_live = || !self.dropped.load(Ordering::Acquire);
         // The watcher serves other sessions too, so it must outlive a panic in a hook or a check.
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             if is_due && is_live() {
                 self.notice_failure();
-                self.board.bulletins[self.rank].publish(self.board.communicator(), self.rank);
-                self.mesh.iter().for_each(|mesh| mesh.spread());
+                self.segment.slot(self.rank).waits.publish(self.segment.communicator(), self.rank);
+                self.mesh.as_ref().map_or_else(|| self.segment.note_deaths(), |mesh| mesh.spread());
                 self.compare_calls();
             }
             let checks = lock(&self.checks).clone();
@@ -423,6 +439,7 @@ impl Watched {
                 self.abort_flag.raise(Error::new(ErrorKind::Internal, message))
             }));
         }
+        if self.segment.is_hurried() { Next::Soon } else { Next::Tick }
     }
 }
 
@@ -437,17 +454,19 @@ impl Drop for Session {
         // The thread that raised the abort flag may not have reached the hook yet.
         self.watched.spread_failure();
         self.watched.dropped.store(true, Ordering::Release);
-        if !self.occupant.watcher.is_this_thread() {
+        if !self.membership.watcher.is_this_thread() {
             drop(lock(&self.watched.ticking));
         }
-        // SAFETY: neither field is used again.
-        let (watched, occupant) =
-            unsafe { (ManuallyDrop::take(&mut self.watched), ManuallyDrop::take(&mut self.occupant)) };
-        let watcher = occupant.watcher.clone();
-        drop(occupant);
+        // SAFETY: none of these fields is used again.
+        let _root = unsafe { ManuallyDrop::take(&mut self.root) };
+        // SAFETY: as above.
+        let (watched, membership) =
+            unsafe { (ManuallyDrop::take(&mut self.watched), ManuallyDrop::take(&mut self.membership)) };
+        let watcher = membership.watcher.clone();
+        drop(membership);
         // An abort must return in time even if a link is cut.
-        let patience = Duration::from_millis(if watched.abort_flag.is_raised() { 200 } else { 30_000 });
-        watched.mesh.iter().for_each(|mesh| mesh.leave(patience));
+        let timeout = Duration::from_millis(if watched.abort_flag.is_raised() { 200 } else { 30_000 });
+        watched.mesh.iter().for_each(|mesh| mesh.leave(timeout));
         drop((watched, watcher));
     }
 }

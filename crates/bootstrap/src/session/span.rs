@@ -1,12 +1,14 @@
 //! What a session does only because it spans machines: calls its neighbours, carries control calls across, and
 //! says where its children meet.
 
-use std::sync::Arc;
+use serde_bytes::ByteBuf;
 
-use crate::health::mesh::{Mesh, Parcel};
-use crate::health::timeout::{self, GLANCE};
-use crate::session::control::Call;
-use crate::{Error, ErrorKind, Result, Session, Stopwatch, UniqueId};
+use super::exchange::Call;
+use super::request::KnownRanks;
+use crate::control::mesh::{Mesh, Values};
+use crate::health::timeout::{self, POLL_INTERVAL};
+use crate::segment::entry::Record;
+use crate::{Error, ErrorKind, Result, Session, Stopwatch, UniqueId, wire};
 
 impl Session {
     /// The id for a communicator of `members`, which are ranks of this one. All get the same for one `label`.
@@ -16,28 +18,37 @@ impl Session {
     pub fn child_id(&self, label: &[u8], members: &[usize]) -> UniqueId {
         let id = self.id().derive(label);
         let Some(&first) = members.first() else { return id };
-        let address = self.board().seats[first].address().filter(|_| self.machines() > 1);
-        let id = address.map_or(id, |address| id.with_root(&address));
+        let contact =
+            self.segment().record(first).and_then(|record| record.contact).filter(|_| self.machines() > 1);
+        let id = contact.map_or(id, |contact| id.with_root(&contact.address));
         let machine = |rank: usize| self.members()[rank].machine;
         if members.iter().all(|&member| machine(member) == machine(first)) { id.enclosed() } else { id }
     }
 
-    /// Opens this rank's lines, so that none is still being dialled when a neighbour leaves.
+    /// What the [join](crate::Join::known) of a child with these `members` need not learn again.
+    ///
+    /// They must all keep this session until they have joined, and stay on their machines.
+    pub fn known_ranks(&self, members: &[usize]) -> Option<KnownRanks> {
+        let record = |(rank, &member)| Some(Record { rank, ..self.segment().record(member)? });
+        self.watched.mesh.as_ref()?;
+        members.iter().enumerate().map(record).collect::<Option<_>>().map(KnownRanks)
+    }
+
+    /// Opens this rank's routes, so that none is still being dialled when a neighbour leaves.
     pub(crate) fn call_neighbours(&self) -> Result<()> {
         let Some(mesh) = &self.watched.mesh else { return Ok(()) };
-        let place = self.near_ranks().partition_point(|&rank| rank < self.rank());
-        let neighbours: Vec<_> = self.distances().map(|distance| self.rank_at(distance, place)).collect();
-        neighbours.iter().for_each(|&neighbour| mesh.call(neighbour));
+        let place = self.near.partition_point(|&rank| rank < self.rank());
+        self.distances().for_each(|distance| mesh.call(self.rank_at(distance, place)));
         let (began, mut warned) = (Stopwatch::start(), false);
-        for neighbour in neighbours {
+        for neighbour in mesh.peers() {
             loop {
-                let rings = self.board().rings();
+                let rings = self.segment().rings();
                 if mesh.has_reached(neighbour).map_err(|error| self.fail(error))? {
                     break;
                 }
                 self.check_now()?;
                 self.late(neighbour, &"initialisation", began.elapsed(), &mut warned)?;
-                self.board().sleep(rings, GLANCE);
+                self.segment().sleep(rings, POLL_INTERVAL);
             }
         }
         Ok(())
@@ -62,41 +73,40 @@ impl Call<'_> {
     /// Turns the messages of this machine's ranks into all ranks'.
     ///
     /// The machines' lowest ranks double what they know at each step, and then tell their own machines.
-    pub fn exchange_between_machines(&mut self, mesh: &Arc<Mesh>, near: Vec<String>) -> Result<Vec<String>> {
+    pub fn exchange_between_machines(&mut self, mesh: &Mesh, near: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
         let session = self.session;
-        let mut known: Parcel = self.near.iter().copied().zip(near).collect();
+        let mut known: Values = self.near.iter().copied().zip(near.into_iter().map(ByteBuf::from)).collect();
         if session.rank() == self.near[0] {
             for distance in session.distances() {
                 mesh.post(session.rank_at(distance, 0), known.clone());
-                known.extend(self.await_parcel(mesh, session.rank_at(session.machines() - distance, 0))?);
+                known.extend(self.await_values(mesh, session.rank_at(session.machines() - distance, 0))?);
                 known.sort_by_key(|&(rank, _)| rank);
                 known.dedup_by_key(|&mut (rank, _)| rank);
             }
         }
         if self.near.len() > 1 {
-            let own = (session.rank() == self.near[0]).then(|| serde_json::to_vec(&known).ok()).flatten();
-            known =
-                serde_json::from_str(&self.exchange_nearby(&own.unwrap_or_default())?[0]).unwrap_or_default();
+            let own = (session.rank() == self.near[0]).then(|| wire::encode(&known));
+            known = wire::decode(&self.exchange_nearby(&own.unwrap_or_default())?[0]).unwrap_or_default();
         }
         if !known.iter().map(|&(rank, _)| rank).eq(0..session.ranks()) {
             let message =
                 format!("{} did not gather one value from each rank; please report this bug", self.name);
             return Err(Error::new(ErrorKind::Internal, message));
         }
-        Ok(known.into_iter().map(|(_, message)| message).collect())
+        Ok(known.into_iter().map(|(_, message)| message.into_vec()).collect())
     }
 
-    fn await_parcel(&self, mesh: &Mesh, sender: usize) -> Result<Parcel> {
+    fn await_values(&self, mesh: &Mesh, sender: usize) -> Result<Values> {
         let (session, began) = (self.session, Stopwatch::start());
         loop {
-            let rings = session.board().rings();
+            let rings = session.segment().rings();
             match mesh.collect(sender) {
-                (Some(parcel), _) => return Ok(parcel),
+                (Some(values), _) => return Ok(values),
                 (None, false) => return Err(session.departure(sender, &self.name)),
                 (None, true) => session.check_now()?,
             }
             self.judge_wait(&[sender], began)?;
-            session.board().sleep(rings, timeout::nap(session.ranks()));
+            session.segment().sleep(rings, timeout::nap(self.near.len()));
         }
     }
 }

@@ -4,9 +4,10 @@ use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 
-use crate::health::timeout::{GLANCE, SlowWait};
-use crate::session::Watched;
-use crate::session::entry::Seat;
+use super::Watched;
+use crate::health::timeout::{POLL_INTERVAL, SlowWait};
+use crate::health::watcher::Next;
+use crate::segment::entry::{Entry, RankState};
 use crate::{AbortFlag, Error, ErrorKind, Result, Session, Stopwatch, lock};
 
 /// The most ranks that one calls to find out whether they live.
@@ -28,16 +29,20 @@ impl Session {
             (Arc::clone(&self.watched), members.to_vec(), abort_flag.clone());
         let check = move || {
             watched.call_successors(&members);
-            if let Some(place) = members.iter().position(|&rank| is_gone.holds(&watched.board.seats[rank])) {
+            if let Some(place) =
+                members.iter().position(|&rank| is_gone.holds(&watched.segment.entries()[rank]))
+            {
                 let message =
-                    format!("{} left the parent communicator", watched.board.describe(members[place]));
+                    format!("{} left the parent communicator", watched.segment.describe(members[place]));
                 abort_flag.raise(Error::new(ErrorKind::Remote, message).blaming(place));
             }
         };
         let check = Arc::new(Mutex::new(Some(check)));
         let weak = Arc::downgrade(&check);
-        self.watcher().add(move || {
-            weak.upgrade().is_some_and(|check| lock(&check).as_ref().map(|run| run()).is_some())
+        self.watcher().add(move |_| {
+            weak.upgrade()
+                .and_then(|check| lock(&check).as_ref().map(|run| run()))
+                .map_or(Next::Never, |()| Next::Tick)
         });
         let outcome = join();
         // Waits for a check that is running, since a member may rightly leave from now on.
@@ -48,21 +53,22 @@ impl Session {
     /// Says that this rank has its communicator, and waits until each other rank has said so or has died.
     ///
     /// A death can fail the set-up of some ranks after others have finished theirs. Those drop their sessions
-    /// instead of calling this, which then fails on the rest. It heeds `abort` and not the abort flag, which a death raises.
+    /// instead of calling this, which then fails on the rest. It heeds `abort`, and not the session's own flag,
+    /// which a death raises.
     pub fn confirm(&self, abort: &AbortFlag) -> Result<()> {
-        let (board, everyone) = (self.board(), Vec::from_iter(0..self.ranks()));
-        board.seats[self.rank()].note_ready();
-        board.ring();
+        let (segment, everyone) = (self.segment(), Vec::from_iter(0..self.ranks()));
+        segment.update(self.rank(), RankState { is_ready: true, ..RankState::default() });
+        segment.ring();
         let (began, mut warned, what) = (Stopwatch::start(), false, &"the end of its set-up");
         loop {
-            let rings = board.rings();
-            let unready = everyone.iter().map(|&rank| (rank, board.seats[rank].standing()));
+            let rings = segment.rings();
+            let unready = everyone.iter().map(|&rank| (rank, segment.entries()[rank].state()));
             let awaited = unready
-                .filter(|(_, standing)| !standing.is_ready && (standing.has_left || standing.loss.is_none()))
-                .max_by_key(|(_, standing)| standing.has_left);
+                .filter(|(_, state)| !state.is_ready && (state.has_left || state.loss.is_none()))
+                .max_by_key(|(_, state)| state.has_left);
             self.watched.mesh.iter().for_each(|mesh| mesh.spread());
-            let Some((peer, standing)) = awaited else { return Ok(()) };
-            if standing.has_left {
+            let Some((peer, state)) = awaited else { return Ok(()) };
+            if state.has_left {
                 return Err(self.fail(self.departure(peer, what)));
             }
             crate::interruption::allow();
@@ -71,7 +77,7 @@ impl Session {
                 .judge(|| self.describe(peer), || !std::mem::replace(&mut warned, true))
                 .map_err(|error| self.fail(error.blaming(peer)))?;
             self.watched.call_successors(&everyone);
-            board.sleep(rings, GLANCE);
+            segment.sleep(rings, POLL_INTERVAL);
         }
     }
 }
@@ -86,10 +92,10 @@ pub enum Absence {
 }
 
 impl Absence {
-    fn holds(self, seat: &Seat) -> bool {
+    fn holds(self, entry: &Entry) -> bool {
         match self {
-            Self::Lost => seat.is_lost(),
-            Self::Silent => seat.has_fallen_silent(),
+            Self::Lost => entry.is_lost(),
+            Self::Silent => entry.has_fallen_silent(),
         }
     }
 }
@@ -99,9 +105,12 @@ impl Watched {
     ///
     /// Each of `members` calls the next few that it takes to be alive. That closes a ring, and finds those that are not.
     fn call_successors(&self, members: &[usize]) {
-        let lost = self.board.lost(self.ranks);
+        let lost = self.segment.lost(self.ranks);
         let place = members.iter().position(|&rank| rank == self.rank).unwrap_or(0);
-        let others = members[place + 1..].iter().chain(&members[..place]).filter(|rank| !lost.contains(rank));
+        let others = members[place + 1..]
+            .iter()
+            .chain(&members[..place])
+            .filter(|rank| lost.binary_search(rank).is_err());
         for &peer in others.take((2 * lost.len()).min(MOST_SUCCESSORS)) {
             let Some(mesh) = self.mesh_to(peer) else { continue };
             mesh.call(peer);

@@ -7,7 +7,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use if_addrs::{IfAddr, Interface};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorKind, Result, log, process};
+use crate::os::process;
+use crate::{Error, ErrorKind, Result};
 
 const MOST_ADDRESSES: usize = 12;
 
@@ -85,7 +86,7 @@ pub fn check_interfaces() -> Result<()> {
     let message = format!(
         "NCCL_SOCKET_IFNAME is {filter:?}, which admits no interface of {}, so no other machine can call it; \
          unset it, or choose from {}",
-        log::host_name(),
+        process::host_name(),
         Vec::from_iter(names).join(", ")
     );
     Err(Error::new(ErrorKind::InvalidUsage, message))

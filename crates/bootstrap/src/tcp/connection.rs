@@ -1,121 +1,185 @@
-//! A line: control messages over a proven connection, each its length and then its JSON.
+//! A control connection: messages over a proven socket, each its length and then its bytes.
 
-use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use rustix::io::{Errno, Result};
+use tokio::sync::Notify;
 
-use super::Socket;
-use super::reactor::{Handle, Task};
+use super::socket::Socket;
+use super::stream::Stream;
 use crate::lock;
 
-pub(crate) const LONGEST_MESSAGE: usize = 64 << 20;
-const INSPECTION: Duration = Duration::from_secs(2);
+const LONGEST_MESSAGE: usize = 64 << 20;
 
-/// Any thread sends, and the reactor receives. Dropping it hangs up.
-pub(crate) struct Line {
-    state: Mutex<State>,
-    reactor: Handle,
-}
+/// Any thread sends, and the reactor receives. Clones are one connection, which lasts until it is closed or breaks.
+#[derive(Clone, Default)]
+pub(crate) struct Connection(Arc<(Mutex<State>, Notify)>);
 
 #[derive(Default)]
 struct State {
     /// `None` while it is being dialled, and once it has ended.
     socket: Option<Arc<Socket>>,
     unsent: Vec<u8>,
-    has_ended: bool,
+    is_closed: bool,
 }
 
-impl Line {
-    /// It keeps what is sent until it has a socket.
-    pub fn new(reactor: &Handle) -> Arc<Self> {
-        Arc::new(Self { state: Mutex::default(), reactor: reactor.clone() })
-    }
-
-    /// Has the reactor call `hear` with each message, and last with why the line ended, unless this end hung up.
-    pub fn attach<M: DeserializeOwned>(
-        self: &Arc<Self>,
+impl Connection {
+    /// On the reactor, which then calls `receive` with each message, and last with why the connection ended, unless
+    /// this end closed it. An error from `receive` ends it. What has been sent so far now leaves.
+    pub fn attach(
+        &self,
         socket: Socket,
-        mut hear: impl FnMut(&Arc<Self>, Result<M, Errno>) + Send + 'static,
+        mut receive: impl FnMut(&Self, Result<&[u8]>) -> Result<()> + Send + 'static,
     ) {
-        let socket = Arc::new(socket);
-        let mut state = lock(&self.state);
-        state.socket = Some(socket.clone()).filter(|_| !state.has_ended);
+        let (socket, mut state) = (Arc::new(socket), self.state());
+        state.socket = (!state.is_closed).then(|| socket.clone());
         state.flush();
         drop(state);
-        let hear = move |line: &Arc<Self>, bytes: Result<&[u8], Errno>| {
-            let message = bytes.and_then(|bytes| serde_json::from_slice(bytes).map_err(|_| Errno::BADMSG));
-            if message.is_err() {
-                line.hang_up();
+        let own = Attached(self.clone());
+        tokio::spawn(async move {
+            let Attached(connection) = &own;
+            if let Err(cause) = connection.serve(&socket, &mut receive).await
+                && !std::mem::replace(&mut connection.state().is_closed, true)
+            {
+                let _ = receive(connection, Err(cause));
             }
-            hear(line, message);
-        };
-        let (line, inspected) = (Arc::downgrade(self), Instant::now());
-        self.reactor.add(Reader { line, socket, received: Vec::new(), inspected, hear: Box::new(hear) });
+        });
     }
 
-    /// Never blocks. A message to a line that has ended is lost.
-    pub fn send(&self, message: &impl Serialize) {
-        self.send_encoded(&encode(message));
-    }
-
-    pub fn send_encoded(&self, messages: &[u8]) {
-        let mut state = lock(&self.state);
-        if !state.has_ended {
-            state.unsent.extend(messages);
-            state.flush();
-            if state.socket.is_some() && !state.unsent.is_empty() {
-                self.reactor.wake();
+    /// Never blocks. A message to a connection that has ended is lost.
+    pub fn send(&self, parts: &[&[u8]]) {
+        let mut state = self.state();
+        if !state.is_closed {
+            append_message(&mut state.unsent, parts);
+            if !state.flush() {
+                self.0.1.notify_one();
             }
         }
     }
 
-    pub fn hang_up(&self) {
-        *lock(&self.state) = State { has_ended: true, ..State::default() };
-        self.reactor.wake();
+    /// What the other machine does not have yet may be lost.
+    pub fn close(&self) {
+        self.state().socket = None;
+        self.close_when_delivered();
+    }
+
+    /// Nothing more is received, but the reactor keeps the socket until the other machine has all that was sent.
+    pub fn close_when_delivered(&self) {
+        self.state().is_closed = true;
+        self.0.1.notify_one();
     }
 
     pub fn is_open(&self) -> bool {
-        lock(&self.state).socket.is_some()
+        let state = self.state();
+        state.socket.is_some() && !state.is_closed
     }
 
-    pub fn has_ended(&self) -> bool {
-        lock(&self.state).has_ended
+    pub fn is_closed(&self) -> bool {
+        self.state().is_closed
     }
 
     /// Whether the other machine has all that was sent, or never will.
     pub fn is_delivered(&self) -> bool {
-        let state = lock(&self.state);
-        state.unsent.is_empty() && state.socket.as_ref().is_none_or(|socket| socket.is_delivered())
+        let state = self.state();
+        match &state.socket {
+            Some(socket) => state.unsent.is_empty() && socket.is_delivered(),
+            None => state.is_closed,
+        }
+    }
+
+    async fn serve(
+        &self,
+        socket: &Socket,
+        receive: &mut impl FnMut(&Self, Result<&[u8]>) -> Result<()>,
+    ) -> Result<()> {
+        let stream = Stream::new(socket)?;
+        let reading = async {
+            let (mut buffer, mut received) = (vec![0; 16 << 10], Vec::new());
+            loop {
+                let bytes = stream.read(&mut buffer).await?;
+                received.extend_from_slice(&buffer[..bytes]);
+                let mut rest = &received[..];
+                while let Some(message) = next_message(&mut rest)? {
+                    if !self.is_closed() {
+                        receive(self, Ok(message))?;
+                    }
+                }
+                received.drain(..received.len() - rest.len());
+                if received.is_empty() {
+                    received.shrink_to(buffer.len());
+                }
+            }
+        };
+        let writing = async {
+            while !(self.is_closed() && self.is_delivered()) {
+                if self.state().socket.is_some() && !self.state().unsent.is_empty() {
+                    tokio::select! {
+                        ready = stream.writable() => {
+                            let mut ready = ready?;
+                            if !self.state().flush() {
+                                ready.clear_ready();
+                            }
+                        }
+                        () = self.0.1.notified() => {}
+                    }
+                } else if self.is_closed() {
+                    tokio::time::sleep(Duration::from_millis(5)).await;
+                } else {
+                    self.0.1.notified().await;
+                }
+            }
+            Ok(())
+        };
+        tokio::select! {
+            outcome = reading => outcome,
+            outcome = writing => outcome,
+            cause = stream.cut() => Err(cause),
+        }
+    }
+
+    fn state(&self) -> std::sync::MutexGuard<'_, State> {
+        lock(&self.0.0)
     }
 }
 
-impl Drop for Line {
+impl PartialEq for Connection {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+/// Closes the connection when its task ends, also if that is because the reactor stops.
+struct Attached(Connection);
+
+impl Drop for Attached {
     fn drop(&mut self) {
-        self.reactor.wake();
+        self.0.close();
     }
 }
 
 impl State {
-    fn flush(&mut self) {
-        if let Some(socket) = self.socket.as_ref().filter(|_| !self.unsent.is_empty()) {
+    /// Says whether nothing is left.
+    fn flush(&mut self) -> bool {
+        while let Some(socket) = self.socket.as_ref().filter(|_| !self.unsent.is_empty()) {
             // The reader reports a broken connection, after what arrived before.
-            let sent = socket.write(&self.unsent).unwrap_or(self.unsent.len());
-            self.unsent.drain(..sent);
+            match socket.write(&self.unsent).unwrap_or(self.unsent.len()) {
+                0 => break,
+                sent => self.unsent = self.unsent.split_off(sent),
+            }
         }
+        self.unsent.is_empty()
     }
 }
 
-pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
-    let text = serde_json::to_vec(message).expect("control messages are plain data");
-    [&u32::try_from(text.len()).unwrap_or(u32::MAX).to_le_bytes()[..], &text].concat()
+pub(super) fn append_message(stream: &mut Vec<u8>, parts: &[&[u8]]) {
+    let length = parts.iter().map(|part| part.len()).sum::<usize>();
+    stream.extend(u32::try_from(length).unwrap_or(u32::MAX).to_le_bytes());
+    parts.iter().for_each(|part| stream.extend_from_slice(part));
 }
 
 /// Takes the first message off `received`, if it is whole.
-fn next_message<'a>(received: &mut &'a [u8]) -> Result<Option<&'a [u8]>, Errno> {
+fn next_message<'a>(received: &mut &'a [u8]) -> Result<Option<&'a [u8]>> {
     let Some((length, rest)) = received.split_first_chunk() else { return Ok(None) };
     let length = u32::from_le_bytes(*length) as usize;
     if length > LONGEST_MESSAGE {
@@ -127,72 +191,21 @@ fn next_message<'a>(received: &mut &'a [u8]) -> Result<Option<&'a [u8]>, Errno> 
     }))
 }
 
-type Hear = Box<dyn FnMut(&Arc<Line>, Result<&[u8], Errno>) + Send>;
-
-struct Reader {
-    line: Weak<Line>,
-    socket: Arc<Socket>,
-    received: Vec<u8>,
-    inspected: Instant,
-    hear: Hear,
-}
-
-impl Reader {
-    fn read(&mut self, line: &Arc<Line>) -> Result<(), Errno> {
-        let mut buffer = [0; 16 << 10];
-        let bytes = self.socket.read(&mut buffer)?;
-        self.received.extend(&buffer[..bytes]);
-        while self.socket.has_unread() {
-            let bytes = self.socket.read(&mut buffer)?;
-            self.received.extend(&buffer[..bytes]);
-        }
-        let mut rest = &self.received[..];
-        while let Some(message) = next_message(&mut rest)?.filter(|_| !line.has_ended()) {
-            (self.hear)(line, Ok(message));
-        }
-        self.received.drain(..self.received.len() - rest.len());
-        if self.inspected.elapsed() < INSPECTION {
-            return Ok(());
-        }
-        self.inspected = Instant::now();
-        if self.socket.is_cut() { Err(Errno::TIMEDOUT) } else { Ok(()) }
-    }
-}
-
-impl Task for Reader {
-    fn interests<'a>(&'a self, into: &mut Vec<PollFd<'a>>) -> Option<Instant> {
-        let Some(line) = self.line.upgrade().filter(|line| !line.has_ended()) else {
-            return Some(self.inspected);
-        };
-        let writes = if lock(&line.state).unsent.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
-        into.push(PollFd::new(&*self.socket, PollFlags::IN | writes));
-        Some(self.inspected + INSPECTION)
-    }
-
-    fn advance(&mut self, _: &[bool], _: &Handle) -> bool {
-        let Some(line) = self.line.upgrade().filter(|line| !line.has_ended()) else { return false };
-        lock(&line.state).flush();
-        if let Err(cause) = self.read(&line)
-            && !line.has_ended()
-        {
-            (self.hear)(&line, Err(cause));
-        }
-        !line.has_ended()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_message_is_taken_only_when_whole_and_within_the_limit() {
-        let stream = [encode(&"first"), encode(&2)].concat();
+        let connection = Connection::default();
+        connection.send(&[b"fir", b"st"]);
+        connection.send(&[b"2"]);
+        let stream = connection.state().unsent.clone();
         for cut in 0..=stream.len() {
             let mut rest = &stream[..cut];
             let taken: Vec<_> = std::iter::from_fn(|| next_message(&mut rest).unwrap()).collect();
-            let whole = [11, stream.len()].iter().filter(|&&end| end <= cut).count();
-            assert_eq!(taken, [&b"\"first\""[..], b"2"][..whole]);
+            let whole = [9, stream.len()].iter().filter(|&&end| end <= cut).count();
+            assert_eq!(taken, [&b"first"[..], b"2"][..whole]);
         }
         assert_eq!(next_message(&mut &[0xff; 4][..]), Err(Errno::MSGSIZE));
     }

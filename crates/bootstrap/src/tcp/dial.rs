@@ -1,24 +1,28 @@
 //! Reaches a service by trying its process's addresses side by side, until one proves to be the right one.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{sleep, timeout};
 
+use super::address::{Address, Site};
+use super::connection::append_message;
 use super::encryption::{OPENING_BYTES, Opening};
 use super::handshake::{ANSWER_BYTES, Caller, Challenge, Credentials, Hello, Verdict};
-use super::reactor::{Handle, Task};
-use super::socket::{CUT_AFTER, SHORTAGE_PATIENCE, is_shortage};
-use super::{Address, Site, Socket};
-use crate::{Error, ErrorKind, process};
+use super::reactor::Reactor;
+use super::socket::{SHORTAGE_TIMEOUT, Socket, is_shortage};
+use super::stream::{CUT_AFTER, Stream, connect};
+use crate::os::process;
+use crate::{Error, ErrorKind, Stopwatch, lock};
 
 /// The head start that each address has over the next.
 const STAGGER: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// How long a machine that answers may deny having the service.
-const REFUSAL_PATIENCE: Duration = Duration::from_secs(1);
+pub(crate) const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How a dial has ended.
 pub enum Dialled {
@@ -31,6 +35,11 @@ pub enum Dialled {
 pub struct Unreachable(Vec<(SocketAddr, Errno)>);
 
 impl Unreachable {
+    pub(crate) fn at(address: &Address, cause: Errno) -> Self {
+        let cause = if cause == Errno::CONNRESET { Errno::CONNREFUSED } else { cause };
+        Self(address.candidates().into_iter().map(|candidate| (candidate, cause)).collect())
+    }
+
     /// The error of `caller`, who wanted `peer`, described as `whom`.
     pub fn blaming(&self, caller: usize, peer: usize, whom: &str) -> Error {
         let error = self.error(caller, whom);
@@ -71,200 +80,178 @@ impl Unreachable {
 }
 
 /// A dial in progress. Dropping it gives up.
-pub struct Dial(#[expect(dead_code, reason = "the task watches its count")] Arc<()>);
+pub struct Dial(AbortHandle);
 
 impl Dial {
     /// Runs `done` on the reactor. A process that is there but silent, as a stopped one is, is waited for.
     pub(crate) fn start(
-        reactor: &Handle,
+        reactor: &Reactor,
         address: &Address,
-        pass: Credentials,
+        credentials: Credentials,
         caller: Caller,
         done: impl FnOnce(Dialled) + Send + 'static,
     ) -> Self {
-        let wanted = Arc::new(());
-        let dialler = Dialler::new(address, pass, caller);
-        reactor.add(DialTask { dialler, wanted: Arc::downgrade(&wanted), done: Some(Box::new(done)) });
-        Self(wanted)
-    }
-
-    /// Dials on this thread. It can do with one descriptor, if the likeliest address is the right one.
-    pub(crate) fn until(deadline: Instant, address: &Address, pass: Credentials) -> Option<Socket> {
-        let mut dialler = Dialler::new(address, pass, Caller::default());
-        while Instant::now() < deadline {
-            match dialler.step() {
-                Some(Dialled::Accepted(socket)) => return Some(socket),
-                Some(_) => return None,
-                None => std::thread::sleep(Duration::from_millis(1)),
-            }
-        }
-        None
+        let attempt = |address| Attempt { address, outcome: Errno::TIMEDOUT, is_connected: false };
+        let attempts = Mutex::new(address.candidates().into_iter().map(attempt).collect());
+        let dialler =
+            Arc::new(Dialler { site: address.site, credentials, caller, attempts, turn: Default::default() });
+        Self(reactor.handle.spawn(async { done(dialler.run().await) }).abort_handle())
     }
 }
 
-struct DialTask {
-    dialler: Dialler,
-    wanted: Weak<()>,
-    done: Option<Box<dyn FnOnce(Dialled) + Send>>,
+impl Drop for Dial {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
 }
 
 struct Dialler {
-    attempts: Vec<Attempt>,
     site: Site,
-    pass: Credentials,
+    credentials: Credentials,
     caller: Caller,
-    began: Instant,
-    /// When it last ran.
-    looked: Instant,
+    attempts: Mutex<Vec<Attempt>>,
+    /// Only one call at a time goes as far as its hello, so that the service accepts no other.
+    turn: tokio::sync::Mutex<()>,
 }
 
 struct Attempt {
     address: SocketAddr,
-    /// When to call, if there is no call.
-    due: Instant,
-    call: Option<Handshake>,
     /// Of the last call.
     outcome: Errno,
-}
-
-struct Handshake {
-    socket: Socket,
-    /// The challenge, or once the hello is sent the answer.
-    received: Vec<u8>,
-    hello: Option<Hello>,
-    opening: Option<Opening>,
-}
-
-impl Handshake {
-    /// The length of the message that it waits for.
-    fn awaited(&self) -> usize {
-        let is_accepted = self.received.first() == Some(&(Verdict::Accepted as u8));
-        match self.hello {
-            None => size_of::<Challenge>(),
-            Some(_) if is_accepted && self.opening.is_some() => ANSWER_BYTES + OPENING_BYTES,
-            Some(_) => ANSWER_BYTES,
-        }
-    }
-
-    fn into_socket(self) -> Result<Socket, Errno> {
-        let cipher = self.opening.map(|opening| opening.finish(&self.received[ANSWER_BYTES..]));
-        Ok(self.socket.encrypted(cipher.transpose()?))
-    }
+    is_connected: bool,
 }
 
 impl Dialler {
-    fn new(address: &Address, pass: Credentials, caller: Caller) -> Self {
-        let began = Instant::now();
-        let attempt = |(index, address)| Attempt {
-            address,
-            due: began + STAGGER * index as u32,
-            call: None,
-            outcome: Errno::TIMEDOUT,
-        };
-        let attempts = address.candidates().into_iter().enumerate().map(attempt).collect();
-        Self { attempts, site: address.site, pass, caller, began, looked: began }
-    }
-
-    /// Takes each attempt as far as it goes without waiting.
-    fn step(&mut self) -> Option<Dialled> {
-        let (mut ending, now) = (None, Instant::now());
-        self.looked = now;
-        for index in 0..self.attempts.len() {
-            if ending.is_none() && self.may_go_on(index) {
-                ending = self.pursue(index).unwrap_or_else(|outcome| {
-                    let due = now + (self.began.elapsed() / 2).clamp(STAGGER / 10, LONGEST_PAUSE);
-                    self.attempts[index] = Attempt { due, call: None, outcome, ..self.attempts[index] };
-                    None
-                });
+    async fn run(self: Arc<Self>) -> Dialled {
+        let (began, count) = (Stopwatch::start(), lock(&self.attempts).len());
+        let mut attempts: JoinSet<_> = (0..count).map(|index| self.clone().persist(index, began)).collect();
+        while !self.is_hopeless(began.elapsed()) {
+            match timeout(STAGGER, attempts.join_next()).await {
+                Ok(Some(Ok(dialled))) => return dialled,
+                Ok(_) => break,
+                Err(_) => {}
             }
         }
-        if ending.is_none() && self.is_hopeless() {
-            let tried = self.attempts.iter().map(|attempt| (attempt.address, attempt.outcome));
-            ending = Some(Dialled::Failed(Unreachable(tried.collect())));
+        Dialled::Failed(Unreachable(
+            lock(&self.attempts).iter().map(|tried| (tried.address, tried.outcome)).collect(),
+        ))
+    }
+
+    /// Calls one address until it has an answer.
+    async fn persist(self: Arc<Self>, index: usize, began: Stopwatch) -> Dialled {
+        let address = lock(&self.attempts)[index].address;
+        if index > 0 {
+            sleep(STAGGER * index as u32).await;
         }
-        ending
-    }
-
-    /// Only one call at a time goes as far as its hello, so that the service accepts no other.
-    fn may_go_on(&self, index: usize) -> bool {
-        let has_spoken = |attempt: &Attempt| attempt.call.as_ref().is_some_and(|call| call.hello.is_some());
-        self.attempts.iter().position(has_spoken).is_none_or(|speaker| speaker == index)
-    }
-
-    fn pursue(&mut self, index: usize) -> Result<Option<Dialled>, Errno> {
-        let attempt = &mut self.attempts[index];
-        let Some(call) = &mut attempt.call else {
-            if attempt.due <= Instant::now() {
-                let socket = Socket::connect(attempt.address)?;
-                attempt.call = Some(Handshake { socket, received: Vec::new(), hello: None, opening: None });
-            }
-            return Ok(None);
-        };
-        let mut buffer = [0; ANSWER_BYTES + OPENING_BYTES];
-        let bytes = call.socket.read(&mut buffer[..call.awaited() - call.received.len()])?;
-        call.received.extend(&buffer[..bytes]);
-        match &call.hello {
-            _ if call.received.len() < call.awaited() => Ok(None),
-            None => {
-                let challenge = std::mem::take(&mut call.received).try_into().expect("it has that length");
-                let own_challenge = process::random().map_err(|_| Errno::AGAIN)?;
-                let mut hello = Hello::new(&self.pass, self.site, self.caller, challenge, own_challenge);
-                call.opening = hello.open_encryption(&self.pass)?;
-                let is_sent = call.socket.write(&hello.bytes[..hello.length()])? == hello.length();
-                call.hello = Some(hello);
-                if is_sent { Ok(None) } else { Err(Errno::AGAIN) }
-            }
-            Some(hello) => match hello.verdict(&self.pass.secret, &crate::first_bytes(&call.received)) {
-                Verdict::Accepted => {
-                    attempt.call.take().map(|call| call.into_socket().map(Dialled::Accepted)).transpose()
+        loop {
+            match self.call(index, address).await {
+                Ok(dialled) => return dialled,
+                Err(outcome) => {
+                    lock(&self.attempts)[index] = Attempt { address, outcome, is_connected: false }
                 }
-                Verdict::Declined => Ok(Some(Dialled::Declined)),
-                Verdict::Unknown => Err(Errno::CONNREFUSED),
-                Verdict::WrongKey => {
-                    Ok(Some(Dialled::Failed(Unreachable(vec![(attempt.address, Errno::KEYREJECTED)]))))
-                }
-            },
+            }
+            sleep((began.elapsed() / 2).clamp(STAGGER / 10, LONGEST_PAUSE)).await;
         }
     }
 
-    fn is_hopeless(&self) -> bool {
-        let mut calls = self.attempts.iter().filter_map(|attempt| attempt.call.as_ref()).peekable();
-        let is_settled =
-            |attempt: &Attempt| attempt.outcome == Errno::CONNREFUSED || is_shortage(attempt.outcome);
+    async fn call(&self, index: usize, address: SocketAddr) -> Result<Dialled, Errno> {
+        let socket = connect(address).await?;
+        lock(&self.attempts)[index].is_connected = true;
+        let stream = Stream::new(&socket)?;
+        let handshake = async {
+            let (mut challenge, mut answer, mut reply) =
+                (Challenge::default(), [0; ANSWER_BYTES], [0; OPENING_BYTES]);
+            stream.read_exact(&mut challenge).await?;
+            let turn = self.turn.lock().await;
+            let (hello, opening) = say_hello(&socket, &self.credentials, self.site, self.caller, challenge)?;
+            stream.read_exact(&mut answer).await?;
+            let (verdict, mut cipher) = (hello.verdict(&self.credentials.secret, &answer), None);
+            if let Some(opening) = opening.filter(|_| verdict == Verdict::Accepted) {
+                stream.read_exact(&mut reply).await?;
+                cipher = Some(opening.finish(&reply)?);
+            }
+            if verdict != Verdict::Unknown {
+                std::mem::forget(turn);
+            }
+            Ok((verdict, cipher))
+        };
+        let (verdict, cipher) =
+            tokio::select! { outcome = handshake => outcome, cause = stream.cut() => Err(cause) }?;
+        drop(stream);
+        match verdict {
+            Verdict::Accepted => Ok(Dialled::Accepted(socket.encrypted(cipher))),
+            Verdict::Declined => Ok(Dialled::Declined),
+            Verdict::Unknown => Err(Errno::CONNREFUSED),
+            Verdict::WrongKey => Ok(Dialled::Failed(Unreachable(vec![(address, Errno::KEYREJECTED)]))),
+        }
+    }
+
+    fn is_hopeless(&self, waited: Duration) -> bool {
+        let attempts = lock(&self.attempts);
+        let any = |outcome: fn(Errno) -> bool| attempts.iter().any(|attempt| outcome(attempt.outcome));
+        let timeout = if any(is_shortage) {
+            SHORTAGE_TIMEOUT
         // A reset comes from a port that is flooded, and is worth another call.
-        let is_refused = calls.peek().is_none()
-            && self.attempts.iter().any(is_settled)
-            && self.attempts.iter().all(|attempt| attempt.outcome != Errno::CONNRESET);
-        let patience = match is_refused {
-            true if self.attempts.iter().any(|attempt| is_shortage(attempt.outcome)) => SHORTAGE_PATIENCE,
-            true => REFUSAL_PATIENCE,
-            false => CUT_AFTER,
+        } else if any(|outcome| outcome == Errno::CONNREFUSED)
+            && !any(|outcome| matches!(outcome, Errno::CONNRESET | Errno::TIMEDOUT))
+        {
+            REFUSAL_TIMEOUT
+        } else {
+            // The last call must begin after the longest outage that is survived.
+            CUT_AFTER + 2 * LONGEST_PAUSE
         };
-        self.attempts.is_empty()
-            || self.began.elapsed() > patience
-                && calls.all(|call| !call.socket.is_connected() || call.socket.is_cut())
+        waited > timeout && !attempts.iter().any(|attempt| attempt.is_connected)
     }
 }
 
-impl Task for DialTask {
-    fn interests<'a>(&'a self, into: &mut Vec<PollFd<'a>>) -> Option<Instant> {
-        let Dialler { attempts, began, looked, .. } = &self.dialler;
-        let is_over = self.wanted.strong_count() == 0 || attempts.is_empty();
-        let mut deadline = if is_over { *began } else { *looked + LONGEST_PAUSE };
-        for (_, attempt) in attempts.iter().enumerate().filter(|&(index, _)| self.dialler.may_go_on(index)) {
-            match &attempt.call {
-                Some(call) => into.push(PollFd::new(&call.socket, PollFlags::IN)),
-                None => deadline = deadline.min(attempt.due),
-            }
-        }
-        Some(deadline)
-    }
+fn say_hello(
+    socket: &Socket,
+    credentials: &Credentials,
+    site: Site,
+    caller: Caller,
+    challenge: Challenge,
+) -> Result<(Hello, Option<Opening>), Errno> {
+    let own_challenge = process::random().map_err(|_| Errno::AGAIN)?;
+    let mut hello = Hello::new(credentials, site, caller, challenge, own_challenge);
+    let opening = hello.open_encryption(credentials)?;
+    let is_sent = socket.write(&hello.bytes[..hello.length()])? == hello.length();
+    if is_sent { Ok((hello, opening)) } else { Err(Errno::AGAIN) }
+}
 
-    fn advance(&mut self, _: &[bool], _: &Handle) -> bool {
-        if self.wanted.strong_count() == 0 {
-            return false;
+/// Tries for some time to hand `messages` to a service that hangs up once it has them.
+///
+/// It runs on this thread, and takes one descriptor.
+pub(crate) fn deliver(address: &Address, credentials: Credentials, messages: &[Vec<u8>], timeout: Duration) {
+    let began = Stopwatch::start();
+    let pause = || {
+        std::thread::sleep(Duration::from_millis(1));
+        if began.elapsed() < timeout { Ok(()) } else { Err(Errno::TIMEDOUT) }
+    };
+    let read = |socket: &Socket, mut buffer: &mut [u8]| {
+        while !buffer.is_empty() {
+            let bytes = pause().and_then(|()| socket.read(buffer))?;
+            buffer = &mut buffer[bytes..];
         }
-        let ending = self.dialler.step();
-        ending.map(|ending| self.done.take().map(|done| done(ending))).is_none()
+        Ok(())
+    };
+    let call = |candidate| {
+        let (mut challenge, mut answer, mut reply) =
+            (Challenge::default(), [0; ANSWER_BYTES], [0; OPENING_BYTES]);
+        let socket = Socket::connect(candidate)?;
+        read(&socket, &mut challenge)?;
+        let (hello, opening) = say_hello(&socket, &credentials, address.site, Caller::default(), challenge)?;
+        read(&socket, &mut answer)?;
+        if hello.verdict(&credentials.secret, &answer) != Verdict::Accepted {
+            return Err(Errno::CONNREFUSED);
+        }
+        let cipher = opening.map(|opening| read(&socket, &mut reply).and_then(|()| opening.finish(&reply)));
+        Ok(socket.encrypted(cipher.transpose()?))
+    };
+    let mut candidates = address.candidates().into_iter().cycle().take_while(|_| pause().is_ok());
+    let Some(socket) = candidates.find_map(|candidate| call(candidate).ok()) else { return };
+    let mut unsent = Vec::new();
+    messages.iter().for_each(|message| append_message(&mut unsent, &[message]));
+    while let (Ok(sent), Ok(_), Ok(())) = (socket.write(&unsent), socket.read(&mut [0; 4096]), pause()) {
+        unsent.drain(..sent);
     }
 }

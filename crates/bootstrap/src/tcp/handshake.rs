@@ -10,9 +10,8 @@ use rustix::io::Result;
 
 use super::Site;
 use super::encryption::{Cipher, OPENING_BYTES, Opening};
-use crate::Key;
+use super::key::{Key, Secret};
 
-pub(crate) type Secret = [u8; 16];
 pub(crate) type Challenge = [u8; 16];
 
 const MAGIC: &[u8; 8] = b"unisono\0";
@@ -61,27 +60,28 @@ pub(crate) struct Hello {
 
 impl Hello {
     pub fn new(
-        pass: &Credentials,
+        credentials: &Credentials,
         site: Site,
         caller: Caller,
         challenge: Challenge,
         own_challenge: Challenge,
     ) -> Self {
-        let stream = caller.stream | if pass.key.is_some() { ENCRYPTS } else { 0 };
+        let stream = caller.stream | if credentials.key.is_some() { ENCRYPTS } else { 0 };
         let (rank, stream) = (caller.rank.to_le_bytes(), stream.to_le_bytes());
         let body =
-            [&MAGIC[..], &pass.family, &pass.service, &site.0, &rank, &stream, &own_challenge].concat();
+            [&MAGIC[..], &credentials.family, &credentials.service, &site.0, &rank, &stream, &own_challenge]
+                .concat();
         let mut hello = Self { bytes: [0; HELLO_BYTES], challenge };
         hello.bytes[..BODY_BYTES].copy_from_slice(&body);
-        let proof = hello.proof(&pass.secret, None);
+        let proof = hello.proof(&credentials.secret, None);
         hello.bytes[BODY_BYTES..PLAIN_HELLO_BYTES].copy_from_slice(proof.as_bytes());
         hello
     }
 
     /// Adds the caller's Noise message, if there is a key.
-    pub fn open_encryption(&mut self, pass: &Credentials) -> Result<Option<Opening>> {
-        let Some(key) = pass.key else { return Ok(None) };
-        let (opening, message) = Opening::new(&key.for_noise(&pass.secret), &self.context())?;
+    pub fn open_encryption(&mut self, credentials: &Credentials) -> Result<Option<Opening>> {
+        let Some(key) = credentials.key else { return Ok(None) };
+        let (opening, message) = Opening::new(&key.for_noise(&credentials.secret), &self.context())?;
         self.bytes[PLAIN_HELLO_BYTES..].copy_from_slice(&message);
         Ok(Some(opening))
     }
@@ -164,8 +164,8 @@ mod tests {
     #[test]
     fn only_the_secret_proves_a_hello_and_only_for_its_challenge() {
         let (secret, caller) = (*b"a job's secret..", Caller { rank: 300, stream: 2 });
-        let pass = Credentials { secret, family: [1; 8], service: [2; 16], key: None };
-        let hello = Hello::new(&pass, Site([3; 6]), caller, [4; 16], [5; 16]);
+        let credentials = Credentials { secret, family: [1; 8], service: [2; 16], key: None };
+        let hello = Hello::new(&credentials, Site([3; 6]), caller, [4; 16], [5; 16]);
         assert_eq!(
             (hello.family(), hello.service(), hello.site(), hello.caller()),
             ([1; 8], [2; 16], Site([3; 6]), caller)

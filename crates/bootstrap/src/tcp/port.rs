@@ -4,9 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::{Arc, Mutex};
 
 use rustix::io::{Errno, Result};
+use tokio::sync::watch;
 
-use super::Socket;
-use super::reactor::Handle;
+use super::socket::Socket;
 use crate::lock;
 
 /// It keeps its number while it is closed, since ids that name it may be used again.
@@ -14,9 +14,10 @@ pub(crate) struct Port {
     pub number: u16,
     /// Those of the wanted addresses that this machine has.
     pub ips: Vec<IpAddr>,
-    pub sockets: Vec<Socket>,
+    pub sockets: Vec<Arc<Socket>>,
+    /// Changes whenever it opens or closes.
+    pub is_open: watch::Sender<bool>,
     holds: Mutex<usize>,
-    reactor: Handle,
 }
 
 /// Keeps a port open.
@@ -24,7 +25,7 @@ pub(crate) struct Hold(Arc<Port>);
 
 impl Port {
     /// Binds loopback and `ips`, and leaves the port closed. Number 0 takes a free one.
-    pub fn bind(number: u16, ips: &[IpAddr], reactor: &Handle) -> Result<Arc<Self>> {
+    pub fn bind(number: u16, ips: &[IpAddr]) -> Result<Arc<Self>> {
         let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
         let bind = |number| {
             let (mut bound, mut sockets) = (Vec::new(), Vec::new());
@@ -33,7 +34,7 @@ impl Port {
                     continue;
                 }
                 match Socket::bind((ip, number).into()) {
-                    Ok(socket) => sockets.push(socket),
+                    Ok(socket) => sockets.push(Arc::new(socket)),
                     Err(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT | Errno::INVAL) => continue,
                     Err(cause) => return Err(cause),
                 }
@@ -43,7 +44,13 @@ impl Port {
                 return Err(Errno::ADDRNOTAVAIL);
             }
             bound.retain(|ip| ips.contains(ip));
-            Ok(Arc::new(Self { number, ips: bound, sockets, holds: Mutex::new(0), reactor: reactor.clone() }))
+            Ok(Arc::new(Self {
+                number,
+                ips: bound,
+                sockets,
+                holds: Mutex::new(0),
+                is_open: watch::Sender::new(false),
+            }))
         };
         if number != 0 {
             return bind(number);
@@ -58,18 +65,15 @@ impl Port {
         if *holds == 0 {
             let opened = self.sockets.iter().try_for_each(|socket| socket.set_listening(true));
             opened.inspect_err(|_| self.close())?;
-            self.reactor.wake();
+            self.is_open.send_replace(true);
         }
         *holds += 1;
         Ok(Hold(self.clone()))
     }
 
-    pub fn is_open(&self) -> bool {
-        *lock(&self.holds) > 0
-    }
-
     fn close(&self) {
         self.sockets.iter().for_each(|socket| _ = socket.set_listening(false));
+        self.is_open.send_replace(false);
     }
 }
 

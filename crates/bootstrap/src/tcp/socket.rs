@@ -5,28 +5,30 @@ use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
 
 use super::encryption::Cipher;
+use crate::lock;
 use crate::os::descriptors::SOCKET_FLAGS;
-use crate::{lock, process};
+use crate::os::process;
 
-/// How long the other machine's kernel may say nothing. It answers for a stopped process, which is only late.
-pub(crate) const CUT_AFTER: Duration = Duration::from_secs(14);
-const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+/// How long one connection may get no answer, though the other machine can be reached.
+const STUCK_AFTER: Duration = Duration::from_secs(120);
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(2);
 /// How long descriptors or memory may stay out before that is acted on.
-pub(crate) const SHORTAGE_PATIENCE: Duration = Duration::from_millis(250);
+pub(crate) const SHORTAGE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// A bit for each descriptor that is such a socket. A child's copy would hide its parent's death from peers.
 static OPEN: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; 1024];
 
 /// For a forked child. It is safe between `fork` and `exec`.
-pub(crate) fn close_inherited() {
+extern "C" fn close_inherited() {
     for (index, word) in OPEN.iter().enumerate().filter(|(_, word)| word.load(Relaxed) != 0) {
         let bits = word.swap(0, Relaxed);
         for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
@@ -80,8 +82,13 @@ impl Socket {
         net::getsockname(self)?.try_into()
     }
 
-    pub fn is_connected(&self) -> bool {
-        net::getpeername(self).is_ok()
+    pub(crate) fn peer_address(&self) -> Result<SocketAddr> {
+        net::getpeername(self)?.ok_or(Errno::NOTCONN)?.try_into()
+    }
+
+    /// Whether there is something to read, or to accept.
+    pub(crate) fn is_readable(&self) -> bool {
+        self.has_unread() || poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Default::default())) != Ok(0)
     }
 
     /// Encrypts all that follows, if there is a cipher.
@@ -149,11 +156,24 @@ impl Socket {
         if status == 0 { unacknowledged as usize } else { 0 }
     }
 
-    /// Whether written data has long gone unanswered. Keep-alive probes cover only an idle connection, and the
-    /// kernel's user timeout would also end one whose reader is merely late.
+    /// Whether this connection alone has been silent for too long. A cut link is noticed sooner, by the session.
+    ///
+    /// The kernel's user timeout would also end a connection whose reader is merely late.
     pub fn is_cut(&self) -> bool {
+        let info = self.info();
+        info.tcpi_retransmits.max(info.tcpi_probes) >= 3
+            && Duration::from_millis(info.tcpi_last_ack_recv.into()) > STUCK_AFTER
+    }
+
+    /// Whether the kernel waits for the answer to a probe, or to data that it has sent again.
+    pub(crate) fn is_unanswered(&self) -> bool {
+        let info = self.info();
+        info.tcpi_retransmits.max(info.tcpi_probes) > 0
+    }
+
+    fn info(&self) -> libc::tcp_info {
         // SAFETY: the structure is made of integers, and is writable for `length` bytes.
-        let info = unsafe {
+        unsafe {
             let mut info: libc::tcp_info = std::mem::zeroed();
             let mut length = size_of_val(&info) as libc::socklen_t;
             libc::getsockopt(
@@ -164,9 +184,7 @@ impl Socket {
                 &mut length,
             );
             info
-        };
-        info.tcpi_retransmits.max(info.tcpi_probes) >= 3
-            && Duration::from_millis(info.tcpi_last_ack_recv.into()) > CUT_AFTER
+        }
     }
 
     fn open(address: SocketAddr) -> Result<Self> {
@@ -175,8 +193,9 @@ impl Socket {
     }
 
     pub(crate) fn new(fd: OwnedFd) -> Self {
-        // This installs the fork handler.
-        process::current();
+        static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+        process::count_forks();
+        process::in_forked_children(&IS_REGISTERED, close_inherited);
         let socket = Self { fd: ManuallyDrop::new(fd), generation: process::generation(), cipher: None };
         socket.mark().map(|(word, bit)| word.fetch_or(bit, Relaxed));
         socket
@@ -185,9 +204,10 @@ impl Socket {
     /// A socket without these options still works.
     fn tuned(self) -> Self {
         let _ = sockopt::set_tcp_nodelay(&self, true);
-        let _ = sockopt::set_tcp_keepidle(&self, 2 * PROBE_INTERVAL);
-        let _ = sockopt::set_tcp_keepintvl(&self, PROBE_INTERVAL);
-        let _ = sockopt::set_tcp_keepcnt(&self, (CUT_AFTER.as_secs() / PROBE_INTERVAL.as_secs() - 2) as u32);
+        let _ = sockopt::set_tcp_keepidle(&self, KEEP_ALIVE_INTERVAL);
+        let _ = sockopt::set_tcp_keepintvl(&self, KEEP_ALIVE_INTERVAL);
+        let _ =
+            sockopt::set_tcp_keepcnt(&self, (STUCK_AFTER.as_secs() / KEEP_ALIVE_INTERVAL.as_secs()) as u32);
         let _ = sockopt::set_socket_keepalive(&self, true);
         self
     }

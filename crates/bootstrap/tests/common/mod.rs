@@ -44,8 +44,8 @@ pub fn exercise(session: &Session) {
     assert_eq!(session.all_gather("ranks", &rank).unwrap(), Vec::from_iter(0..ranks));
     // SAFETY: the segment is `ranks` bytes long, and all writes came before the gather.
     let written = unsafe { std::slice::from_raw_parts(common.address(), ranks) };
-    let expected = (0..ranks).map(|peer| if session.is_near(peer) { peer } else { 0 });
-    assert!(written.iter().map(|&byte| usize::from(byte)).eq(expected));
+    let expected = (0..ranks).map(|peer| if session.is_near(peer) { peer as u8 } else { 0 });
+    assert!(written.iter().copied().eq(expected));
 
     let mut seen = 0;
     let each = |peer, value, fd: Option<_>| {

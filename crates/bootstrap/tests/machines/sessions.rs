@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
-use unisono_bootstrap::{Error, ErrorKind, Interface, Join, Session, UniqueId};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use unisono_bootstrap::{Error, ErrorKind, Interface, Join, MAX_RANKS, Network, Session, UniqueId};
 
-use crate::common::{assert_error, await_abort_flag, eventually, exercise};
+use crate::common::{self, assert_error, await_abort_flag, eventually, exercise};
 use crate::{on_ranks, on_threads, request};
 
 const SHORT: Option<Duration> = Some(Duration::from_secs(3));
@@ -26,6 +27,31 @@ fn any_layout_makes_every_control_call() {
             session.tag()
         });
         assert!(tags.iter().all(|tag| *tag == tags[0]));
+    }
+}
+
+#[test]
+fn hundreds_of_ranks_learn_of_each_other_through_the_tree_and_name_those_who_are_missing() {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    let join = |id, rank: usize, ranks| {
+        let network = Network { host: Some((rank % 75).to_string()), ..Network::default() };
+        Join { network, ..common::request(id, rank, ranks) }
+    };
+    on_threads(256, |id, rank| {
+        let session = Session::join(join(id, rank, 256)).unwrap();
+        assert!(session.members().iter().enumerate().all(|(rank, member)| member.machine == rank % 75));
+        exercise(&session);
+    });
+    for error in on_threads(3, |id, rank| {
+        Session::join(Join { timeout: SHORT, ..join(id, rank, MAX_RANKS) }).unwrap_err()
+    }) {
+        assert_error(
+            &error,
+            ErrorKind::Timeout,
+            Some(3),
+            &["for rank 3, rank 4,", &format!("rank 18 and {} more to join", MAX_RANKS - 19)],
+        );
     }
 }
 

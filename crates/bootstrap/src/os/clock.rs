@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use crate::now;
+use rustix::time::{ClockId, clock_gettime};
 
 /// The most that the time between two readings counts for, in nanoseconds.
 const LONGEST_GAP: u64 = 250_000_000;
@@ -14,6 +14,12 @@ const LONGEST_GAP: u64 = 250_000_000;
 const GRAIN: u64 = 1_000_000;
 
 static CLOCK: Clock = Clock::new();
+
+/// Nanoseconds on a clock that all processes of the machine share.
+pub fn now() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
 
 /// Measures a wait, without the time for which this process was stopped.
 ///

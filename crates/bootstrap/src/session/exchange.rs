@@ -1,20 +1,22 @@
 //! Control calls: the barrier and the exchange of values on which set-up is built.
 
+use std::collections::HashMap;
 use std::sync::TryLockError;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::health::timeout;
-use crate::session::segment::CHUNK_BYTES;
-use crate::{Error, ErrorKind, Result, Session, Stopwatch};
+use crate::health::timeout::{self, Missing};
+use crate::segment::CHUNK_BYTES;
+use crate::{Error, ErrorKind, Result, Session, Stopwatch, wire};
 
 impl Session {
     /// Every rank's `value`, by rank.
     ///
     /// Like every control call, all ranks make it in the same order with the same `label`, one call at a time,
-    /// and an error in it raises the abort flag. Values travel as JSON, so floats must be finite.
+    /// and an error in it raises the abort flag. Values travel in postcard's format, which has no field names.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, label: &str, value: &T) -> Result<Vec<T>> {
         self.control_call(format!("all_gather {label:?}"), |call| call.exchange(value))
     }
@@ -35,7 +37,7 @@ impl Session {
         self.check_now()?;
         let outcome = match self.round.try_lock() {
             Ok(mut round) => {
-                body(&mut Call { session: self, name: &name, near: self.near_ranks(), round: &mut round })
+                body(&mut Call { session: self, name: &name, near: &self.near, round: &mut round })
             }
             Err(TryLockError::WouldBlock) => Err(misuse("during another control call; make one at a time")),
             Err(TryLockError::Poisoned(_)) => Err(misuse("after a control call panicked")),
@@ -49,16 +51,14 @@ pub(crate) struct Call<'a> {
     pub session: &'a Session,
     pub name: &'a str,
     /// The ranks on this machine.
-    pub near: Vec<usize>,
-    round: &'a mut u64,
+    pub near: &'a [usize],
+    pub round: &'a mut u64,
 }
 
 impl Call<'_> {
     /// Gathers `value` from every rank, and checks that they are all in the same call.
     pub fn exchange<T: Serialize, Gathered: DeserializeOwned>(&mut self, value: &T) -> Result<Vec<Gathered>> {
-        // The name comes first, on a line of its own: its label is quoted, so it holds no line break.
-        let mut message = format!("{}\n", self.name).into_bytes();
-        serde_json::to_writer(&mut message, value).map_err(|cause| {
+        let message = postcard::to_stdvec(&(self.name, value)).map_err(|cause| {
             Error::new(ErrorKind::Internal, format!("cannot encode the value of {}: {cause}", self.name))
         })?;
         let near = self.exchange_nearby(&message)?;
@@ -66,14 +66,15 @@ impl Call<'_> {
             Some(mesh) => self.exchange_between_machines(mesh, near)?,
             None => near,
         };
-        let parts: Vec<_> =
-            messages.iter().map(|message| message.split_once('\n').unwrap_or_default()).collect();
+        let parts: Vec<_> = messages
+            .iter()
+            .map(|message| postcard::take_from_bytes::<&str>(message).unwrap_or_default())
+            .collect();
         self.compare_names(&parts.iter().map(|&(name, _)| name).collect::<Vec<_>>())?;
-        let decode = |(rank, (name, value)): (usize, (&str, &str))| {
-            serde_json::from_str(value).map_err(|cause| {
+        let decode = |(rank, (name, value))| {
+            wire::decode(value).ok_or_else(|| {
                 let who = self.session.describe(rank);
-                let message =
-                    format!("{who} gave {name} a value of another type ({cause}); use one build on all");
+                let message = format!("{who} gave {name} a value of another type; use one build on all");
                 Error::new(ErrorKind::InvalidUsage, message).blaming(rank)
             })
         };
@@ -82,29 +83,38 @@ impl Call<'_> {
 
     /// Waits until all ranks of this machine have come as far. What they wrote before is then visible.
     pub fn barrier(&mut self) -> Result<()> {
-        let (session, board) = (self.session, self.session.board());
+        let (segment, nap) = (self.session.segment(), timeout::nap(self.near.len()));
+        self.barrier_with(|rings, _| {
+            segment.sleep(rings, nap);
+            Ok(())
+        })
+    }
+
+    /// A barrier that passes the time in `idle`, which is told the segment's rings and the time waited.
+    pub fn barrier_with(&mut self, mut idle: impl FnMut(u32, Duration) -> Result<()>) -> Result<()> {
+        let (session, segment) = (self.session, self.session.segment());
         *self.round += 1;
         let everyone = *self.round * self.near.len() as u64;
-        board.seats[session.rank()].round.store(*self.round, Release);
-        if board.arrivals.fetch_add(1, AcqRel) + 1 == everyone {
-            board.ring();
+        segment.slot(session.rank()).round.store(*self.round, Release);
+        if segment.arrivals.fetch_add(1, AcqRel) + 1 == everyone {
+            segment.ring();
             return Ok(());
         }
         let began = Stopwatch::start();
         loop {
-            let rings = board.rings();
-            if board.arrivals.load(Acquire) >= everyone {
+            let rings = segment.rings();
+            if segment.arrivals.load(Acquire) >= everyone {
                 return Ok(());
             }
             session.check_now()?;
             self.judge_the_missing(began)?;
-            board.sleep(rings, timeout::nap(session.ranks()));
+            idle(rings, began.elapsed())?;
         }
     }
 
     fn judge_the_missing(&self, began: Stopwatch) -> Result<()> {
-        let (session, board, round) = (self.session, self.session.board(), *self.round);
-        let is_behind = |rank: usize| board.seats[rank].round.load(Acquire) < round;
+        let (session, segment, round) = (self.session, self.session.segment(), *self.round);
+        let is_behind = |rank: usize| segment.slot(rank).round.load(Acquire) < round;
         let missing: Vec<_> = self.near.iter().copied().filter(|&rank| is_behind(rank)).collect();
         // A rank may have arrived, passed and left since the list was made, hence the second look.
         if let Some(&gone) = missing.iter().find(|&&rank| session.has_left(rank) && is_behind(rank)) {
@@ -114,29 +124,30 @@ impl Call<'_> {
     }
 
     pub fn judge_wait(&self, missing: &[usize], began: Stopwatch) -> Result<()> {
-        let (session, board, round) = (self.session, self.session.board(), *self.round);
+        let (session, segment, round) = (self.session, self.session.segment(), *self.round);
         let stopped = missing.iter().find(|&&rank| session.silence(rank).is_some());
         let Some(&first) = stopped.or(missing.first()) else { return Ok(()) };
-        let whom = || timeout::list(missing, |rank| session.describe(rank));
-        let first_to_warn = || board.warned.fetch_max(round + 1, Relaxed) <= round;
+        let whom = || Missing::of(missing.iter().copied()).list(|rank| session.describe(rank));
+        let first_to_warn = || segment.warned.fetch_max(round + 1, Relaxed) <= round;
         session.judge_wait(first, whom, &self.name, began.elapsed(), first_to_warn)
     }
 
     /// Moves one chunk from each rank of this machine per round, until a round in which no chunk is full.
-    pub fn exchange_nearby(&mut self, mut unsent: &[u8]) -> Result<Vec<String>> {
+    pub fn exchange_nearby(&mut self, mut unsent: &[u8]) -> Result<Vec<Vec<u8>>> {
         let mut messages = vec![Vec::new(); self.near.len()];
         loop {
-            let chunks = &self.session.board().chunks[(*self.round % 2) as usize];
-            chunks[self.session.rank()].write(unsent);
+            let (segment, parity) = (self.session.segment(), (*self.round % 2) as usize);
+            let chunk = |rank| &segment.slot(rank).chunks[parity];
+            chunk(self.session.rank()).write(unsent);
             unsent = unsent.get(CHUNK_BYTES..).unwrap_or_default();
             self.barrier()?;
             let mut more = false;
-            for (message, &rank) in messages.iter_mut().zip(&self.near) {
-                more |= chunks[rank].bytes().len() == CHUNK_BYTES;
-                message.extend(chunks[rank].bytes());
+            for (message, &rank) in messages.iter_mut().zip(self.near) {
+                more |= chunk(rank).bytes().len() == CHUNK_BYTES;
+                message.extend(chunk(rank).bytes());
             }
             if !more {
-                return Ok(messages.iter().map(|message| String::from_utf8_lossy(message).into()).collect());
+                return Ok(messages);
             }
         }
     }
@@ -146,8 +157,9 @@ impl Call<'_> {
             return Ok(());
         }
         // The most common call is taken to be right, and among equals the lowest rank's.
-        let votes = |rank: usize| names.iter().filter(|name| **name == names[rank]).count();
-        let right = (0..names.len()).rev().max_by_key(|&rank| votes(rank)).unwrap_or(0);
+        let mut votes = HashMap::new();
+        names.iter().for_each(|name| *votes.entry(name).or_insert(0) += 1);
+        let right = (0..names.len()).rev().max_by_key(|&rank| votes[&names[rank]]).unwrap_or(0);
         let wrong = names.iter().position(|name| *name != names[right]).unwrap_or(0);
         let side = |rank: usize| format!("{} called {}", self.session.describe(rank), names[rank]);
         let message =

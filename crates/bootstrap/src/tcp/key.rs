@@ -7,8 +7,10 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Mutex;
 
-use crate::tcp::Secret;
 use crate::{first_bytes, lock};
+
+/// What the ends of a connection prove to each other.
+pub(crate) type Secret = [u8; 16];
 
 /// The key that the program has set.
 static CHOSEN: Mutex<Option<Key>> = Mutex::new(None);

@@ -1,0 +1,4 @@
+//! Control messages between machines: failures, departures and the values of control calls.
+
+pub(crate) mod mesh;
+pub(crate) mod multiplexer;
