@@ -7,6 +7,7 @@ mod control;
 mod error;
 mod health;
 mod id;
+pub mod launcher;
 mod link_kind;
 pub mod log;
 mod os;

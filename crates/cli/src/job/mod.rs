@@ -118,7 +118,8 @@ pub fn rank_count(text: &str) -> Result<usize, String> {
 impl JobArguments {
     /// Like [`resolve`](Self::resolve), but joins a launcher's job if this process is one of several in it.
     pub fn resolve_or_join(&self) -> Result<Job> {
-        let Launch { rank, ranks, local_rank, .. } = Launch::from_env()?;
+        let launch = Launch::from_env()?;
+        let (rank, ranks, local_rank) = (launch.rank, launch.ranks, launch.local_rank);
         if ranks == 1 {
             return self.resolve();
         }

@@ -7,14 +7,11 @@ use std::sync::{Once, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use unisono_bootstrap::{SlowWait, Stopwatch};
-
 use super::variables::{Variables, number};
 use super::{pmix, torch_store};
-use crate::settings::Settings;
-use crate::{Config, Error, Result, UniqueId};
+use crate::{AbortFlag, Error, Result, SlowWait, Stopwatch, UniqueId};
 
-const NAP: Duration = Duration::from_millis(2);
+const POLL: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Carrier {
@@ -33,10 +30,16 @@ impl Carrier {
         Ok(variable("PMIX_RANK").filter(|text| text.trim().parse() == Ok(rank)).map(|_| Self::Pmix))
     }
 
-    pub fn id(&self, rank: usize, ranks: usize, config: &Config) -> Result<UniqueId> {
+    pub fn id(
+        &self,
+        rank: usize,
+        ranks: usize,
+        timeout: Option<Duration>,
+        abort: &AbortFlag,
+    ) -> Result<UniqueId> {
         static STARTED: Once = Once::new();
         static ID: OnceLock<Result<UniqueId>> = OnceLock::new();
-        let timeout = config.deadline(&Settings::from_env()?);
+
         STARTED.call_once(|| {
             let carrier = self.clone();
             let carry = move || _ = ID.set(carrier.carry(rank, ranks));
@@ -49,10 +52,10 @@ impl Carrier {
             if let Some(id) = ID.get() {
                 return id.clone();
             }
-            config.abort_handle.as_ref().map_or(Ok(()), |handle| handle.0.check())?;
+            abort.check()?;
             let wait = SlowWait { rank, what: self, waited: began.elapsed(), timeout };
             wait.judge(|| "the other ranks".into(), || !std::mem::replace(&mut warned, true))?;
-            thread::sleep(NAP);
+            thread::sleep(POLL);
         }
     }
 

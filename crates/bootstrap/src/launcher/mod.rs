@@ -10,13 +10,23 @@ mod torch_store;
 mod variables;
 
 use std::sync::Mutex;
+use std::time::Duration;
 
 use source::Source;
-use unisono_bootstrap::Claim;
 use variables::{Place, Variables};
 
-use crate::settings::Settings;
-use crate::{Config, Result, UniqueId, lock, refuse};
+use crate::{AbortFlag, Claim, Error, ErrorKind, Result, UniqueId, lock};
+
+/// What `unisono run` or the user has set, which comes before any other launcher's variables.
+#[derive(Clone, Copy, Default)]
+pub struct Given {
+    /// `UNISONO_ID`.
+    pub id: Option<UniqueId>,
+    /// `UNISONO_RANK`.
+    pub rank: Option<usize>,
+    /// `UNISONO_RANKS`.
+    pub ranks: Option<usize>,
+}
 
 /// A process's place in its job.
 #[derive(Debug)]
@@ -32,11 +42,9 @@ pub struct Launch {
     shared: Option<Vec<&'static str>>,
 }
 
-/// This process's number among the ranks that its launcher started on this machine, for
-/// [`Device::auto`](crate::Device::auto). It is 0 without a launcher.
+/// The number that a launcher has given this process among the ranks of its machine, or 0.
 pub fn local_rank() -> Result<usize> {
-    // A program that passes an id itself needs no more of a launcher than this.
-    Settings::from_env()?.rank.map_or_else(|| Ok(Place::find(&variable)?.local_rank), Ok)
+    Ok(Place::find(&variable)?.local_rank)
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -45,39 +53,41 @@ fn variable(name: &str) -> Option<String> {
 
 impl Launch {
     /// Reads the variables, and waits for nobody.
-    pub fn from_env() -> Result<Self> {
-        Self::find(&Settings::from_env()?, &variable)
+    pub fn new(given: Given) -> Result<Self> {
+        Self::find(&given, &variable)
     }
 
     /// The job's id. A process's first call may wait: across machines until every rank has made its own, and in a job
     /// without a name for a rival.
-    pub fn id(&self, config: &Config) -> Result<UniqueId> {
+    pub fn id(&self, timeout: Option<Duration>, abort: &AbortFlag) -> Result<UniqueId> {
         // They are held for good, so that a job which starts later finds them.
         static CLAIMS: Mutex<Vec<(usize, Claim)>> = Mutex::new(Vec::new());
-        let id = self.source.id(self.rank, self.ranks, config)?.for_whole_job();
+        let id = self.source.id(self.rank, self.ranks, timeout, abort)?.for_whole_job();
         let is_claimed = || lock(&CLAIMS).iter().any(|(rank, claim)| (*rank, claim.id) == (self.rank, id));
         let Some(shared) = self.shared.as_ref().filter(|_| !is_claimed()) else { return Ok(id) };
         let mut claim = Claim::take(id, self.rank)?;
-        claim.await_rivals(shared, config.abort_handle.as_ref().map(|handle| &handle.0))?;
+        claim.await_rivals(shared, Some(abort))?;
         let id = claim.id;
         lock(&CLAIMS).extend(claim.is_held().then_some((self.rank, claim)));
         Ok(id)
     }
 
-    fn find(settings: &Settings, variable: Variables) -> Result<Self> {
+    fn find(given: &Given, variable: Variables) -> Result<Self> {
         const INCOMPLETE: &str =
             "set all of UNISONO_ID, UNISONO_RANK and UNISONO_RANKS, or use `unisono run`";
-        match (settings.id, settings.rank, settings.ranks) {
+        match (given.id, given.rank, given.ranks) {
             (Some(id), Some(rank), Some(ranks)) => {
                 return Ok(Self { rank, ranks, local_rank: rank, source: Source::Known(id), shared: None });
             }
             (_, None, None) => {}
-            _ => refuse!(InvalidUsage, "{INCOMPLETE}"),
+            _ => return Err(Error::new(ErrorKind::InvalidUsage, INCOMPLETE)),
         }
         let place = Place::find(variable)?;
         place.check_alone(variable)?;
-        let (source, shared) = match settings.id {
-            Some(_) if place.launchers.is_empty() => refuse!(InvalidUsage, "{INCOMPLETE}"),
+        let (source, shared) = match given.id {
+            Some(_) if place.launchers.is_empty() => {
+                return Err(Error::new(ErrorKind::InvalidUsage, INCOMPLETE));
+            }
             Some(id) => (Source::Known(id), None),
             None => Source::find(&place, variable)?,
         };
@@ -92,7 +102,7 @@ mod tests {
 
     fn find(variables: &str) -> Result<Launch> {
         let pairs = || variables.split(' ').filter_map(|pair| pair.split_once('='));
-        Launch::find(&Settings::default(), &|name| Some(pairs().find(|pair| pair.0 == name)?.1.to_owned()))
+        Launch::find(&Given::default(), &|name| Some(pairs().find(|pair| pair.0 == name)?.1.to_owned()))
     }
 
     #[test]
@@ -112,7 +122,7 @@ mod tests {
             &format!("{by_hand} UNISONO_SECRET=<job> PMIX_RANK=0"),
         ] {
             let launch = |rank, job| find(&template.replace("<rank>", rank).replace("<job>", job)).unwrap();
-            let id = |rank, job| launch(rank, job).source.id(0, 4, &Config::new()).unwrap();
+            let id = |rank, job| launch(rank, job).source.id(0, 4, None, &AbortFlag::new()).unwrap();
             assert_eq!((launch("3", "1").rank, launch("3", "1").ranks), (3, 4));
             assert_eq!(id("3", "1"), id("0", "1"), "{template}");
             assert_ne!(id("3", "1"), id("3", "2"), "{template}");
@@ -184,13 +194,11 @@ mod tests {
             ("SLURM_PROCID=1", "set SLURM_STEP_NUM_TASKS"),
             ("ALPS_APP_PE=0", "set RANK"),
         ] {
-            let error = find(variables).and_then(|launch| launch.id(&Config::new())).unwrap_err();
+            let error = find(variables).and_then(|launch| launch.id(None, &AbortFlag::new())).unwrap_err();
             assert!(error.to_string().contains(cause), "{variables}: {error}");
         }
         let id = Some(UniqueId::from_name("job"));
-        for partial in
-            [Settings { rank: Some(1), ..Settings::default() }, Settings { id, ..Settings::default() }]
-        {
+        for partial in [Given { rank: Some(1), ..Given::default() }, Given { id, ..Given::default() }] {
             assert!(Launch::find(&partial, &|_| None).unwrap_err().to_string().contains("UNISONO_RANKS"));
         }
     }

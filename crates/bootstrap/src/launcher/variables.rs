@@ -1,6 +1,6 @@
 //! The variables that each launcher sets, and the place in a job that they give a process.
 
-use crate::{Result, refuse};
+use crate::{Error, ErrorKind, Result};
 
 /// Looks a variable up. An empty one is not set.
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -160,17 +160,22 @@ fn incomplete(sign: &str, launcher: &Launcher, variable: Variables) -> Result<()
     let missing = [(launcher.rank, "this process's rank"), (launcher.ranks, "the number of ranks")];
     let missing = missing.into_iter().filter(|(name, _)| variable(name).is_none());
     let missing: Vec<_> = missing.map(|(name, meaning)| format!("{name} to {meaning}")).collect();
-    refuse!(
-        InvalidUsage,
-        "{sign}, so this process seems to be a rank of a job, but its place there is unknown; set {}, or for a \
+    Err(Error::new(
+        ErrorKind::InvalidUsage,
+        format!(
+            "{sign}, so this process seems to be a rank of a job, but its place there is unknown; set {}, or for a \
          process that is alone RANK=0 and WORLD_SIZE=1",
-        missing.join(" and ")
-    )
+            missing.join(" and ")
+        ),
+    ))
 }
 
 pub fn number<T: std::str::FromStr>(name: &str, text: &str) -> Result<T> {
     let Ok(number) = text.trim().parse() else {
-        refuse!(InvalidArgument, "{name} has a bad value: {text:?} is not a whole number within its range")
+        return Err(Error::new(
+            ErrorKind::InvalidArgument,
+            format!("{name} has a bad value: {text:?} is not a whole number within its range"),
+        ));
     };
     Ok(number)
 }

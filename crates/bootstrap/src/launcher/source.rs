@@ -4,12 +4,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 use std::{fs, thread};
 
-use unisono_bootstrap::{SlowWait, Stopwatch, ancestors, check_interfaces, log};
-
 use super::carrier::Carrier;
 use super::variables::{Place, Variables, number};
-use crate::settings::Settings;
-use crate::{Config, Error, ErrorKind, Result, UniqueId, refuse};
+use crate::{
+    AbortFlag, Error, ErrorKind, Result, SlowWait, Stopwatch, UniqueId, ancestors, check_interfaces, log,
+};
 
 /// What tells batch jobs apart, the tasks of an array too, under Slurm, PBS and LSF.
 const BATCH_JOB: [&str; 4] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "LSB_JOBINDEX"];
@@ -75,38 +74,51 @@ impl Source {
         Ok((source, shared))
     }
 
-    pub fn id(&self, rank: usize, ranks: usize, config: &Config) -> Result<UniqueId> {
+    pub fn id(
+        &self,
+        rank: usize,
+        ranks: usize,
+        timeout: Option<Duration>,
+        abort: &AbortFlag,
+    ) -> Result<UniqueId> {
         match self {
             Self::Known(id) => Ok(*id),
             Self::Fresh => UniqueId::for_this_machine(),
-            Self::Carried(carrier) => check_interfaces().and_then(|()| carrier.id(rank, ranks, config)),
+            Self::Carried(carrier) => {
+                check_interfaces().and_then(|()| carrier.id(rank, ranks, timeout, abort))
+            }
             Self::Stated { name, host, port, may_resolve_late } => {
                 let resolve = || {
                     UniqueId::at(name, host, *port).map_err(|error| {
                         Error::new(ErrorKind::InvalidArgument, format!("{error}; check MASTER_ADDR"))
                     })
                 };
-                if *may_resolve_late { retry(rank, config, resolve) } else { resolve() }
+                if *may_resolve_late { retry(rank, timeout, abort, resolve) } else { resolve() }
             }
-            Self::Missing => refuse!(
-                InvalidUsage,
+            Self::Missing => Err(Error::new(
+                ErrorKind::InvalidUsage,
                 "the job spans machines, but its launcher offers no way to pass the unique id; start it with \
-                 torchrun, Open MPI's mpirun or `srun --mpi=pmix`, or set MASTER_ADDR, MASTER_PORT and UNISONO_SECRET"
-            ),
+                 torchrun, Open MPI's mpirun or `srun --mpi=pmix`, or set MASTER_ADDR, MASTER_PORT and UNISONO_SECRET",
+            )),
         }
     }
 }
 
 /// A pod has no address until it runs, and rank 0's may be the last to start.
-fn retry(rank: usize, config: &Config, resolve: impl Fn() -> Result<UniqueId>) -> Result<UniqueId> {
-    let (began, timeout, mut warned) = (Stopwatch::start(), config.deadline(&Settings::from_env()?), false);
+fn retry(
+    rank: usize,
+    timeout: Option<Duration>,
+    abort: &AbortFlag,
+    resolve: impl Fn() -> Result<UniqueId>,
+) -> Result<UniqueId> {
+    let (began, mut warned) = (Stopwatch::start(), false);
     loop {
         let outcome = resolve();
         let Err(error) = &outcome else { return outcome };
         if !std::mem::replace(&mut warned, true) {
             log::warn!("rank {rank} waits, since {error}");
         }
-        config.abort_handle.as_ref().map_or(Ok(()), |handle| handle.0.check())?;
+        abort.check()?;
         let wait = SlowWait { rank, what: &"initialisation", waited: began.elapsed(), timeout };
         wait.judge(|| "MASTER_ADDR to resolve".into(), || false)?;
         thread::sleep(Duration::from_millis(250));
