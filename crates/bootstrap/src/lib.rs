@@ -41,7 +41,7 @@ pub use tcp::key::Key;
 pub use tcp::{check_interfaces, interfaces};
 
 /// The most ranks that a communicator can have.
-pub const MAX_RANKS: usize = 256;
+pub const MAX_RANKS: usize = 16_384;
 
 /// Ignores poisoning: failures must still be reported after another thread has panicked.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -99,7 +99,7 @@ fn different_counts_and_terms_show_both_values() {
 fn bad_numbers_reach_the_other_ranks() {
     on_threads(3, |_, case| {
         let (rank, ranks, words) =
-            [(700, 2, "out of range"), (1, 0, "count of 0"), (1, 257, "count of 257")][case];
+            [(700, 2, "out of range"), (1, 0, "count of 0"), (1, 16_385, "count of 16385")][case];
         let errors =
             failed_joins(2, |id, index| [request(id, 0, 2), request(id, rank, ranks)][index].clone());
         assert_error(&errors[0], Remote, Some(rank), &[words]);

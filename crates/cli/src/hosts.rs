@@ -8,21 +8,23 @@ use unisono::MAX_RANKS;
 
 use crate::failure::{Failure, Result};
 
-/// The flag's value, for up to `MOST` ranks.
+/// The flag's value.
 #[derive(Clone, Debug)]
-pub enum Layout<const MOST: usize = MAX_RANKS> {
+pub enum Layout {
     /// So many machines share the ranks evenly.
     Count(usize),
     /// The ranks of each machine.
     Sizes(Vec<usize>),
 }
 
-impl<const MOST: usize> Layout<MOST> {
+impl Layout {
     /// The ranks of each machine. Where nothing says how many ranks there are, each has the `usual` number.
     pub fn sizes(&self, ranks: Option<usize>, usual: usize) -> Result<Vec<usize>> {
         let problem = match self {
             &Self::Count(hosts) => match ranks.unwrap_or(usual * hosts) {
-                ranks if ranks > MOST => format!("that makes {ranks} ranks, and the most is {MOST}"),
+                ranks if ranks > MAX_RANKS => {
+                    format!("that makes {ranks} ranks, and the most is {MAX_RANKS}")
+                }
                 ranks if ranks < hosts => format!("{hosts} hosts need at least as many ranks, not {ranks}"),
                 ranks => return Ok((0..hosts).map(|host| (ranks + hosts - 1 - host) / hosts).collect()),
             },
@@ -35,38 +37,34 @@ impl<const MOST: usize> Layout<MOST> {
         };
         Err(Failure::Usage(problem))
     }
-}
 
-impl Layout {
     /// Places the ranks of a job.
     pub fn resolve(&self, ranks: Option<usize>) -> Result<Hosts> {
-        let mut hosts = Hosts { machines: [0; MAX_RANKS], ranks: 0 };
-        for (machine, ranks) in self.sizes(ranks, 1)?.into_iter().enumerate() {
-            hosts.machines[hosts.ranks..][..ranks].fill(machine as u8);
-            hosts.ranks += ranks;
-        }
-        Ok(hosts)
+        let sizes = self.sizes(ranks, 1)?.into_iter().enumerate();
+        let machines: Vec<_> =
+            sizes.flat_map(|(machine, ranks)| std::iter::repeat_n(machine, ranks)).collect();
+        Ok(Hosts { ranks: machines.len(), machines: machines.leak() })
     }
 }
 
-impl<const MOST: usize> FromStr for Layout<MOST> {
+impl FromStr for Layout {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let advice = || {
             format!(
                 "give a number of machines, or each one's ranks, such as 2,1,3 or 4x2 for four machines of 2, \
-                 and from 1 to {MOST} ranks in all"
+                 and from 1 to {MAX_RANKS} ranks in all"
             )
         };
         let number = |text: &str| {
             let number = text.trim().replace('_', "").parse().ok();
-            number.filter(|number| (1..=MOST).contains(number)).ok_or_else(advice)
+            number.filter(|number| (1..=MAX_RANKS).contains(number)).ok_or_else(advice)
         };
         if !text.contains([',', 'x', 'X']) {
             return number(text).map(Self::Count);
         }
-        let (mut sizes, mut left) = (Vec::new(), MOST);
+        let (mut sizes, mut left) = (Vec::new(), MAX_RANKS);
         for entry in text.split(',') {
             let (times, ranks) = entry.split_once(['x', 'X']).unwrap_or(("1", entry));
             let (times, ranks) = (number(times)?, number(ranks)?);
@@ -80,14 +78,15 @@ impl<const MOST: usize> FromStr for Layout<MOST> {
 /// The pretended machine of each rank, which is never lower than that of the rank before.
 #[derive(Clone, Copy, Debug)]
 pub struct Hosts {
-    machines: [u8; MAX_RANKS],
+    /// A command has one layout, until it ends.
+    machines: &'static [usize],
     pub ranks: usize,
 }
 
 impl Hosts {
     /// The ranks of each machine.
     pub fn shares(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
-        self.machines[..self.ranks].chunk_by(|a, b| a == b).scan(0, |end, ranks| {
+        self.machines.chunk_by(|a, b| a == b).scan(0, |end, ranks| {
             *end += ranks.len();
             Some(*end - ranks.len()..*end)
         })

@@ -1,12 +1,12 @@
 //! The cluster that `unisono plan` is asked about.
 
+use unisono::MAX_RANKS;
 use unisono_plan::{Link, LinkKind, Machine, Network, Topology};
 
 use crate::failure::{Failure, Result};
 use crate::hosts::Layout;
 use crate::text::counted;
 
-const MOST_RANKS: usize = 16_384;
 /// Those of an NVL72.
 const MOST_LINKED_GPUS: usize = 72;
 
@@ -18,7 +18,7 @@ pub struct Arguments {
     ranks: Option<usize>,
     /// How many hosts share the ranks evenly, or the ranks of each, such as 8,8,4 or 16x8
     #[arg(long, default_value = "1")]
-    hosts: Layout<MOST_RANKS>,
+    hosts: Layout,
     /// Deal the ranks to the hosts in turn, in place of consecutive ones to each
     #[arg(long)]
     round_robin: bool,
@@ -43,8 +43,8 @@ enum Links {
 }
 
 fn parse_count(text: &str) -> Result<usize, String> {
-    let count = text.trim().replace('_', "").parse().ok().filter(|count| (1..=MOST_RANKS).contains(count));
-    count.ok_or_else(|| format!("write a number from 1 to {MOST_RANKS}"))
+    let count = text.trim().replace('_', "").parse().ok().filter(|count| (1..=MAX_RANKS).contains(count));
+    count.ok_or_else(|| format!("write a number from 1 to {MAX_RANKS}"))
 }
 
 impl Arguments {

@@ -151,7 +151,7 @@ fn a_layout_can_be_pretended() {
     assert!(succeeds(&mut unisono("bench -e 8 --hosts 1 -n 3")).contains("3 ranks"));
     for (arguments, cause) in [
         ("bench --hosts 2,0", "such as 2,1,3"),
-        ("verify --hosts 129x2", "from 1 to 256"),
+        ("verify --hosts 8193x2", "from 1 to 16384"),
         ("run -n 2 --hosts 2,1 true", "3 ranks"),
         ("tune --hosts 1,1", "one machine"),
     ] {

@@ -65,8 +65,8 @@ fn bad_usage_is_status_2_and_names_the_cause() {
     for (arguments, cause) in [
         ("", "Usage"),
         ("bench all-reduse", "all-reduse"),
-        ("bench -n 0", "from 1 to 256"),
-        ("verify -n 257", "from 1 to 256"),
+        ("bench -n 0", "from 1 to 16384"),
+        ("verify -n 16385", "from 1 to 16384"),
         ("bench -d float24", "float24"),
         ("bench -o xor", "integer"),
         ("bench broadcast -n 2 -r 2", "root 2"),

@@ -19,8 +19,6 @@ use crate::memory::heap::Space;
 use crate::proxy::offload::Offload;
 use crate::topology::{Path, Slot};
 
-const _: () = assert!(MOST_PES >= unisono_bootstrap::MAX_RANKS);
-
 /// What all PEs have agreed on, and where compiled kernels are kept.
 pub struct HeapOptions {
     /// The most that the program may allocate.
@@ -56,6 +54,10 @@ impl GpuHeap {
 
     /// A control call. All PEs must meet again before any uses the heap.
     pub fn new(session: &Arc<Session>, gpu: &Gpu, options: &HeapOptions) -> Result<Self> {
+        if session.ranks() > MOST_PES {
+            let message = format!("a heap on GPUs has at most {MOST_PES} PEs, not {}", session.ranks());
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
         let cards = session.all_gather("heap GPUs", &(gpu.info().uuid, gpu.info().under_mps))?;
         let is_foreign =
             |pe: usize| session.members()[pe].process != session.members()[session.rank()].process;

@@ -81,8 +81,8 @@ fn messages_past_the_cache_are_right() {
 }
 
 #[test]
-fn the_most_ranks_work() {
-    on_ranks(unisono_bootstrap::MAX_RANKS, |mut rank| {
+fn many_ranks_work() {
+    on_ranks(257, |mut rank| {
         rank.run(Case::new(Collective::AllReduce, 1000)).unwrap();
         rank.run(Case::new(Collective::AllToAll, 3)).unwrap();
     });

@@ -132,10 +132,10 @@ fn buffers_and_streams() {
 #[test]
 fn joining() {
     let id = || UniqueId::new().unwrap();
-    assert_fails(Communicator::join(&id(), 0, 257, Device::Host), InvalidArgument, "from 1 to 256");
+    assert_fails(Communicator::join(&id(), 0, 16_385, Device::Host), InvalidArgument, "from 1 to 16384");
     assert_fails(Communicator::join(&id(), 1, 1, Device::Host), InvalidArgument, "out of range");
-    assert_fails(Communicator::all(&[]), InvalidArgument, "from 1 to 256");
-    assert_fails(Communicator::all(&[Device::Host; 257]), InvalidArgument, "from 1 to 256");
+    assert_fails(Communicator::all(&[]), InvalidArgument, "from 1 to 16384");
+    assert_fails(Communicator::all(&[Device::Host; 16_385]), InvalidArgument, "from 1 to 16384");
     let crossed = Config::new().min_blocks(4).max_blocks(2);
     assert_fails(Communicator::join_with(&id(), 0, 2, Device::Host, &crossed), InvalidArgument, "min_blocks");
 

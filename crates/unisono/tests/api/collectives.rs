@@ -2,8 +2,8 @@
 
 use unisono::verify::Pattern;
 use unisono::{
-    Buffer, Collective, Collectives, Communicator, DType, Device, Element, F8E4M3, InPlace, MAX_RANKS, Op,
-    Operator, Result, Stream, bf16, raw,
+    Buffer, Collective, Collectives, Communicator, DType, Device, Element, F8E4M3, InPlace, Op, Operator,
+    Result, Stream, bf16, raw,
 };
 
 use crate::on_host;
@@ -197,11 +197,11 @@ fn a_message_of_more_than_2_gib() {
 }
 
 #[test]
-fn the_most_ranks() {
-    let sums = on_host(MAX_RANKS, |communicator| {
+fn many_ranks() {
+    let sums = on_host(257, |communicator| {
         let mut sum = [communicator.rank() as u32];
         communicator.all_reduce(InPlace, &mut sum, Op::Sum)?;
         Ok(sum[0])
     });
-    assert_eq!(sums, [255 * 256 / 2; MAX_RANKS]);
+    assert_eq!(sums, [256 * 257 / 2; 257]);
 }
