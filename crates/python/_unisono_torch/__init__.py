@@ -23,8 +23,7 @@ def register() -> None:
     if not os.environ.get(SERVES_GLOO):
         return
     if torch_version() >= (2, 14):
-        kind = dist.ProcessGroup.BackendType.GLOO
-        dist.Backend.register_backend("gloo", _creator("gloo"), True, ["cpu", "cuda"], _backend_type=kind)
+        dist.Backend.register_backend("gloo", _creator("gloo"), extended_api=True, devices=["cpu", "cuda"])
     else:
         _rename_gloo_groups(dist.distributed_c10d)
 

@@ -89,6 +89,9 @@ def test_split_and_shrink(job):
     dist.shrink_group([2])
     dist.all_reduce(values)
     assert (dist.get_world_size(), values) == (2, 3)
+    model = DistributedDataParallel(torch.nn.Linear(1, 1))
+    model(torch.full([1], 2.0 * job.rank)).backward()
+    assert model.module.weight.grad == 1
 
 
 @jobs(3)
@@ -172,9 +175,9 @@ assert "unisono" not in sys.modules
 dist.init_process_group()
 gloo = dist.new_group(backend="gloo")
 for group in (None, gloo, dist.new_group(backend="unisono")):
-    values = torch.ones(2)
-    dist.all_reduce(values, group=group)
-    assert (values == 2).all()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
+    model(torch.full([1], 2.0 * dist.get_rank())).backward()
+    assert model.module.weight.grad == 1
 assert dist.get_backend(gloo) == "gloo"
 dist.monitored_barrier(gloo)
 dist.destroy_process_group()

@@ -44,6 +44,8 @@ def fill() -> None:
             operator = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
             for key in (DispatchKey.Negative, DispatchKey.Conjugate):
                 _kernels.impl(operator, partial(_keeping_views, operator, key), key.name, with_keyset=True)
+    c10d = dist.distributed_c10d
+    c10d._create_shrunk_process_group = _shrinking(c10d._create_shrunk_process_group)
     if torch_version() == (2, 14):
         dist.ProcessGroup.gather_single = _gathering(dist.ProcessGroup.gather_single)
         dist.ProcessGroup.split_group = _splitting(dist.ProcessGroup.split_group)
@@ -79,6 +81,20 @@ def _keeping_views(operator: Any, key: DispatchKey, keys: Any, *arguments: Any, 
         resolve = Tensor.resolve_neg if key == DispatchKey.Negative else Tensor.resolve_conj
         arguments = tree_map_only(Tensor, resolve, arguments)
     return operator.redispatch(keys.remove(key), *arguments, **options)
+
+
+def _shrinking(original: Callable[..., dist.ProcessGroup]) -> Callable[..., dist.ProcessGroup]:
+    """PyTorch gives a shrunk group one device, and files its back end as Gloo's, to whose class DDP then casts it."""
+
+    def create(backend: Any, *rest: Any, **options: Any) -> dist.ProcessGroup:
+        group, kind = original(backend, *rest, **options), dist.ProcessGroup.BackendType.CUSTOM
+        if isinstance(backend, Methods):
+            for device in ("cpu", "cuda"):
+                group._register_backend(torch.device(device), kind, backend)
+            group._set_default_backend(kind)
+        return group
+
+    return create
 
 
 def _gathering(original: Callable[..., Any]) -> Callable[..., Any]:
