@@ -16,7 +16,7 @@ mod topology;
 mod trace;
 mod verifier;
 
-pub use compiler::kernels::{compile_all, compile_multicast, each_source};
+pub use compiler::kernels::{compile_multicast, each_source};
 pub use executor::Executor;
 pub use failure::{Hold, Monitor, Waiter};
 pub use memory::StridedMapping;

@@ -1,6 +1,6 @@
 //! The real compilers accept the kernels for every card from sm_70 to sm_121.
 //!
-//! All kernels are compiled once for each way through `arch/cuda.h`. Every other pair of a card and a compiler gets
+//! Each kind of kernel is compiled once for each way through `arch/cuda.h`. Every other pair of a card and a compiler gets
 //! a small kernel that uses all that differs between them.
 
 use std::path::PathBuf;
@@ -65,19 +65,25 @@ fn serves(release: &str, cards: &[u32], targets: &[Option<u32>]) {
     }
 }
 
-fn all_compile(card: u32, traces: bool) {
-    let units = unisono_gpu::compile_all(card, traces).unwrap_or_else(|cause| panic!("{cause}"));
-    assert!(units.iter().any(|(name, _)| name == "collectives.cu"));
-    for (name, image) in units {
-        assert!(image.starts_with(b"\x7fELF"), "{name} for sm_{card}");
-    }
+/// The narrower exchanges are the widest's source with smaller numbers, so they are left out unless `is_thorough`.
+fn all_compile(card: u32, traces: bool, is_thorough: bool) {
+    let compiled = unisono_gpu::each_source(traces, |source| {
+        let is_narrow =
+            source.defines.iter().any(|define| ["UNISONO_WIDTH=2", "UNISONO_WIDTH=4"].contains(&&**define));
+        (is_thorough || !is_narrow).then(|| {
+            let image = build(card, source, None).unwrap_or_else(|cause| panic!("sm_{card}: {cause}"));
+            assert!(image.starts_with(b"\x7fELF"), "{} for sm_{card}", source.name);
+            source.name.to_owned()
+        })
+    });
+    assert!(compiled.contains(&Some("collectives.cu".to_owned())));
 }
 
 #[test]
 fn cuda_12_1_serves_every_card_and_the_later_ones_with_assembly() {
     if with_compilers(&["12.1"]) {
         serves("12.1", &CARDS, &CARDS.map(|card| (card <= 90).then_some(card)));
-        all_compile(70, false);
+        all_compile(70, false, false);
         with_host_call_source(|source| build(70, source, None)).unwrap_or_else(|cause| panic!("{cause}"));
     }
 }
@@ -86,7 +92,7 @@ fn cuda_12_1_serves_every_card_and_the_later_ones_with_assembly() {
 fn cuda_12_8_serves_every_card_with_the_nearest_architecture() {
     if with_compilers(&["12.8"]) {
         serves("12.8", &CARDS, &[70, 75, 80, 86, 89, 90, 100, 100, 120, 120].map(Some));
-        all_compile(103, false);
+        all_compile(103, false, false);
     }
 }
 
@@ -94,8 +100,8 @@ fn cuda_12_8_serves_every_card_with_the_nearest_architecture() {
 fn cuda_13_serves_every_card_but_volta() {
     if with_compilers(&["13.0"]) {
         serves("13.0", &CARDS[1..], &CARDS.map(Some)[1..]);
-        all_compile(80, true);
-        all_compile(90, false);
+        all_compile(80, true, false);
+        all_compile(90, false, true);
         assert!(unisono_gpu::compile_multicast(90).unwrap().starts_with(b"\x7fELF"));
     }
 }

@@ -29,7 +29,7 @@ fn busiest_link(plans: &[Plan], kind: LinkKind) -> f64 {
 
 #[test]
 fn every_long_call_moves_at_most_a_tenth_more_than_it_must() {
-    for ranks in (2..=9).chain([12, 16, 31, 36, 64, 72]) {
+    for ranks in 2..=72 {
         let (topology, peers) = (Topology::one_machine(ranks), (ranks - 1) as f64);
         for kind in [LinkKind::Fast, LinkKind::Pcie, LinkKind::Host] {
             let mut selector =

@@ -101,13 +101,6 @@ pub fn each_source<T>(traces: bool, mut work: impl FnMut(&Source) -> T) -> Vec<T
         .collect()
 }
 
-/// Machine code for every kernel, with each unit's name, as a card of that architecture would get it.
-pub fn compile_all(architecture: impl Into<Architecture>, traces: bool) -> Result<Vec<(String, Vec<u8>)>> {
-    let architecture = architecture.into();
-    let build = |source: &Source| Ok((source.name.to_owned(), super::build(architecture, source, None)?));
-    each_source(traces, build).into_iter().collect()
-}
-
 /// Machine code for the kernel that multicasts, as a card of that architecture would get it.
 pub fn compile_multicast(architecture: impl Into<Architecture>) -> Result<Vec<u8>> {
     with_source(MULTICAST, MOST_THREADS, false, |source| super::build(architecture, source, None))

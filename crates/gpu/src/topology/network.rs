@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use unisono_bootstrap::{Error, ErrorKind, Result, Session, Stopwatch, info};
+use unisono_bootstrap::{Error, ErrorKind, Result, Session, Stopwatch};
 use unisono_net::link::{Event, Link, MESSAGE_BYTES, Memory, Region, Write};
 use unisono_pci::{Device, Distance, site};
 
@@ -56,8 +56,8 @@ fn fault(cause: String) -> Detour {
 fn detour(gpu: &Gpu, card: Option<Device>) -> Option<Detour> {
     if !gpu.info().orders_network_writes {
         // Kernels learn of data through host memory, so the GPU must order its loads behind a network's writes.
-        info!("{EFFECT}, since {gpu:?} would need a flush after each write");
-        return Some(Detour::asked(""));
+        let cause = format!("{gpu:?} would need a flush after each write");
+        return Some(Detour { cause, cure: None });
     }
     let known = Device::at(&gpu.info().bus).zip(card).map(|(gpu, card)| gpu.distance(&card));
     let distance = known.unwrap_or(Distance::System);

@@ -31,7 +31,7 @@ impl Slot {
 pub struct Detour {
     /// It completes "since ...".
     pub cause: String,
-    /// What the user can do, unless the user has asked for the detour.
+    /// What the user can do, unless the user has asked for the detour or the card is made that way.
     pub cure: Option<String>,
 }
 
@@ -49,11 +49,13 @@ impl Detour {
         Self::unasked(cause, format!("check the IOMMU and the PCIe switches' ACS, or {ACCEPT}"))
     }
 
-    /// Warns, once in a process for each cure.
+    /// Warns, once in a process for each cure. What has no cure is only logged.
     pub(crate) fn announce(&self, effect: &str) {
         static TOLD: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-        if let Some(cure) = self.cure.as_ref().filter(|&cure| lock(&TOLD).insert(cure.clone())) {
-            warn!("{effect}, since {}; {cure}", self.cause);
+        match &self.cure {
+            None => info!("{effect}, since {}", self.cause),
+            Some(cure) if lock(&TOLD).insert(cure.clone()) => warn!("{effect}, since {}; {cure}", self.cause),
+            Some(_) => {}
         }
     }
 }

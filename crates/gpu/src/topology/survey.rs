@@ -10,12 +10,16 @@ use unisono_plan::{Link, LinkKind, Topology};
 use super::nvml::{self, Clique};
 use super::{Detour, Options, Path, Placement, Slot, costs, path};
 use crate::driver::Gpu;
+use crate::layout::MOST_NEAR;
 
 /// What one rank has found.
 #[derive(Serialize, Deserialize)]
 struct Findings {
-    /// To each rank of its machine, itself included.
-    paths: Vec<(usize, Path)>,
+    /// The ranks of its machine whose GPUs' memory it may not use, and one reason for that.
+    refused: Vec<usize>,
+    detour: Option<Detour>,
+    /// Whether PCIe carries its data to another GPU of its machine.
+    crosses_pcie: bool,
     /// Present if it may use NVLink to other machines.
     clique: Option<Clique>,
     /// Its bytes in a microsecond, over NVLink or xGMI and over PCIe.
@@ -66,8 +70,14 @@ impl Survey {
             && site::number("NCCL_MNNVL_ENABLE") != Some(0)
             && path::asked_level().is_none_or(|(level, _)| level >= Distance::FastLink);
         let device = Device::at(&info.bus);
+        let detours = || paths.iter().filter_map(|(peer, path)| Some((*peer, path.detour.as_ref()?)));
         let own = Findings {
-            paths,
+            refused: detours().map(|(peer, _)| peer).collect(),
+            // One that needs a warning comes first.
+            detour: detours().map(|(_, detour)| detour).min_by_key(|detour| detour.cure.is_none()).cloned(),
+            crosses_pcie: paths
+                .iter()
+                .any(|(_, path)| path.distance > Distance::Same && !path.carries_atomics()),
             clique: may_join.then(|| nvml::clique(&info.bus)).flatten(),
             fast_rate: costs::fast_rate(info.architecture),
             pcie_rate: device.as_ref().and_then(Device::rate).unwrap_or(costs::PCIE_RATE),
@@ -83,27 +93,24 @@ impl Survey {
     /// The ranks by NVLink clique, if every rank has one, and that joins some machines and splits none.
     pub fn cliques(&self) -> Option<Topology> {
         let cliques = Topology::new(self.ranks.iter().map(|rank| rank.clique).collect::<Option<Vec<_>>>()?);
-        let splits_none = self.paths().all(|(from, to, _)| cliques.share_machine(from, to));
-        (splits_none && cliques.machines() < self.machines.machines()).then_some(cliques)
-    }
-
-    fn paths(&self) -> impl Iterator<Item = (usize, usize, &Path)> {
-        let ranks = self.ranks.iter().enumerate();
-        ranks.flat_map(|(from, findings)| findings.paths.iter().map(move |(to, path)| (from, *to, path)))
+        let first_beside = |rank| self.machines.members(self.machines.machine_of(rank))[0];
+        let suits = (0..self.ranks.len()).all(|rank| cliques.share_machine(rank, first_beside(rank)))
+            && cliques.sizes().all(|size| size <= MOST_NEAR as usize);
+        (suits && cliques.machines() < self.machines.machines()).then_some(cliques)
     }
 
     /// For each rank, why some peer may not use its GPU's memory.
     pub fn detours(&self) -> Vec<Option<Detour>> {
         let mut detours = vec![None; self.ranks.len()];
-        for (_, to, path) in self.paths() {
-            detours[to] = detours[to].take().or_else(|| path.detour.clone());
+        for Findings { refused, detour, .. } in &self.ranks {
+            refused.iter().for_each(|&peer| detours[peer] = detours[peer].take().or_else(|| detour.clone()));
         }
         detours
     }
 
     /// Whether PCIe carries the data between some two GPUs of a machine.
     pub fn crosses_pcie(&self) -> bool {
-        self.paths().any(|(.., path)| path.distance > Distance::Same && !path.carries_atomics())
+        self.ranks.iter().any(|rank| rank.crosses_pcie)
     }
 
     /// The slowest link between near GPUs, where ranks with a detour have their arenas in host memory.
