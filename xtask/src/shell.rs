@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use unisono_testkit::repository;
+use unisono_testkit::{outside_package, repository};
 
 /// An error is the message to print.
 pub type Result<T = ()> = std::result::Result<T, String>;
@@ -22,7 +22,7 @@ pub fn run(command: &mut Command) -> Result {
     let words = [program].into_iter().chain(command.get_args().take(5)).map(|word| word.to_string_lossy());
     let name = words.collect::<Vec<_>>().join(" ");
     eprintln!("==> {name}");
-    match command.current_dir(repository()).status() {
+    match outside_package(command).current_dir(repository()).status() {
         Ok(status) if status.success() => Ok(()),
         Ok(status) => Err(format!("`{name}` ended with {status}")),
         Err(cause) => Err(format!("cannot run `{name}`: {cause}")),

@@ -22,6 +22,7 @@ fn installed() -> Option<&'static Installed> {
         let _ = fs::remove_dir_all(&directory);
         let pip = |arguments: &str| {
             let mut pip = Command::new(&python);
+            unisono_testkit::outside_package(&mut pip);
             pip.args(["-m", "pip", "--quiet"]).args(arguments.split(' ')).current_dir(repository());
             pip
         };

@@ -23,7 +23,7 @@ mod tools;
 
 pub use double::Double;
 pub use fabric::FabricDouble;
-pub use libraries::{LIBRARIES_ARE_BUILT, c_library, command};
+pub use libraries::{LIBRARIES_ARE_BUILT, c_library, command, outside_package};
 pub use machine::Machine;
 pub use namespaces::{Cable, Namespace, Switch};
 pub use plugin::strict_plugin;
