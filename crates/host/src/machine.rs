@@ -12,7 +12,7 @@ use crate::segment::frames::{Frames, Lines, Words};
 const KIB: u64 = 1024;
 
 /// The most that a round moves through a rank's slots across machines, and the most channels that it is cut into.
-const NETWORK_ROUND: u64 = 2048 * KIB;
+const NETWORK_ROUND: u64 = 4096 * KIB;
 const NETWORK_CHANNELS: u64 = 4;
 
 /// One channel's staging for each protocol.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub use unisono_bootstrap::LinkKind;
 use unisono_bootstrap::{Error, ErrorKind, Result, Session};
 
-/// The longest message that [`Link::send`] takes.
+/// The longest message that every link takes.
 pub const MESSAGE_BYTES: usize = 4096;
 
 /// The longest [`Write::head`].
@@ -119,7 +119,12 @@ pub trait Link: Send {
     /// The source must stay valid and unchanged until the write's [`Event::Sent`], or the link's last use.
     unsafe fn write(&mut self, peer: usize, write: &Write<'_>) -> Result<()>;
 
-    /// Sends a copy of up to [`MESSAGE_BYTES`].
+    /// The most that [`Self::send`] takes: at least [`MESSAGE_BYTES`].
+    fn longest_message(&self) -> usize {
+        MESSAGE_BYTES
+    }
+
+    /// Sends a copy of a short message.
     fn send(&mut self, peer: usize, message: &[u8]) -> Result<()>;
 
     /// Whether all writes and messages will arrive without further polls by this rank.
@@ -165,10 +170,10 @@ pub(crate) fn check_peer(session: &Session, peer: usize) -> Result<()> {
 }
 
 #[inline]
-pub(crate) fn check_message(message: &[u8]) -> Result<()> {
-    if message.len() <= MESSAGE_BYTES {
+pub(crate) fn check_message(message: &[u8], longest: usize) -> Result<()> {
+    if message.len() <= longest {
         return Ok(());
     }
-    let problem = format!("a message of {} bytes is longer than {MESSAGE_BYTES}", message.len());
+    let problem = format!("a message of {} bytes is longer than {longest}", message.len());
     Err(Error::new(ErrorKind::InvalidArgument, problem))
 }

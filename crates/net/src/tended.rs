@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use unisono_bootstrap::{Result, Session, Stopwatch, lock};
 
-use crate::link::{Event, Link, Memory, Region, Write, check_message, check_peer};
+use crate::link::{Event, Link, MESSAGE_BYTES, Memory, Region, Write, check_message, check_peer};
 
 /// How long a drop waits for its data to arrive.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -121,7 +121,7 @@ impl<T: Tend> Link for Tended<T> {
     }
 
     fn send(&mut self, peer: usize, message: &[u8]) -> Result<()> {
-        check_peer(&self.session, peer).and(check_message(message))?;
+        check_peer(&self.session, peer).and(check_message(message, MESSAGE_BYTES))?;
         self.trying(|link| link.send(peer, message))
     }
 

@@ -68,7 +68,9 @@ impl Variant {
             .flat_map(|(algorithm, protocol)| Route::ALL.map(|route| Self { algorithm, protocol, route }))
             .filter(|variant| match variant.algorithm().scope {
                 Scope::Everywhere => !variant.route.is_direct() || variant.protocol == Protocol::Simple,
-                _ => (variant.protocol, variant.route) == (Protocol::Simple, Route::Push),
+                _ if variant.route != Route::Push => false,
+                _ if variant.algorithm().is_two_level() => variant.protocol != Protocol::LL,
+                _ => variant.protocol == Protocol::Simple,
             })
     }
 

@@ -96,7 +96,7 @@ impl Segment {
     /// `None` for a rank on another machine.
     #[inline]
     pub fn place_of(&self, rank: usize) -> Option<usize> {
-        self.ranks.binary_search(&rank).ok()
+        if self.ranks.get(rank) == Some(&rank) { Some(rank) } else { self.ranks.binary_search(&rank).ok() }
     }
 
     #[inline]

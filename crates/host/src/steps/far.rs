@@ -12,7 +12,8 @@ use super::Round;
 use crate::network::Network;
 
 impl Round<'_> {
-    /// Gives every message of the round its slot of the inbox. None is filled twice.
+    /// Gives every message of the round its slot of the inbox. Where one is used again, the program has its sender wait.
+    #[inline(never)]
     pub(super) fn expect_messages(&mut self, network: &Network) {
         let (program, connections) = (self.job.program, &mut *network.connections.borrow_mut());
         self.workspace.scalars.resize(program.ranks.len(), 0);
@@ -28,6 +29,7 @@ impl Round<'_> {
     }
 
     /// Waits until the phase's messages are in the inbox, and checks that they belong to this round.
+    #[inline(never)]
     pub(super) fn receive(&mut self, network: &Network, phase: &Phase) -> Result<()> {
         let (connections, waiter, own) = (&network.connections, &self.rounds.waiter, self.rounds.label());
         for message in &phase.receives {
@@ -52,6 +54,7 @@ impl Round<'_> {
 
     /// # Safety
     /// The phase's steps must be done, and the channel must [settle](Self::settle) before it does more.
+    #[inline(never)]
     pub(super) unsafe fn send(&mut self, network: &Network, phase: &Phase) -> Result<()> {
         let (connections, label) = (&mut *network.connections.borrow_mut(), self.rounds.label());
         for message in &phase.sends {
@@ -67,6 +70,7 @@ impl Round<'_> {
     }
 
     /// Waits until the sources of the channel's messages are free.
+    #[inline(never)]
     pub(super) fn settle(&mut self, network: &Network) -> Result<()> {
         self.workspace.unsent[self.channel].drain(..).try_for_each(|to| {
             let has_sent = || network.connections.borrow().has_sent(to);
@@ -77,12 +81,13 @@ impl Round<'_> {
     /// The operand that holds what the step would put in the outbox, which it then leaves alone.
     #[inline]
     pub(super) fn stand_in<'s>(&self, step: &'s Step) -> Option<&'s Operand> {
+        // A slot would not do, since a peer may fill it again while the link still reads it.
+        let copied = step.sources.first().filter(|from| !step.reduces && from.space.is_buffer());
         let is_cached_output = |to: &&Operand| to.space == Space::Output && !self.job.streams;
-        let held =
-            if step.reduces { step.destinations.iter().find(is_cached_output) } else { step.sources.first() };
-        held.filter(|_| !self.job.is_framed())
+        copied.or_else(|| step.destinations.iter().find(is_cached_output)).filter(|_| !self.job.is_framed())
     }
 
+    #[inline(never)]
     pub(super) fn far_address(&self, slot: &Operand) -> *mut u8 {
         let network =
             self.job.network.expect("only a program for several machines has an inbox or an outbox");
@@ -101,6 +106,10 @@ impl Round<'_> {
         phase.slot_of(message).map_or((0, 0), |(step, slot)| {
             (network.inbox(self.channel, self.slot_offset(slot)), self.slot_length(step, slot))
         })
+    }
+
+    fn slot_offset(&self, slot: &Operand) -> usize {
+        slot.index.slot(self.time) * self.job.geometry.slot as usize
     }
 
     fn slot_length(&self, step: &Step, slot: &Operand) -> usize {

@@ -19,8 +19,8 @@ const MOST_WIDENING: usize = 4;
 #[repr(align(64))]
 pub(super) struct Cell(#[expect(dead_code, reason = "reached through pointers")] [u8; FRAMED_PIECE]);
 
-pub(super) fn scratch(places: usize) -> Box<[Cell]> {
-    vec![Cell([0; FRAMED_PIECE]); places + 2 * MOST_WIDENING].into()
+impl Cell {
+    pub const EMPTY: Self = Self([0; FRAMED_PIECE]);
 }
 
 #[inline]
@@ -38,7 +38,7 @@ impl Round<'_> {
             let senders = slots(&step.sources).filter(|_| !F::SHOWS_DIGEST).map(|slot| slot.sender);
             owners.chain(senders).try_for_each(|peer| self.rounds.hear(peer, 0))?;
         }
-        if self.slots_read(phase).nth(1).is_some() {
+        if phase.senders > 1 {
             self.watch_first_frames::<F>(phase);
             self.fetch_sources(phase);
         }
@@ -65,11 +65,13 @@ impl Round<'_> {
     pub(super) fn claim_next_slots(&mut self) {
         let (next, _) = self.rounds.segment().areas(Ring::LL128, self.rounds.round() + 1);
         let shift = next.addr().wrapping_sub(self.areas.0.addr());
-        for (phase, time) in self.job.program.turns() {
-            self.turn_to(0, time);
-            for step in &phase.steps {
-                for slot in slots(&step.destinations) {
-                    Lines::claim(self.address(slot).wrapping_add(shift), self.length(step));
+        for phase in &self.job.program.phases {
+            for time in 0..phase.repeats {
+                self.turn_to(0, time);
+                for step in &phase.steps {
+                    for slot in slots(&step.destinations) {
+                        Lines::claim(self.address(slot).wrapping_add(shift), self.length(step));
+                    }
                 }
             }
         }
@@ -117,8 +119,11 @@ impl Round<'_> {
         start: usize,
         bytes: usize,
     ) -> Result<()> {
+        let cells = (step.sources.len() + 1) * MOST_WIDENING;
+        if self.workspace.scratch.len() < cells {
+            self.workspace.scratch.resize(cells, Cell::EMPTY);
+        }
         let is_slot = |operand: &&Operand| operand.space == Space::Slot;
-        let cells = self.workspace.scratch.len();
         let scratch = self.workspace.scratch.as_mut_ptr();
         let (result, mut used) = (scratch.cast::<u8>(), MOST_WIDENING);
         self.workspace.sources.clear();
@@ -130,7 +135,6 @@ impl Round<'_> {
                 let data = if is_slot(&operand) {
                     let landing = scratch.add(used).cast();
                     used += times;
-                    assert!(used <= cells, "a step has more framed sources than there is room for");
                     self.unpack::<F>(operand, start * times, landing, bytes * times)?;
                     landing
                 } else {
@@ -166,7 +170,7 @@ impl Round<'_> {
         unsafe { frames::pack::<F>(self.address(slot).add(start / F::PAYLOAD * F::FRAME), data, bytes, flag) }
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn unpack<F: Frames>(
         &mut self,
         slot: &Operand,

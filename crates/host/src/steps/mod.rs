@@ -33,7 +33,7 @@ pub(crate) struct Workspace {
     sources: Vec<Source>,
     sinks: Vec<Sink>,
     /// Holds a piece of each framed source, and of the result.
-    scratch: Box<[framed::Cell]>,
+    scratch: Vec<framed::Cell>,
 }
 
 // SAFETY: the pointers in the lists mean nothing between steps.
@@ -47,7 +47,7 @@ impl Workspace {
             unsent: vec![Vec::new(); channels].into(),
             sources: Vec::with_capacity(places),
             sinks: Vec::with_capacity(places + 1),
-            scratch: framed::scratch(places),
+            scratch: vec![framed::Cell::EMPTY],
         }
     }
 }
@@ -83,10 +83,11 @@ pub(crate) struct Round<'a> {
     workspace: &'a mut Workspace,
     /// Where the round's chunk begins in each channel's span, and its greatest length.
     chunk: (u64, u64),
-    /// The first place's areas, and the distance to the next one's.
+    /// Where the channel's first slot of the first place lies, and the distances to the next place's and the next slot.
+    /// They run backwards where two ranks have traded, so that each has the slots that the program gives the other.
+    slots: (*mut u8, usize, usize),
+    /// The same slot in the first channel, and the distance to the next channel's.
     areas: (*mut u8, usize),
-    /// Whether each of two ranks has the slots that the program gives the other.
-    is_traded: bool,
     /// The channel that has the turn, how often its phase has run before, and where its chunk begins in each part.
     channel: usize,
     time: usize,
@@ -97,10 +98,25 @@ impl<'a> Round<'a> {
     #[inline]
     pub fn new(job: &'a Job<'a>, rounds: &'a mut Rounds, workspace: &'a mut Workspace, start: u64) -> Self {
         let (Staging { ring, trades }, round) = (job.staging, rounds.round());
-        let is_traded = trades && round & job.segment.area(ring).depth != 0;
+        let (Job { program, geometry, .. }, area) = (job, job.segment.area(ring));
+        let ((mut first, mut place), mut slot) = (job.segment.areas(ring, round), geometry.slot as usize);
+        if trades && round & area.depth != 0 {
+            first = first.wrapping_add(place + program.slots.saturating_sub(1) * slot);
+            (place, slot) = (place.wrapping_neg(), slot.wrapping_neg());
+        }
         let (chunk, areas) =
-            ((start, job.geometry.chunk.min(job.geometry.span - start)), job.segment.areas(ring, round));
-        Self { job, rounds, workspace, chunk, areas, is_traded, channel: 0, time: 0, offset: 0 }
+            ((start, geometry.chunk.min(geometry.span - start)), (first, area.bytes as usize));
+        Self {
+            job,
+            rounds,
+            workspace,
+            chunk,
+            areas,
+            slots: (first, place, slot),
+            channel: 0,
+            time: 0,
+            offset: 0,
+        }
     }
 
     /// # Safety
@@ -111,10 +127,12 @@ impl<'a> Round<'a> {
         network.into_iter().for_each(|network| self.expect_messages(network));
         // Each channel's phase counts as a turn, and a peer's previous phase is so many turns back.
         let mut turns = 0;
-        for (phase, time) in program.turns() {
-            for channel in 0..channels {
+        for phase in &program.phases {
+            let (mut channel, mut time) = (0, 0);
+            while time < phase.repeats {
                 self.turn_to(channel, time);
                 turns += 1;
+                (channel, time) = if channel + 1 < channels { (channel + 1, time) } else { (0, time + 1) };
                 if let Some(network) = network {
                     self.receive(network, phase)?;
                     self.settle(network)?;
@@ -141,6 +159,7 @@ impl<'a> Round<'a> {
     fn turn_to(&mut self, channel: usize, time: usize) {
         (self.channel, self.time) = (channel, time);
         self.offset = channel as u64 * self.job.geometry.span + self.chunk.0;
+        self.slots.0 = self.areas.0.wrapping_add(channel * self.areas.1);
     }
 
     unsafe fn plain_phase(&mut self, phase: &Phase, turns: usize, channels: usize) -> Result<()> {
@@ -150,7 +169,7 @@ impl<'a> Round<'a> {
             self.rounds.hear_all(&phase.signals, 0)?;
         }
         self.rounds.hear_all(&phase.waits, turns.saturating_sub(channels))?;
-        if phase.waits.len() > 1 {
+        if phase.senders > 1 {
             self.fetch_sources(phase);
         }
         if !route.is_direct() {
@@ -296,14 +315,9 @@ impl<'a> Round<'a> {
         dtype.map_or(1, |dtype| dtype.accumulator_size() / dtype.size())
     }
 
-    #[inline]
-    fn slot_offset(&self, slot: &Operand) -> usize {
-        slot.index.slot(self.time) * self.job.geometry.slot as usize
-    }
-
-    #[inline]
+    #[inline(always)]
     fn address(&self, operand: &Operand) -> *mut u8 {
-        let Job { program, geometry, segment, staging, .. } = self.job;
+        let Job { program, geometry, .. } = self.job;
         match operand.space {
             Space::Input | Space::Output => {
                 let start =
@@ -311,14 +325,10 @@ impl<'a> Round<'a> {
                 let part = operand.index.part(self.time, program.parts) as u64;
                 (start + part * geometry.stride + self.offset) as *mut u8
             }
-            Space::Slot if self.is_traded => {
-                let offset = (program.slots - 1) * geometry.slot as usize - self.slot_offset(operand);
-                self.areas.0.wrapping_add((1 - operand.place) * self.areas.1 + offset)
-            }
             Space::Slot => {
-                let area =
-                    operand.place * self.areas.1 + self.channel * segment.area(staging.ring).bytes as usize;
-                self.areas.0.wrapping_add(area + self.slot_offset(operand))
+                let (first, place, slot) = self.slots;
+                let slot = operand.index.slot(self.time).wrapping_mul(slot);
+                first.wrapping_add(operand.place.wrapping_mul(place)).wrapping_add(slot)
             }
             Space::Inbox | Space::Outbox => self.far_address(operand),
         }

@@ -11,18 +11,22 @@ const BUFFERED: u64 = 128 << 10;
 /// How many pieces of one transfer may have room at once.
 const AHEAD: u64 = 4;
 
-/// The offsets of the rooms that no piece has.
-pub(super) struct Pool(Vec<usize>);
+/// The numbers of the rooms that no piece has.
+pub(super) struct Pool(Vec<u8>);
 
 impl Pool {
     pub fn new() -> Self {
-        Self((0..POOL).map(|room| room * PIECE).collect())
+        Self((0..POOL as u8).collect())
     }
 
     /// Half of them are kept for pieces that are on their way, so that late senders cannot hold up the others.
-    fn take(&mut self, is_announced: bool) -> Option<usize> {
+    fn take(&mut self, is_announced: bool) -> Option<u8> {
         if is_announced || self.0.len() > POOL / 2 { self.0.pop() } else { None }
     }
+}
+
+fn offset(room: u8) -> usize {
+    usize::from(room) * PIECE
 }
 
 pub(super) struct Pieces {
@@ -36,7 +40,7 @@ pub(super) struct Pieces {
     begun: u64,
     ended: u64,
     /// For those in between, unless they are eager.
-    rooms: [Option<usize>; AHEAD as usize],
+    rooms: [Option<u8>; AHEAD as usize],
 }
 
 impl Pieces {
@@ -87,7 +91,7 @@ impl Pieces {
             if room == Some(None) {
                 break;
             }
-            connections.expect(from, room.flatten().unwrap_or(0), bytes);
+            connections.expect(from, room.flatten().map_or(0, offset), bytes);
             self.rooms[(self.begun % AHEAD) as usize] = room.flatten();
             self.begun += 1;
         }
@@ -108,7 +112,7 @@ impl Pieces {
             connections.take(from, address);
             if let Some(room) = self.rooms[(self.ended % AHEAD) as usize] {
                 copy(
-                    network.memory.address().add(room),
+                    network.memory.address().add(offset(room)),
                     &[Sink { address, partial: false, streaming }],
                     bytes,
                 );

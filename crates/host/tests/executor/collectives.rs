@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use unisono_numeric::{DType, Op};
-use unisono_plan::{Collective, Variant};
+use unisono_plan::{Collective, Policy, Protocol, Selector, Topology, Variant};
 
 use crate::rank::{Case, Rank, on_machines, on_ranks};
 
@@ -48,6 +48,27 @@ fn every_plan_is_right_across_machines() {
         on_machines(layout, |mut rank| every_plan(&mut rank, &sizes, |rank, case| rank.run(case).unwrap()));
     }
     on_machines("aba", |mut rank| every_plan(&mut rank, &[2_500_009], |rank, case| rank.run(case).unwrap()));
+}
+
+#[test]
+fn an_all_to_all_passes_through_the_same_slots_for_all_its_peers() {
+    on_machines("aaaaabbbbbbccccccddddddee", |mut rank| {
+        for (count, in_place) in [(3, false), (37_001, true)] {
+            let case = Case::new(Collective::AllToAll, count).plan("pairwise/simple/push");
+            rank.run(Case { in_place, ..case }).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_job_of_many_machines_keeps_flags_inside_each_and_the_staging_of_a_small_one() {
+    let machine = unisono_host::model(Topology::of_sizes([8; 128]), "rdma");
+    let mut selector = Selector::new(machine, Policy::default(), 0);
+    let mut choose =
+        |collective, count| selector.choose(&Case::new(collective, count).signature).unwrap().staged.clone();
+    assert_eq!(choose(Collective::Broadcast, 2).program.variant.protocol, Protocol::LL128);
+    let exchange = choose(Collective::AllToAll, 1 << 18);
+    assert!(exchange.program.slots <= 16 && exchange.geometry.chunk >= 32 << 10, "{:?}", exchange.geometry);
 }
 
 fn every_type_and_operator(mut rank: Rank) {

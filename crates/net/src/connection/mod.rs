@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use unisono_bootstrap::{Error, ErrorKind, Result, Session};
 
-use crate::link::{Event, Link, MESSAGE_BYTES, Region, Write};
+use crate::link::{Event, Link, Region, Write};
 pub use peer::{Header, Label};
 use peer::{Lane, Peer, RECORD};
 
@@ -131,10 +131,11 @@ impl Connections {
             // SAFETY: the sources are valid until they have been sent.
             unsafe { peers.entry(to.peer).or_default().announce(to.lane, self.eager_bytes) };
         }
+        let longest = link.longest_message() / RECORD * RECORD;
         // Grants leave before long writes, so that both ways are busy at once.
         for to in &*stirred {
             let packet = &mut peers.entry(to.peer).or_default().packet;
-            packet.chunks(MESSAGE_BYTES / RECORD * RECORD).try_for_each(|piece| link.send(to.peer, piece))?;
+            packet.chunks(longest).try_for_each(|piece| link.send(to.peer, piece))?;
             packet.clear();
             *last_told = to.peer;
         }

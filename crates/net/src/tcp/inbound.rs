@@ -6,11 +6,11 @@ use std::ops::Range;
 use rustix::io::{Errno, Result};
 
 use super::frame::{FAREWELL, FRAME_BYTES, Frame, MESSAGE, STRIPE, VOID, WHOLE};
-use crate::link::MESSAGE_BYTES;
 
 /// Frames are read through a buffer, so that a small one takes one system call. Longer data goes straight to its place.
-const BUFFER_BYTES: usize = 16 << 10;
-const _: () = assert!(FRAME_BYTES + MESSAGE_BYTES <= BUFFER_BYTES);
+const BUFFER_BYTES: usize = 17 << 10;
+/// A connection's longest eager message then takes one system call.
+pub const MESSAGE_BYTES: usize = BUFFER_BYTES - FRAME_BYTES;
 
 /// Takes what the decoder finds.
 pub trait Receiver {

@@ -244,8 +244,12 @@ impl Link for Tcp {
         })
     }
 
+    fn longest_message(&self) -> usize {
+        inbound::MESSAGE_BYTES
+    }
+
     fn send(&mut self, peer: usize, message: &[u8]) -> Result<()> {
-        check_message(message)?;
+        check_message(message, self.longest_message())?;
         self.post(peer, (None, 0), |connection, origin, frame| {
             let frame = Frame { kind: MESSAGE, bytes: message.len() as u64, ..frame };
             connection.streams[0].outbound.push(origin, &frame, message);

@@ -158,7 +158,7 @@ fn a_write_outside_the_region_is_refused_at_either_end() {
         if rank == 0 {
             assert_eq!(end.write(1, ROOM - 1, &[1], &[1], 0).unwrap_err().kind(), ErrorKind::InvalidArgument);
             assert_eq!(
-                end.link.send(1, &[0; MESSAGE_BYTES + 1]).unwrap_err().kind(),
+                end.link.send(1, &vec![0; end.link.longest_message() + 1]).unwrap_err().kind(),
                 ErrorKind::InvalidArgument
             );
             end.regions[1].bytes += 8;

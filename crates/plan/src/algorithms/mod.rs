@@ -8,6 +8,7 @@ mod doubling;
 mod halving;
 mod nvls;
 mod one_shot;
+mod pairwise;
 mod pivot;
 mod relay;
 mod ring;
@@ -39,6 +40,7 @@ pub static ALGORITHMS: &[Algorithm] = &[
     collnet_chain::ALGORITHM,
     nvls::ALGORITHM,
     relay::ALGORITHM,
+    pairwise::ALGORITHM,
 ];
 
 /// An entry of the registry.
@@ -70,7 +72,8 @@ pub enum Order {
 /// Where selection considers an algorithm that nobody has named. Named, it runs wherever it can.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
-    /// On one machine and across many. Only these come in every protocol and route; the rest are `simple/push`.
+    /// On one machine and across many. Only these come in every protocol and route. The rest are `simple/push`, and
+    /// two-level forms also `ll128/push`, for their hops inside a machine.
     Everywhere,
     /// Across machines. Within one, every rank reaches every other in a hop.
     Network,
@@ -86,7 +89,11 @@ impl Algorithm {
         self.order == Order::Canonical
     }
 
-    /// Whether they keep it on this one.
+    pub(crate) fn is_two_level(&self) -> bool {
+        self.name.starts_with("two-level")
+    }
+
+    /// Whether its reductions keep the canonical order on this topology.
     pub fn is_canonical_on(&self, topology: &Topology) -> bool {
         self.is_canonical() || self.order == Order::ByMachine && topology.is_aligned()
     }

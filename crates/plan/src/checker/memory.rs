@@ -6,7 +6,7 @@ use super::{
     script::{Script, Spot},
     value::Value,
 };
-use crate::{Place, Protocol};
+use crate::{Place, Protocol, Topology};
 
 #[derive(Clone, Copy, Default)]
 struct Cell {
@@ -23,7 +23,7 @@ pub(super) struct Memory {
     /// Each with the read of its cell before it. The first entry stands for none.
     reads: Vec<(Moment, u32)>,
     has_flags: bool,
-    crosses_network: bool,
+    topology: Topology,
 }
 
 impl Memory {
@@ -41,7 +41,7 @@ impl Memory {
             starts,
             reads: vec![Default::default()],
             has_flags: script.outline.variant.protocol != Protocol::Simple,
-            crosses_network: script.crosses_network(),
+            topology: script.topology.clone(),
         }
     }
 
@@ -87,9 +87,13 @@ impl Memory {
     pub fn write(&mut self, spot: Spot, value: Option<Value>, order: &mut Precedence) -> Result<(), Finding> {
         let index = self.cell(spot);
         let cell = self.cells[index];
-        if cell.value.is_some() {
-            let is_delivered = self.crosses_network && u32::from(spot.rank) != order.now.rank;
-            if spot.place == Place::Slot && (self.has_flags || is_delivered) {
+        // What a network has delivered lies in the inbox, apart from the flagged slot that its receiver writes.
+        let is_flagged = self.has_flags && spot.place == Place::Slot;
+        let lies_apart = is_flagged
+            && order.now.rank == u32::from(spot.rank)
+            && !self.topology.share_machine(spot.rank.into(), cell.write.rank as usize);
+        if cell.value.is_some() && !lies_apart {
+            if is_flagged {
                 return Err((FlawKind::EarlyOverwrite, format!("{spot:?} is filled twice in one round")));
             }
             check_past(spot, self.last_uses(cell), order)?;

@@ -5,7 +5,7 @@
 //! results to its machine's ranks in one more. So a part crosses the network for a machine, and not for a rank.
 
 use super::{Flow, Lane, Leg, Pattern, Piece, Seating, spreads};
-use crate::{Collective, Plan, Topology, builder::Builder};
+use crate::{Collective, Plan, Protocol, Topology, builder::Builder};
 
 /// This rank's machine.
 struct Home<'a> {
@@ -27,7 +27,10 @@ impl Pattern {
     pub fn between_machines(&self, b: Builder) -> Option<Plan> {
         let (shape, topology, rank) = (b.shape, b.topology.clone(), b.rank);
         let (machines, machine) = (topology.machines(), topology.machine_of(rank));
-        if !self.serves.contains(&shape.collective) || machines == 1 {
+        // A barrier has no data to carry flags.
+        let lacks_signals =
+            shape.collective == Collective::Barrier && b.plan.variant.protocol != Protocol::Simple;
+        if !self.serves.contains(&shape.collective) || machines == 1 || lacks_signals {
             return None;
         }
         let is_one_part = shape.collective.has_root() || shape.collective == Collective::Barrier;

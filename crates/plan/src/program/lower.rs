@@ -98,6 +98,7 @@ fn phase(plan: &Plan, number: usize, topology: &Topology, rank: usize, table: &m
     let (receives, sends) = (messages(&senders, incoming), messages(&receivers, outgoing));
     Phase {
         repeats: 1,
+        senders: phase.waits.len() - senders.len(),
         publishes: plan.publishes(phase) && !signals.is_empty(),
         waits,
         signals,

@@ -42,6 +42,8 @@ pub struct Phase {
     pub repeats: usize,
     /// The near places whose counters show that they have ended the previous phase. Flagged data needs none.
     pub waits: Vec<usize>,
+    /// How many near places it hears from, by their counters or their flags.
+    pub senders: usize,
     /// The near places that wait for this phase's counter.
     pub signals: Vec<usize>,
     /// Whether those go on to read what it wrote.

@@ -169,6 +169,18 @@ fn two_pieces_in_one_slot_are_found() {
 }
 
 #[test]
+fn a_delivery_to_a_slot_that_may_not_have_been_read_is_found() {
+    let mut draft = laid_out("pairwise/simple/push", Collective::AllToAll, blocks(20, 2));
+    for plan in &mut draft.plans {
+        // What is left are the signals and the waits of the data.
+        let senders: Vec<_> = plan.phases[2].steps.iter().map(|step| step.sources[0].sender).collect();
+        plan.phases[1].signals.retain(|peer| senders.contains(peer));
+        plan.phases[2].waits.retain(|peer| senders.contains(peer));
+    }
+    assert_eq!(flaw(draft), FlawKind::EarlyOverwrite);
+}
+
+#[test]
 fn a_part_that_pivots_to_the_wrong_place_is_found() {
     let mut draft = laid_out("pivot/simple/push", Collective::AllToAll, blocks(9, 3));
     for input in draft.operands().filter(|at| at.place == Place::Input && at.rank == 4) {
