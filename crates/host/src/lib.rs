@@ -7,7 +7,6 @@
 //!
 //! What a program has for other machines goes through connections, and each message is labelled as a header is.
 
-mod bias;
 mod call;
 mod direct;
 mod exchange;
@@ -22,7 +21,6 @@ mod steps;
 mod transfers;
 mod wait;
 
-pub use bias::{Bias, BiasedGuard, BiasedMutex};
 pub use direct::memory::HostMemory;
 pub use executor::Executor;
 pub use machine::{is_crowded, model};

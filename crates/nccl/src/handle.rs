@@ -3,12 +3,10 @@
 //! A handle is a serial number above the index of its slot. Each slot has its own lock and cache line, so
 //! calls on different communicators share nothing.
 
-use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Once, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Once, PoisonError, RwLock};
 
-use unisono::internal::Bias;
-use unisono::{Device, Error, ErrorKind, Result};
+use unisono::{Error, ErrorKind, Result};
 
 use crate::comm::Comm;
 use crate::status::{invalid_argument, invalid_usage};
@@ -19,46 +17,23 @@ const SLOTS: usize = 1 << 13;
 struct Slot {
     /// 0 while the slot is free.
     handle: AtomicUsize,
-    /// Read-locked for the length of a call, unless that passes by the bias.
-    lock: RwLock<()>,
-    bias: Bias,
-    comm: UnsafeCell<Option<Arc<Comm>>>,
+    /// Read-locked for the length of a call.
+    comm: RwLock<Option<Arc<Comm>>>,
 }
-
-// SAFETY: `comm` is changed only by `replace`, which shuts out all its readers.
-unsafe impl Sync for Slot {}
 
 impl Slot {
     const fn new() -> Self {
-        Self {
-            handle: AtomicUsize::new(0),
-            lock: RwLock::new(()),
-            bias: Bias::new(),
-            comm: UnsafeCell::new(None),
-        }
-    }
-
-    /// Keeps the communicator in place. On the host, where a lock is much of a call, the next needs none.
-    fn read(&self) -> RwLockReadGuard<'_, ()> {
-        let guard = self.lock.read().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the lock is held.
-        let comm = unsafe { &*self.comm.get() };
-        if comm.as_ref().and_then(|comm| comm.device()) == Some(Device::Host) {
-            self.bias.claim();
-        }
-        guard
+        Self { handle: AtomicUsize::new(0), comm: RwLock::new(None) }
     }
 
     /// Gives the former communicator, once no call uses it. The slot is free if there is no new one.
     fn replace(&self, handle: Handle, comm: Option<Arc<Comm>>) -> Option<Arc<Comm>> {
-        let _exclusive = self.lock.write().unwrap_or_else(PoisonError::into_inner);
+        let mut held = self.comm.write().unwrap_or_else(PoisonError::into_inner);
         if !handle.is_current() {
             return None;
         }
-        self.bias.revoke();
         let kept = if comm.is_some() { handle } else { Handle::NULL };
-        // SAFETY: no reader holds the lock, and none passes by the bias.
-        let former = unsafe { self.comm.get().replace(comm) };
+        let former = std::mem::replace(&mut *held, comm);
         self.handle.store(kept.0, Ordering::Release);
         former
     }
@@ -97,10 +72,7 @@ impl Handle {
         if self.0 < FIRST_OWN.load(Ordering::Relaxed) {
             return Err(self.refusal());
         }
-        let slot = self.slot();
-        let _passage = slot.bias.enter().ok_or_else(|| slot.read());
-        // SAFETY: `replace` waits for the passage to end.
-        match unsafe { &*slot.comm.get() } {
+        match &*self.slot().comm.read().unwrap_or_else(PoisonError::into_inner) {
             Some(comm) if self.is_current() => body(comm),
             _ => Err(self.refusal()),
         }

@@ -2,11 +2,10 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use unisono_bootstrap::{AbortFlag, Interface, Session};
 use unisono_gpu::Monitor;
-use unisono_host::{BiasedGuard, BiasedMutex};
 
 use crate::engine::Engine;
 use crate::quarantine::Quarantine;
@@ -45,7 +44,7 @@ pub(crate) struct Core {
     pub windows: Mutex<Vec<Weak<Registration>>>,
     /// Held for the length of a call, so nothing that reports or causes a failure may take it. It is not
     /// dropped in a forked child, where it stands for the parent's resources.
-    pub engine: ManuallyDrop<BiasedMutex<Engine>>,
+    pub engine: ManuallyDrop<Mutex<Engine>>,
 }
 
 /// What only a rank on a GPU has.
@@ -60,9 +59,9 @@ pub(crate) struct GpuSide {
 impl Core {
     /// Waits for this rank's turn to make a call.
     #[inline]
-    pub fn engine(&self) -> Result<BiasedGuard<'_, Engine>> {
+    pub fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
         self.check_process()?;
-        Ok(self.engine.lock())
+        Ok(unisono_bootstrap::lock(&self.engine))
     }
 
     #[inline]

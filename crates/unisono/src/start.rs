@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use unisono_bootstrap::{AbortFlag, Join, Network, Session, log};
 use unisono_gpu::driver::Gpu;
 use unisono_gpu::{Options, compiler};
-use unisono_host::BiasedMutex;
 use unisono_plan::{Hint, Policy, Rule};
 
 use crate::communicator::{Core, GpuSide};
@@ -257,10 +256,7 @@ impl<'a> Local<'a> {
             description,
             shares_plain_buffers,
             windows: Mutex::default(),
-            engine: ManuallyDrop::new(BiasedMutex::new(
-                Engine::new(executor, recorder),
-                device == Device::Host,
-            )),
+            engine: ManuallyDrop::new(Mutex::new(Engine::new(executor, recorder))),
         })
     }
 
