@@ -92,4 +92,8 @@ __extension__ typedef double _Complex unisono_complexd;
 #include "unisono/openshmem/generic.h"
 #endif
 
+#ifdef Py_PYTHON_H
+#include "unisono/openshmem/shmem4py.h"
+#endif
+
 #endif

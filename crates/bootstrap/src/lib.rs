@@ -31,7 +31,7 @@ pub use link_kind::LinkKind;
 pub use os::clock::{Stopwatch, now};
 pub use os::memory::{SharedMemory, check_file_size};
 pub use os::process::{leave_signals_to_the_program, random};
-pub use os::{descriptors, standard};
+pub use os::{cgroup, descriptors, standard};
 pub use segment::entry::Member;
 pub use session::Session;
 pub use session::interface::Interface;

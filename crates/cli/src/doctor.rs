@@ -174,8 +174,7 @@ fn limits(findings: &Findings, vendor: Vendor) -> Result<()> {
     findings.fact("threads (ulimit -u)", limit(Resource::Nproc, |threads| threads.to_string()))?;
     findings.fact("address space (ulimit -v)", limit(Resource::As, |bytes| text::size(bytes as f64)))?;
     findings.fact("locked memory (ulimit -l)", limit(Resource::Memlock, |bytes| text::size(bytes as f64)))?;
-    let cgroup =
-        fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
+    let cgroup = unisono_bootstrap::cgroup::Resource::Memory.limit();
     findings.fact("the container's memory", cgroup.map_or("no limit found".to_owned(), text::size))?;
     findings.fact("file size (ulimit -f)", limit(Resource::Fsize, |bytes| text::size(bytes as f64)))?;
     for name in [vendor.visibility_variable(), vendor.hardware_queues().0] {

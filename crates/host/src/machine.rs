@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
-use unisono_bootstrap::{Result, Session};
+use unisono_bootstrap::{Result, Session, cgroup};
 use unisono_plan::{Area, Costs, Machine, Network, Route, Switches, Topology};
 
 use crate::segment::MOST_LEAD;
@@ -54,7 +54,7 @@ pub(crate) fn fetched_bytes(session: &Session) -> Result<Range<u64>> {
     Ok((1024 / ranks).max(128) * KIB..(cache / (8 * ranks)).max(4096) * KIB)
 }
 
-/// Whether this computer's ranks outnumber the cores that they may run on, taken together. A control call.
+/// Whether this computer's ranks outnumber the cores that they may run on, taken together, or their quota. A control call.
 pub fn is_crowded(session: &Session) -> Result<bool> {
     let own: Vec<usize> = match sched_getaffinity(None) {
         Ok(set) => (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect(),
@@ -69,7 +69,9 @@ pub fn is_crowded(session: &Session) -> Result<bool> {
     let mut cores: Vec<_> = rivals.clone().flat_map(|rival| &all[rival]).collect();
     cores.sort_unstable();
     cores.dedup();
-    Ok(cores.len() < rivals.count())
+    let rivals: Vec<_> = rivals.collect();
+    let quota = cgroup::Resource::Cores.least_share(session, &rivals)?;
+    Ok(cores.len() < rivals.len() || quota.is_some_and(|cores| cores < 1.0))
 }
 
 /// A byte of a rank's own buffers, in its cache, weighs 1. The rest are weighed by the cost of moving their lines

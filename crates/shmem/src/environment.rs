@@ -13,7 +13,7 @@ const VARIABLES: [(&str, &str); 4] = [
     ("INFO", "if set, this text is printed at start-up"),
     (
         "SYMMETRIC_SIZE",
-        "the size of each PE's heap, such as 512M; by default its share of the machine's memory",
+        "the size of each PE's heap, such as 512M; by default its share of the memory that the job may use",
     ),
     ("DEBUG", "if set, the library says what it chooses, and why"),
 ];

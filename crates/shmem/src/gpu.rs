@@ -49,7 +49,7 @@ fn job() -> Result<&'static Job> {
     }
     let mut state = lock(&STATE);
     if let Some(meeting) = state.pending.take() {
-        GPU.start(meeting, unisono::internal::gpu_numbered(Gpu::current_ordinal()?), None)?;
+        GPU.start(meeting, unisono::internal::gpu_numbered(Gpu::current_ordinal()?), &[])?;
         state.modules.iter().try_for_each(|&module| bind(GPU.get()?, module))?;
     }
     GPU.get()
@@ -100,6 +100,7 @@ entry! {
             return Ok(());
         }
         state.starts += 1;
+        mpi::check_launcher()?;
         let config = Config::new().interface(Interface::OpenShmem);
         let launch = match start.id.as_ref() {
             Some(id) => (UniqueId::from_bytes(id)?, start.pe as usize, start.pes as usize),

@@ -9,7 +9,7 @@ use unisono::shmem::raw::{Globals, Meeting, Pe, Span, Team};
 use unisono::{Device, Error, ErrorKind, Result};
 
 use crate::ending::Ending;
-use crate::{invalid, lock, output};
+use crate::{invalid, lock, mpi, output};
 
 /// OpenSHMEM's job, with its heap on the host, and the device header's, with its heap on a GPU.
 pub static HOST: Current = Current::new();
@@ -42,7 +42,7 @@ impl Current {
         self.find().ok_or_else(not_started)
     }
 
-    pub fn start(&self, meeting: Meeting, device: Device, globals: Option<Globals>) -> Result<()> {
+    pub fn start(&self, meeting: Meeting, device: Device, globals: &[Globals]) -> Result<()> {
         let pe = meeting.make_heap(device, globals)?;
         let ending = Ending::watch(&pe)?;
         let mut teams: Vec<_> = Team::predefined(&pe)?.map(|team| Some(Arc::new(team))).into();
@@ -57,6 +57,7 @@ impl Current {
     pub fn finish(&self) -> Result<()> {
         // Once the PEs have met, one may fail and have this one killed.
         output::flush_standard();
+        mpi::check_launcher()?;
         self.get()?.pe.finish()?;
         // SAFETY: the pointer came from a box, and no other call is in progress.
         drop(unsafe { Box::from_raw(self.0.swap(std::ptr::null_mut(), Ordering::AcqRel)) });

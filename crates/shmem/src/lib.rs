@@ -14,6 +14,7 @@ mod ending;
 mod environment;
 mod globals;
 mod gpu;
+mod image;
 mod job;
 mod mpi;
 mod output;

@@ -1,9 +1,10 @@
-//! Starts from an MPI communicator, through whichever MPI the program has loaded.
+//! Works with whichever MPI the program has loaded: starts from its communicator, and notices one without a launcher.
 
 use std::ffi::{c_int, c_void};
+use std::sync::LazyLock;
 
 use libloading::os::unix::Library;
-use unisono::{Result, UniqueId};
+use unisono::{Error, ErrorKind, Result, UniqueId};
 
 use crate::invalid;
 
@@ -13,6 +14,25 @@ const MPICH_BYTE: usize = 0x4c00_010d;
 /// A handle is a pointer in Open MPI and an `int` in MPICH. Both travel in one register.
 type Query = unsafe extern "C" fn(usize, *mut c_int) -> c_int;
 type Broadcast = unsafe extern "C" fn(*mut c_void, c_int, usize, c_int, usize) -> c_int;
+type Initialized = unsafe extern "C" fn(*mut c_int) -> c_int;
+
+/// Fails once the program has started MPI under oshrun, where each PE would be an MPI job of its own.
+///
+/// A program may start MPI after OpenSHMEM, so the common collective calls ask again.
+#[inline]
+pub fn check_launcher() -> Result<()> {
+    static INITIALIZED: LazyLock<Option<Initialized>> = LazyLock::new(|| {
+        std::env::var("OSHRUN_PES").ok()?.trim().parse::<usize>().ok().filter(|&pes| pes > 1)?;
+        // SAFETY: the signature is MPI's.
+        unsafe { Library::this().get(b"MPI_Initialized") }.ok().map(|symbol| *symbol)
+    });
+    let mut has_started = 0;
+    // SAFETY: MPI allows this call at any time, on any thread.
+    INITIALIZED.inspect(|initialized| _ = unsafe { initialized(&mut has_started) });
+    let message =
+        "the program also calls MPI, which under oshrun sees jobs of one rank; start it with mpirun";
+    if has_started == 0 { Ok(()) } else { Err(Error::new(ErrorKind::InvalidUsage, message)) }
+}
 
 /// An id that all of the communicator's ranks share, this one's rank, and their count.
 ///

@@ -38,7 +38,7 @@ impl Pe {
     /// Where the bytes at a symmetric address lie on `pe`, for this PE's loads and stores; 0 if out of their reach.
     #[inline]
     pub fn locate(&self, address: usize, bytes: usize, pe: usize) -> Result<usize> {
-        for region in [&self.heap, &self.globals] {
+        for region in std::iter::once(&self.heap).chain(&self.globals) {
             if let (Some(offset), Some(&view)) = (region.offset(address, bytes), region.views.get(pe)) {
                 return Ok(if view == 0 { 0 } else { view + offset });
             }
@@ -66,7 +66,7 @@ impl Pe {
             format!("PE {} is out of range; the PEs are 0 to {}", pe as isize, self.count - 1)
         } else {
             let places =
-                if self.globals.views.is_empty() { "" } else { " or among the program's global variables" };
+                if self.globals.is_empty() { "" } else { " or among the program's global variables" };
             format!(
                 "the {bytes} bytes at {address:#x} are not symmetric: they must lie in the symmetric heap{places}"
             )

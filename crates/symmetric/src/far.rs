@@ -5,7 +5,7 @@ use unisono_gpu::one_sided::layout::Atomic;
 use unisono_net::remote::{Action, Change, Ranges, Request};
 
 use crate::access::SignalUpdate;
-use crate::heap::regions::{GLOBALS, HEAP};
+use crate::heap::regions::{FIRST_GLOBALS, HEAP};
 use crate::memory::Blocks;
 use crate::pe::Pe;
 use crate::progress::Progress;
@@ -17,10 +17,11 @@ impl Pe {
 
     /// The address has been found to be symmetric.
     pub(crate) fn place_of(&self, address: usize) -> u64 {
-        match self.heap.offset(address, 0) {
-            Some(offset) => Ranges::place(HEAP, offset),
-            None => Ranges::place(GLOBALS, address.wrapping_sub(self.globals.start)),
-        }
+        let mut regions = [(HEAP, &self.heap)].into_iter().chain((FIRST_GLOBALS..).zip(&self.globals));
+        // A put of no bytes may name any address.
+        regions
+            .find_map(|(number, region)| Some(Ranges::place(number, region.offset(address, 0)?)))
+            .unwrap_or(0)
     }
 
     /// Puts from `local`, and then signals, or gets to `local`.

@@ -12,10 +12,15 @@ use unisono_net::remote::Ranges;
 
 use crate::communicator::Communicator;
 use crate::heap::allocator::Allocator;
-use crate::heap::regions::{GLOBALS, Globals, Region};
+use crate::heap::regions::{FIRST_GLOBALS, Globals, Region};
+use crate::heap::size;
 use crate::progress::Progress;
 use crate::refuse;
 use crate::span::{Slots, Span};
+
+/// Keeps blocks out of each other's cache lines, and is what GPU programs expect of an allocation.
+const HOST_ALIGNMENT: usize = 64;
+const GPU_ALIGNMENT: usize = 256;
 
 /// What all of a PE's teams and contexts share.
 pub struct Pe {
@@ -29,7 +34,8 @@ pub struct Pe {
     /// The PEs of this machine, or the run of them that holds this PE.
     pub(crate) node: Span,
     pub(crate) heap: Region,
-    pub(crate) globals: Region,
+    /// One for each run of the program's variables.
+    pub(crate) globals: Vec<Region>,
     /// `None` if the heap is in host memory.
     pub(crate) gpu: Option<GpuHeap>,
     /// Locked for the length of a collective allocation.
@@ -55,8 +61,8 @@ pub struct Setup<'a> {
     pub backend: Option<Backend>,
     /// Where compiled kernels are kept.
     pub cache: Option<PathBuf>,
-    /// The program's variables, if they are symmetric.
-    pub globals: Option<Globals<'a>>,
+    /// The runs of the program's variables, if they are symmetric.
+    pub globals: &'a [Globals<'a>],
     /// Whether the PEs outnumber their cores.
     pub is_crowded: bool,
 }
@@ -79,12 +85,10 @@ impl Pe {
         agree(session, "the heap's size", text(bytes.map(|bytes| bytes.to_string())))?;
         agree(session, "the back end", text(backend.map(|backend| backend.to_string())))?;
 
-        let (heap, gpu, offsets) = match open()? {
+        let (heap, gpu, allocator) = match open()? {
             None => {
-                let shares =
-                    session.all_gather("memory", &(machine_memory() / session.near_ranks().len()))?;
-                let bytes = bytes.or(shares.into_iter().min()).unwrap_or(0);
-                (Region::host_heap(session, bytes)?, None, 0..bytes)
+                let bytes = bytes.map_or_else(|| size::default(session), Ok)?;
+                (Region::host_heap(session, bytes)?, None, Allocator::new(0..bytes, HOST_ALIGNMENT))
             }
             Some(gpu) => {
                 let bytes = bytes.unwrap_or(usize::MAX);
@@ -101,14 +105,16 @@ impl Pe {
                 (
                     Region::with_views(number, views),
                     Some(heap),
-                    GpuHeap::RESERVED..bytes.saturating_add(GpuHeap::RESERVED),
+                    Allocator::new(GpuHeap::RESERVED..bytes.saturating_add(GpuHeap::RESERVED), GPU_ALIGNMENT),
                 )
             }
         };
         let globals = Region::globals(session, globals)?;
         let progress = (gpu.is_none() && session.machines() > 1).then(|| {
-            // SAFETY: the variables last as long as the process.
-            unsafe { ranges.open(GLOBALS, globals.start, globals.bytes.load(Ordering::Relaxed)) };
+            for (number, run) in (FIRST_GLOBALS..).zip(&globals) {
+                // SAFETY: the variables last as long as the process.
+                unsafe { ranges.open(number, run.start, run.bytes.load(Ordering::Relaxed)) };
+            }
             Progress::start(session, ranges.clone())
         });
         Ok(Self {
@@ -121,7 +127,7 @@ impl Pe {
             heap,
             globals,
             gpu,
-            allocator: Mutex::new(Allocator::new(offsets)),
+            allocator: Mutex::new(allocator),
             abandoned: Mutex::default(),
             slots: Slots::default(),
             communicators: OnceLock::new(),
@@ -182,11 +188,6 @@ impl Pe {
         self.session().abort_flag().raise(error.clone());
         self.status().err().unwrap_or(error)
     }
-}
-
-fn machine_memory() -> usize {
-    let system = rustix::system::sysinfo();
-    system.totalram as usize * system.mem_unit as usize
 }
 
 fn agree(session: &Session, what: &str, own: String) -> Result<()> {

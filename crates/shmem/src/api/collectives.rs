@@ -29,7 +29,10 @@ fn active_set(start: c_int, log_stride: c_int, size: c_int) -> Result<Arc<raw::T
     })
 }
 
-export!(["shmem_barrier_all"] () { HOST.get()?.world.barrier() });
+export!(["shmem_barrier_all"] () {
+    crate::mpi::check_launcher()?;
+    HOST.get()?.world.barrier()
+});
 export!(["shmem_sync_all"] () { HOST.get()?.world.sync() });
 export!(["shmem_team_sync"] (team: Team) -> c_int { on_team(team, &raw::Team::sync) });
 

@@ -1,17 +1,35 @@
 //! Allocation.
 
 use std::ffi::c_long;
+use std::sync::Once;
 
 use unisono::Result;
+use unisono_bootstrap::log;
 
 use crate::job::{HOST, Job};
+use crate::mpi;
 
 /// Null for a size of 0, without meeting the other PEs, and on all of them if there is no room.
 pub fn allocate(job: &Job, bytes: usize, alignment: usize, zeroed: bool) -> Result<usize> {
     if bytes == 0 || !alignment.is_power_of_two() {
         return Ok(0);
     }
-    Ok(job.pe.allocate(bytes, alignment, zeroed)?.unwrap_or(0))
+    mpi::check_launcher()?;
+    Ok(job.pe.allocate(bytes, alignment, zeroed)?.unwrap_or_else(|| no_room(job, bytes)))
+}
+
+/// Gives null. Few programs check for that, so the first time PE 0 says what to do.
+fn no_room(job: &Job, bytes: usize) -> usize {
+    static WARNING: Once = Once::new();
+    if job.pe.number() == 0 && job.pe.gpu().is_none() {
+        WARNING.call_once(|| {
+            let size = job.pe.capacity();
+            log::warn!(
+                "the symmetric heap of {size} bytes has no room for {bytes} more; SHMEM_SYMMETRIC_SIZE sets its size"
+            );
+        });
+    }
+    0
 }
 
 fn free(address: usize) -> Result<()> {
@@ -22,7 +40,10 @@ fn reallocate(address: usize, bytes: usize) -> Result<usize> {
     match (address, bytes) {
         (0, _) => allocate(HOST.get()?, bytes, 1, false),
         (_, 0) => free(address).map(|()| 0),
-        _ => Ok(HOST.get()?.pe.resize(address, bytes)?.unwrap_or(0)),
+        _ => {
+            let job = HOST.get()?;
+            Ok(job.pe.resize(address, bytes)?.unwrap_or_else(|| no_room(job, bytes)))
+        }
     }
 }
 

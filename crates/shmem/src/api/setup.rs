@@ -11,7 +11,7 @@ use unisono::{Config, Device, Result};
 use super::answer;
 use crate::ending::{self, enter};
 use crate::job::{HOST, not_started};
-use crate::{environment, globals, lock};
+use crate::{environment, globals, lock, mpi};
 
 /// Every level is served by the same code.
 const THREAD_MULTIPLE: c_int = 3;
@@ -32,12 +32,13 @@ fn init() -> Result<()> {
     let mut nesting = lock(&NESTING);
     if nesting.depth == 0 {
         nesting.starts += 1;
+        mpi::check_launcher()?;
         // The launcher may start threads, and none may run while the variables move.
         let globals = globals::share()?;
         let config = Config::new().interface(Interface::OpenShmem);
         let launch = raw::launch(&format!("OpenSHMEM {}", nesting.starts), &config)?;
         let options = environment::options(launch.1)?.config(config);
-        HOST.start(raw::Meeting::join(launch, &options)?, Device::Host, globals)?;
+        HOST.start(raw::Meeting::join(launch, &options)?, Device::Host, &globals)?;
         if nesting.starts == 1 {
             // SAFETY: the library is never unloaded.
             unsafe { on_exit(note_exit_status, std::ptr::null_mut()) };

@@ -6,7 +6,8 @@ use unisono::shmem::raw::{Atomic, Blocks, SignalUpdate};
 use unisono::{Element, Result};
 
 use super::Target;
-use crate::{globals, invalid, types};
+use crate::image::Image;
+use crate::{invalid, types};
 
 fn check_local(address: usize, bytes: usize) -> Result<()> {
     if address == 0 && bytes > 0 { Err(invalid("the local buffer is null")) } else { Ok(()) }
@@ -33,7 +34,7 @@ unsafe fn get_inline(target: Target, to: *mut u8, from: usize, bytes: usize) -> 
     // SAFETY: the caller's promise, and a constant is as good a source here as on its PE.
     unsafe {
         own.get(to, from, bytes, pe).or_else(|error| {
-            let is_constant = pe < own.count() && globals::is_constant(from, bytes);
+            let is_constant = pe < own.count() && Image::get().is_constant(from, bytes);
             is_constant.then(|| to.copy_from(from as *const u8, bytes)).ok_or(error)
         })
     }

@@ -2,6 +2,7 @@
 
 mod headers;
 mod openshmem;
+mod sites;
 mod vendors;
 
 use std::fs;

@@ -11,10 +11,6 @@ use crate::communicator::{barrier, exchange};
 use crate::pe::Pe;
 use crate::refuse;
 
-/// Keeps blocks out of each other's cache lines, and is what GPU programs expect of an allocation.
-const HOST_ALIGNMENT: usize = 64;
-const GPU_ALIGNMENT: usize = 256;
-
 /// What a PE asks of the heap, in the form in which it is compared.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Wish([u64; 3]);
@@ -51,7 +47,8 @@ impl Pe {
 
     /// Frees a block once every PE has asked to.
     pub fn free(&self, address: usize) -> Result<()> {
-        self.release(&mut lock(&self.allocator), address, 0).map(drop)
+        let allocator = &mut *lock(&self.allocator);
+        self.release(allocator, address, 0).map(|block| self.discard(block))
     }
 
     /// Moves a block of a host heap into one of `bytes`, which is not 0. Without room, the block stays as it is.
@@ -66,6 +63,8 @@ impl Pe {
         let moved = self.heap.start + new.start;
         // SAFETY: both blocks lie in the heap, and no PE uses either between the meetings.
         unsafe { (moved as *mut u8).copy_from(address as *const u8, old.len().min(bytes)) };
+        self.discard(old.start..old.end.min(new.start));
+        self.discard(old.start.max(new.end)..old.end);
         barrier(&*self.world).map(|()| Some(moved))
     }
 
@@ -77,6 +76,17 @@ impl Pe {
     /// The last meeting of a job, which no other call can be mistaken for.
     pub fn finish(&self) -> Result<()> {
         self.agree(&mut lock(&self.allocator), Wish([Wish::NO_BLOCK, 0, 0]))
+    }
+
+    /// The most that the heap can hold.
+    pub fn capacity(&self) -> usize {
+        lock(&self.allocator).capacity()
+    }
+
+    fn discard(&self, offsets: Range<usize>) {
+        if self.gpu.is_none() {
+            self.heap.discard(offsets);
+        }
     }
 
     fn release(&self, allocator: &mut Allocator, address: usize, new_bytes: usize) -> Result<Range<usize>> {
@@ -92,14 +102,15 @@ impl Pe {
         bytes: usize,
         alignment: usize,
     ) -> Result<Option<Range<usize>>> {
-        let alignment = alignment.max(if self.gpu.is_some() { GPU_ALIGNMENT } else { HOST_ALIGNMENT });
         let Some(block) = allocator.find(bytes, alignment).filter(|_| alignment <= self.heap.alignment)
         else {
             return Ok(None);
         };
-        if let Some(gpu) = &self.gpu
-            && !gpu.grow(block.end).map_err(|error| self.fail(error))?
-        {
+        let has_grown = match &self.gpu {
+            Some(gpu) => gpu.grow(block.end),
+            None => self.heap.unlock(block.end).map(|()| true),
+        };
+        if !has_grown.map_err(|error| self.fail(error))? {
             return Ok(None);
         }
         allocator.take(block.clone());
@@ -131,7 +142,10 @@ impl Pe {
         abandoned.sort_unstable();
         let lists = exchange(&*self.world, &abandoned)?;
         abandoned.retain(|offset| lists.chunks(longest).all(|list| list.binary_search(offset).is_ok()));
-        abandoned.iter().for_each(|&offset| _ = allocator.release(offset as usize));
+        abandoned
+            .iter()
+            .filter_map(|&offset| allocator.release(offset as usize))
+            .for_each(|it| self.discard(it));
         lock(&self.abandoned).retain(|offset| abandoned.binary_search(offset).is_err());
         Ok(())
     }

@@ -3,3 +3,4 @@
 mod allocation;
 pub(crate) mod allocator;
 pub(crate) mod regions;
+pub(crate) mod size;

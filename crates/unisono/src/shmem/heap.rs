@@ -59,7 +59,7 @@ impl Heap {
     /// Joins the job `id` as one of `pes` PEs, and waits until all have.
     pub fn join(id: &UniqueId, pe: usize, pes: usize, device: Device, options: &Options) -> Result<Self> {
         let meeting = raw::Meeting::join((*id, pe, pes), options)?;
-        let [world, ..] = raw::Team::predefined(&meeting.make_heap(device, None)?)?;
+        let [world, ..] = raw::Team::predefined(&meeting.make_heap(device, &[])?)?;
         Ok(Self { world: Team(world), device })
     }
 

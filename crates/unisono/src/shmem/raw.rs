@@ -63,7 +63,7 @@ impl Meeting {
     }
 
     /// Waits until every PE has its heap.
-    pub fn make_heap(self, device: Device, globals: Option<Globals>) -> Result<Arc<Pe>> {
+    pub fn make_heap(self, device: Device, globals: &[Globals]) -> Result<Arc<Pe>> {
         let own = self.number();
         let pe = self.build(device, globals)?;
         if let Some(peer) = pe.gpu().and_then(GpuHeap::rival).filter(|&peer| own < peer) {
@@ -74,7 +74,7 @@ impl Meeting {
         Ok(pe)
     }
 
-    fn build(self, device: Device, globals: Option<Globals>) -> Result<Arc<Pe>> {
+    fn build(self, device: Device, globals: &[Globals]) -> Result<Arc<Pe>> {
         // The failure must reach the peers before the communicator is dropped, so this keeps its session.
         let session = self.world.core.session.clone();
         let build = || {
@@ -105,7 +105,7 @@ pub fn signals(communicator: &Communicator) -> Result<Signals> {
         &options,
         core.session.abort_flag().clone(),
     )?;
-    Signals::new(&meeting.build(core.device, None)?, core.gpu.as_ref().map(|gpu| gpu.monitor.hold().clone()))
+    Signals::new(&meeting.build(core.device, &[])?, core.gpu.as_ref().map(|gpu| gpu.monitor.hold().clone()))
 }
 
 /// Whether a buffer can take puts, if its registration gave `window`.

@@ -111,7 +111,7 @@ fn pointers_and_the_shared_team_agree() {
         (UniqueId::new().unwrap(), "ababaa", [first, by_twos, first, by_twos, first, second]);
     each_pe(6, |own| {
         let meeting = Meeting::join((id, own, 6), &options(layout, own, LinkKind::Tcp)).unwrap();
-        let pe = meeting.make_heap(Device::Host, None).unwrap();
+        let pe = meeting.make_heap(Device::Host, &[]).unwrap();
         let [world, shared, node] = Team::predefined(&pe).unwrap();
         assert_eq!([shared.span(), node.span()], [expected[own]; 2]);
         let block = pe.allocate(8, 1, true).unwrap().unwrap();

@@ -69,7 +69,7 @@ fn queue_reductions(operators: [Option<Reduce>; 2]) -> Vec<Result<()>> {
     let id = UniqueId::new().unwrap();
     let outcomes = each_pe(2, |number| {
         let device = Device::Cuda(number as _);
-        let pe = Meeting::join((id, number, 2), &options()).unwrap().make_heap(device, None).unwrap();
+        let pe = Meeting::join((id, number, 2), &options()).unwrap().make_heap(device, &[]).unwrap();
         let ([world, ..], stream) = (RawTeam::predefined(&pe).unwrap(), Stream::new(device).unwrap());
         let address = pe.allocate(1024, 1, true).unwrap().unwrap() as u64;
         let (kind, op, dtype) = (Kind::Reduce as u32, operators[number]? as u32, DType::F32 as u32);
