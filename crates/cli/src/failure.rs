@@ -14,6 +14,8 @@ pub enum Failure {
     Run(String),
     /// A program failed, and its status is passed on.
     Program(String, u8),
+    /// The reader of standard output has gone, as `head` does.
+    ClosedPipe,
 }
 
 impl Failure {
@@ -22,14 +24,18 @@ impl Failure {
             Self::Run(_) => 1,
             Self::Usage(_) => 2,
             Self::Program(_, status) => *status,
+            // What a shell reports for a filter that SIGPIPE has ended.
+            Self::ClosedPipe => 128 + libc::SIGPIPE as u8,
         }
     }
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (Self::Usage(message) | Self::Run(message) | Self::Program(message, _)) = self;
-        f.write_str(message)
+        match self {
+            Self::Usage(message) | Self::Run(message) | Self::Program(message, _) => f.write_str(message),
+            Self::ClosedPipe => f.write_str("standard output is closed"),
+        }
     }
 }
 

@@ -49,8 +49,19 @@ enum Command {
     Worker,
 }
 
+/// clap has no long options with one dash, and reads mpirun's `-np` as `-n p`, which fails.
+fn parse() -> Command {
+    Command::try_parse().unwrap_or_else(|_| {
+        let mut words: Vec<_> = std::env::args_os().collect();
+        if let Some(word) = words.iter_mut().find(|word| *word == "-np") {
+            *word = "-n".into();
+        }
+        Command::parse_from(words)
+    })
+}
+
 fn main() -> ExitCode {
-    let command = Command::parse();
+    let command = parse();
     // That one becomes the user's program, which must find what it would have inherited.
     if !matches!(command, Command::Preload(_)) {
         signals::prepare_for_children();
@@ -68,7 +79,9 @@ fn main() -> ExitCode {
     };
     outcome.map_or_else(
         |failure| {
-            output::complain(&failure);
+            if !matches!(failure, failure::Failure::ClosedPipe) {
+                output::complain(&failure);
+            }
             ExitCode::from(failure.status())
         },
         |()| ExitCode::SUCCESS,

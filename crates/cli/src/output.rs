@@ -4,13 +4,17 @@ use std::fmt::Display;
 use std::io;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use rustix::io::Errno;
 use unisono_bootstrap::standard::write_all;
 
-use crate::failure::{Context, Result};
+use crate::failure::{Context, Failure, Result};
 
 /// Prints a line. Unlike `println!`, it does not panic when the reader has gone.
 pub fn say(line: impl Display) -> Result<()> {
-    write_all(io::stdout(), format!("{line}\n").as_bytes()).context("cannot write to standard output")
+    match write_all(io::stdout(), format!("{line}\n").as_bytes()) {
+        Err(Errno::PIPE) => Err(Failure::ClosedPipe),
+        outcome => outcome.context("cannot write to standard output"),
+    }
 }
 
 /// Names a problem on standard error. Unlike `eprintln!`, it does not panic when the reader has gone.

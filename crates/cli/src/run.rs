@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use unisono::UniqueId;
 
-use crate::children::tie;
+use crate::children::{cannot_start, tie};
 use crate::failure::{Context, Failure, Result};
 use crate::hosts::Layout;
 use crate::job::rank_count;
@@ -26,8 +26,8 @@ const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args, Debug)]
 pub struct Arguments {
-    /// How many ranks to start
-    #[arg(short = 'n', long, value_parser = rank_count, required_unless_present = "hosts")]
+    /// How many ranks to start; -np works too
+    #[arg(short = 'n', long, alias = "np", value_parser = rank_count, required_unless_present = "hosts")]
     ranks: Option<usize>,
     /// Pretend that the ranks are on so many machines, or on machines of these sizes, such as 2,1,3 or 4x2
     #[arg(long)]
@@ -69,7 +69,7 @@ fn start(Arguments { ranks, hosts, command, .. }: &Arguments) -> Result<Vec<Pid>
         process.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", &port);
         process.env_remove("TORCHELASTIC_USE_AGENT_STORE");
         hosts.iter().for_each(|hosts| hosts.place(&mut process, rank));
-        let child = tie(pass_on(&mut process)).spawn().context(format!("cannot start {:?}", command[0]))?;
+        let child = tie(pass_on(&mut process)).spawn().map_err(|cause| cannot_start(&command[0], cause))?;
         Ok(Pid::from_child(&child))
     };
     (0..ranks).map(start_rank).collect()

@@ -15,8 +15,8 @@ use crate::output::complain;
 
 pub const TIMELINE: &str = "timeline.json";
 
-/// Far more than any header, and little enough to spare a large foreign file a full reading.
-const MOST_HEADER_BYTES: u64 = 1 << 20;
+/// Far more than any header or record, and little enough to spare a large foreign or damaged file a full reading.
+const MOST_LINE_BYTES: u64 = 1 << 20;
 
 pub struct RankTrace {
     pub header: Header,
@@ -89,16 +89,21 @@ fn file(path: &Path) -> Result<RankTrace, String> {
         return Err("it is not a file".to_owned());
     }
     let mut reader = BufReader::new(File::open(path).map_err(|cause| cause.to_string())?);
-    let mut line = Vec::new();
-    reader
-        .by_ref()
-        .take(MOST_HEADER_BYTES)
-        .read_until(b'\n', &mut line)
-        .map_err(|cause| cause.to_string())?;
-    let header = header(&line)?;
+    let mut next_line = || {
+        let mut line = Vec::new();
+        let read = reader.by_ref().take(MOST_LINE_BYTES).read_until(b'\n', &mut line);
+        read.map(|_| line).map_err(|cause| cause.to_string())
+    };
+    let header = header(&next_line()?)?;
     let mut records = Vec::<Record>::new();
-    for (number, line) in (2..).zip(reader.split(b'\n')) {
-        let line = line.map_err(|cause| cause.to_string())?;
+    for number in 2u64.. {
+        let line = next_line()?;
+        if line.is_empty() {
+            break;
+        }
+        if line.len() as u64 == MOST_LINE_BYTES {
+            return Err(format!("line {number} is damaged: it is longer than 1 MiB"));
+        }
         if !line.trim_ascii().is_empty() {
             records.push(
                 serde_json::from_slice(&line)

@@ -47,8 +47,8 @@ pub fn work(rank: &mut Rank, scope: &Scope) -> Result<()> {
     if rank.number == 0 {
         rank.tell(Event::Started { description: communicator.description(), cases: cases as u64 })?;
         if busy < 2 {
-            eprintln!(
-                "unisono: busy neighbours are left out, since so many ranks on a GPU leave no room for them"
+            crate::output::complain(
+                "busy neighbours are left out, since so many ranks on a GPU leave no room for them",
             );
         }
     }

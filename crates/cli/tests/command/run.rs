@@ -126,6 +126,42 @@ fn closed_descriptors_and_readers_change_no_status() {
 }
 
 #[test]
+fn a_closed_pipe_ends_a_command_quietly() {
+    for arguments in [
+        "bench --device host -e 64",
+        "verify --quick --device host -n 2",
+        "doctor",
+        "plan all-reduce -n 4 -s 1M",
+    ] {
+        let (_, unread) = std::io::pipe().unwrap();
+        assert_eq!(ends_with(141, unisono(arguments).stdout(unread)).1, "", "{arguments}");
+    }
+}
+
+#[test]
+fn the_count_of_ranks_may_be_typed_as_for_mpirun() {
+    for count in ["-np 2", "--np 2", "--same-status -np 2 --", "-n 2"] {
+        assert_eq!(succeeds(&mut unisono(&format!("run {count} echo -np"))), "-np\n-np\n");
+    }
+    fails(2, &mut unisono("run -np 0 true"), &["from 1 to 256"]);
+}
+
+#[test]
+fn a_script_that_cannot_start_is_explained() {
+    let directory = tempfile::tempdir().unwrap();
+    let make = "echo pass > job.py; echo '#!/no/such/shell' > job; chmod +x job";
+    succeeds(Command::new("sh").args(["-c", make]).current_dir(&directory));
+    for (program, words) in [
+        ("job.py", "not executable; name its interpreter, as in `python job.py`"),
+        ("./job.py", "`python ./job.py`"),
+        ("job", "write ./job"),
+        ("./job", "its first line"),
+    ] {
+        fails(1, unisono("run -n 2").arg(program).current_dir(&directory), &[words]);
+    }
+}
+
+#[test]
 fn a_missing_program_is_named() {
     fails(1, &mut unisono("run -n 2 -- no-such-program"), &["cannot start", "no-such-program"]);
 }

@@ -109,6 +109,7 @@ fn truncated_and_foreign_files_are_named_and_the_rest_is_shown() {
     let strangers = [
         ("copy.trace", third.clone().into_bytes(), "second trace of rank 2"),
         ("empty.trace", vec![], "header"),
+        ("long.trace", [third.as_bytes(), &[0; 3 << 20]].concat(), "longer than 1 MiB"),
         ("newer.trace", third.replace("\"version\":1", "\"version\":99").into_bytes(), "version 99"),
         ("photo.png", vec![0x89; 5000], "header"),
         ("range.trace", third.replace("\"rank\":2", "\"rank\":3").into_bytes(), "damaged"),
