@@ -23,6 +23,24 @@ pub struct SignalUpdate {
     pub value: u64,
 }
 
+/// A call's target, and how the call completes if that is on another machine. A PE's number makes the usual one.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    /// The target.
+    pub pe: usize,
+    /// Any number, by which [`Pe::quiet_context`] knows the call. Usually 0.
+    pub context: usize,
+    /// Unless it is set, as usual, a transfer uses its local side until its context is quiet.
+    pub is_blocking: bool,
+}
+
+impl From<usize> for Route {
+    #[inline]
+    fn from(pe: usize) -> Self {
+        Self { pe, context: 0, is_blocking: true }
+    }
+}
+
 pub(crate) fn transfer(kind: Kind, to: usize, from: usize, bytes: usize, pe: usize) -> Call {
     Call {
         kind: kind as u32,
@@ -74,10 +92,10 @@ impl Pe {
         Error::new(ErrorKind::InvalidArgument, message)
     }
 
-    /// Writes to `pe`, and then updates the signal there.
+    /// Writes to a PE, and then updates the signal there.
     ///
     /// # Safety
-    /// `from` is valid for `bytes`.
+    /// `from` is valid for `bytes`, for as long as the route demands.
     #[inline]
     pub unsafe fn put(
         &self,
@@ -85,8 +103,9 @@ impl Pe {
         from: *const u8,
         bytes: usize,
         signal: Option<SignalUpdate>,
-        pe: usize,
+        route: impl Into<Route>,
     ) -> Result<()> {
+        let route @ Route { pe, .. } = route.into();
         let target = if bytes > 0 { self.locate(to, bytes, pe)? } else { 0 };
         let flag = signal.map_or(Ok(0), |signal| self.locate_word(signal.address, 8, pe))?;
         if target | flag == 0 {
@@ -96,7 +115,7 @@ impl Pe {
             if self.gpu.is_none() {
                 let sides = (true, from as usize, self.place_of(to));
                 // SAFETY: the caller's promise.
-                return unsafe { self.transfer_far(sides, Blocks::one(bytes), signal, pe) };
+                return unsafe { self.transfer_far(sides, Blocks::one(bytes), signal, route) };
             }
         }
         // SAFETY: the target and the flag are symmetric, and the caller vouches for the source.
@@ -117,12 +136,13 @@ impl Pe {
         Ok(())
     }
 
-    /// Reads from `pe`.
+    /// Reads from a PE.
     ///
     /// # Safety
-    /// `to` is valid for `bytes`.
+    /// `to` is valid for `bytes`, for as long as the route demands.
     #[inline]
-    pub unsafe fn get(&self, to: *mut u8, from: usize, bytes: usize, pe: usize) -> Result<()> {
+    pub unsafe fn get(&self, to: *mut u8, from: usize, bytes: usize, route: impl Into<Route>) -> Result<()> {
+        let route @ Route { pe, .. } = route.into();
         if bytes == 0 {
             return Ok(());
         }
@@ -136,7 +156,7 @@ impl Pe {
                         (false, to as usize, self.place_of(from)),
                         Blocks::one(bytes),
                         None,
-                        pe,
+                        route,
                     );
                 }
                 None => to.copy_from(source as *const u8, bytes),
@@ -155,8 +175,9 @@ impl Pe {
         to: usize,
         from: usize,
         blocks: Blocks,
-        pe: usize,
+        route: impl Into<Route>,
     ) -> Result<()> {
+        let route @ Route { pe, .. } = route.into();
         let Blocks { count, bytes, to_stride, from_stride } = blocks;
         if count == 0 || bytes == 0 {
             return Ok(());
@@ -173,7 +194,7 @@ impl Pe {
         if view == 0 {
             let sides = (is_put, if is_put { from } else { to }, self.place_of(remote));
             // SAFETY: as above.
-            return unsafe { self.transfer_far(sides, blocks, None, pe) };
+            return unsafe { self.transfer_far(sides, blocks, None, route) };
         }
         let remote = view + (remote - lowest);
         let (to, from) = if is_put { (remote, from) } else { (to, remote) };
@@ -203,8 +224,9 @@ impl Pe {
         (op, fetches): (Atomic, bool),
         (address, bytes): (usize, usize),
         (value, expected): (u64, u64),
-        pe: usize,
+        route: impl Into<Route>,
     ) -> Result<u64> {
+        let route @ Route { pe, .. } = route.into();
         let word = self.locate_word(address, bytes, pe)?;
         // SAFETY: the word is symmetric and aligned.
         unsafe {
@@ -215,7 +237,9 @@ impl Pe {
                     expected,
                     ..transfer(Kind::Atomic, address, 0, bytes, pe)
                 }),
-                None if word == 0 => self.atomic_far((op, fetches), (address, bytes), (value, expected), pe),
+                None if word == 0 => {
+                    self.atomic_far((op, fetches), (address, bytes), (value, expected), route)
+                }
                 None => Ok(update(op, word, bytes, value, expected)),
             }
         }
@@ -231,9 +255,20 @@ impl Pe {
     /// Completes the calls before it.
     #[inline]
     pub fn quiet(&self) -> Result<()> {
+        self.complete(None)
+    }
+
+    /// Completes the calls of one [context](Route::context), and waits for no other's answers from other machines.
+    #[inline]
+    pub fn quiet_context(&self, context: usize) -> Result<()> {
+        self.complete(Some(context))
+    }
+
+    #[inline]
+    fn complete(&self, context: Option<usize>) -> Result<()> {
         fence(SeqCst);
         if let Some(progress) = &self.progress {
-            return progress.quiet();
+            return progress.quiet(context);
         }
         self.gpu.as_ref().map_or_else(|| self.session().abort_flag().check(), |gpu| gpu.quiet())
     }

@@ -4,7 +4,7 @@ use unisono_bootstrap::Result;
 use unisono_gpu::one_sided::layout::Atomic;
 use unisono_net::remote::{Action, Change, Ranges, Request};
 
-use crate::access::SignalUpdate;
+use crate::access::{Route, SignalUpdate};
 use crate::heap::regions::{FIRST_GLOBALS, HEAP};
 use crate::memory::Blocks;
 use crate::pe::Pe;
@@ -27,14 +27,14 @@ impl Pe {
     /// Puts from `local`, and then signals, or gets to `local`.
     ///
     /// # Safety
-    /// The local side is valid for the blocks.
+    /// The local side is valid for the blocks, for as long as the route demands.
     #[cold]
     pub(crate) unsafe fn transfer_far(
         &self,
         (is_put, local, place): (bool, usize, u64),
         blocks: Blocks,
         signal: Option<SignalUpdate>,
-        pe: usize,
+        route: Route,
     ) -> Result<()> {
         let signal = signal.map(|SignalUpdate { address, op, value }| Request {
             action: Action::Change(Change { op: op as u8, value, expected: 0, fetches: false }),
@@ -42,7 +42,7 @@ impl Pe {
             bytes: size_of::<u64>(),
         });
         // SAFETY: the caller's promise.
-        unsafe { self.progress().transfer(pe, (is_put, local, place), blocks, signal) }
+        unsafe { self.progress().transfer(route, (is_put, local, place), blocks, signal) }
     }
 
     #[cold]
@@ -51,10 +51,10 @@ impl Pe {
         (op, fetches): (Atomic, bool),
         (address, bytes): (usize, usize),
         (value, expected): (u64, u64),
-        pe: usize,
+        route: Route,
     ) -> Result<u64> {
         let action =
             Action::Change(Change { op: op as u8, value, expected, fetches: fetches && op != Atomic::Set });
-        self.progress().change(pe, &Request { action, place: self.place_of(address), bytes })
+        self.progress().change(route, Request { action, place: self.place_of(address), bytes })
     }
 }

@@ -10,12 +10,13 @@ mod heap;
 mod memory;
 mod pe;
 mod progress;
+mod requests;
 mod signals;
 mod span;
 mod team;
 mod waiting;
 
-pub use access::SignalUpdate;
+pub use access::{Route, SignalUpdate};
 pub use communicator::{Call, Communicator};
 pub use heap::regions::Globals;
 pub use memory::Blocks;

@@ -15,9 +15,11 @@ use std::time::{Duration, Instant};
 use unisono_bootstrap::tcp::EventFd;
 use unisono_bootstrap::{Error, ErrorKind, Result, Session, Stopwatch, lock};
 use unisono_gpu::one_sided::layout::Atomic;
-use unisono_net::remote::{Action, Change, PIECE_BYTES, Ranges, Remote, Request, Target};
+use unisono_net::remote::{Action, Change, Ranges, Remote, Request, Target};
 
+use crate::access::Route;
 use crate::memory::{Blocks, update};
+use crate::requests::Requests;
 
 /// A request that follows a send this closely waits for others to share its message.
 const GATHERING: Duration = Duration::from_micros(20);
@@ -48,15 +50,15 @@ struct Shared {
 }
 
 struct Driver {
-    remote: Remote,
+    requests: Requests,
     last_send: Instant,
 }
 
 impl Progress {
     /// A control call.
     pub fn start(session: &Arc<Session>, ranges: Arc<Ranges>) -> Result<Self> {
-        let driver =
-            Driver { remote: Remote::open(session, "one-sided calls", ranges)?, last_send: Instant::now() };
+        let remote = Remote::open(session, "one-sided calls", ranges)?;
+        let driver = Driver { requests: Requests::new(remote, session.ranks()), last_send: Instant::now() };
         let shared = Arc::new(Shared {
             driver: Mutex::new(driver),
             session: session.clone(),
@@ -74,14 +76,14 @@ impl Progress {
         Ok(Self { shared: ManuallyDrop::new(shared), thread: Some(thread) })
     }
 
-    /// Moves blocks between `local` and `place` on `pe`, and then makes the `signal` if there is one. On return a put's
-    /// source is free, and a get's data is there.
+    /// Moves blocks between `local` and `place`, and then makes the `signal` if there is one. When a blocking call
+    /// returns, a put's source is free and a get's data is there.
     ///
     /// # Safety
-    /// The local side is valid for the blocks.
+    /// The local side is valid for the blocks, and unless the call is blocking, until its context is quiet.
     pub unsafe fn transfer(
         &self,
-        pe: usize,
+        route: Route,
         (is_put, local, place): (bool, usize, u64),
         blocks: Blocks,
         signal: Option<Request>,
@@ -93,61 +95,64 @@ impl Progress {
             (Action::Get, to_stride, from_stride)
         };
         let mut ticket = 0;
-        for block in 0..count as isize {
+        for block in 0..if bytes > 0 { count as isize } else { 0 } {
             let local = local.wrapping_add_signed(block * local_stride);
             let place = place.wrapping_add_signed((block * stride) as i64);
-            for done in (0..bytes).step_by(PIECE_BYTES) {
-                let request =
-                    Request { action, place: place + done as u64, bytes: PIECE_BYTES.min(bytes - done) };
-                // SAFETY: the caller vouches for the local side, which the wait below outlasts.
-                ticket = unsafe { self.request(pe, &request, (local + done) as *mut u8) }?;
-            }
+            // SAFETY: the caller vouches for the local side.
+            ticket = unsafe { self.request(route, Request { action, place, bytes }, local) }?;
         }
         if let Some(signal) = signal {
             // SAFETY: it has no local side.
-            unsafe { self.request(pe, &signal, std::ptr::null_mut()) }?;
+            ticket = unsafe { self.request(route, signal, 0) }?;
         }
-        match is_put {
-            true => self.wait(pe, |driver| Ok(driver.send_soon()?.has_copied(pe, ticket).then_some(()))),
-            false => self.wait_until_done(pe, ticket),
+        match (route.is_blocking, is_put) {
+            (false, _) => self.shared.drive(|driver| driver.send_soon().map(drop)),
+            (true, true) => self.wait_until_copied(route.pe, ticket),
+            (true, false) => self.wait_until_done(route.pe, ticket),
         }
     }
 
     /// Makes an atomic operation, and gives the old value if it fetches.
-    pub fn change(&self, pe: usize, request: &Request) -> Result<u64> {
+    pub fn change(&self, route: Route, request: Request) -> Result<u64> {
         let mut old = [0; 8];
         // SAFETY: an answer is awaited before the word goes.
-        let ticket = unsafe { self.request(pe, request, old.as_mut_ptr()) }?;
+        let ticket = unsafe { self.request(route, request, old.as_mut_ptr() as usize) }?;
         match request.answer_bytes() {
-            Some(_) => self.wait_until_done(pe, ticket)?,
-            None => self.shared.drive(|driver| driver.send_soon().map(drop))?,
+            Some(_) => self.wait_until_done(route.pe, ticket)?,
+            None => self.wait_until_copied(route.pe, ticket)?,
         }
         Ok(u64::from_le_bytes(old))
     }
 
-    /// Completes all requests so far.
-    pub fn quiet(&self) -> Result<()> {
-        let open: Vec<_> = self.shared.drive(|Driver { remote, .. }| {
-            let issued = (0..self.shared.session.ranks()).map(|pe| (pe, remote.issued(pe)));
-            Ok(issued.filter(|&(pe, ticket)| remote.done(pe) < ticket).collect())
-        })?;
+    /// Completes the requests so far of one context, or of all.
+    pub fn quiet(&self, context: Option<usize>) -> Result<()> {
+        let open = self.shared.drive(|driver| Ok(driver.requests.incomplete(context)))?;
         open.into_iter().try_for_each(|(pe, ticket)| self.wait_until_done(pe, ticket))
     }
 
     /// Sends and serves on a thread that is waiting anyway.
     pub fn help(&self) -> Result<()> {
-        self.shared.drive(|driver| driver.remote.turn(&mut HostMemory).map(drop))
+        self.shared.drive(|driver| driver.requests.turn(&mut HostMemory).map(drop))
     }
 
     /// # Safety
     /// As for [`Remote::request`].
-    unsafe fn request(&self, pe: usize, request: &Request, local: *mut u8) -> Result<u64> {
+    unsafe fn request(
+        &self,
+        Route { pe, context, .. }: Route,
+        request: Request,
+        local: usize,
+    ) -> Result<u64> {
         // SAFETY: the caller's promise.
-        self.wait(pe, |driver| unsafe { driver.remote.request(pe, request, local) })
+        self.wait(pe, |driver| unsafe { driver.requests.add(context, pe, request, local) })
+    }
+
+    fn wait_until_copied(&self, pe: usize, ticket: u64) -> Result<()> {
+        self.wait(pe, |driver| Ok(driver.send_soon()?.has_copied(pe, ticket).then_some(())))
     }
 
     fn wait_until_done(&self, pe: usize, ticket: u64) -> Result<()> {
-        self.wait(pe, |driver| Ok((driver.remote.done(pe) >= ticket).then_some(())))
+        self.wait(pe, |driver| Ok((driver.requests.remote.done(pe) >= ticket).then_some(())))
     }
 
     /// Drives the link until `look` finds something. If it fails, the link will never touch the caller's memory again.
@@ -159,7 +164,7 @@ impl Progress {
             (&self.shared.session, Stopwatch::start(), false, None);
         loop {
             let found = self.shared.drive(|driver| {
-                let has_moved = driver.remote.turn(&mut HostMemory)?;
+                let has_moved = driver.requests.turn(&mut HostMemory)?;
                 let (found, waited) = (look(driver)?, began.elapsed());
                 if found.is_some() || has_moved || waited < YIELDING {
                     return Ok(found);
@@ -183,12 +188,12 @@ impl Progress {
 }
 
 impl Driver {
-    fn send_soon(&mut self) -> Result<&Remote> {
+    fn send_soon(&mut self) -> Result<&Requests> {
         if self.last_send.elapsed() > GATHERING {
-            self.remote.flush()?;
+            self.requests.remote.flush()?;
             self.last_send = Instant::now();
         }
-        Ok(&self.remote)
+        Ok(&self.requests)
     }
 }
 
@@ -228,7 +233,7 @@ impl Shared {
 
     fn sleep(&self, driver: &mut Driver, at_most: Duration) -> Result<()> {
         if self.contenders.load(SeqCst) == 0 {
-            driver.remote.sleep(Some(self.doorbell.as_fd()), at_most)?;
+            driver.requests.remote.sleep(Some(self.doorbell.as_fd()), at_most)?;
         }
         self.doorbell.silence();
         Ok(())
@@ -247,7 +252,7 @@ impl Shared {
                 continue;
             };
             self.guard(driver, |driver| {
-                has_moved = driver.remote.turn(&mut HostMemory)?;
+                has_moved = driver.requests.turn(&mut HostMemory)?;
                 if !has_moved && glances == 0 && !self.is_wanted.load(Relaxed) {
                     self.sleep(driver, LONGEST_SLEEP)
                 } else {
@@ -268,8 +273,8 @@ impl Drop for Progress {
         self.shared.is_wanted.store(true, Relaxed);
         self.shared.doorbell.ring();
         self.thread.take().map(JoinHandle::join);
-        // Long puts have been handed to the link by now, and this hands over the rest.
-        let _ = self.shared.drive(|driver| driver.remote.flush());
+        // The data of blocking puts has been handed to the link by now, and this hands over what is queued behind it.
+        let _ = self.shared.drive(|driver| driver.requests.remote.flush());
         // SAFETY: the field is not used again.
         unsafe { ManuallyDrop::drop(&mut self.shared) };
     }

@@ -147,7 +147,12 @@ impl Signals {
         unsafe {
             let Some(gpu) = pe.gpu() else {
                 if !is_mapped {
-                    return pe.transfer_far((true, from, to as u64), Blocks::one(bytes), Some(signal), peer);
+                    return pe.transfer_far(
+                        (true, from, to as u64),
+                        Blocks::one(bytes),
+                        Some(signal),
+                        peer.into(),
+                    );
                 }
                 if bytes > 0 {
                     (to as *mut u8).copy_from(from as *const u8, bytes);

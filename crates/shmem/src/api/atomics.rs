@@ -16,8 +16,9 @@ fn apply<T: Element, const OP: u32, const FETCHES: bool>(
     value: T,
     expected: T,
 ) -> Result<T> {
-    let ((own, pe), op) = (target.resolve()?, Atomic::numbered(OP).expect("it was made from one"));
-    own.change((op, FETCHES), (word, size_of::<T>()), (bits::of(value), bits::of(expected)), pe).map(bits::to)
+    let ((own, route), op) = (target.resolve()?, Atomic::numbered(OP).expect("it was made from one"));
+    own.change((op, FETCHES), (word, size_of::<T>()), (bits::of(value), bits::of(expected)), route)
+        .map(bits::to)
 }
 
 /// Exports the forms of one operation. Each takes the word, then the `$operand`s, and last the PE.

@@ -13,7 +13,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use unisono::Result;
-use unisono::shmem::raw::{self, Pe};
+use unisono::shmem::raw::{self, Pe, Route};
 
 use crate::job::HOST;
 pub use memory::allocate;
@@ -44,7 +44,7 @@ impl Team {
 
 /// `shmem_ctx_t`: its team's handle, under a serial number that makes it differ from other contexts.
 ///
-/// All contexts share one order and one quiet, so a context needs no state, and any number may exist.
+/// A context has no state but its calls that are not complete, so any number may exist.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Context(usize);
@@ -53,6 +53,16 @@ impl Context {
     const INVALID: Self = Self(0);
     pub const DEFAULT: Self = Self(Team::WORLD.0);
     const TEAM_BITS: u32 = 16;
+
+    /// As the runtime knows it, to which the default one is 0.
+    #[inline]
+    fn number(self) -> usize {
+        self.0.wrapping_sub(Self::DEFAULT.0)
+    }
+
+    fn quiet(self) -> Result<()> {
+        HOST.get()?.pe.quiet_context(self.number())
+    }
 
     #[inline]
     fn team(self) -> Team {
@@ -73,11 +83,12 @@ impl Target {
         Self { context: Context::DEFAULT, pe }
     }
 
-    /// The calling PE, and the target's number in the world.
+    /// The calling PE, and the route of a blocking call to the target.
     #[inline]
-    fn resolve(self) -> Result<(&'static Pe, usize)> {
+    fn resolve(self) -> Result<(&'static Pe, Route)> {
         let (own, team, pe) = (&*HOST.get()?.pe, self.context.team(), self.pe as usize);
-        Ok((own, if team == Team::WORLD { pe } else { team.get()?.member(pe)? }))
+        let pe = if team == Team::WORLD { pe } else { team.get()?.member(pe)? };
+        Ok((own, Route { context: self.context.number(), ..pe.into() }))
     }
 }
 

@@ -112,11 +112,11 @@ export!(["shmem_ctx_session_start"] (context: Context, _options: c_long, _config
 });
 export!(["shmem_ctx_session_stop"] (context: Context) { context.team().get_if_valid().map(drop) });
 
-// One fence or quiet serves every context and every target.
+// One fence serves every context, and a context's quiet serves every target.
 export!(["shmem_fence"] () { HOST.get()?.pe.fence() });
 export!(["shmem_ctx_fence"] (_context: Context) { HOST.get()?.pe.fence() });
-export!(["shmem_quiet"] () { HOST.get()?.pe.quiet() });
-export!(["shmem_ctx_quiet"] (_context: Context) { HOST.get()?.pe.quiet() });
-export!(["shmem_pe_quiet"] (_pes: *const c_int, _count: usize) { HOST.get()?.pe.quiet() });
-export!(["shmem_ctx_pe_quiet"] (_context: Context, _pes: *const c_int, _count: usize) { HOST.get()?.pe.quiet() });
-export!(["shmem_ctx_destroy"] (_context: Context) { HOST.get()?.pe.quiet() });
+export!(["shmem_quiet"] () { Context::DEFAULT.quiet() });
+export!(["shmem_ctx_quiet"] (context: Context) { context.quiet() });
+export!(["shmem_pe_quiet"] (_pes: *const c_int, _count: usize) { Context::DEFAULT.quiet() });
+export!(["shmem_ctx_pe_quiet"] (context: Context, _pes: *const c_int, _count: usize) { context.quiet() });
+export!(["shmem_ctx_destroy"] (context: Context) { context.quiet() });

@@ -1,8 +1,8 @@
-//! Puts, gets and signals. The non-blocking forms are the blocking ones.
+//! Puts, gets and signals. The non-blocking forms differ only for a target on another machine.
 
 use std::ffi::c_int;
 
-use unisono::shmem::raw::{Atomic, Blocks, SignalUpdate};
+use unisono::shmem::raw::{Atomic, Blocks, Route, SignalUpdate};
 use unisono::{Element, Result};
 
 use super::Target;
@@ -14,27 +14,32 @@ fn check_local(address: usize, bytes: usize) -> Result<()> {
 }
 
 #[inline(always)]
-unsafe fn put_inline(
+unsafe fn put_inline<const IS_BLOCKING: bool>(
     target: Target,
     to: usize,
     from: *const u8,
     bytes: usize,
     signal: Option<SignalUpdate>,
 ) -> Result<()> {
-    let (own, pe) = target.resolve()?;
+    let (own, route) = target.resolve()?;
     check_local(from as usize, bytes)?;
     // SAFETY: the caller's promise.
-    unsafe { own.put(to, from, bytes, signal, pe) }
+    unsafe { own.put(to, from, bytes, signal, Route { is_blocking: IS_BLOCKING, ..route }) }
 }
 
 #[inline(always)]
-unsafe fn get_inline(target: Target, to: *mut u8, from: usize, bytes: usize) -> Result<()> {
-    let (own, pe) = target.resolve()?;
+unsafe fn get_inline<const IS_BLOCKING: bool>(
+    target: Target,
+    to: *mut u8,
+    from: usize,
+    bytes: usize,
+) -> Result<()> {
+    let (own, route) = target.resolve()?;
     check_local(to as usize, bytes)?;
     // SAFETY: the caller's promise, and a constant is as good a source here as on its PE.
     unsafe {
-        own.get(to, from, bytes, pe).or_else(|error| {
-            let is_constant = pe < own.count() && Image::get().is_constant(from, bytes);
+        own.get(to, from, bytes, Route { is_blocking: IS_BLOCKING, ..route }).or_else(|error| {
+            let is_constant = route.pe < own.count() && Image::get().is_constant(from, bytes);
             is_constant.then(|| to.copy_from(from as *const u8, bytes)).ok_or(error)
         })
     }
@@ -43,19 +48,24 @@ unsafe fn get_inline(target: Target, to: *mut u8, from: usize, bytes: usize) -> 
 // Hundreds of entry points share these few copies of the code. All need their local side to be valid.
 
 #[inline(never)]
-unsafe fn put(target: Target, to: usize, from: *const u8, bytes: usize) -> Result<()> {
+unsafe fn put<const IS_BLOCKING: bool>(
+    target: Target,
+    to: usize,
+    from: *const u8,
+    bytes: usize,
+) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { put_inline(target, to, from, bytes, None) }
+    unsafe { put_inline::<IS_BLOCKING>(target, to, from, bytes, None) }
 }
 
 #[inline(never)]
-unsafe fn get(target: Target, to: *mut u8, from: usize, bytes: usize) -> Result<()> {
+unsafe fn get<const IS_BLOCKING: bool>(target: Target, to: *mut u8, from: usize, bytes: usize) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { get_inline(target, to, from, bytes) }
+    unsafe { get_inline::<IS_BLOCKING>(target, to, from, bytes) }
 }
 
 #[inline(never)]
-unsafe fn put_signal(
+unsafe fn put_signal<const IS_BLOCKING: bool>(
     target: Target,
     to: usize,
     from: *const u8,
@@ -69,21 +79,27 @@ unsafe fn put_signal(
     };
     // SAFETY: the caller's promise.
     unsafe {
-        put_inline(target, to, from, bytes, Some(SignalUpdate { address: signal.0, op, value: signal.1 }))
+        put_inline::<IS_BLOCKING>(
+            target,
+            to,
+            from,
+            bytes,
+            Some(SignalUpdate { address: signal.0, op, value: signal.1 }),
+        )
     }
 }
 
 #[inline(never)]
 fn put_element<T: Element>(target: Target, to: usize, value: T) -> Result<()> {
     // SAFETY: the source is the value.
-    unsafe { put_inline(target, to, (&raw const value).cast(), size_of::<T>(), None) }
+    unsafe { put_inline::<true>(target, to, (&raw const value).cast(), size_of::<T>(), None) }
 }
 
 #[inline(never)]
 fn get_element<T: Element>(target: Target, from: usize) -> Result<T> {
     let mut value = T::zeroed();
     // SAFETY: the target is the value, which any bytes suit.
-    unsafe { get_inline(target, (&raw mut value).cast(), from, size_of::<T>()) }.map(|()| value)
+    unsafe { get_inline::<true>(target, (&raw mut value).cast(), from, size_of::<T>()) }.map(|()| value)
 }
 
 /// The shape of `count` blocks of `length` elements of `size` bytes, with strides in elements.
@@ -94,28 +110,28 @@ pub fn blocks(size: usize, [to, from]: [isize; 2], length: usize, count: usize) 
 
 #[inline(never)]
 unsafe fn strided(is_put: bool, target: Target, to: usize, from: usize, blocks: Blocks) -> Result<()> {
-    let (own, pe) = target.resolve()?;
+    let (own, route) = target.resolve()?;
     check_local(if is_put { from } else { to }, blocks.count.min(blocks.bytes))?;
     // SAFETY: the caller's promise.
-    unsafe { own.begin(is_put, to, from, blocks, pe) }
+    unsafe { own.begin(is_put, to, from, blocks, route) }
 }
 
 macro_rules! contiguous {
     ($size:expr, $before:expr, $after:expr) => {
-        contiguous!($size, $before, $after, "");
-        contiguous!($size, $before, $after, "_nbi");
+        contiguous!($size, $before, $after, "", true);
+        contiguous!($size, $before, $after, "_nbi", false);
     };
-    ($size:expr, $before:expr, $after:expr, $manner:expr) => {
+    ($size:expr, $before:expr, $after:expr, $manner:expr, $is_blocking:literal) => {
         export_remote!([$before, "put", $after, $manner] (to: usize, from: *const u8, count: usize), |target| {
-            put(target, to, from, count.saturating_mul($size))
+            put::<$is_blocking>(target, to, from, count.saturating_mul($size))
         });
         export_remote!([$before, "get", $after, $manner] (to: *mut u8, from: usize, count: usize), |target| {
-            get(target, to, from, count.saturating_mul($size))
+            get::<$is_blocking>(target, to, from, count.saturating_mul($size))
         });
         export_remote!(
             [$before, "put", $after, "_signal", $manner]
             (to: usize, from: *const u8, count: usize, flag: usize, value: u64, op: c_int),
-            |target| put_signal(target, to, from, count.saturating_mul($size), (flag, value, op))
+            |target| put_signal::<$is_blocking>(target, to, from, count.saturating_mul($size), (flag, value, op))
         );
     };
 }

@@ -27,6 +27,11 @@ fn calls_give_the_right_data() {
 }
 
 #[test]
+fn non_blocking_calls_and_another_contexts_quiet_do_not_wait_for_a_stopped_pe() {
+    run(&mut oshrun_apart(3, 1, &build("overlap")));
+}
+
+#[test]
 fn jobs_end_with_their_cause_and_leave_no_pe_behind() {
     let program = build("endings");
     let endings: [(&str, i32, &[&str]); 12] = [

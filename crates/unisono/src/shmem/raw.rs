@@ -7,7 +7,9 @@ use unisono_gpu::driver::Stream;
 pub use unisono_gpu::one_sided::layout::{self, Atomic};
 pub use unisono_gpu::one_sided::{GpuHeap, Number};
 use unisono_gpu::{Hold, compiler};
-pub use unisono_symmetric::{Blocks, Globals, Pe, Prefix, SignalUpdate, Signals, Span, Targets, Team, bits};
+pub use unisono_symmetric::{
+    Blocks, Globals, Pe, Prefix, Route, SignalUpdate, Signals, Span, Targets, Team, bits,
+};
 use unisono_symmetric::{Call as TeamCall, Setup};
 
 use super::Options;
