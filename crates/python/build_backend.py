@@ -4,6 +4,7 @@
 """
 
 import os
+import platform
 import subprocess
 from collections.abc import Callable
 
@@ -27,7 +28,12 @@ def with_prefix(build: Callable[..., str]) -> Callable[..., str]:
         settings = dict(config_settings or {})
         profile = settings.pop("profile", "release")
         subprocess.run(["cargo", "xtask", "wheel-prefix", profile], check=True)
-        settings["build-args"] = f"--profile {profile} {settings.get('build-args', '')}"
+        arguments = settings.get("build-args", "")
+        if "--compatibility" not in arguments:
+            # maturin would judge by the module alone, and the prefix may need any part of this glibc.
+            glibc = platform.libc_ver()[1].replace(".", "_")
+            arguments += f" --compatibility manylinux_{glibc} --auditwheel skip" if glibc else ""
+        settings["build-args"] = f"--profile {profile} {arguments}"
         return build(wheel_directory, settings, metadata_directory)
 
     return hook

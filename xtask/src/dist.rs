@@ -1,7 +1,8 @@
 //! Builds the install prefix, which works wherever it is copied.
 
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs, io};
 
 use unisono_testkit::repository;
@@ -17,17 +18,33 @@ const PROGRAMS: [(&str, &str); 4] = [
     ("libnccl.so", "lib/libnccl.so.2"),
     ("libshmem.so", "lib/libshmem.so"),
 ];
+/// libnccl's names for the loader, and for the linker.
+const NCCL: &str = "libnccl.so.2";
+const RCCL: &str = "librccl.so.1";
+const LINKED_NAMES: [&str; 2] = ["libnccl.so", "librccl.so"];
 
 pub fn dist() -> Result {
-    fill("dist", "release", &[])
+    let libraries = fill("dist", "release", &[])?;
+    let link =
+        |name| symlink(NCCL, libraries.join(name)).map_err(|cause| format!("cannot make {name}: {cause}"));
+    LINKED_NAMES.into_iter().chain([RCCL]).try_for_each(link)
 }
 
 /// With the module among the packages, their dependencies get the features with which maturin then builds it.
 pub fn wheel_prefix(profile: &str) -> Result {
-    fill("crates/python/unisono/prefix", profile, &["--package", "unisono-python"])
+    let libraries = fill("crates/python/unisono/prefix", profile, &["--package", "unisono-python"])?;
+    // A wheel holds no symbolic links. The linker gets scripts, and the loader an empty library that needs the real one.
+    for name in LINKED_NAMES {
+        fs::write(libraries.join(name), format!("INPUT({NCCL})\n"))
+            .map_err(|cause| format!("cannot make {name}: {cause}"))?;
+    }
+    let mut link = Command::new("cc");
+    link.args(["-shared", "-nostdlib", &format!("-Wl,-soname,{RCCL},-rpath,$ORIGIN,--no-as-needed")]);
+    run(link.arg(libraries.join(NCCL)).arg("-o").arg(libraries.join(RCCL)))
 }
 
-fn fill(prefix: &str, profile: &str, more_packages: &[&str]) -> Result {
+/// Gives the directory of the libraries.
+fn fill(prefix: &str, profile: &str, more_packages: &[&str]) -> Result<PathBuf> {
     let target = repository().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
     let mut build =
         cargo("build --locked --package unisono-cli --package unisono-nccl --package unisono-shmem");
@@ -57,12 +74,12 @@ fn fill(prefix: &str, profile: &str, more_packages: &[&str]) -> Result {
             fs::create_dir_all(to.parent().expect("it lies in the prefix"))?;
             fs::copy(repository().join(from), to)?;
         }
-        ["libnccl.so", "librccl.so", "librccl.so.1"]
-            .iter()
-            .try_for_each(|name| symlink("libnccl.so.2", prefix.join("lib").join(name)))
+        // An sdist keeps no modes.
+        fs::read_dir(prefix.join("bin"))?
+            .try_for_each(|command| fs::set_permissions(command?.path(), fs::Permissions::from_mode(0o755)))
     };
     assemble().map_err(|cause| format!("cannot fill {}: {cause}", prefix.display()))?;
-    run(std::process::Command::new("strip").args(PROGRAMS.map(|(_, place)| prefix.join(place))))?;
+    run(Command::new("strip").args(PROGRAMS.map(|(_, place)| prefix.join(place))))?;
     eprintln!("The install prefix is {}", prefix.display());
-    Ok(())
+    Ok(prefix.join("lib"))
 }

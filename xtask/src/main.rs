@@ -17,7 +17,7 @@ use shell::{Result, cargo, run};
 enum Task {
     /// Install the tools, then run the linters and every test
     Test,
-    /// Install the tools, then run only the linters
+    /// Run only the linters
     Lint,
     /// Build the install prefix in dist/
     Dist,
@@ -47,7 +47,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
-        Task::Test => lint::lint().and_then(|()| test()),
+        Task::Test => test(),
         Task::Lint => lint::lint(),
         Task::Dist => dist::dist(),
         Task::WheelPrefix { profile } => dist::wheel_prefix(&profile),
@@ -65,6 +65,9 @@ fn main() -> ExitCode {
 }
 
 fn test() -> Result {
+    // SAFETY: no other thread has been started.
+    unsafe { std::env::set_var(unisono_testkit::MAY_INSTALL, "1") };
+    lint::lint()?;
     // `cargo test` does not build the C libraries, which some tests load.
     run(&mut cargo("build --locked --workspace --all-targets"))?;
     run(cargo("test --locked --workspace --no-fail-fast").env(unisono_testkit::LIBRARIES_ARE_BUILT, "1"))

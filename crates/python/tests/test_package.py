@@ -1,5 +1,6 @@
 """What the wheel holds, and the manual's Python examples."""
 
+import ctypes
 import importlib.metadata
 import re
 import subprocess
@@ -47,6 +48,20 @@ def test_the_wheel_serves_python_from_3_10_on():
     package = importlib.metadata.distribution("unisono")
     assert "Tag: cp310-abi3-" in package.read_text("WHEEL") and package.version == unisono.__version__
     assert (unisono.PREFIX.parent / "py.typed").exists()
+
+
+def test_the_wheel_is_manylinux_with_one_libnccl_under_every_name(tmp_path):
+    assert "-abi3-manylinux_2_" in importlib.metadata.distribution("unisono").read_text("WHEEL")
+    libraries = unisono.PREFIX / "lib"
+    assert [file.name for file in libraries.glob("lib?ccl*") if file.stat().st_size > 1 << 17] == [
+        "libnccl.so.2"
+    ]
+    assert ctypes.CDLL(libraries / "librccl.so.1").ncclGetVersion(ctypes.byref(ctypes.c_int())) == 0
+    (tmp_path / "main.c").write_text(
+        "int ncclGetVersion(int*); int main(void) { int v; return ncclGetVersion(&v); }"
+    )
+    run("cc", "main.c", f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lrccl", cwd=tmp_path)
+    run("./a.out", cwd=tmp_path)
 
 
 def test_the_command_runs_a_benchmark(tmp_path):

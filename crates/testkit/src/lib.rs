@@ -8,6 +8,7 @@
 mod conda;
 mod double;
 mod fabric;
+mod install;
 mod libraries;
 mod machine;
 mod namespaces;
@@ -23,6 +24,7 @@ mod tools;
 
 pub use double::Double;
 pub use fabric::FabricDouble;
+pub use install::MAY_INSTALL;
 pub use libraries::{LIBRARIES_ARE_BUILT, c_library, command, outside_package};
 pub use machine::Machine;
 pub use namespaces::{Cable, Namespace, Switch};

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::setup::{once, prepend, run, target};
+use crate::install::install;
+use crate::setup::{prepend, run, target};
 use crate::tools;
 
 /// Triton's wheels are the one place in PyPI, Debian and conda-forge that has the headers of these releases.
@@ -20,7 +21,7 @@ os.remove(wheel)";
 pub fn hip_include(release: u32) -> PathBuf {
     let (_, wheel) = HEADERS.iter().find(|(known, _)| *known == release).expect("it is ROCm 6 or 7");
     let directory = target().join(format!("rocm/headers-{release}"));
-    once(&directory, wheel, || {
+    install(&format!("the HIP headers of PyPI's {wheel} in target/rocm"), &directory, wheel, || {
         let python = || Command::new(tools().program("python"));
         let mut download = python();
         download.args(["-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]);

@@ -4,7 +4,8 @@ use std::fmt::Display;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use crate::setup::{once, run, target};
+use crate::install::{install, refusal};
+use crate::setup::{run, target};
 
 /// Installs those of the packages that are missing. Where it cannot, it says that the test is skipped, and is false.
 #[must_use]
@@ -14,29 +15,39 @@ pub fn debian(packages: &[&str]) -> bool {
     if are_installed() {
         return true;
     }
+    let what = format!("Debian's {} on this system", packages.join(", "));
+    if let Some(refusal) = refusal(&what) {
+        crate::skip(refusal);
+        return false;
+    }
     if run(Command::new("id").arg("-u")) != "0" || !succeeds(Command::new("apt-get").arg("--version")) {
-        crate::skip(format!("it needs Debian's packages {packages:?}"));
+        crate::skip(format!("it needs {what}"));
         return false;
     }
     // A recipe that is never the last one makes the tests take turns.
-    once(&target().join("debian"), &format!("{packages:?} {:?}", std::time::SystemTime::now()), || {
-        let apt = |verb| {
-            let mut apt = Command::new("apt-get");
-            apt.args([verb, "--yes", "-o", "DPkg::Lock::Timeout=300"])
-                .env("DEBIAN_FRONTEND", "noninteractive");
-            apt
-        };
-        let install = || {
-            let mut install = apt("install");
-            install.arg("--no-install-recommends").args(packages);
-            install
-        };
-        // A new machine has no list of packages yet.
-        if !succeeds(&mut install()) {
-            run(&mut apt("update"));
-            run(&mut install());
-        }
-    });
+    install(
+        &what,
+        &target().join("debian"),
+        &format!("{packages:?} {:?}", std::time::SystemTime::now()),
+        || {
+            let apt = |verb| {
+                let mut apt = Command::new("apt-get");
+                apt.args([verb, "--yes", "-o", "DPkg::Lock::Timeout=300"])
+                    .env("DEBIAN_FRONTEND", "noninteractive");
+                apt
+            };
+            let install = || {
+                let mut install = apt("install");
+                install.arg("--no-install-recommends").args(packages);
+                install
+            };
+            // A new machine has no list of packages yet.
+            if !succeeds(&mut install()) {
+                run(&mut apt("update"));
+                run(&mut install());
+            }
+        },
+    );
     true
 }
 

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
 
-use crate::setup::{once, prepend, run, target};
+use crate::install::install;
+use crate::setup::{prepend, run, target};
 
 const PACKAGES: [&str; 9] = [
     "clang-format==23.1.5",
@@ -43,7 +44,8 @@ pub fn tools() -> &'static Tools {
         let environment = target().join("tools");
         // Stands for the site-packages path, which depends on Python's version.
         let cuda = environment.join("cuda");
-        once(&environment, &format!("{PACKAGES:?} in {environment:?}"), || {
+        let what = format!("PyPI's {} in target/tools", PACKAGES.join(", "));
+        install(&what, &environment, &format!("{PACKAGES:?} in {environment:?}"), || {
             let python = || Command::new(environment.join("bin/python"));
             run(Command::new("python3").args(["-m", "venv"]).arg(&environment));
             run(python().args(["-m", "pip", "install", "--quiet"]).args(PACKAGES));
@@ -69,7 +71,7 @@ pub fn nvrtc_12(release: &str) -> PathBuf {
 /// Unpacks a wheel in a directory of its own.
 pub fn wheel(name: &str, release: &str) -> PathBuf {
     let directory = target().join("wheels").join(format!("{name}-{release}"));
-    once(&directory, release, || {
+    install(&format!("PyPI's NVRTC {release} in target/nvrtc"), &directory, release, || {
         let mut pip = Command::new(tools().program("python"));
         pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target"]).arg(&directory);
         run(pip.arg(format!("{name}=={release}")));

@@ -11,7 +11,7 @@ use crate::driver::{Gpu, Kernel, Module};
 use crate::one_sided::lock;
 
 macro_rules! embedded {
-    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../../../include/", $name)))),*] };
+    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../include/", $name)))),*] };
 }
 
 /// The name and text of `unisono/shmem.h` and of all that it includes in a kernel that is compiled at run time.

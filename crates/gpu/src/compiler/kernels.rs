@@ -74,7 +74,7 @@ const MULTICAST: Unit = unit!("multicast.cu" from "collectives/collectives.cu", 
 /// Hands `work` all that a compiler needs for a unit.
 fn with_source<T>(unit: Unit, threads: u32, traces: bool, work: impl FnOnce(&Source) -> T) -> T {
     let layout = layout::header();
-    let public = embedded!("../../../../include/": "unisono/arch.h", "unisono/arch/cuda.h", "unisono/arch/hip.h",
+    let public = embedded!("../../include/": "unisono/arch.h", "unisono/arch/cuda.h", "unisono/arch/hip.h",
         "unisono/arch/lanes.h", "unisono/arch/multicast.h", "unisono/data/elements.h", "unisono/data/fold.h");
     let private = embedded!("../../kernels/": "collectives/channel.h", "collectives/header.h",
         "collectives/movers.h", "collectives/multicast.h", "collectives/program.h", "data/arithmetic.h", "data/flags.h", "data/irregular.h", "data/loop.h", "data/move.h", "data/ragged.h", "data/regular.h", "data/rows.h", "launch/hold.h",

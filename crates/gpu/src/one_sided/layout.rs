@@ -204,7 +204,7 @@ mod tests {
     #[test]
     fn the_header_is_current() {
         let fresh = std::env::temp_dir().join("layout.h");
-        if include_str!("../../../../include/unisono/shmem/layout.h") != super::header() {
+        if include_str!("../../include/unisono/shmem/layout.h") != super::header() {
             std::fs::write(&fresh, super::header()).unwrap();
             panic!("raise VERSION, and copy {} to include/unisono/shmem/", fresh.display());
         }
