@@ -73,6 +73,16 @@ def test_the_dispatcher_sees_calls_and_leaves_gloo_alone(job):
 
 
 @true_back_end
+@jobs(2)
+def test_pytorchs_debugging_wrapper(job):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    group, values = dist.new_group(), torch.ones(2)
+    dist.all_reduce(values, group=group)
+    assert (values == 2).all()
+
+
+@true_back_end
 @jobs(3, killed=[2])
 def test_split_and_shrink(job):
     # In PyTorch 2.14 `dist.split_group`, which calls this, needs a GPU.

@@ -14,6 +14,9 @@ from ._identity import Identity
 from ._methods import Methods
 from ._work import Work, unseen_by_compiler
 
+_IN_USE: set["Backend"] = set()
+"""PyTorch's wrapper for `TORCH_DISTRIBUTED_DEBUG=DETAIL` keeps only the C++ half of a back end alive."""
+
 
 @unseen_by_compiler
 class Backend(Methods, c10d.Backend):
@@ -26,6 +29,15 @@ class Backend(Methods, c10d.Backend):
         timeout = timedelta(seconds=identity.timeout) if identity.timeout else dist.default_pg_timeout
         self._options = c10d.Backend.Options(identity.backend, timeout)
         self._options.global_ranks_in_group = list(identity.world_ranks)
+        _IN_USE.add(self)
+
+    def shutdown(self) -> None:
+        _IN_USE.discard(self)
+        Methods.shutdown(self)
+
+    def abort(self) -> None:
+        _IN_USE.discard(self)
+        Methods.abort(self)
 
     @property
     def options(self) -> Any:
