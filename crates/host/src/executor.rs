@@ -111,9 +111,11 @@ impl Executor {
         }
         let waiter = &self.rounds.waiter;
         let unflushed = || waiter.network.as_ref()?.connections.borrow().unflushed();
-        unflushed().map_or(Ok(()), |peer| {
-            waiter.poll_until(&[peer], &"the delivery of its last data", &|| unflushed().is_none())
-        })
+        let Some(peer) = unflushed() else { return Ok(()) };
+        // The data may be for others than `peer`, which may rightly have finished and left.
+        let (session, what) = (&waiter.session, &"the delivery of its last data");
+        waiter.poll_until(&[peer], what, &|| unflushed().is_none() || session.has_left(peer))?;
+        waiter.poll_until(&[session.rank()], what, &|| unflushed().is_none())
     }
 
     /// What carries data between the machines, if there are several.
