@@ -47,7 +47,7 @@ fn run_rank(id: &UniqueId, rank: usize, ranks: usize) -> Result<()> {
 
 #[test]
 fn many_ranks_compute_split_and_all_name_a_killed_one() {
-    let machines = std::env::var("TESTED_MACHINES").map_or(8, |text| text.parse().unwrap());
+    let machines = std::env::var("TESTED_MACHINES").map_or(32, |text| text.parse().unwrap());
     // The victim has one more machine to itself.
     let ranks = machines * RANKS_PER_MACHINE + 1;
     if let Ok(id) = std::env::var("TESTED_ID") {
