@@ -16,9 +16,9 @@ use unisono_testkit::Double;
 use crate::config;
 use crate::processes::{assert_succeeded, launch};
 
-const PAGE: usize = 2 << 20;
-/// Enough for a direct plan to be the best.
-const BYTES: usize = 1 << 20;
+const PAGE: usize = 2 * BYTES;
+/// Enough for a direct plan to be the best, over NVLink too.
+const BYTES: usize = 6 << 20;
 /// Far more than anything else that a test allocates, so that the free memory shows whether it has come back.
 const LARGE: usize = 64 << 20;
 
