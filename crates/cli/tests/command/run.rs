@@ -143,7 +143,7 @@ fn the_count_of_ranks_may_be_typed_as_for_mpirun() {
     for count in ["-np 2", "--np 2", "--same-status -np 2 --", "-n 2"] {
         assert_eq!(succeeds(&mut unisono(&format!("run {count} echo -np"))), "-np\n-np\n");
     }
-    fails(2, &mut unisono("run -np 0 true"), &["from 1 to 256"]);
+    fails(2, &mut unisono("run -np 0 true"), &["from 1 to 16384"]);
 }
 
 #[test]
