@@ -6,6 +6,7 @@
 
 #define UNISONO_DEVICE __device__ __forceinline__
 #define UNISONO_DEVICE_OUTLINED __device__ __noinline__
+#define UNISONO_DEVICE_LOOP UNISONO_DEVICE
 #define UNISONO_SHARED __shared__
 #define UNISONO_UNROLL _Pragma("unroll")
 #define UNISONO_NO_UNROLL _Pragma("unroll 1")

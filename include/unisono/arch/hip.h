@@ -18,6 +18,8 @@
 
 #define UNISONO_DEVICE __attribute__((device, always_inline)) inline
 #define UNISONO_DEVICE_OUTLINED __attribute__((device, noinline))
+// A loop that wants all registers. Inlined, it would spill what its caller keeps.
+#define UNISONO_DEVICE_LOOP UNISONO_DEVICE_OUTLINED
 #define UNISONO_SHARED __attribute__((shared))
 #define UNISONO_UNROLL _Pragma("unroll")
 #define UNISONO_NO_UNROLL _Pragma("nounroll")

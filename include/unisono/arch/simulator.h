@@ -10,6 +10,7 @@
 
 #define UNISONO_DEVICE inline
 #define UNISONO_DEVICE_OUTLINED __attribute__((noinline))
+#define UNISONO_DEVICE_LOOP UNISONO_DEVICE
 #define UNISONO_SHARED thread_local
 #define UNISONO_UNROLL
 #define UNISONO_NO_UNROLL

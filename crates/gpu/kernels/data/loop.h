@@ -96,7 +96,7 @@ UNISONO_DEVICE u32 reduce_tiles(const Move& move, const Endpoint* endpoints, con
 // Runs `count` moves of a job in shared memory. So many `waves`, of which this is the `wave`th, take the
 // tiles of all moves in turn. Gives false, in some threads, on abort.
 template <class Job>
-UNISONO_DEVICE bool run_moves(const Job& job, u32 first, u32 count, u32 wave, u32 waves) {
+UNISONO_DEVICE_LOOP bool run_moves(const Job& job, u32 first, u32 count, u32 wave, u32 waves) {
   u32 tile = wave;
   UNISONO_NO_UNROLL
   for (const Move* next = job.moves + first; next < job.moves + first + count; tile -= next++->tiles) {
