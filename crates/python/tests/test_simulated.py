@@ -20,6 +20,7 @@ import unisono
 from ranks import DEADLINE, heaps, launch
 from test_failures import await_failure, blames, interrupted
 from unisono.torch._engine import Engine
+from unisono.torch._identity import Identity
 
 pytestmark = pytest.mark.skipif("TEST_SIMULATED" not in os.environ, reason="it needs the simulator's driver")
 Handle = ctypes.c_void_p
@@ -160,8 +161,9 @@ ASKS = {
 @pytest.mark.parametrize("ask", ASKS)
 def test_the_back_end_holds_a_stream_until_it_raises_the_failure(ask):
     def body(rank, ranks, directory):
-        engine = Engine(torch.distributed.FileStore(f"{directory}/store", ranks), rank, ranks, None)
-        array, tensor = Array(rank, [1]), mock.Mock(is_cpu=False, device=f"cuda:{rank}")
+        store = torch.distributed.FileStore(f"{directory}/store", ranks)
+        engine = Engine.join(store, rank, Identity("unisono", "", tuple(range(ranks)), None))
+        array, tensor = Array(rank, [1]), mock.Mock(is_cpu=False, is_meta=False, device=f"cuda:{rank}")
         stream = stream_of(array)
         streams = {name: lambda _: stream for name in ("Stream", "current_stream")}
         with mock.patch.multiple(torch.cuda, stream=nullcontext, is_current_stream_capturing=bool, **streams):
