@@ -29,7 +29,7 @@ pub use libraries::{LIBRARIES_ARE_BUILT, c_library, command, outside_package};
 pub use machine::Machine;
 pub use namespaces::{Cable, Namespace, Switch};
 pub use plugin::strict_plugin;
-pub use pytorch::{newest_pytorch, oldest_pytorch, pytorch};
+pub use pytorch::{newest_pytorch, oldest_pytorch};
 pub use rerun::{rerun, rerun_output};
 pub use rocm::{hip_clang, hip_include, real_hip, rocm};
 pub use setup::{repository, run};

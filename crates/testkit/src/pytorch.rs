@@ -1,15 +1,9 @@
-//! Installs conda-forge's CPU build of PyTorch under `target/pytorch`. PyPI's brings gigabytes of CUDA.
+//! Installs conda-forge's CPU build of PyTorch under `target`. PyPI's brings gigabytes of CUDA.
 
 use std::path::PathBuf;
 
-const PACKAGES: [&str; 5] = ["pytorch=2.13.0=cpu_generic*", "python=3.12", "numpy=2", "pip", "pytest"];
-
-/// The directory of `python` and `torchrun`. Without micromamba it says that the test is skipped, and is `None`.
-pub fn pytorch() -> Option<PathBuf> {
-    Some(crate::conda::environment("pytorch", &PACKAGES)?.join("bin"))
-}
-
-/// The same for the newest release that conda-forge has.
+/// The directory of `python` and `torchrun`, for the newest release that conda-forge has. Without micromamba it says
+/// that the test is skipped, and is `None`.
 pub fn newest_pytorch() -> Option<PathBuf> {
     environment("pytorch-newest", "pytorch=2.14.1=cpu_*", "python=3.13")
 }

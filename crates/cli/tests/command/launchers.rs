@@ -2,7 +2,7 @@
 
 use std::process::{Command, Stdio};
 
-use unisono_testkit::{debian, pytorch};
+use unisono_testkit::{debian, newest_pytorch};
 
 use crate::{EXECUTABLE, ends_with, fails, succeeds, unisono};
 
@@ -37,7 +37,7 @@ fn mpirun_starts_a_job_on_one_machine_and_on_two() {
 
 #[test]
 fn torchrun_starts_a_job_on_two_machines_and_restarts_it() {
-    let Some(programs) = pytorch() else { return };
+    let Some(programs) = newest_pytorch() else { return };
     let mut torchrun = Command::new(programs.join("torchrun"));
     torchrun.args(["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "3"]);
     torchrun.args(["--max-restarts", "1", "--no-python"]);
