@@ -4,6 +4,8 @@
 
 #![expect(dead_code, reason = "only kernels use some of it")]
 
+use unisono_numeric::norm;
+
 use crate::declare::shared;
 
 shared! {
@@ -59,6 +61,12 @@ shared! {
     const OWN_INPUT = 0xfe;
     /// The flags of packets start this far below a multiple of 2^30, so that every job passes a scrub early.
     const FLAG_LEAD = 4;
+
+    /// A norm's rows are cut into pieces of so many elements, of which a lane keeps so many in registers.
+    const ROW_UNIT = norm::ROW_UNIT as u32;
+    const HELD_PIECES = 2;
+    const LONGEST_ROW = norm::LONGEST_ROW as u32;
+    const LEAST_SCALE_DIVISOR = norm::LEAST_SCALE_DIVISOR as u32;
 
     /// The bits of `Step::kind`: it reduces; some operand is a partial result; and a switch can take it, since it reduces
     /// one slot of every rank.
@@ -208,8 +216,8 @@ shared! {
     /// What exchanges of one kind share. Arrays of sends are by place.
     struct Recipe {
         arithmetic: Arithmetic,
-        /// The second word of the signature.
-        kind: u64,
+        /// The signature, less the count in its first word.
+        signature: [u64; 2],
         scalar: u64,
         send_parts: [u8; EXCHANGE_RANKS as usize],
         send_slots: [u8; EXCHANGE_RANKS as usize],
@@ -231,7 +239,7 @@ shared! {
         input: u64,
         output: u64,
         stride: u64,
-        /// The first word of the signature.
+        /// The call's count.
         count: u64,
         /// In units of `OFFSET_UNIT_BYTES`.
         offset: u32,
@@ -491,6 +499,22 @@ shared! {
         /// Whether the words are here, and each link has one message, of packets.
         is_short: u8,
         words: [u64; TRANSFER_WORDS as usize],
+    }
+
+    /// The argument of `unisono_norm`. `quantized` may be 0.
+    struct Norm {
+        output: u64,
+        residual: u64,
+        weight: u64,
+        quantized: u64,
+        scales: u64,
+        rows: u32,
+        row_len: u32,
+        epsilon: f32,
+        weight_bias: f32,
+        format: u32,
+        /// Whether it writes a scale for each row, rather than reads one for all.
+        scales_rows: u32,
     }
 
     /// The argument of `unisono_probe` and `unisono_start_trace`.

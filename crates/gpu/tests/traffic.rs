@@ -1,10 +1,10 @@
 //! Selection between GPUs pushes, and keeps the links' traffic near the least. This counts it from the plans' steps.
 
-use unisono_numeric::{DType, Op};
+use unisono_numeric::DType;
 use unisono_plan::{Collective, LinkKind, Place, Plan, Policy, Route, Selector, Shape, Signature, Topology};
 
 fn call(collective: Collective, dtype: DType, count: u64) -> Signature {
-    Signature { collective, count, dtype, op: Op::Sum, root: 0, variant: None, share: None }
+    Signature::new(collective, count, dtype)
 }
 
 /// The most elements of 2 bytes that a GPU sends or receives, for each element of a part.

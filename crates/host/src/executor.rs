@@ -104,6 +104,10 @@ impl Executor {
                     true => self.exchanges.run(call, &mut self.rounds)?,
                     false => self.collective(call)?,
                 }
+                if let Some(norm) = &call.norm {
+                    let _mode = DefaultFloatMode::enter(reduction(&call.signature, 1));
+                    norm.apply(call.signature.dtype, call.output, call.signature.count as usize);
+                }
             }
             if !transfers.is_empty() {
                 self.transfers.run(&self.rounds.waiter, transfers, self.streaming_bytes)?;
@@ -263,7 +267,7 @@ fn watch_signatures(session: &Arc<Session>, segment: &Arc<Segment>) {
 #[cfg(test)]
 mod tests {
     use unisono_bootstrap::{Join, UniqueId};
-    use unisono_numeric::{DType, Op};
+    use unisono_numeric::DType;
     use unisono_plan::Collective;
 
     use super::*;
@@ -274,15 +278,7 @@ mod tests {
         let mut data = [if is_root { value } else { 0 }; 50];
         let (collective, variant) = (Collective::Broadcast, plan.parse().ok());
         let call = Call {
-            signature: Signature {
-                collective,
-                count: 50,
-                dtype: DType::U32,
-                op: Op::Sum,
-                root: 0,
-                variant,
-                share: None,
-            },
+            signature: Signature { variant, ..Signature::new(collective, 50, DType::U32) },
             input: data.as_mut_ptr() as u64,
             input_bytes: if is_root { 200 } else { 0 },
             output: data.as_mut_ptr() as u64,
@@ -290,6 +286,7 @@ mod tests {
             in_place: true,
             scalar: 0,
             scalar_is_address: false,
+            norm: None,
         };
         // The receiver is then already looking at the slot when the root starts.
         std::thread::sleep(std::time::Duration::from_micros(if is_root { 300 } else { 0 }));
@@ -301,15 +298,7 @@ mod tests {
     #[test]
     fn a_peer_that_stalls_as_it_posts_its_first_header_has_its_call_named() {
         let (id, collective) = (UniqueId::new().unwrap(), Collective::Barrier);
-        let barrier = Signature {
-            collective,
-            count: 0,
-            dtype: DType::F32,
-            op: Op::Sum,
-            root: 0,
-            variant: None,
-            share: None,
-        };
+        let barrier = Signature::new(collective, 0, DType::F32);
         let odd = Signature { collective: Collective::AllReduce, dtype: DType::I64, ..barrier };
         let rank = |rank| {
             let session = Arc::new(Session::join(Join::new(id, rank, 2)).unwrap());

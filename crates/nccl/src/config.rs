@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use unisono::internal::Interface;
+use unisono::internal::{Interface, Settings};
 use unisono::{AbortHandle, Config, Result};
 
 use crate::abi::{Header, MAGIC, Versioned};
@@ -83,10 +83,11 @@ impl Options {
         Ok(Some(Self { blocking, min_blocks, max_blocks, name }))
     }
 
-    /// The environment overrides the config, and the upper limit overrides the lower.
+    /// The environment overrides the config, our own setting overrides NCCL's, and the upper limit overrides the lower.
     pub fn to_config(&self, abort: &AbortHandle) -> Config {
         let limits = |names: [&'static str; 2]| names.into_iter().filter_map(environment::positive);
-        let most = limits(["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"]).min().or(self.max_blocks);
+        let own = Settings::from_env().ok().and_then(|settings| settings.max_blocks);
+        let most = own.or(limits(["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"]).min()).or(self.max_blocks);
         let least = limits(["NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS"]).max().or(self.min_blocks);
         let mut config = Config::default()
             .interface(Interface::Nccl)

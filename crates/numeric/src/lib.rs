@@ -6,6 +6,7 @@ pub mod exact;
 mod loops;
 mod minifloat;
 mod names;
+pub mod norm;
 mod op;
 pub mod prefetch;
 mod reference;

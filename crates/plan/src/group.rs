@@ -41,22 +41,14 @@ pub fn with_shares(calls: &[Call], ranks: usize) -> impl Iterator<Item = Call> {
 
 #[cfg(test)]
 mod tests {
-    use unisono_numeric::{DType, Op};
+    use unisono_numeric::DType;
 
     use super::*;
     use crate::Collective;
 
     fn shares(kibibytes: &[u64]) -> Vec<u8> {
         let call = |&size| Call {
-            signature: Signature {
-                collective: Collective::AllGather,
-                count: size << 8,
-                dtype: DType::U8,
-                op: Op::Sum,
-                root: 0,
-                variant: None,
-                share: None,
-            },
+            signature: Signature::new(Collective::AllGather, size << 8, DType::U8),
             input: 0,
             input_bytes: 0,
             output: 0,
@@ -64,6 +56,7 @@ mod tests {
             in_place: false,
             scalar: 0,
             scalar_is_address: false,
+            norm: None,
         };
         let calls: Vec<_> = kibibytes.iter().map(call).collect();
         let share = |Call { signature, .. }| {

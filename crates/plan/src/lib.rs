@@ -23,7 +23,7 @@ mod topology;
 mod variant;
 
 pub use algorithms::{ALGORITHMS, Algorithm, Order, Scope};
-pub use call::{Call, Direction, Signature, Transfer};
+pub use call::{Call, Direction, NormSignature, Signature, Transfer};
 pub use collective::{Collective, Shape};
 pub use cost::{Costs, Machine, Network, Switches};
 pub use geometry::{Area, Geometry};

@@ -14,7 +14,7 @@ use crate::array::{Argument, Array};
 use crate::elements::{self, Elements};
 use crate::errors::{exception, misuse, natural, parse};
 use crate::rank::{Batch, Rank};
-use crate::{lock, views};
+use crate::{lock, norm, views};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -70,6 +70,38 @@ impl Collectives {
     ) -> PyResult<()> {
         let operands = Operands::new(input, output);
         self.collective(input.py(), Collective::AllReduce, operands, Some(Reduction { op, scale }), 0)
+    }
+
+    /// Adds the sum of all inputs to `residual`, and writes the RMSNorm of each of its rows, times `weight_bias + weight`,
+    /// to `output`. That may be the input.
+    ///
+    /// `quantized` also gets the output, in fp8: over `scale`, or over a scale for each row that goes to `row_scales`.
+    #[pyo3(signature = (input, residual, weight, output, *, eps, weight_bias=0.0, quantized=None, scale=None, row_scales=None))]
+    #[expect(clippy::too_many_arguments, reason = "Python's are named")]
+    fn all_reduce_rms_norm<'py>(
+        &self,
+        input: &Object<'py>,
+        residual: &Object<'py>,
+        weight: &Object<'py>,
+        output: &Object<'py>,
+        eps: f32,
+        weight_bias: f32,
+        quantized: Option<&Object<'py>>,
+        scale: Option<&Object<'py>>,
+        row_scales: Option<&Object<'py>>,
+    ) -> PyResult<()> {
+        let arguments = norm::Arguments {
+            input,
+            residual,
+            weight,
+            output,
+            eps,
+            weight_bias,
+            quantized,
+            scale,
+            row_scales,
+        };
+        self.run(input.py(), arguments.into_batch(self.rank.device)?)
     }
 
     /// Gives `root` the reduction of all inputs. With no `output` it replaces the root's input.

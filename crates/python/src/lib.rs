@@ -13,6 +13,7 @@ mod errors;
 mod heap;
 mod mailbox;
 mod member;
+mod norm;
 mod pattern;
 mod pending;
 mod rank;

@@ -74,14 +74,25 @@ fn the_api_and_the_package() {
 #[test]
 fn the_pytorch_back_end() {
     let Some(installed) = installed() else { return };
-    succeeds(&mut installed.pytest(&["torch", "torch_cpu", "torch_streams", "torch_tools", "torch_views"]));
+    succeeds(&mut installed.pytest(&[
+        "torch",
+        "torch_cpu",
+        "torch_norm",
+        "torch_streams",
+        "torch_tools",
+        "torch_views",
+    ]));
 }
 
 #[test]
 fn the_adapter_for_the_oldest_pytorch() {
     let Some((installed, oldest)) = installed().zip(oldest_pytorch()) else { return };
     let installed = Installed { python: oldest.join("python"), packages: installed.packages.clone() };
-    succeeds(installed.pytest(&["torch", "torch_streams", "torch_tools"]).args(["-m", "not true_back_end"]));
+    succeeds(
+        installed
+            .pytest(&["torch", "torch_norm", "torch_streams", "torch_tools"])
+            .args(["-m", "not true_back_end"]),
+    );
 }
 
 #[test]

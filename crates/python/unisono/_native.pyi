@@ -50,6 +50,19 @@ class Collectives:
     def all_reduce(
         self, input: _Array, output: _Array | None = None, *, op: _Op = "sum", scale: _Scale = None
     ) -> None: ...
+    def all_reduce_rms_norm(
+        self,
+        input: _Array,
+        residual: _Array,
+        weight: _Array,
+        output: _Array,
+        *,
+        eps: float,
+        weight_bias: float = 0.0,
+        quantized: _Array | None = None,
+        scale: _Array | None = None,
+        row_scales: _Array | None = None,
+    ) -> None: ...
     def reduce(
         self, input: _Array, output: _Array | None = None, *, root: int, op: _Op = "sum", scale: _Scale = None
     ) -> None: ...

@@ -67,7 +67,7 @@ pub use device::Device;
 pub use graph::Graph;
 pub use launcher::local_rank;
 pub use stream::Stream;
-pub use typed::{Collectives, Group, InPlace, Input, OnStream, Operator, Slice, SliceMut};
+pub use typed::{Collectives, Group, InPlace, Input, OnStream, Operator, RmsNorm, Slice, SliceMut};
 pub use unisono_bootstrap::{Error, ErrorKind, MAX_RANKS, Result, UniqueId};
 pub use unisono_numeric::{DType, Element, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, Op, bf16, f16};
 pub use unisono_plan::Collective;

@@ -35,6 +35,8 @@ UNISONO_DEVICE void sync_block() { __syncthreads(); }
 UNISONO_DEVICE bool block_any(bool vote) { return __syncthreads_or(vote); }
 UNISONO_DEVICE bool wave_any(bool vote) { return __any_sync(~0u, vote); }
 UNISONO_DEVICE u32 first_in_wave(u32 value) { return __shfl_sync(~0u, value, 0); }
+// The value of the lane whose number differs in the bits of `distance`.
+UNISONO_DEVICE float of_partner(float value, u32 distance) { return __shfl_xor_sync(~0u, value, distance); }
 
 UNISONO_DEVICE void sync_wave() { __syncwarp(); }
 
@@ -233,6 +235,9 @@ UNISONO_DEVICE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
 
 // It ignores NaN, and puts -0 below +0.
 UNISONO_DEVICE float least(float a, float b) { return fminf(a, b); }
+
+// Correctly rounded.
+UNISONO_DEVICE float square_root(float value) { return __fsqrt_rn(value); }
 
 // `a * b + c`, rounded once.
 UNISONO_DEVICE float fused(float a, float b, float c) { return __fmaf_rn(a, b, c); }

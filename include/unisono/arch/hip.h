@@ -123,6 +123,10 @@ UNISONO_DEVICE void sync_running_lanes() { __builtin_amdgcn_wave_barrier(); }
 namespace unisono::arch {
 
 UNISONO_DEVICE u32 first_in_wave(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
+UNISONO_DEVICE float of_partner(float value, u32 distance) {
+  const int bits = __builtin_bit_cast(int, value);
+  return __builtin_bit_cast(float, __builtin_amdgcn_ds_bpermute(4 * (lane_index() ^ distance), bits));
+}
 
 // A release waits only for its own wave's accesses. So that one lane can then signal for the whole block,
 // each wave drains its own first.
@@ -302,6 +306,9 @@ UNISONO_DEVICE void store_line(bool, u64, Vector) { __builtin_trap(); }
 UNISONO_DEVICE u32 funnel_shift(u32 low, u32 high, u32 shift) {
   return __builtin_amdgcn_alignbit(high, low, shift);
 }
+
+// Correctly rounded.
+UNISONO_DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
 
 // `a * b + c`, rounded once.
 UNISONO_DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

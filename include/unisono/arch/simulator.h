@@ -172,6 +172,14 @@ UNISONO_DEVICE Word first_in_wave(Word value) {
   wave_any(false);
   return value;
 }
+UNISONO_DEVICE float of_partner(float value, u32 distance) {
+  static thread_local float values[1024];
+  values[thread_index()] = value;
+  wave_any(false);
+  value = values[thread_index() ^ distance];
+  wave_any(false);
+  return value;
+}
 
 UNISONO_DEVICE void pause() { simulator::poll(); }
 UNISONO_DEVICE void sleep() { simulator::poll(); }
@@ -304,6 +312,9 @@ UNISONO_DEVICE void store_line(bool active, u64 address, Vector data) {
 UNISONO_DEVICE u32 funnel_shift(u32 low, u32 high, u32 shift) {
   return (u64(high) << 32 | low) >> (shift & 31);
 }
+
+// Correctly rounded.
+UNISONO_DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
 
 // `a * b + c`, rounded once.
 UNISONO_DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

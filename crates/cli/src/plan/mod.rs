@@ -6,7 +6,7 @@ mod picture;
 use std::sync::Mutex;
 
 use unisono::internal::Settings;
-use unisono::{Collective, DType, Op};
+use unisono::{Collective, DType};
 use unisono_plan::checker::{Reuse, Trial, check};
 use unisono_plan::{Candidate, Objection, Plan, Policy, Selector, Shape, Signature, Topology, Variant};
 
@@ -93,15 +93,7 @@ impl Arguments {
         } else {
             self.size.div_ceil(parts * dtype.size())
         };
-        Ok(Signature {
-            collective: shape.collective,
-            count: count as u64,
-            dtype,
-            op: Op::Sum,
-            root: 0,
-            variant: None,
-            share: None,
-        })
+        Ok(Signature::new(shape.collective, count as u64, dtype))
     }
 }
 

@@ -61,7 +61,7 @@ class Unit {
 
   UNISONO_DEVICE void trace(const Tracer& tracer, const Launch& launch) const {
     if (UNISONO_TRACES)
-      tracer.mark(kMarkItem, 0, launch.sequence().call() + index_, signature().count, recipe_.kind);
+      tracer.mark(kMarkItem, 0, launch.sequence().call() + index_, signature().count, signature().kind);
   }
 
   // These two give false after an earlier failure. The input may then be what a failed call has left, so no
@@ -151,7 +151,9 @@ class Unit {
     return (sequence_.ring_unit() + exchange_.ring_unit) * kRingUnitBytes;
   }
   UNISONO_DEVICE u32 flag() const { return flag_at(common_, ring_byte()); }
-  UNISONO_DEVICE Signature signature() const { return {exchange_.count, recipe_.kind}; }
+  UNISONO_DEVICE Signature signature() const {
+    return {recipe_.signature[0] | exchange_.count, recipe_.signature[1]};
+  }
   UNISONO_DEVICE u64 own_weight() const {
     return weight_of(recipe_.scalar, recipe_.scalar_is_address, recipe_.arithmetic.element_bytes,
                      Format(recipe_.arithmetic.format));

@@ -50,9 +50,10 @@ macro_rules! exchange {
 }
 
 /// They are compiled side by side, so the first run takes as long as the longest.
-const UNITS: [Unit; 14] = [
+const UNITS: [Unit; 15] = [
     unit!("collectives.cu" from "collectives/collectives.cu"),
     unit!("transfers.cu" from "transfers/transfers.cu"),
+    unit!("norm.cu" from "collectives/norm.cu"),
     exchange!(2, "Few", plain = false),
     exchange!(4, "Few", plain = false),
     exchange!(8, "Few", plain = false),
@@ -115,6 +116,7 @@ pub fn block_threads(gpu: &Gpu) -> u32 {
 pub struct Kernels {
     pub collectives: Kernel,
     pub transfers: Kernel,
+    pub norm: Kernel,
     pub probe: Kernel,
     pub probe_links: Kernel,
     /// Only where the kernels were compiled for tracing.
@@ -160,10 +162,11 @@ impl Kernels {
         Ok(Self {
             collectives: modules[0].kernel("unisono_collectives")?,
             transfers: modules[1].kernel("unisono_transfers")?,
+            norm: modules[2].kernel("unisono_norm")?,
             probe: modules[1].kernel("unisono_probe")?,
             probe_links: load(PROBE, gpu, false, cache)?.kernel("unisono_probe_links")?,
             start_trace: traces.then(|| modules[1].kernel("unisono_start_trace")).transpose()?,
-            exchanges: modules[2..]
+            exchanges: modules[3..]
                 .iter()
                 .map(|module| module.kernel("unisono_exchange"))
                 .collect::<Result<_>>()?,

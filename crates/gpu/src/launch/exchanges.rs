@@ -2,7 +2,7 @@
 
 use bytemuck::{Zeroable, bytes_of};
 use unisono_bootstrap::Result;
-use unisono_plan::{Call, Geometry, program};
+use unisono_plan::{Call, Geometry, Signature, program};
 
 use super::{Launcher, Target, arithmetic};
 use crate::layout::{
@@ -139,7 +139,7 @@ fn recipe(call: &Call, form: &program::Exchange, ranks: usize) -> Recipe {
     let (signature, none) = (&call.signature, [NO_HOP as u8; EXCHANGE_RANKS as usize]);
     let mut recipe = Recipe {
         arithmetic: arithmetic::of(signature.dtype, signature.op, ranks),
-        kind: signature.to_words()[1],
+        signature: Signature { count: 0, ..*signature }.to_words(),
         scalar: call.scalar,
         send_parts: none,
         send_slots: none,

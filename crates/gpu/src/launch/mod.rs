@@ -2,13 +2,14 @@
 //!
 //! A launch takes the group's next collectives for as long as they have one form, fit in it, and do not depend on each
 //! other. Where it ends is for each rank to decide: the numbers, slots and channels of a call follow from the
-//! signatures of the calls up to it. The transfers are one launch after those.
+//! signatures of the calls up to it. A norm is a launch behind its all-reduce. The transfers are one launch after those.
 
 mod arithmetic;
 mod collectives;
 mod exchanges;
 pub mod host_calls;
 mod launcher;
+mod norm;
 mod ordering;
 mod phases;
 mod queue;
@@ -70,6 +71,10 @@ impl Encoder {
                 self.collectives.add(target, call, choice, views)?;
             }
             self.note(call);
+            if let Some(norm) = &call.norm {
+                self.close(target)?;
+                norm::launch(target, call, norm)?;
+            }
         }
         self.close(target)?;
         self.transfers.launch(target, transfers, windows)

@@ -27,6 +27,7 @@ fn a_repeated_call_allocates_nothing() {
                     in_place: false,
                     scalar: 0,
                     scalar_is_address: false,
+                    norm: None,
                 };
                 // SAFETY: the vectors are longer than any buffer.
                 let mut run = || unsafe { rank.executor.run(&[call], &group) }.unwrap();

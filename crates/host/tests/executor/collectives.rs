@@ -182,6 +182,7 @@ fn a_caller_that_flushes_to_zero_keeps_its_mode_and_gets_subnormals() {
             in_place: false,
             scalar: 0,
             scalar_is_address: false,
+            norm: None,
         };
         // SAFETY: the buffers are as long as the call says, and the mode is this thread's alone.
         unsafe {

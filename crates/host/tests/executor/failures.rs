@@ -144,6 +144,7 @@ fn no_peer_writes_to_a_buffer_after_its_owner_has_failed() {
             in_place: true,
             scalar: 0,
             scalar_is_address: false,
+            norm: None,
         };
         let abort_flag = rank.session.abort_flag().clone();
         scope(|scope| {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use unisono_bootstrap::{Error, ErrorKind, Join, Network, Result, Session, UniqueId};
 use unisono_host::Executor;
+use unisono_numeric::DType;
 use unisono_numeric::exact::{Pattern, Values};
-use unisono_numeric::{DType, Op};
 use unisono_plan::{Call, Collective, Policy, Shape, Signature, Transfer};
 
 /// Long enough for a loaded machine; no test should come near it.
@@ -67,6 +67,7 @@ impl Rank {
             in_place: case.in_place,
             scalar: if rank % 2 == 0 { scalar } else { &raw const scalar as u64 },
             scalar_is_address: rank % 2 == 1,
+            norm: None,
         };
         self.collectives += 1;
         self.session.record(self.collectives, signature.to_words());
@@ -151,15 +152,7 @@ pub struct Case {
 impl Case {
     pub fn new(collective: Collective, count: u64) -> Self {
         let count = if collective == Collective::Barrier { 0 } else { count };
-        let signature = Signature {
-            collective,
-            count,
-            dtype: DType::F32,
-            op: Op::Sum,
-            root: 0,
-            variant: None,
-            share: None,
-        };
+        let signature = Signature::new(collective, count, DType::F32);
         Self { signature, in_place: false, offset: 0, arbitrary: false }
     }
 

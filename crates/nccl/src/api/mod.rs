@@ -11,6 +11,7 @@ mod encryption;
 mod init;
 mod lifecycle;
 mod memory;
+mod norm;
 mod one_sided;
 mod parameters;
 mod queries;

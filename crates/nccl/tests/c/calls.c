@@ -1,6 +1,7 @@
 // Groups, collectives, transfers and operators.
 #include <stddef.h>
 
+#include <unisono/norm.h>
 #include <unistd.h>
 
 #include "support.h"
@@ -173,3 +174,25 @@ static void simulate(Rank* me) {
 }
 
 CASE(a_simulated_group_is_timed_and_not_run) { on_threads(2, simulate); }
+
+static void normalize(Rank* me) {
+  enum { ROWS = 3, LENGTH = 24 };
+  float *rows = new_floats(me, ROWS * LENGTH, me->rank, 0), *residual = new_floats(me, ROWS * LENGTH, 3, 0);
+  float *weight = new_floats(me, LENGTH, 0, 1), *codes = new_floats(me, ROWS * LENGTH / 4, 0, 0);
+  unisonoRmsNorm_t norm = UNISONO_RMS_NORM_INITIALIZER;
+  REFUSED(unisonoAllReduceRmsNorm(rows, residual, weight, rows, ROWS, LENGTH, ncclFloat, NULL, me->comm,
+                                  me->stream),
+          ncclInvalidArgument, "UNISONO_RMS_NORM_INITIALIZER");
+  norm.epsilon = 0, norm.weightBias = 5, norm.quantized = codes;
+  REFUSED(unisonoAllReduceRmsNorm(rows, residual, weight, rows, ROWS, LENGTH, ncclFloat, &norm, me->comm,
+                                  me->stream),
+          ncclInvalidArgument, "the scale is null");
+  norm.scales = new_floats(me, ROWS, 0, 0), norm.scalesRows = 1;
+  OK(unisonoAllReduceRmsNorm(rows, residual, weight, rows, ROWS, LENGTH, ncclFloat, &norm, me->comm,
+                             me->stream));
+  EXPECT_FLOATS(me, residual, ROWS * LENGTH, 4, 0);
+  for (int row = 0; row < ROWS; row++) EXPECT_FLOATS(me, rows + row * LENGTH, LENGTH, 5, 1);
+  EXPECT(holds(me, norm.scales, ROWS, 28.0f / 448, 0) || holds(me, norm.scales, ROWS, 28.0f / 240, 0));
+}
+
+CASE(an_all_reduce_ends_in_a_norm) { on_threads(2, normalize); }

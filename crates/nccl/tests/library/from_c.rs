@@ -68,6 +68,7 @@ macro_rules! cases {
 
 cases! {
     both:
+        an_all_reduce_ends_in_a_norm
         groups_nest_and_one_thread_drives_all_ranks
         transfers_advance_independently_between_two_ranks
         non_blocking_calls_return_at_once_and_are_polled

@@ -33,21 +33,23 @@ fn names_in(files: &[&str], follower: char) -> BTreeSet<String> {
     let words = text.split_inclusive(|letter: char| !letter.is_alphanumeric() && letter != '_');
     words
         .filter_map(|word| word.strip_suffix(follower))
-        .filter(|word| word.starts_with("nccl") || word.starts_with("msccl"))
+        .filter(|word| ["nccl", "msccl", "unisono"].iter().any(|prefix| word.starts_with(prefix)))
         .map(String::from)
         .collect()
 }
 
 #[test]
-fn the_exports_are_exactly_the_names_of_nccl_and_rccl() {
+fn the_exports_are_exactly_the_names_of_nccl_and_rccl_and_our_norm() {
     let rccl = "ncclAllToAll ncclAllToAllv ncclAllReduceWithBias mscclLoadAlgo mscclRunAlgo mscclUnloadAlgo";
-    let expected = include_str!("nccl-names.txt").lines().chain(rccl.split(' '));
+    let expected =
+        include_str!("nccl-names.txt").lines().chain(rccl.split(' ')).chain(["unisonoAllReduceRmsNorm"]);
     assert_eq!(exports(), expected.map(String::from).collect());
 }
 
 #[test]
 fn what_is_declared_is_exported_and_the_rest_is_in_the_manual() {
-    let (declared, exports) = (names_in(&["include/nccl.h", "include/rccl/rccl.h"], '('), exports());
+    let (declared, exports) =
+        (names_in(&["include/nccl.h", "include/rccl/rccl.h", "include/unisono/norm.h"], '('), exports());
     assert_eq!(declared.difference(&exports).next(), None);
     let documented = names_in(&["docs/nccl.md"], '`');
     let unknown: Vec<_> = exports.difference(&declared).filter(|name| !documented.contains(*name)).collect();

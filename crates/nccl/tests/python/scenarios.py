@@ -183,8 +183,8 @@ def debug_output() -> None:
 def block_limits() -> None:
     with tempfile.NamedTemporaryFile("r") as log:
         os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=log.name, NCCL_MIN_NCHANNELS="64")
-        for ctas, channels, expected in [("3", "5", 3), ("0", " 2", 2)]:
-            os.environ.update(NCCL_MAX_CTAS=ctas, NCCL_MAX_NCHANNELS=channels)
+        for ctas, channels, own, expected in [("3", "5", "", 3), ("0", " 2", "", 2), ("0", "1", "3", 3)]:
+            os.environ.update(NCCL_MAX_CTAS=ctas, NCCL_MAX_NCHANNELS=channels, UNISONO_MAX_BLOCKS=own)
             ok(nccl.ncclCommDestroy(Rank(unique_id(), 0, 1).comm))
             text = log.read()
             assert f"up to {expected} blocks" in text, text

@@ -66,7 +66,7 @@ impl Recipe {
     pub fn generate(self, first: u64, elements: &mut [u64]) {
         // Each element briefly holds its position, so that the rules' loops are plain enough to vectorise.
         self.write_positions(first, elements);
-        loops::with_wide_multiplies(
+        loops::with_wide_vectors(
             #[inline(always)]
             || match Rule::ALL[self.rule as usize] {
                 Rule::Bits => self.apply(Rule::Bits, first, elements),

@@ -119,14 +119,16 @@ pub fn streams_poorly() -> bool {
     false
 }
 
-/// Runs `work`, compiled for vectors that multiply 64-bit lanes if the processor has them. Only code that is
-/// inlined into it gains.
+/// Runs `work`, compiled for the widest vectors that the processor has. Only code that is inlined into it gains.
 #[inline]
-pub(crate) fn with_wide_multiplies(work: impl FnOnce()) {
-    #[cfg(target_arch = "x86_64")]
-    if InstructionSet::best() == InstructionSet::Avx512 {
+pub(crate) fn with_wide_vectors(work: impl FnOnce()) {
+    match InstructionSet::best() {
         // SAFETY: the processor has AVX-512.
-        return unsafe { x86::Avx512::enable(work) };
+        #[cfg(target_arch = "x86_64")]
+        InstructionSet::Avx512 => unsafe { x86::Avx512::enable(work) },
+        // SAFETY: the processor has AVX2.
+        #[cfg(target_arch = "x86_64")]
+        InstructionSet::Avx2 => unsafe { x86::Avx2::enable(work) },
+        InstructionSet::Baseline => work(),
     }
-    work()
 }

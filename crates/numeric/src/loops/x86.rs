@@ -15,6 +15,12 @@ use super::{Reduction, Sink, Source, kernel};
 pub(super) struct Avx2(__m256i);
 
 impl Avx2 {
+    /// Runs `work`. Whatever is inlined into it may use AVX2.
+    #[target_feature(enable = "avx2")]
+    pub fn enable(work: impl FnOnce()) {
+        work()
+    }
+
     pub fn is_present() -> bool {
         is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
     }

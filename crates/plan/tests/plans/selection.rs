@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use unisono_numeric::{DType, Op};
+use unisono_numeric::DType;
 use unisono_plan::{
     Area, Collective, Costs, Hint, Machine, Network, Plan, Policy, Protocol, Route, Scope, Selector,
     Signature, Switches, Topology, Variant,
@@ -46,15 +46,7 @@ fn selector(topology: &Topology) -> Selector {
 }
 
 fn call(collective: Collective, dtype: DType, bytes: u64) -> Signature {
-    Signature {
-        collective,
-        count: bytes / dtype.size() as u64,
-        dtype,
-        op: Op::Sum,
-        root: 0,
-        variant: None,
-        share: None,
-    }
+    Signature::new(collective, bytes / dtype.size() as u64, dtype)
 }
 
 fn choice(selector: &mut Selector, signature: Signature) -> Variant {

@@ -15,8 +15,9 @@ from . import _gaps
 from ._engine import Engine
 from ._identity import Identity
 from ._methods import Methods
+from ._norm import all_reduce_rms_norm
 
-__all__: list[str] = []
+__all__ = ["all_reduce_rms_norm"]
 
 _unisono_torch.register()
 _gaps.fill()

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
+use unisono_numeric::norm::Norm;
 use unisono_plan::Direction;
 
-use super::PlanName;
+use super::{PlanName, RmsNorm};
 use crate::{Collective, DType, Op};
 
 /// A collective, a send or a receive. It only describes one, so making it is safe.
@@ -20,6 +21,7 @@ pub struct Call {
     pub(super) scalar: Scalar,
     pub(super) root: usize,
     pub(super) plan: Option<PlanName>,
+    pub(super) norm: Option<Norm>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +68,18 @@ impl Call {
 
     #[inline]
     fn new(kind: Kind, input: u64, output: u64, count: usize, dtype: DType) -> Self {
-        Self { kind, input, output, count, dtype, op: Op::Sum, scalar: Scalar::Missing, root: 0, plan: None }
+        Self {
+            kind,
+            input,
+            output,
+            count,
+            dtype,
+            op: Op::Sum,
+            scalar: Scalar::Missing,
+            root: 0,
+            plan: None,
+            norm: None,
+        }
     }
 
     /// Sets the operator, which only reductions use.
@@ -91,6 +104,12 @@ impl Call {
     #[inline]
     pub fn root(self, root: usize) -> Self {
         Self { root, ..self }
+    }
+
+    /// Ends an all-reduce that sums with a residual and a norm. Their buffers count as the call's.
+    #[inline]
+    pub fn rms_norm(self, norm: RmsNorm) -> Self {
+        Self { norm: Some(norm.0), ..self }
     }
 
     /// Runs the collective with this plan, in whatever order that reduces. Every rank must name the same one.

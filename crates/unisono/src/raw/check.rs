@@ -2,7 +2,7 @@
 
 use std::fmt::Arguments;
 
-use unisono_plan::{self as plan, Direction, Shape, Signature, Transfer};
+use unisono_plan::{self as plan, Direction, NormSignature, Shape, Signature, Transfer};
 
 use super::call::{Call, Kind, Scalar};
 use crate::communicator::Core;
@@ -41,6 +41,9 @@ impl Checker<'_> {
     pub fn check(self) -> Result<Checked> {
         match self.call.kind {
             Kind::Collective(collective) => self.collective(collective),
+            Kind::Transfer(..) if self.call.norm.is_some() => {
+                Err(self.error(format_args!("a norm can only follow an all-reduce that sums")))
+            }
             Kind::Transfer(direction, peer) => {
                 self.rank("peer", peer)?;
                 let (role, address) = match direction {
@@ -73,6 +76,7 @@ impl Checker<'_> {
                 );
             }
         }
+        call.norm.as_ref().map_or(Ok(()), |norm| self.norm(collective, norm))?;
         let (count, dtype) = match collective {
             Collective::Barrier => (0, DType::U8),
             _ if call.count == 0 => return Ok(Checked::Nothing),
@@ -99,9 +103,18 @@ impl Checker<'_> {
         }
         let (scalar, scalar_is_address) =
             if op == Op::PreMulSum { self.scalar(output_bytes)? } else { (0, false) };
-        let variant = call.plan.map(|plan| plan.0);
+        let (variant, norm) = (call.plan.map(|plan| plan.0), call.norm.as_ref().and_then(NormSignature::of));
         Ok(Checked::Collective(plan::Call {
-            signature: Signature { collective, count, dtype, op, root: root as u32, variant, share: None },
+            signature: Signature {
+                collective,
+                count,
+                dtype,
+                op,
+                root: root as u32,
+                variant,
+                share: None,
+                norm,
+            },
             input: call.input,
             input_bytes,
             output: call.output,
@@ -109,6 +122,7 @@ impl Checker<'_> {
             in_place,
             scalar,
             scalar_is_address,
+            norm: call.norm,
         }))
     }
 
@@ -134,7 +148,11 @@ impl Checker<'_> {
 
     #[inline(always)]
     fn buffer(self, role: &str, address: u64, bytes: u64) -> Result<()> {
-        let dtype = self.call.dtype;
+        self.buffer_of(self.call.dtype, role, address, bytes)
+    }
+
+    #[inline(always)]
+    pub fn buffer_of(self, dtype: DType, role: &str, address: u64, bytes: u64) -> Result<()> {
         if bytes == 0 {
             Ok(())
         } else if address == 0 {
@@ -169,7 +187,7 @@ impl Checker<'_> {
 
     #[cold]
     #[inline(never)]
-    fn error(self, problem: Arguments) -> Error {
+    pub fn error(self, problem: Arguments) -> Error {
         Error::new(
             ErrorKind::InvalidArgument,
             format!("{} on rank {}: {problem}", self.call.kind, self.core.rank),
@@ -178,7 +196,7 @@ impl Checker<'_> {
 }
 
 #[inline(always)]
-fn overlap((first, first_bytes): (u64, u64), (second, second_bytes): (u64, u64)) -> bool {
+pub(super) fn overlap((first, first_bytes): (u64, u64), (second, second_bytes): (u64, u64)) -> bool {
     first_bytes != 0 && second_bytes != 0 && first < second + second_bytes && second < first + first_bytes
 }
 

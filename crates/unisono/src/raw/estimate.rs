@@ -4,7 +4,7 @@ use unisono_plan::{Direction, Signature};
 
 use super::Call;
 use super::check::{Checked, Checker};
-use crate::{Collective, Communicator, DType, Op, Result};
+use crate::{Collective, Communicator, DType, Result};
 
 /// The microseconds that `calls` should take as one group on unregistered buffers. Nothing runs.
 #[doc(hidden)]
@@ -25,9 +25,7 @@ pub fn estimate(communicator: &Communicator, calls: &[Call]) -> Result<f64> {
     }
     // Transfers have no plan. They run side by side, like an all-to-all that moves as much.
     if let count @ 1.. = sent.max(received).div_ceil(core.ranks as u64) {
-        let (collective, dtype) = (Collective::AllToAll, DType::U8);
-        microseconds +=
-            predict(Signature { collective, count, dtype, op: Op::Sum, root: 0, variant: None, share: None });
+        microseconds += predict(Signature::new(Collective::AllToAll, count, DType::U8));
     }
     Ok(microseconds)
 }

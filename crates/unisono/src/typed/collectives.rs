@@ -2,6 +2,7 @@
 
 use std::ptr::{null, null_mut};
 
+use super::norm::RmsNorm;
 use super::operands::{Input, Operator, Slice, SliceMut};
 use super::parts::{check_device, collective};
 use super::targets::{Group, Target};
@@ -64,6 +65,30 @@ pub trait Collectives<'a>: Target<'a> {
         operator: impl Into<Operator<'a, T>>,
     ) -> Result<()> {
         collective(self, Collective::AllReduce, input.into_slice(), output.into(), operator.into(), 0)
+    }
+
+    /// Adds the sum of all inputs to the residual, and writes the RMSNorm of each of its rows, times the weight.
+    ///
+    /// A row is as long as the weight: a multiple of 8, up to 32,768. `T` is `bf16`, `f16` or `f32`.
+    ///
+    /// ```
+    /// use unisono::{Collectives, Communicator, Device, InPlace, RmsNorm};
+    ///
+    /// let communicator = Communicator::from_env(Device::Host)?;
+    /// let (mut rows, mut residual) = ([1.0f32; 16], [3.0; 16]);
+    /// communicator.all_reduce_rms_norm(InPlace, &mut residual, &[0.5; 8], &mut rows, RmsNorm::new(0.0))?;
+    /// assert_eq!((residual, rows), ([4.0; 16], [0.5; 16]));
+    /// # Ok::<(), unisono::Error>(())
+    /// ```
+    fn all_reduce_rms_norm<T: Element, Q: Element>(
+        &self,
+        input: impl Input<'a, T>,
+        residual: impl Into<SliceMut<'a, T>>,
+        weight: impl Into<Slice<'a, T>>,
+        output: impl Into<SliceMut<'a, T>>,
+        norm: RmsNorm<'a, Q>,
+    ) -> Result<()> {
+        norm.submit(self, input.into_slice(), residual.into(), weight.into(), output.into())
     }
 
     /// Gives `root` the reduction of all inputs. Other ranks' outputs are not used.

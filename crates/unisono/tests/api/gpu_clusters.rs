@@ -17,7 +17,7 @@ use crate::collectives::{check_every_collective, check_groups};
 use crate::{assert_fails, config};
 
 /// Runs a rank for each letter, which names its machine.
-fn on_machines(layout: &str, config: &Config, work: impl Fn(Communicator) -> Result<()> + Sync) {
+pub fn on_machines(layout: &str, config: &Config, work: impl Fn(Communicator) -> Result<()> + Sync) {
     let (id, work) = (UniqueId::new().unwrap(), &work);
     std::thread::scope(|scope| {
         for (rank, machine) in layout.chars().enumerate() {

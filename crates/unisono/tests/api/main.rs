@@ -12,6 +12,7 @@ mod gpu_clusters;
 mod held;
 mod leaks;
 mod long_groups;
+mod norm;
 mod processes;
 mod registered;
 mod regroup;
