@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use super::contact::Contact;
 use super::multiplexer::{Ending, Envelope, Multiplexer, Receiver};
 use crate::health::history::Calls;
 use crate::health::wait_for::{self, Wait};
@@ -55,6 +56,9 @@ pub(crate) struct Status {
 }
 
 pub(crate) struct Mesh {
+    id: UniqueId,
+    /// How the other ranks reach this one.
+    pub contact: Contact,
     token: [u8; 16],
     segment: Arc<Segment>,
     rank: usize,
@@ -109,7 +113,8 @@ impl Mesh {
     ) -> Result<Arc<Self>> {
         let (token, segment) = (id.credentials("mesh", segment.communicator(), 0).service, segment.clone());
         let multiplexer = Multiplexer::get(id.key())?;
-        let mesh = Arc::new(Self { token, segment, rank, joining, state: Mutex::default(), multiplexer });
+        let (contact, state) = (multiplexer.contact(&id)?, Mutex::default());
+        let mesh = Arc::new(Self { id, contact, token, segment, rank, joining, state, multiplexer });
         mesh.multiplexer.register(token, rank, Arc::downgrade(&mesh) as _);
         Ok(mesh)
     }
@@ -239,7 +244,7 @@ impl Mesh {
             && !state.peers.contains_key(&peer)
         {
             let contact = self.segment.record(peer).and_then(|record| record.contact).unwrap_or_default();
-            let route = self.open(peer, self.multiplexer.connect(&contact));
+            let route = self.open(peer, self.multiplexer.connect(&contact, &self.id));
             state.peers.entry(peer).or_default().routes.push(route);
         }
     }

@@ -6,7 +6,7 @@ use crate::segment::header::{CONFIGURATION_BYTES, Header};
 use crate::{Error, ErrorKind, Join, Result};
 
 /// Raise the protocol number with any change to the segment's layout, to a message or to how they are used.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 4)");
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 5)");
 
 /// One rank's side of the agreement. Every version must be able to read every other's.
 #[derive(Clone, Serialize, Deserialize)]

@@ -176,7 +176,7 @@ impl<'a> Arrival<'a> {
     }
 
     fn record(&self, segment: &Segment) -> Record {
-        let contact = self.mesh.as_ref().map(|(mesh, _)| mesh.multiplexer.contact.clone());
+        let contact = self.mesh.as_ref().map(|(mesh, _)| mesh.contact.clone());
         Record { rank: self.join.rank, member: self.member.clone(), home: segment.key(), contact }
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::control::multiplexer::Contact;
+use crate::control::contact::Contact;
 use crate::health::liveness::LivenessWord;
 use crate::now;
 use crate::os::process;
