@@ -1,5 +1,6 @@
 //! What the host offers to selection: its cores, its staging sizes and its costs.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -66,10 +67,9 @@ pub fn is_crowded(session: &Session) -> Result<bool> {
     let (members, rank) = (session.members(), session.rank());
     let rivals =
         (0..all.len()).filter(|&other| session.is_near(other) || members[other].host == members[rank].host);
-    let mut cores: Vec<_> = rivals.clone().flat_map(|rival| &all[rival]).collect();
-    cores.sort_unstable();
-    cores.dedup();
     let rivals: Vec<_> = rivals.collect();
+    let cores: HashSet<_> =
+        rivals.chunk_by(|&a, &b| all[a] == all[b]).flat_map(|alike| &all[alike[0]]).collect();
     let quota = cgroup::Resource::Cores.least_share(session, &rivals)?;
     Ok(cores.len() < rivals.len() || quota.is_some_and(|cores| cores < 1.0))
 }

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
 
 use super::contact::Contact;
 use super::multiplexer::{Ending, Envelope, Multiplexer, Receiver};
+use super::runs::Values;
 use crate::health::history::Calls;
 use crate::health::wait_for::{self, Wait};
 use crate::segment::Segment;
@@ -30,9 +30,6 @@ const ASKING_INTERVAL: Duration = Duration::from_millis(200);
 
 /// To how many machines one process sends the job's records.
 const FAN_OUT: usize = 2;
-
-/// What some ranks have given to a control call, each with its number.
-pub(crate) type Values = Vec<(usize, ByteBuf)>;
 
 #[derive(Serialize, Deserialize)]
 enum Message {
@@ -406,6 +403,7 @@ impl Route {
 mod tests {
     use super::*;
     use crate::ErrorKind;
+    use crate::control::runs::Runs;
     use crate::segment::entry::Member;
 
     /// Whatever a connection brings, the decoder neither panics nor takes memory without bound.
@@ -419,7 +417,7 @@ mod tests {
         let record = Record { rank: 2, member: Member::this_process(), home: 5, contact: None };
         let messages = [
             Message::Records(vec![record], vec![2, 3]),
-            Message::Values(vec![(1, ByteBuf::from("value"))]),
+            Message::Values([b"label", b"value"].map(|bytes| Runs::new([(1, &bytes[..])].into_iter()))),
             Message::Failure((&Error::new(ErrorKind::Timeout, "late").blaming(2)).into()),
             Message::States(vec![(2, gone), (3, RankState::default())]),
             Message::Status(status.clone()),

@@ -3,3 +3,4 @@
 pub(crate) mod contact;
 pub(crate) mod mesh;
 pub(crate) mod multiplexer;
+pub(crate) mod runs;

@@ -1,5 +1,6 @@
 //! The limits that a container or a batch system puts on groups of processes, through cgroups of either version.
 
+use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -74,8 +75,9 @@ impl Resource {
 
 /// A group is listed once for each rank in it.
 fn least_share(limits: &[Limit]) -> Option<f64> {
-    let members = |group| limits.iter().filter(|(other, _)| *other == group).count() as f64;
-    limits.iter().map(|&(group, amount)| amount / members(group)).reduce(f64::min)
+    let mut members = HashMap::new();
+    limits.iter().for_each(|(group, _)| *members.entry(group).or_insert(0.0) += 1.0);
+    limits.iter().map(|(group, amount)| amount / members[group]).reduce(f64::min)
 }
 
 #[cfg(test)]

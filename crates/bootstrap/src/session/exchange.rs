@@ -1,5 +1,6 @@
 //! Control calls: the barrier and the exchange of values on which set-up is built.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::TryLockError;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -8,6 +9,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::control::runs::Runs;
 use crate::health::timeout::{self, Missing};
 use crate::segment::CHUNK_BYTES;
 use crate::{Error, ErrorKind, Result, Session, Stopwatch, wire};
@@ -37,7 +39,7 @@ impl Session {
         self.check_now()?;
         let outcome = match self.round.try_lock() {
             Ok(mut round) => {
-                body(&mut Call { session: self, name: &name, near: &self.near, round: &mut round })
+                body(&mut Call { session: self, name: &name, near: self.near(), round: &mut round })
             }
             Err(TryLockError::WouldBlock) => Err(misuse("during another control call; make one at a time")),
             Err(TryLockError::Poisoned(_)) => Err(misuse("after a control call panicked")),
@@ -62,23 +64,23 @@ impl Call<'_> {
             Error::new(ErrorKind::Internal, format!("cannot encode the value of {}: {cause}", self.name))
         })?;
         let near = self.exchange_nearby(&message)?;
-        let messages = match &self.session.watched.mesh {
-            Some(mesh) => self.exchange_between_machines(mesh, near)?,
-            None => near,
+        let parts =
+            near.iter().map(|message| postcard::take_from_bytes::<&[u8]>(message).unwrap_or_default());
+        let (names, values): (Vec<_>, Vec<_>) = parts.unzip();
+        let known = [names, values].map(|parts| Runs::new(self.near.iter().copied().zip(parts)));
+        let [names, values] = match &self.session.watched.mesh {
+            Some(mesh) => self.exchange_between_machines(mesh, known)?,
+            None => known,
         };
-        let parts: Vec<_> = messages
-            .iter()
-            .map(|message| postcard::take_from_bytes::<&str>(message).unwrap_or_default())
-            .collect();
-        self.compare_names(&parts.iter().map(|&(name, _)| name).collect::<Vec<_>>())?;
-        let decode = |(rank, (name, value))| {
+        self.compare_names(&names)?;
+        let decode = |rank, value| {
             wire::decode(value).ok_or_else(|| {
-                let who = self.session.describe(rank);
+                let (who, name) = (self.session.describe(rank), self.name);
                 let message = format!("{who} gave {name} a value of another type; use one build on all");
                 Error::new(ErrorKind::InvalidUsage, message).blaming(rank)
             })
         };
-        parts.into_iter().enumerate().map(decode).collect()
+        values.iter().flat_map(|(ranks, value)| ranks.map(move |rank| decode(rank, value))).collect()
     }
 
     /// Waits until all ranks of this machine have come as far. What they wrote before is then visible.
@@ -152,18 +154,21 @@ impl Call<'_> {
         }
     }
 
-    fn compare_names(&self, names: &[&str]) -> Result<()> {
-        if names.iter().all(|name| *name == names[0]) {
+    fn compare_names(&self, names: &Runs) -> Result<()> {
+        if names.iter().len() == 1 {
             return Ok(());
         }
         // The most common call is taken to be right, and among equals the lowest rank's.
         let mut votes = HashMap::new();
-        names.iter().for_each(|name| *votes.entry(name).or_insert(0) += 1);
-        let right = (0..names.len()).rev().max_by_key(|&rank| votes[&names[rank]]).unwrap_or(0);
-        let wrong = names.iter().position(|name| *name != names[right]).unwrap_or(0);
-        let side = |rank: usize| format!("{} called {}", self.session.describe(rank), names[rank]);
+        names.iter().for_each(|(ranks, name)| *votes.entry(name).or_insert(0) += ranks.len());
+        let firsts = || names.iter().map(|(ranks, name)| (ranks.start, name));
+        let right = firsts().min_by_key(|(_, name)| Reverse(votes[name])).unwrap_or_default();
+        let wrong = firsts().find(|&(_, name)| name != right.1).unwrap_or_default();
+        let side = |(rank, name)| {
+            format!("{} called {}", self.session.describe(rank), String::from_utf8_lossy(name))
+        };
         let message =
             format!("{} but {}; make the same calls in the same order on all", side(wrong), side(right));
-        Err(Error::new(ErrorKind::InvalidUsage, message).blaming(wrong))
+        Err(Error::new(ErrorKind::InvalidUsage, message).blaming(wrong.0))
     }
 }

@@ -43,9 +43,8 @@ pub struct Session {
     id: UniqueId,
     timeout: Option<Duration>,
     members: Vec<Member>,
-    machines: usize,
-    /// The ranks on this machine, in order.
-    near: Vec<usize>,
+    /// The ranks of each machine, in order.
+    machines: Vec<Vec<usize>>,
     link: LinkKind,
     /// Never dropped in a forked child, where it stands for the parent's entry and thread.
     membership: ManuallyDrop<Membership>,
@@ -90,13 +89,15 @@ impl Session {
         membership: Membership,
         spanning: Option<(Arc<Mesh>, Arc<Service>)>,
     ) -> Self {
-        let mut machines = HashMap::new();
+        let (mut numbers, mut machines) = (HashMap::new(), Vec::<Vec<_>>::new());
         let member = |rank| {
             let (record, next) = (segment.record(rank)?, machines.len());
-            Some(Member { machine: *machines.entry(record.home).or_insert(next), ..record.member })
+            let machine = *numbers.entry(record.home).or_insert(next);
+            machines.resize(numbers.len(), Vec::new());
+            machines[machine].push(rank);
+            Some(Member { machine, ..record.member })
         };
         let members = (0..join.ranks).filter_map(member).collect();
-        let near = (0..join.ranks).filter(|&rank| segment.entries()[rank].is_local()).collect();
         let (mesh, root) = spanning.filter(|_| machines.len() > 1).unzip();
         let watched = Arc::new(Watched {
             segment,
@@ -132,8 +133,7 @@ impl Session {
             id: join.id,
             timeout: join.timeout,
             members,
-            machines: machines.len(),
-            near,
+            machines,
             root: ManuallyDrop::new(root),
             link: join.network.link,
             membership: ManuallyDrop::new(membership),
@@ -197,7 +197,7 @@ impl Session {
 
     /// How many machines the ranks are on.
     pub fn machines(&self) -> usize {
-        self.machines
+        self.machines.len()
     }
 
     /// Whether `rank` is on this rank's machine.
@@ -208,7 +208,11 @@ impl Session {
 
     /// The ranks on this rank's machine, itself included, in order.
     pub fn near_ranks(&self) -> Vec<usize> {
-        self.near.clone()
+        self.near().to_vec()
+    }
+
+    fn near(&self) -> &[usize] {
+        &self.machines[self.members[self.rank()].machine]
     }
 
     /// Names `rank` for a message: "rank 2 (host, pid 77)".

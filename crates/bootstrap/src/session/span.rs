@@ -1,11 +1,10 @@
 //! What a session does only because it spans machines: calls its neighbours, carries control calls across, and
 //! says where its children meet.
 
-use serde_bytes::ByteBuf;
-
 use super::exchange::Call;
 use super::request::KnownRanks;
-use crate::control::mesh::{Mesh, Values};
+use crate::control::mesh::Mesh;
+use crate::control::runs::Values;
 use crate::health::timeout::{self, POLL_INTERVAL};
 use crate::segment::entry::Record;
 use crate::{Error, ErrorKind, Result, Session, Stopwatch, UniqueId, wire};
@@ -37,7 +36,7 @@ impl Session {
     /// Opens this rank's routes, so that none is still being dialled when a neighbour leaves.
     pub(crate) fn call_neighbours(&self) -> Result<()> {
         let Some(mesh) = &self.watched.mesh else { return Ok(()) };
-        let place = self.near.partition_point(|&rank| rank < self.rank());
+        let place = self.near().partition_point(|&rank| rank < self.rank());
         self.distances().for_each(|distance| mesh.call(self.rank_at(distance, place)));
         let (began, mut warned) = (Stopwatch::start(), false);
         for neighbour in mesh.peers() {
@@ -63,37 +62,32 @@ impl Session {
     /// The rank at `place`, counting round, on the machine `distance` after this one.
     fn rank_at(&self, distance: usize, place: usize) -> usize {
         let machine = (self.members()[self.rank()].machine + distance) % self.machines();
-        let ranks: Vec<_> =
-            (0..self.ranks()).filter(|&rank| self.members()[rank].machine == machine).collect();
+        let ranks = &self.machines[machine];
         ranks[place % ranks.len()]
     }
 }
 
 impl Call<'_> {
-    /// Turns the messages of this machine's ranks into all ranks'.
+    /// Turns the values of this machine's ranks into all ranks'.
     ///
     /// The machines' lowest ranks double what they know at each step, and then tell their own machines.
-    pub fn exchange_between_machines(&mut self, mesh: &Mesh, near: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-        let session = self.session;
-        let mut known: Values = self.near.iter().copied().zip(near.into_iter().map(ByteBuf::from)).collect();
-        if session.rank() == self.near[0] {
-            for distance in session.distances() {
-                mesh.post(session.rank_at(distance, 0), known.clone());
-                known.extend(self.await_values(mesh, session.rank_at(session.machines() - distance, 0))?);
-                known.sort_by_key(|&(rank, _)| rank);
-                known.dedup_by_key(|&mut (rank, _)| rank);
-            }
+    pub fn exchange_between_machines(&mut self, mesh: &Mesh, mut known: Values) -> Result<Values> {
+        let (session, is_lowest) = (self.session, self.session.rank() == self.near[0]);
+        for distance in session.distances().filter(|_| is_lowest) {
+            mesh.post(session.rank_at(distance, 0), known.clone());
+            let more = self.await_values(mesh, session.rank_at(session.machines() - distance, 0))?;
+            known.iter_mut().zip(more).for_each(|(known, more)| known.merge(more));
         }
         if self.near.len() > 1 {
-            let own = (session.rank() == self.near[0]).then(|| wire::encode(&known));
+            let own = is_lowest.then(|| wire::encode(&known));
             known = wire::decode(&self.exchange_nearby(&own.unwrap_or_default())?[0]).unwrap_or_default();
         }
-        if !known.iter().map(|&(rank, _)| rank).eq(0..session.ranks()) {
+        if !known.iter().all(|runs| runs.covers(session.ranks())) {
             let message =
                 format!("{} did not gather one value from each rank; please report this bug", self.name);
             return Err(Error::new(ErrorKind::Internal, message));
         }
-        Ok(known.into_iter().map(|(_, message)| message.into_vec()).collect())
+        Ok(known)
     }
 
     fn await_values(&self, mesh: &Mesh, sender: usize) -> Result<Values> {
