@@ -1,46 +1,46 @@
-//! The library's log: whole lines, on standard error or in a file.
+//! The library's log. A line goes to the program's own logger if that wants it, and else to standard error or a file.
+//!
+//! The library installs no logger, since a process can have only one.
 
 use std::fmt;
 use std::fs::File;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
+
+pub use log::LevelFilter as Level;
 
 use crate::os::process::escape;
 pub use crate::os::process::host_name;
 pub use crate::{info, warn};
 use crate::{lock, standard};
 
-/// How much is logged. Each level includes those before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Level {
-    /// Nothing.
-    Off,
-    /// What the user should act on.
-    #[default]
-    Warn,
-    /// Also what the library chose, and why.
-    Info,
-}
+const TARGET: &str = "unisono";
 
-static LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
+static LEVEL: AtomicUsize = AtomicUsize::new(Level::Warn as usize);
 static FILE: Mutex<Option<Arc<File>>> = Mutex::new(None);
 
 /// Sets the level and the destination for the whole process. No file means standard error.
 pub fn configure(level: Level, file: Option<File>) {
     *lock(&FILE) = file.map(Arc::new);
-    LEVEL.store(level as u8, Ordering::Relaxed);
+    LEVEL.store(level as usize, Ordering::Relaxed);
 }
 
 /// Whether lines of `level` are written.
 #[inline]
 pub fn enabled(level: Level) -> bool {
-    level != Level::Off && level as u8 <= LEVEL.load(Ordering::Relaxed)
+    level != Level::Off && level as usize <= LEVEL.load(Ordering::Relaxed) || for_logger(level).is_some()
+}
+
+fn for_logger(level: Level) -> Option<log::Level> {
+    level.to_level().filter(|&level| log::log_enabled!(target: TARGET, level))
 }
 
 #[doc(hidden)]
 pub fn write(level: Level, message: fmt::Arguments<'_>) {
-    let tag = if level == Level::Warn { "WARN" } else { "INFO" };
-    let prefix = format!("unisono {tag} [{}:{}]", host_name(), std::process::id());
+    if let Some(level) = for_logger(level) {
+        return log::log!(target: TARGET, level, "{message}");
+    }
+    let prefix = format!("unisono {level} [{}:{}]", host_name(), std::process::id());
     let text: String =
         message.to_string().lines().map(|line| format!("{prefix} {}\n", escape(line))).collect();
     let file = lock(&FILE).clone();

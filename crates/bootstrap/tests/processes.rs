@@ -378,4 +378,21 @@ fn the_log_writes_whole_lines_of_its_level() {
     reader.read_to_string(&mut text).unwrap();
     let prefix = format!("unisono WARN [{}:{}]", log::host_name(), std::process::id());
     assert_eq!(text, format!("{prefix} one\n{prefix} two\\u{{7}}\n"));
+
+    struct Logger(std::sync::Mutex<Vec<String>>);
+    impl ::log::Log for Logger {
+        fn enabled(&self, _: &::log::Metadata) -> bool {
+            true
+        }
+        fn log(&self, record: &::log::Record) {
+            self.0.lock().unwrap().push(format!("{} {} {}", record.target(), record.level(), record.args()));
+        }
+        fn flush(&self) {}
+    }
+    static LOGGER: Logger = Logger(std::sync::Mutex::new(Vec::new()));
+    ::log::set_logger(&LOGGER).unwrap();
+    ::log::set_max_level(Level::Warn);
+    info!("hidden");
+    warn!("three");
+    assert_eq!(*LOGGER.0.lock().unwrap(), ["unisono WARN three"]);
 }

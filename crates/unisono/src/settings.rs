@@ -81,7 +81,7 @@ settings! {
         "`30m` in the Rust and Python APIs, and none through NCCL's and OpenSHMEM's interfaces, which only warn",
         "How long a late rank is waited for. 0 is for ever.";
     UNISONO_LOG => log: Level = level, "`off`, `warn` or `info`", "`warn`",
-        "What is written to standard error.";
+        "What is written to standard error. A Rust program that has a logger for the `log` crate gets there the lines that it enables.";
     UNISONO_TRACE => trace: PathBuf = parsed, "a directory", "no trace",
         "Where each rank records all its calls and kernels, for `unisono trace`.";
     UNISONO_CACHE => cache: PathBuf = parsed, "a directory", "`~/.cache/unisono/kernels`",
