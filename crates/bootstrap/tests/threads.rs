@@ -85,12 +85,12 @@ fn a_rank_given_twice_is_named() {
 }
 
 #[test]
-fn different_counts_and_terms_show_both_values() {
+fn different_counts_and_settings_show_both_values() {
     for error in failed_joins(2, |id, rank| request(id, rank, 2 + rank)) {
         assert_error(&error, InvalidUsage, Some(1), &["rank count", "\"2\"", "\"3\""]);
     }
-    let terms = |rank: usize| vec![("UNISONO_ALGO", ["ring", "tree"][rank].to_owned())];
-    for error in failed_joins(2, |id, rank| Join { settings: terms(rank), ..request(id, rank, 2) }) {
+    let settings = |rank: usize| vec![("UNISONO_ALGO", ["ring", "tree"][rank].to_owned())];
+    for error in failed_joins(2, |id, rank| Join { settings: settings(rank), ..request(id, rank, 2) }) {
         assert_error(&error, InvalidUsage, Some(1), &["UNISONO_ALGO", "ring", "tree"]);
     }
 }
@@ -128,10 +128,10 @@ fn an_abort_ends_a_join_and_reaches_a_latecomer() {
     let id = UniqueId::new().unwrap();
     let join = request(id, 0, 3);
     let abort_flag = join.abort_flag.clone();
-    let hub = thread::spawn(|| Session::join(join));
+    let leader = thread::spawn(|| Session::join(join));
     sleep(Duration::from_millis(50));
     abort_flag.raise(Error::new(Aborted, "stop now"));
-    assert_error(&hub.join().unwrap().unwrap_err(), Aborted, None, &[]);
+    assert_error(&leader.join().unwrap().unwrap_err(), Aborted, None, &[]);
     assert_error(&Session::join(request(id, 1, 3)).unwrap_err(), Remote, Some(0), &["rank 0", "stop now"]);
 }
 

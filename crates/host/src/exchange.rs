@@ -167,7 +167,7 @@ impl Exchanges {
                     flag,
                     await_frame,
                 )?;
-                rounds.note_heard(sender);
+                rounds.note_seen(sender);
             }
             // The next round is likely to be like this one, and its stores then find their lines here.
             let (next, _) = rounds.segment().areas(Ring::LL128, rounds.round() + 1);

@@ -19,7 +19,7 @@ use crate::network::Network;
 use crate::rounds::Rounds;
 use crate::segment::Segment;
 use crate::segment::staging::{Ring, Staging};
-use crate::steps::{Job, Round, Workspace};
+use crate::steps::{Execution, Round, Workspace};
 use crate::transfers::Transfers;
 use crate::wait::Waiter;
 
@@ -49,7 +49,7 @@ impl Executor {
     /// All ranks call it together, with the same policy.
     pub fn new(session: Arc<Session>, policy: Policy) -> Result<Self> {
         let topology = Topology::new(session.members().iter().map(|member| member.machine));
-        let (crowded, windows) = (machine::is_crowded(&session)?, Windows::new(&session));
+        let (oversubscribed, windows) = (machine::is_oversubscribed(&session)?, Windows::new(&session));
         let (model, network, fetcher) = if topology.machines() > 1 {
             let link = unisono_net::open_link(&session, "the host executor")?;
             let model = machine::model(topology, &link.name());
@@ -61,7 +61,7 @@ impl Executor {
             let wants_fetcher = !windows.are_in_use() && session.ranks() <= MOST_FETCHING_RANKS;
             let fetcher = if wants_fetcher { Fetcher::probe(&session)? } else { None };
             let fetched_bytes = if fetcher.is_some() { machine::fetched_bytes(&session)? } else { 0..0 };
-            (machine::alone(machine::model(topology, ""), crowded, fetched_bytes), None, fetcher)
+            (machine::alone(machine::model(topology, ""), oversubscribed, fetched_bytes), None, fetcher)
         };
         let segment = Arc::new(Segment::new(&session, &model)?);
         watch_signatures(&session, &segment);
@@ -69,7 +69,7 @@ impl Executor {
         let mut selector = Selector::new(model, policy, session.rank());
         selector.set_peers_reachable(windows.are_in_use());
         Ok(Self {
-            rounds: Rounds::new(Waiter::new(session, segment.clone(), network, crowded)),
+            rounds: Rounds::new(Waiter::new(session, segment.clone(), network, oversubscribed)),
             peers: segment.peers().collect(),
             exchanges: Exchanges::new(segment.places),
             streaming_bytes: machine::streaming_bytes(segment.places),
@@ -183,7 +183,7 @@ impl Executor {
         let reduction = reduction(signature, rounds.waiter.session.ranks());
         let _mode = DefaultFloatMode::enter(reduction);
         let network = rounds.waiter.network.clone();
-        let job = Job {
+        let execution = Execution {
             segment,
             network: network.as_deref(),
             program: &choice.staged.program,
@@ -194,7 +194,7 @@ impl Executor {
             claims: call.input_bytes.max(call.output_bytes) >= *streaming_bytes && streams_poorly(),
             fetcher: fetcher.as_ref().filter(|_| choice.fetches),
         };
-        let (buffers, ring) = ([call.input, call.output], job.staging.ring);
+        let (buffers, ring) = ([call.input, call.output], execution.staging.ring);
         workspace.buffers[segment.place] = buffers;
         // SAFETY: the caller vouches for the scalar.
         rounds.begin_call(signature, unsafe { scalar(call) }, direct.map(|_| buffers));
@@ -208,7 +208,9 @@ impl Executor {
             let outcome = gather_buffers(rounds, peers, mapped_by, workspace).and_then(|all_offered| {
                 if all_offered {
                     // SAFETY: every rank has offered its buffers for this very call.
-                    unsafe { Round::new(&Job { program, geometry, ..job }, rounds, workspace, 0).run() }?;
+                    unsafe {
+                        Round::new(&Execution { program, geometry, ..execution }, rounds, workspace, 0).run()
+                    }?;
                 }
                 Ok(all_offered)
             });
@@ -220,7 +222,7 @@ impl Executor {
         let (geometry, mut offset) = (&choice.staged.geometry, 0);
         loop {
             // SAFETY: a staged program names only this rank's buffers, which the caller vouches for.
-            unsafe { Round::new(&job, rounds, workspace, offset).run() }?;
+            unsafe { Round::new(&execution, rounds, workspace, offset).run() }?;
             offset += geometry.chunk;
             if offset >= geometry.span.min(geometry.stride).min(geometry.total) {
                 return Ok(());
@@ -238,7 +240,7 @@ fn gather_buffers(
     mapped_by: Option<&Windows>,
     workspace: &mut Workspace,
 ) -> Result<bool> {
-    rounds.hear_all(peers, 0)?;
+    rounds.wait_for_all(peers, 0)?;
     for &peer in peers {
         let Some(buffers) = rounds.header(peer).buffers() else { return Ok(false) };
         workspace.buffers[peer] =
@@ -312,7 +314,7 @@ mod tests {
             if rank == 0 {
                 rounds.begin_call(&barrier, 0, None);
                 rounds.begin_round(Ring::Simple).unwrap();
-                let error = rounds.hear(1, 0).unwrap_err().to_string();
+                let error = rounds.wait_for(1, 0).unwrap_err().to_string();
                 assert!(
                     error.contains(&format!("called {odd}")) && error.contains("called barrier"),
                     "{error}"

@@ -23,4 +23,4 @@ mod wait;
 
 pub use direct::memory::HostMemory;
 pub use executor::Executor;
-pub use machine::{is_crowded, model};
+pub use machine::{is_oversubscribed, model};

@@ -56,7 +56,7 @@ pub(crate) fn fetched_bytes(session: &Session) -> Result<Range<u64>> {
 }
 
 /// Whether this computer's ranks outnumber the cores that they may run on, taken together, or their quota. A control call.
-pub fn is_crowded(session: &Session) -> Result<bool> {
+pub fn is_oversubscribed(session: &Session) -> Result<bool> {
     let own: Vec<usize> = match sched_getaffinity(None) {
         Ok(set) => (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect(),
         // The machine has more cores than a set holds.
@@ -127,10 +127,10 @@ pub fn model(topology: Topology, link: &str) -> Machine {
 }
 
 /// Adds what the ranks of a job on one machine have learnt about it.
-pub(crate) fn alone(machine: Machine, crowded: bool, fetched_bytes: Range<u64>) -> Machine {
+pub(crate) fn alone(machine: Machine, oversubscribed: bool, fetched_bytes: Range<u64>) -> Machine {
     let ranks = machine.topology.ranks();
     // On shared cores a wait lasts until the scheduler has given the other ranks a turn.
-    let turn = if crowded { ranks as f64 } else { 0.0 };
+    let turn = if oversubscribed { ranks as f64 } else { 0.0 };
     // Two ranks trade slots only in plans of one hop, so each further wait costs them more.
     let untraded = if ranks == 2 { 0.35 } else { 0.0 };
     Machine { fetched_bytes, costs: costs(turn + untraded), ..machine }

@@ -1,6 +1,6 @@
-//! One rank's passage through the rounds: posting, signalling, hearing from peers and reusing memory.
+//! One rank's passage through the rounds: posting, signalling, waiting for peers and reusing memory.
 //!
-//! Peers are places here. To *hear* from one is to see that it has started a round with the same digest. It has then finished all
+//! Peers are places here. One whose header shows that it has started a round with the same digest has finished all
 //! earlier rounds, which is how a rank learns that their areas and headers are free.
 
 use std::fmt;
@@ -22,9 +22,9 @@ pub(crate) struct Rounds {
     /// The round that was posted last.
     round: u64,
     notice: Notice,
-    /// By place: the last round in which it was heard.
-    heard: Box<[u64]>,
-    /// No entry of `heard` is lower.
+    /// By place: the last round in which its header was seen.
+    seen: Box<[u64]>,
+    /// No entry of `seen` is lower.
     floor: u64,
     /// By area of LL: the epoch of the flags in it.
     epochs: [u64; MOST_LEAD as usize],
@@ -34,8 +34,8 @@ impl Rounds {
     pub fn new(waiter: Waiter) -> Self {
         // Starting here, no look back goes below zero.
         let round = MOST_LEAD;
-        let heard = vec![round; waiter.segment.places].into();
-        Self { waiter, round, notice: Notice::default(), heard, floor: round, epochs: Default::default() }
+        let seen = vec![round; waiter.segment.places].into();
+        Self { waiter, round, notice: Notice::default(), seen, floor: round, epochs: Default::default() }
     }
 
     #[inline]
@@ -99,27 +99,27 @@ impl Rounds {
 
     /// Waits until `peer` has done this round's first `phases`, in the same call as this rank.
     #[inline]
-    pub fn hear(&mut self, peer: usize, phases: usize) -> Result<()> {
-        if phases == 0 && self.heard[peer] == self.round {
+    pub fn wait_for(&mut self, peer: usize, phases: usize) -> Result<()> {
+        if phases == 0 && self.seen[peer] == self.round {
             return Ok(());
         }
-        self.hear_in(peer, self.round, phases, self.notice.digest)
+        self.wait_in(peer, self.round, phases, self.notice.digest)
     }
 
-    /// Hears each of `peers`, spinning on all at once so that their cache misses overlap.
+    /// Waits for each of `peers`, spinning on all at once so that their cache misses overlap.
     #[inline]
-    pub fn hear_all(&mut self, peers: &[usize], phases: usize) -> Result<()> {
+    pub fn wait_for_all(&mut self, peers: &[usize], phases: usize) -> Result<()> {
         if peers.len() > 1 {
             let has_reached = |peer| self.header(peer).has_reached(self.round, phases);
             self.waiter.spin(|| peers.iter().fold(true, |all, &peer| all & has_reached(peer)));
         }
-        peers.iter().try_for_each(|&peer| self.hear(peer, phases))
+        peers.iter().try_for_each(|&peer| self.wait_for(peer, phases))
     }
 
     /// Records that `peer` has shown this round's digest by other means than its header.
     #[inline]
-    pub fn note_heard(&mut self, peer: usize) {
-        self.heard[peer] = self.round;
+    pub fn note_seen(&mut self, peer: usize) {
+        self.seen[peer] = self.round;
     }
 
     /// Waits, as part of this call, for something that `peer` will write.
@@ -135,17 +135,17 @@ impl Rounds {
     #[cfg(test)]
     pub fn skip(&mut self, rounds: u64) {
         self.round += rounds;
-        self.heard.fill(self.round);
+        self.seen.fill(self.round);
     }
 
     #[inline]
-    fn hear_in(&mut self, peer: usize, round: u64, phases: usize, digest: u64) -> Result<()> {
+    fn wait_in(&mut self, peer: usize, round: u64, phases: usize, digest: u64) -> Result<()> {
         let header = self.segment().header(peer, round);
         self.until(peer, || header.has_reached(round, phases))?;
         if header.digest() != digest {
             return Err(self.disagreement(round));
         }
-        self.heard[peer] = round;
+        self.seen[peer] = round;
         Ok(())
     }
 
@@ -156,17 +156,17 @@ impl Rounds {
         let digest = self.segment().header(self.segment().place, target).digest();
         let mut floor = self.round;
         for peer in self.segment().peers() {
-            if self.heard[peer] + depth <= round {
-                self.hear_in(peer, target, 0, digest)?;
+            if self.seen[peer] + depth <= round {
+                self.wait_in(peer, target, 0, digest)?;
             }
-            floor = floor.min(self.heard[peer]);
+            floor = floor.min(self.seen[peer]);
         }
         self.floor = floor;
         Ok(())
     }
 
     /// Clears this rank's area of flags from an earlier epoch, which could match this round's. Peers touch the
-    /// area only after they have heard the round.
+    /// area only after they have seen the round's header.
     fn scrub(&mut self) {
         let segment = &self.waiter.segment;
         let (area, epoch) = (segment.area(Ring::LL), Words::epoch(self.round));

@@ -27,12 +27,12 @@ const SPINNING: Duration = Duration::from_micros(100);
 const YIELDING: Duration = Duration::from_millis(2);
 const FIRST_NAP: Duration = Duration::from_millis(1);
 const NAP: Duration = Duration::from_millis(100);
-/// A sleeper wakes either for its bell or for the network, so across machines it naps for this share of its wait.
+/// A sleeper wakes either for its doorbell or for the network, so across machines it naps for this share of its wait.
 const NAP_SHARE: u32 = 8;
 /// Data of a rank that has left another machine may still be on its way, for as long as some of it keeps coming.
 const TRAILING: Duration = Duration::from_millis(200);
 
-/// The values of a bell, beside 1 more than the one place that is awaited.
+/// The values of a doorbell, beside 1 more than the one place that is awaited.
 const AWAKE: u32 = 0;
 const AWAITS_SEVERAL: u32 = u32::MAX;
 
@@ -43,7 +43,7 @@ pub(crate) struct Waiter {
     pub session: Arc<Session>,
     pub segment: Arc<Segment>,
     /// Whether the ranks outnumber their cores.
-    crowded: bool,
+    oversubscribed: bool,
     /// How often a wait looks before it yields.
     looks: Cell<u32>,
 }
@@ -53,14 +53,14 @@ impl Waiter {
         session: Arc<Session>,
         segment: Arc<Segment>,
         network: Option<Rc<Network>>,
-        crowded: bool,
+        oversubscribed: bool,
     ) -> Self {
         let weak = Arc::downgrade(&segment);
         session
             .abort_flag()
             .on_raise(Box::new(move || _ = weak.upgrade().inspect(|own| ring(own, own.place))));
-        let waiter = Self { network, session, segment, crowded, looks: Cell::new(0) };
-        waiter.set_looks(crowded);
+        let waiter = Self { network, session, segment, oversubscribed, looks: Cell::new(0) };
+        waiter.set_looks(oversubscribed);
         waiter
     }
 
@@ -87,7 +87,7 @@ impl Waiter {
     /// Wakes the rank at a place if it may be waiting for this one.
     #[inline]
     pub fn wake(&self, peer: usize) {
-        let awaited = self.segment.entry(peer).bell.0.load(Relaxed);
+        let awaited = self.segment.entry(peer).doorbell.0.load(Relaxed);
         if awaited == AWAITS_SEVERAL || awaited == self.segment.place as u32 + 1 {
             ring(&self.segment, peer);
         }
@@ -114,7 +114,7 @@ impl Waiter {
                 let sleepers = &self.segment.common().sleepers.0;
                 sleepers.fetch_add(1, SeqCst);
                 let outcome = self.sleep(&mut wait);
-                self.segment.entry(self.segment.place).bell.0.store(AWAKE, Relaxed);
+                self.segment.entry(self.segment.place).doorbell.0.store(AWAKE, Relaxed);
                 sleepers.fetch_sub(1, Relaxed);
                 (moved, _) = (None, outcome?);
             } else if self.network.is_none() || self.looks.get() == 1 || idle >= SPINNING {
@@ -132,7 +132,7 @@ impl Waiter {
     fn ring_for_sleepers(&self) {
         let segment = &*self.segment;
         let awaits_this =
-            |&peer: &usize| segment.entry(peer).bell.0.load(Relaxed) == segment.place as u32 + 1;
+            |&peer: &usize| segment.entry(peer).doorbell.0.load(Relaxed) == segment.place as u32 + 1;
         segment.peers().filter(awaits_this).for_each(|peer| ring(segment, peer));
     }
 
@@ -150,7 +150,7 @@ impl Waiter {
 
     /// Yields. Even with cores to spare, the scheduler may put two ranks on one, where a spin only delays the peer.
     fn give_way(&self) {
-        if self.crowded {
+        if self.oversubscribed {
             return std::thread::yield_now();
         }
         let (yielded, core) = (|place| &self.segment.entry(place).yielded.0, sched_getcpu() as u32 + 1);
@@ -165,9 +165,9 @@ impl Waiter {
         let (session, segment) = (&*self.session, &*self.segment);
         let only_place = if let &[rank] = wait.ranks { segment.place_of(rank) } else { None };
         let awaited = only_place.map_or(AWAITS_SEVERAL, |place| place as u32 + 1);
-        let (bell, asleep) = (&segment.entry(segment.place).bell.0, Stopwatch::start());
+        let (doorbell, asleep) = (&segment.entry(segment.place).doorbell.0, Stopwatch::start());
         loop {
-            let nap = if bell.swap(awaited, SeqCst) == awaited { NAP } else { FIRST_NAP };
+            let nap = if doorbell.swap(awaited, SeqCst) == awaited { NAP } else { FIRST_NAP };
             let is_silent = |rank| asleep.elapsed() >= TRAILING || segment.place_of(rank).is_some();
             let departed = wait.ranks.iter().find(|&&rank| session.has_left(rank) && is_silent(rank));
             let has_moved = self.poll(wait);
@@ -189,7 +189,7 @@ impl Waiter {
                 _ if has_moved => return Ok(()),
                 Some(network) if !wait.is_near => network.connections.borrow_mut().sleep(nap)?,
                 // However it ends, the loop looks again.
-                _ => _ = futex::wait(bell, Flags::empty(), awaited, nap.try_into().ok().as_ref()),
+                _ => _ = futex::wait(doorbell, Flags::empty(), awaited, nap.try_into().ok().as_ref()),
             }
         }
     }
@@ -208,10 +208,10 @@ struct Wait<'a> {
 }
 
 fn ring(segment: &Segment, place: usize) {
-    let bell = &segment.entry(place).bell.0;
-    if bell.swap(AWAKE, SeqCst) != AWAKE {
+    let doorbell = &segment.entry(place).doorbell.0;
+    if doorbell.swap(AWAKE, SeqCst) != AWAKE {
         // It fails only for a bad address.
-        let _ = futex::wake(bell, Flags::empty(), 1);
+        let _ = futex::wake(doorbell, Flags::empty(), 1);
     }
 }
 

@@ -11,6 +11,7 @@ use unisono_gpu::one_sided::layout::{Atomic, Call, Kind};
 use crate::memory::{Blocks, copy_blocks, update};
 use crate::pe::Pe;
 use crate::refuse;
+use crate::route::Route;
 
 /// The update of a 64-bit word that follows a put.
 #[derive(Clone, Copy, Debug)]
@@ -21,24 +22,6 @@ pub struct SignalUpdate {
     pub op: Atomic,
     /// Its operand.
     pub value: u64,
-}
-
-/// A call's target, and how the call completes if that is on another machine. A PE's number makes the usual one.
-#[derive(Clone, Copy, Debug)]
-pub struct Route {
-    /// The target.
-    pub pe: usize,
-    /// Any number, by which [`Pe::quiet_context`] knows the call. Usually 0.
-    pub context: usize,
-    /// Unless it is set, as usual, a transfer uses its local side until its context is quiet.
-    pub is_blocking: bool,
-}
-
-impl From<usize> for Route {
-    #[inline]
-    fn from(pe: usize) -> Self {
-        Self { pe, context: 0, is_blocking: true }
-    }
 }
 
 pub(crate) fn transfer(kind: Kind, to: usize, from: usize, bytes: usize, pe: usize) -> Call {

@@ -4,11 +4,12 @@ use unisono_bootstrap::Result;
 use unisono_gpu::one_sided::layout::Atomic;
 use unisono_net::remote::{Action, Change, Ranges, Request};
 
-use crate::access::{Route, SignalUpdate};
+use crate::access::SignalUpdate;
 use crate::heap::regions::{FIRST_GLOBALS, HEAP};
 use crate::memory::Blocks;
 use crate::pe::Pe;
 use crate::progress::Progress;
+use crate::route::Route;
 
 impl Pe {
     fn progress(&self) -> &Progress {

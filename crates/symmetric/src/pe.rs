@@ -46,7 +46,7 @@ pub struct Pe {
     /// Each team that has a communicator on the GPU holds a clone. It is set if the world has.
     pub(crate) communicators: OnceLock<Arc<()>>,
     /// Whether the PEs outnumber their cores.
-    pub(crate) crowded: bool,
+    pub(crate) oversubscribed: bool,
     /// Always on the host. It runs the world team's plans, and its session is the job's.
     pub(crate) world: Box<dyn Communicator>,
 }
@@ -64,7 +64,7 @@ pub struct Setup<'a> {
     /// The runs of the program's variables, if they are symmetric.
     pub globals: &'a [Globals<'a>],
     /// Whether the PEs outnumber their cores.
-    pub is_crowded: bool,
+    pub is_oversubscribed: bool,
 }
 
 impl Pe {
@@ -74,7 +74,7 @@ impl Pe {
         setup: Setup,
         open: impl FnOnce() -> Result<Option<Gpu>>,
     ) -> Result<Self> {
-        let (Setup { device, bytes, backend, cache, globals, is_crowded }, session) =
+        let (Setup { device, bytes, backend, cache, globals, is_oversubscribed }, session) =
             (setup, world.session());
         let (number, count, ranges) = (session.rank(), session.ranks(), Arc::new(Ranges::default()));
         if backend == Some(Backend::Gda) {
@@ -131,7 +131,7 @@ impl Pe {
             abandoned: Mutex::default(),
             slots: Slots::default(),
             communicators: OnceLock::new(),
-            crowded: is_crowded,
+            oversubscribed: is_oversubscribed,
             world,
         })
     }

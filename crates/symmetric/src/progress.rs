@@ -17,15 +17,15 @@ use unisono_bootstrap::{Error, ErrorKind, Result, Session, Stopwatch, lock};
 use unisono_gpu::one_sided::layout::Atomic;
 use unisono_net::remote::{Action, Change, Ranges, Remote, Request, Target};
 
-use crate::access::Route;
 use crate::memory::{Blocks, update};
 use crate::requests::Requests;
+use crate::route::Route;
 
 /// A request that follows a send this closely waits for others to share its message.
 const GATHERING: Duration = Duration::from_micros(20);
-/// While the program uses the link, and for some naps more, the thread only glances at it.
+/// While the program uses the link, and for some naps more, the thread only polls it between naps.
 const NAP: Duration = Duration::from_micros(100);
-const GLANCES: u32 = 10;
+const POLLS: u32 = 10;
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// A wait yields for this long, and then sleeps on the link.
 const YIELDING: Duration = Duration::from_millis(1);
@@ -240,10 +240,10 @@ impl Shared {
     }
 
     fn serve(&self) -> Result<()> {
-        let (mut glances, mut has_moved) = (0, false);
+        let (mut polls, mut has_moved) = (0, false);
         while !self.is_stopped.load(Acquire) {
-            glances = if self.is_wanted.swap(false, Relaxed) { GLANCES } else { glances.saturating_sub(1) };
-            if glances > 0 && !has_moved {
+            polls = if self.is_wanted.swap(false, Relaxed) { POLLS } else { polls.saturating_sub(1) };
+            if polls > 0 && !has_moved {
                 thread::sleep(NAP);
             }
             let Ok(driver) = self.driver.try_lock() else {
@@ -253,7 +253,7 @@ impl Shared {
             };
             self.guard(driver, |driver| {
                 has_moved = driver.requests.turn(&mut HostMemory)?;
-                if !has_moved && glances == 0 && !self.is_wanted.load(Relaxed) {
+                if !has_moved && polls == 0 && !self.is_wanted.load(Relaxed) {
                     self.sleep(driver, LONGEST_SLEEP)
                 } else {
                     Ok(())

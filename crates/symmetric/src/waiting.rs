@@ -72,7 +72,9 @@ impl Pe {
         describe: impl Fn() -> What,
         mut look: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
-        for _ in 0..if self.crowded || self.gpu.is_some() || self.progress.is_some() { 1 } else { LOOKS } {
+        for _ in
+            0..if self.oversubscribed || self.gpu.is_some() || self.progress.is_some() { 1 } else { LOOKS }
+        {
             if let Some(found) = look()? {
                 return Ok(found);
             }
@@ -85,7 +87,7 @@ impl Pe {
             if let Some(found) = look()? {
                 return Ok(found);
             }
-            self.linger(began.elapsed(), is_alone, &mut warned, &|| describe().to_string())?;
+            self.judge_and_pause(began.elapsed(), is_alone, &mut warned, &|| describe().to_string())?;
         }
     }
 
@@ -93,7 +95,7 @@ impl Pe {
     #[inline]
     pub fn give_way(&self) -> Result<()> {
         self.help()?;
-        if self.crowded {
+        if self.oversubscribed {
             std::thread::yield_now();
         }
         self.session().abort_flag().check()
@@ -114,7 +116,7 @@ impl Pe {
     }
 
     #[cold]
-    fn linger(
+    fn judge_and_pause(
         &self,
         waited: Duration,
         is_alone: bool,

@@ -193,7 +193,7 @@ mod tests {
     #[test]
     fn without_a_key_what_travels_admits_nobody_who_lacks_the_id() {
         let [id, other] = [(); 2].map(|()| UniqueId::for_this_machine().unwrap());
-        let (own, (sender, received)) = (Multiplexer::get(None).unwrap(), channel());
+        let (own, (sender, received)) = (Multiplexer::get(None).unwrap(), channel::<Option<Vec<u8>>>());
         let (envelope, sender) = (Envelope { token: random().unwrap(), from: 1, to: 0 }, Arc::new(sender));
         own.register(envelope.token, 0, Arc::downgrade(&sender) as _);
         let mut contact = own.contact(&id).unwrap();

@@ -10,7 +10,7 @@ use crate::{Error, ErrorKind, Result, warn};
 /// The longest sleep of a wait that an abort flag cannot wake.
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(40);
 
-/// The longest sleep of a wait that the segment's bell can wake. It grows with the machine's ranks, so that hundreds
+/// The longest sleep of a wait that the segment's doorbell can wake. It grows with the machine's ranks, so that hundreds
 /// of them looking at the clock do not starve those that they are waiting for.
 pub(crate) fn nap(ranks: usize) -> Duration {
     POLL_INTERVAL + Duration::from_millis(2) * ranks as u32

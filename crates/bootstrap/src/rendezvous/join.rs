@@ -85,7 +85,7 @@ impl<'a> Arrival<'a> {
 
     fn run(mut self) -> Result<Session> {
         let (visit, segment) = self.find_segment()?;
-        // Only the frozen part of another version's segment may be touched, so there is no lingering.
+        // Only the frozen part of another version's segment may be touched, so it is not kept on offer.
         let leader = Configuration::posted(&segment);
         if let Some(leader) = &leader {
             self.configuration.compare_version(leader).inspect_err(|error| self.report(&segment, error))?;
@@ -110,7 +110,7 @@ impl<'a> Arrival<'a> {
                     self.socket.iter_mut().for_each(LocalSocket::give_up_the_reserve);
                     Client::stand_in(self.join, &self.configuration, &error);
                 }
-                self.linger(segment);
+                self.keep_on_offer(segment);
                 Err(error)
             }
         }
@@ -297,7 +297,7 @@ impl<'a> Arrival<'a> {
     }
 
     /// Keeps the failed segment on offer until all ranks have seen it or the grace is over.
-    fn linger(self, segment: Arc<Segment>) {
+    fn keep_on_offer(self, segment: Arc<Segment>) {
         let Self { join, watcher, socket, mut client, membership, mesh, .. } = self;
         drop((membership, mesh));
         let began = Instant::now();
@@ -312,7 +312,7 @@ impl<'a> Arrival<'a> {
                 .then(|| LocalSocket::open(join.id, join.socket_name()).ok()?)?
         };
         let Some(mut socket) = socket.or_else(take_over) else { return };
-        // Says whether the other machines are yet to be told, unless the lingering is over.
+        // Says whether the other machines are yet to be told, unless the offer is over.
         let mut serve = move |timeout: Duration| {
             let tells_others = is_needed(&segment) || segment.spans_machines();
             client.take_if(|client| !tells_others || client.sync().is_err());

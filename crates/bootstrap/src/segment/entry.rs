@@ -78,7 +78,7 @@ pub(crate) struct Entry {
     /// Only for a rank on another machine.
     collectives: AtomicU64,
     /// For a rank on another machine, when news of its sudden end came.
-    mourned: AtomicU64,
+    ended_at: AtomicU64,
 }
 
 /// The holder of a rank on another machine.
@@ -126,7 +126,7 @@ impl Entry {
     /// Whether it makes no more calls, and what it sent before has had time to come.
     pub fn has_fallen_silent(&self) -> bool {
         let is_settled = |since| since == 0 || now().abs_diff(since) > OVERTAKING;
-        (self.is_lost() || self.blames.load(Acquire) != 0) && is_settled(self.mourned.load(Acquire))
+        (self.is_lost() || self.blames.load(Acquire) != 0) && is_settled(self.ended_at.load(Acquire))
     }
 
     /// The fields are read in the opposite order to that in which they are set.
@@ -150,7 +150,7 @@ impl Entry {
         };
         let is_sudden = news.blames.map_or(news.loss.is_some(), |blamed| blamed == rank);
         if is_sudden && !self.is_local() && !self.has_left() {
-            set_wide(&self.mourned, now());
+            set_wide(&self.ended_at, now());
         }
         set(&self.is_ready, news.is_ready.then_some(0))
             | news.collectives.is_some_and(|count| set_wide(&self.collectives, count.saturating_add(1)))

@@ -24,7 +24,7 @@ pub(crate) struct Header {
     /// Tells segments apart.
     key: AtomicU64,
     /// A futex, bumped after each change that a sleeping rank may be waiting for.
-    bell: AtomicU32,
+    doorbell: AtomicU32,
     reports_taken: AtomicU32,
     /// One more than the index of the first complete report.
     first_report: AtomicU32,
@@ -70,8 +70,8 @@ impl Header {
     pub fn initialise(&self, key: u64) {
         self.key.store(key, Relaxed);
         self.communicator.store(key, Relaxed);
-        // Every join then takes the bell through its wrap-around.
-        self.bell.store(u32::MAX, Relaxed);
+        // Every join then takes the doorbell through its wrap-around.
+        self.doorbell.store(u32::MAX, Relaxed);
     }
 
     pub fn key(&self) -> u64 {
@@ -89,17 +89,17 @@ impl Header {
 
     /// Wakes every sleeping rank.
     pub fn ring(&self) {
-        self.bell.fetch_add(1, Release);
-        let _ = futex::wake(&self.bell, futex::Flags::empty(), i32::MAX as u32);
+        self.doorbell.fetch_add(1, Release);
+        let _ = futex::wake(&self.doorbell, futex::Flags::empty(), i32::MAX as u32);
     }
 
     /// Read this before looking for a change, and pass it to [`sleep`](Self::sleep).
     pub fn rings(&self) -> u32 {
-        self.bell.load(Acquire)
+        self.doorbell.load(Acquire)
     }
 
     pub fn sleep(&self, rings: u32, at_most: Duration) {
-        let _ = futex::wait(&self.bell, futex::Flags::empty(), rings, at_most.try_into().ok().as_ref());
+        let _ = futex::wait(&self.doorbell, futex::Flags::empty(), rings, at_most.try_into().ok().as_ref());
     }
 
     /// Tells all ranks that `rank`, described as `who`, has failed, unless a failure is already known.

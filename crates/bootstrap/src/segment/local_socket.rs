@@ -68,7 +68,7 @@ impl LocalSocket {
                 return true;
             }
             let Some(challenge) = challenge.take() else {
-                hear_out(socket, segment);
+                take_failure(socket, segment);
                 return false;
             };
             admit(&self.id, socket, &challenge, offered)
@@ -115,7 +115,7 @@ fn admit(id: &UniqueId, socket: &OwnedFd, challenge: &Challenge, offered: &[Borr
 }
 
 /// Reports the failure of an admitted visitor, if it has sent one rather than hung up.
-fn hear_out(socket: &OwnedFd, segment: &Header) {
+fn take_failure(socket: &OwnedFd, segment: &Header) {
     let mut bytes = [0; 2048];
     if let Ok(length) = rustix::io::read(socket, &mut bytes)
         && let Ok((rank, who, cause)) = serde_json::from_slice::<(usize, String, String)>(&bytes[..length])

@@ -243,9 +243,9 @@ impl Segment {
     }
 
     /// Notes what has been heard of `rank`, unless it is on this machine and so known at first hand.
-    pub fn mirror_state(&self, rank: usize, heard: RankState) {
+    pub fn mirror_state(&self, rank: usize, news: RankState) {
         if self.entries().get(rank).is_some_and(|entry| !entry.is_local()) {
-            self.update(rank, heard);
+            self.update(rank, news);
         }
     }
 

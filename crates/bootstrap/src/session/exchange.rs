@@ -27,7 +27,7 @@ impl Session {
     pub(crate) fn control_call<T>(
         &self,
         name: String,
-        body: impl FnOnce(&mut Call) -> Result<T>,
+        body: impl FnOnce(&mut ControlCall) -> Result<T>,
     ) -> Result<T> {
         let misuse = |problem: &str| {
             let message = format!("{} called {name} {problem}", self.describe(self.rank()));
@@ -39,7 +39,7 @@ impl Session {
         self.check_now()?;
         let outcome = match self.round.try_lock() {
             Ok(mut round) => {
-                body(&mut Call { session: self, name: &name, near: self.near(), round: &mut round })
+                body(&mut ControlCall { session: self, name: &name, near: self.near(), round: &mut round })
             }
             Err(TryLockError::WouldBlock) => Err(misuse("during another control call; make one at a time")),
             Err(TryLockError::Poisoned(_)) => Err(misuse("after a control call panicked")),
@@ -49,7 +49,7 @@ impl Session {
 }
 
 /// A control call in progress.
-pub(crate) struct Call<'a> {
+pub(crate) struct ControlCall<'a> {
     pub session: &'a Session,
     pub name: &'a str,
     /// The ranks on this machine.
@@ -57,7 +57,7 @@ pub(crate) struct Call<'a> {
     pub round: &'a mut u64,
 }
 
-impl Call<'_> {
+impl ControlCall<'_> {
     /// Gathers `value` from every rank, and checks that they are all in the same call.
     pub fn exchange<T: Serialize, Gathered: DeserializeOwned>(&mut self, value: &T) -> Result<Vec<Gathered>> {
         let message = postcard::to_stdvec(&(self.name, value)).map_err(|cause| {

@@ -15,7 +15,7 @@ use rustix::net::{AddressFamily, RecvFlags, SocketType, socketpair};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::exchange::Call;
+use super::exchange::ControlCall;
 use crate::descriptors::{self, SOCKET_FLAGS};
 use crate::health::timeout::POLL_INTERVAL;
 use crate::segment::local_socket::{LocalSocket, Visit};
@@ -64,7 +64,7 @@ impl Session {
     }
 }
 
-impl Call<'_> {
+impl ControlCall<'_> {
     fn share<T: Serialize + DeserializeOwned>(
         &mut self,
         value: &T,

@@ -1,7 +1,7 @@
 //! What a session does only because it spans machines: calls its neighbours, carries control calls across, and
 //! says where its children meet.
 
-use super::exchange::Call;
+use super::exchange::ControlCall;
 use super::request::KnownRanks;
 use crate::control::mesh::Mesh;
 use crate::control::runs::Values;
@@ -67,7 +67,7 @@ impl Session {
     }
 }
 
-impl Call<'_> {
+impl ControlCall<'_> {
     /// Turns the values of this machine's ranks into all ranks'.
     ///
     /// The machines' lowest ranks double what they know at each step, and then tell their own machines.

@@ -220,8 +220,8 @@ impl Directory {
             strangers.retain(|(stranger, _)| !stranger.is_finished());
             match listening.accept() {
                 Ok(socket) => {
-                    let greeting = tokio::spawn(timeout(STRANGER_TIMEOUT, self.clone().greet(socket)));
-                    strangers.push_back((greeting.abort_handle(), Stopwatch::start()));
+                    let handshake = tokio::spawn(timeout(STRANGER_TIMEOUT, self.clone().challenge(socket)));
+                    strangers.push_back((handshake.abort_handle(), Stopwatch::start()));
                     if strangers.len() > MOST_STRANGERS {
                         strangers.pop_front().inspect(|(oldest, _)| oldest.abort());
                     }
@@ -245,7 +245,7 @@ impl Directory {
         }
     }
 
-    async fn greet(self: Arc<Self>, socket: Socket) -> Option<()> {
+    async fn challenge(self: Arc<Self>, socket: Socket) -> Option<()> {
         let mut hello = Hello { bytes: [0; HELLO_BYTES], challenge: random().ok()? };
         socket.write(&hello.challenge).ok()?;
         let (stream, mut received) = (Stream::new(&socket).ok()?, 0);

@@ -25,11 +25,11 @@ fn junk_silence_and_a_flood_get_nothing_and_hold_up_nobody() {
         eventually(|| connect().is_ok());
         let _silent: Vec<_> = (0..300).map(|_| connect().unwrap()).collect();
         for (junk, refusal) in [(&b"GET / HTTP/1.1\r\n\r\n"[..], 0), (&well_begun, 33)] {
-            let (mut stranger, mut heard) = (connect().unwrap(), Vec::new());
+            let (mut stranger, mut received) = (connect().unwrap(), Vec::new());
             stranger.set_read_timeout(Some(DEADLINE)).unwrap();
             stranger.write_all(junk).unwrap();
-            stranger.read_to_end(&mut heard).unwrap();
-            assert_eq!(heard[16..], vec![0; refusal], "only the challenge says anything");
+            stranger.read_to_end(&mut received).unwrap();
+            assert_eq!(received[16..], vec![0; refusal], "only the challenge says anything");
         }
         scope.spawn(|| {
             for _ in (0..5000).take_while(|_| !is_over.load(Ordering::Relaxed)) {

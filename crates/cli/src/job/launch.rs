@@ -24,11 +24,11 @@ use crate::text::Named;
 
 /// Runs `task` on every rank, and hands their events to `handle`.
 ///
-/// The first failure ends all ranks, and so does a silence longer than `patience`.
+/// The first failure ends all ranks, and so does a silence longer than `timeout`.
 pub fn launch<E: DeserializeOwned>(
     job: &Job,
     task: &Task,
-    patience: Option<Duration>,
+    timeout: Option<Duration>,
     mut handle: impl FnMut(E) -> Result<()>,
 ) -> Result<()> {
     let shares: Vec<Range<usize>> = match (job.launched, job.placement) {
@@ -53,9 +53,9 @@ pub fn launch<E: DeserializeOwned>(
     }
     drop(sender);
 
-    let patience = patience.unwrap_or(Duration::MAX);
+    let timeout = timeout.unwrap_or(Duration::MAX);
     loop {
-        match lines.recv_timeout(patience) {
+        match lines.recv_timeout(timeout) {
             Ok((_, Some(line))) => match serde_json::from_str(&line).context("a rank's report is damaged")? {
                 Message::Event(event) => handle(event)?,
                 Message::Failed(message) => return Err(Failure::Run(message)),
@@ -68,7 +68,7 @@ pub fn launch<E: DeserializeOwned>(
             }
             Err(RecvTimeoutError::Timeout) => {
                 return Err(Failure::Run(format!(
-                    "the ranks made no progress for {patience:?}, and were ended"
+                    "the ranks made no progress for {timeout:?}, and were ended"
                 )));
             }
             Err(RecvTimeoutError::Disconnected) => return Ok(()),

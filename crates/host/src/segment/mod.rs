@@ -42,7 +42,7 @@ pub(crate) struct Entry {
     /// Whether it may be using its peers' buffers.
     pub visiting: Apart<AtomicBool>,
     /// What it sleeps on, which says whom it awaits.
-    pub bell: Apart<AtomicU32>,
+    pub doorbell: Apart<AtomicU32>,
     /// 1 more than the core that it has yielded, until it runs again.
     pub yielded: Apart<AtomicU32>,
     headers: [Header; HEADERS],

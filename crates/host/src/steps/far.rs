@@ -15,10 +15,10 @@ impl Round<'_> {
     /// Gives every message of the round its slot of the inbox. Where one is used again, the program has its sender wait.
     #[inline(never)]
     pub(super) fn expect_messages(&mut self, network: &Network) {
-        let (program, connections) = (self.job.program, &mut *network.connections.borrow_mut());
+        let (program, connections) = (self.execution.program, &mut *network.connections.borrow_mut());
         self.workspace.scalars.resize(program.ranks.len(), 0);
         for (phase, time) in program.turns() {
-            for channel in 0..self.job.geometry.channels as usize {
+            for channel in 0..self.execution.geometry.channels as usize {
                 self.turn_to(channel, time);
                 for message in &phase.receives {
                     let (offset, bytes) = self.landing(network, phase, message);
@@ -83,22 +83,24 @@ impl Round<'_> {
     pub(super) fn stand_in<'s>(&self, step: &'s Step) -> Option<&'s Operand> {
         // A slot would not do, since a peer may fill it again while the link still reads it.
         let copied = step.sources.first().filter(|from| !step.reduces && from.space.is_buffer());
-        let is_cached_output = |to: &&Operand| to.space == Space::Output && !self.job.streams;
-        copied.or_else(|| step.destinations.iter().find(is_cached_output)).filter(|_| !self.job.is_framed())
+        let is_cached_output = |to: &&Operand| to.space == Space::Output && !self.execution.streams;
+        copied
+            .or_else(|| step.destinations.iter().find(is_cached_output))
+            .filter(|_| !self.execution.is_framed())
     }
 
     #[inline(never)]
     pub(super) fn far_address(&self, slot: &Operand) -> *mut u8 {
         let network =
-            self.job.network.expect("only a program for several machines has an inbox or an outbox");
+            self.execution.network.expect("only a program for several machines has an inbox or an outbox");
         network.memory.address().wrapping_add(match slot.space {
             Space::Inbox => network.inbox(self.channel, self.slot_offset(slot)),
-            _ => network.outbox(self.channel, self.slot_offset(slot), self.job.geometry.slot as usize),
+            _ => network.outbox(self.channel, self.slot_offset(slot), self.execution.geometry.slot as usize),
         })
     }
 
     fn connection(&self, message: &Message) -> Connection {
-        Connection { peer: self.job.program.ranks[message.place], lane: self.channel }
+        Connection { peer: self.execution.program.ranks[message.place], lane: self.channel }
     }
 
     /// The offset and the length of a message in the staging.
@@ -109,7 +111,7 @@ impl Round<'_> {
     }
 
     fn slot_offset(&self, slot: &Operand) -> usize {
-        slot.index.slot(self.time) * self.job.geometry.slot as usize
+        slot.index.slot(self.time) * self.execution.geometry.slot as usize
     }
 
     fn slot_length(&self, step: &Step, slot: &Operand) -> usize {

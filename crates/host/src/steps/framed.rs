@@ -31,12 +31,12 @@ fn slots(operands: &[Operand]) -> impl Iterator<Item = &Operand> + Clone {
 impl Round<'_> {
     #[inline]
     pub(super) unsafe fn framed_phase<F: Frames>(&mut self, phase: &Phase) -> Result<()> {
-        let is_pushed = self.job.program.variant.route == Route::Push;
+        let is_pushed = self.execution.program.variant.route == Route::Push;
         for step in phase.steps.iter().filter(|_| is_pushed || !F::SHOWS_DIGEST) {
             // A rank that disagrees must not overwrite what another has put in a third one's slots.
             let owners = slots(&step.destinations).filter(|_| is_pushed).map(|slot| slot.place);
             let senders = slots(&step.sources).filter(|_| !F::SHOWS_DIGEST).map(|slot| slot.sender);
-            owners.chain(senders).try_for_each(|peer| self.rounds.hear(peer, 0))?;
+            owners.chain(senders).try_for_each(|peer| self.rounds.wait_for(peer, 0))?;
         }
         if phase.senders > 1 {
             self.watch_first_frames::<F>(phase);
@@ -48,7 +48,7 @@ impl Round<'_> {
                 let bytes = FRAMED_PIECE.min(length - start);
                 // SAFETY: the piece lies within the step.
                 unsafe {
-                    match self.job.reduction.filter(|_| step.reduces) {
+                    match self.execution.reduction.filter(|_| step.reduces) {
                         Some(reduction) => self.reduce_framed::<F>(step, reduction, start, bytes),
                         None => self.copy_framed::<F>(step, start, bytes),
                     }?;
@@ -65,7 +65,7 @@ impl Round<'_> {
     pub(super) fn claim_next_slots(&mut self) {
         let (next, _) = self.rounds.segment().areas(Ring::LL128, self.rounds.round() + 1);
         let shift = next.addr().wrapping_sub(self.areas.0.addr());
-        for phase in &self.job.program.phases {
+        for phase in &self.execution.program.phases {
             for time in 0..phase.repeats {
                 self.turn_to(0, time);
                 for step in &phase.steps {
@@ -185,7 +185,7 @@ impl Round<'_> {
             let await_frame = |frame| self.rounds.until(slot.sender, || F::has_arrived(frame, flag));
             frames::unpack::<F, _>(first, data, bytes, flag, await_frame)?;
         }
-        self.rounds.note_heard(slot.sender);
+        self.rounds.note_seen(slot.sender);
         Ok(())
     }
 }

@@ -53,7 +53,7 @@ impl Workspace {
 }
 
 /// What stays the same through all rounds of a call.
-pub(crate) struct Job<'a> {
+pub(crate) struct Execution<'a> {
     pub segment: &'a Segment,
     pub network: Option<&'a Network>,
     pub program: &'a Program,
@@ -69,7 +69,7 @@ pub(crate) struct Job<'a> {
     pub fetcher: Option<&'a Fetcher>,
 }
 
-impl Job<'_> {
+impl Execution<'_> {
     #[inline]
     fn is_framed(&self) -> bool {
         self.program.variant.protocol != Protocol::Simple
@@ -78,7 +78,7 @@ impl Job<'_> {
 
 /// A round that has been begun.
 pub(crate) struct Round<'a> {
-    job: &'a Job<'a>,
+    execution: &'a Execution<'a>,
     rounds: &'a mut Rounds,
     workspace: &'a mut Workspace,
     /// Where the round's chunk begins in each channel's span, and its greatest length.
@@ -96,10 +96,16 @@ pub(crate) struct Round<'a> {
 
 impl<'a> Round<'a> {
     #[inline]
-    pub fn new(job: &'a Job<'a>, rounds: &'a mut Rounds, workspace: &'a mut Workspace, start: u64) -> Self {
-        let (Staging { ring, trades }, round) = (job.staging, rounds.round());
-        let (Job { program, geometry, .. }, area) = (job, job.segment.area(ring));
-        let ((mut first, mut place), mut slot) = (job.segment.areas(ring, round), geometry.slot as usize);
+    pub fn new(
+        execution: &'a Execution<'a>,
+        rounds: &'a mut Rounds,
+        workspace: &'a mut Workspace,
+        start: u64,
+    ) -> Self {
+        let (Staging { ring, trades }, round) = (execution.staging, rounds.round());
+        let (Execution { program, geometry, .. }, area) = (execution, execution.segment.area(ring));
+        let ((mut first, mut place), mut slot) =
+            (execution.segment.areas(ring, round), geometry.slot as usize);
         if trades && round & area.depth != 0 {
             first = first.wrapping_add(place + program.slots.saturating_sub(1) * slot);
             (place, slot) = (place.wrapping_neg(), slot.wrapping_neg());
@@ -107,7 +113,7 @@ impl<'a> Round<'a> {
         let (chunk, areas) =
             ((start, geometry.chunk.min(geometry.span - start)), (first, area.bytes as usize));
         Self {
-            job,
+            execution,
             rounds,
             workspace,
             chunk,
@@ -120,10 +126,11 @@ impl<'a> Round<'a> {
     }
 
     /// # Safety
-    /// The workspace must hold the buffers of every place that the program names, valid for the job's geometry.
+    /// The workspace must hold the buffers of every place that the program names, valid for the geometry.
     #[inline]
     pub unsafe fn run(&mut self) -> Result<()> {
-        let (&Job { program, network, .. }, channels) = (self.job, self.job.geometry.channels as usize);
+        let (&Execution { program, network, .. }, channels) =
+            (self.execution, self.execution.geometry.channels as usize);
         network.into_iter().for_each(|network| self.expect_messages(network));
         // Each channel's phase counts as a turn, and a peer's previous phase is so many turns back.
         let mut turns = 0;
@@ -158,17 +165,17 @@ impl<'a> Round<'a> {
     #[inline]
     fn turn_to(&mut self, channel: usize, time: usize) {
         (self.channel, self.time) = (channel, time);
-        self.offset = channel as u64 * self.job.geometry.span + self.chunk.0;
+        self.offset = channel as u64 * self.execution.geometry.span + self.chunk.0;
         self.slots.0 = self.areas.0.wrapping_add(channel * self.areas.1);
     }
 
     unsafe fn plain_phase(&mut self, phase: &Phase, turns: usize, channels: usize) -> Result<()> {
-        let route = self.job.program.variant.route;
+        let route = self.execution.program.variant.route;
         if route == Route::Push {
             // A rank that disagrees must not overwrite what another has put in a third one's slots.
-            self.rounds.hear_all(&phase.signals, 0)?;
+            self.rounds.wait_for_all(&phase.signals, 0)?;
         }
-        self.rounds.hear_all(&phase.waits, turns.saturating_sub(channels))?;
+        self.rounds.wait_for_all(&phase.waits, turns.saturating_sub(channels))?;
         if phase.senders > 1 {
             self.fetch_sources(phase);
         }
@@ -178,7 +185,7 @@ impl<'a> Round<'a> {
                 unsafe { self.plain_piece(step, 0, self.length(step)) };
             }
         } else if !phase.steps.is_empty() {
-            let _visit = Visit::begin(self.job.segment);
+            let _visit = Visit::begin(self.execution.segment);
             for step in &phase.steps {
                 let length = self.length(step);
                 for start in (0..length).step_by(DIRECT_PIECE) {
@@ -186,7 +193,11 @@ impl<'a> Round<'a> {
                     let bytes = DIRECT_PIECE.min(length - start);
                     // SAFETY: the owners of the buffers wait for the visit to end.
                     unsafe {
-                        match self.job.fetcher.filter(|_| step.sources[0].place != self.job.segment.place) {
+                        match self
+                            .execution
+                            .fetcher
+                            .filter(|_| step.sources[0].place != self.execution.segment.place)
+                        {
                             Some(fetcher) => self.fetch_piece(fetcher, step, start, bytes)?,
                             None => self.plain_piece(step, start, bytes),
                         }
@@ -224,9 +235,9 @@ impl<'a> Round<'a> {
         if bytes == 0 {
             return;
         }
-        let Some(reduction) = self.job.reduction.filter(|_| step.reduces) else {
+        let Some(reduction) = self.execution.reduction.filter(|_| step.reduces) else {
             let source = self.address(&step.sources[0]).wrapping_add(start);
-            if self.job.claims {
+            if self.execution.claims {
                 self.list_sinks(step, start, false);
                 if !self.workspace.sinks.is_empty() {
                     // SAFETY: a checked program's operands are in bounds, ready, and the same memory or apart.
@@ -304,20 +315,20 @@ impl<'a> Round<'a> {
 
     #[inline]
     fn length(&self, step: &Step) -> usize {
-        let part = step.part.part(self.time, self.job.program.parts);
-        self.job.geometry.length(part, self.offset, self.chunk.1) as usize
+        let part = step.part.part(self.time, self.execution.program.parts);
+        self.execution.geometry.length(part, self.offset, self.chunk.1) as usize
     }
 
     /// How many times longer than its elements the operand is.
     #[inline]
     fn widening(&self, operand: &Operand) -> usize {
-        let dtype = self.job.reduction.filter(|_| operand.is_partial).map(|reduction| reduction.dtype);
+        let dtype = self.execution.reduction.filter(|_| operand.is_partial).map(|reduction| reduction.dtype);
         dtype.map_or(1, |dtype| dtype.accumulator_size() / dtype.size())
     }
 
     #[inline(always)]
     fn address(&self, operand: &Operand) -> *mut u8 {
-        let Job { program, geometry, .. } = self.job;
+        let Execution { program, geometry, .. } = self.execution;
         match operand.space {
             Space::Input | Space::Output => {
                 let start =
@@ -334,7 +345,7 @@ impl<'a> Round<'a> {
         }
     }
 
-    /// The operand's sender must have been heard.
+    /// The header of the operand's sender must have been seen.
     #[inline]
     fn source(&self, operand: &Operand, address: *const u8, reduction: Reduction) -> Source {
         let scalar = match reduction.op {
@@ -347,7 +358,7 @@ impl<'a> Round<'a> {
 
     #[inline]
     fn sink(&self, operand: &Operand, start: usize) -> Sink {
-        let streaming = self.job.streams && operand.space == Space::Output;
+        let streaming = self.execution.streams && operand.space == Space::Output;
         Sink { address: self.address(operand).wrapping_add(start), partial: operand.is_partial, streaming }
     }
 }

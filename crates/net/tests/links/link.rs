@@ -19,7 +19,7 @@ struct End {
     memory: Vec<u8>,
     regions: Vec<Region>,
     /// By peer: a write's word, or a message.
-    heard: Vec<Vec<Result<u16, Vec<u8>>>>,
+    received: Vec<Vec<Result<u16, Vec<u8>>>>,
     sent: Vec<Vec<u16>>,
     session: Arc<Session>,
 }
@@ -34,7 +34,7 @@ impl End {
             link,
             memory,
             regions,
-            heard: vec![vec![]; ranks],
+            received: vec![vec![]; ranks],
             sent: vec![vec![]; ranks],
             session: session.clone(),
         }
@@ -61,8 +61,8 @@ impl End {
             assert!(began.elapsed() < DEADLINE);
             self.session.abort_flag().check()?;
             let mut note = |event: Event<'_>| match event {
-                Event::Written { peer, word } => self.heard[peer].push(Ok(word)),
-                Event::Message { peer, bytes } => self.heard[peer].push(Err(bytes.to_vec())),
+                Event::Written { peer, word } => self.received[peer].push(Ok(word)),
+                Event::Message { peer, bytes } => self.received[peer].push(Err(bytes.to_vec())),
                 Event::Sent { peer, word } => self.sent[peer].push(word),
             };
             if !self.link.poll(None, &mut note)? {
@@ -100,13 +100,14 @@ fn writes_and_messages_arrive_in_order_from_all_at_once() {
                     end.link.send(peer, &message(index)).unwrap();
                 }
             }
-            let is_done = |end: &End, peer: usize| end.heard[peer].len() == 12 && end.sent[peer].len() == 6;
+            let is_done =
+                |end: &End, peer: usize| end.received[peer].len() == 12 && end.sent[peer].len() == 6;
             end.until(|end| peers.iter().all(|&peer| is_done(end, peer)) && end.link.is_flushed()).unwrap();
             for peer in peers {
                 for (index, bytes) in LENGTHS.into_iter().enumerate() {
                     let word = u16::MAX - index as u16;
                     assert_eq!(end.sent[peer][index], word);
-                    assert_eq!(end.heard[peer][2 * index..][..2], [Ok(word), Err(message(index))]);
+                    assert_eq!(end.received[peer][2 * index..][..2], [Ok(word), Err(message(index))]);
                     let expected = [&b"head:"[..], &pattern(peer + bytes, bytes)].concat();
                     assert!(
                         end.memory[offset(peer, index)..].starts_with(&expected),
@@ -124,14 +125,14 @@ fn two_links_of_one_session_keep_apart_and_one_outlives_the_other() {
         let mut ends = [End::open(&first.session), first];
         for (index, end) in ends.iter_mut().enumerate() {
             end.link.send(1 - rank, &[index as u8]).unwrap();
-            end.until(|end| !end.heard[1 - rank].is_empty() && end.link.is_flushed()).unwrap();
-            assert_eq!(end.heard[1 - rank], [Err(vec![index as u8])]);
+            end.until(|end| !end.received[1 - rank].is_empty() && end.link.is_flushed()).unwrap();
+            assert_eq!(end.received[1 - rank], [Err(vec![index as u8])]);
         }
         let [mut kept, dropped] = ends;
-        kept.session.all_gather("both have heard", &()).unwrap();
+        kept.session.all_gather("both have received", &()).unwrap();
         drop(dropped);
         kept.link.send(1 - rank, b"still there").unwrap();
-        kept.until(|end| end.heard[1 - rank].len() == 2 && end.link.is_flushed()).unwrap();
+        kept.until(|end| end.received[1 - rank].len() == 2 && end.link.is_flushed()).unwrap();
     });
 }
 
@@ -145,7 +146,7 @@ fn a_rank_that_leaves_at_once_has_still_delivered() {
         }
         std::thread::sleep(Duration::from_millis(300));
         end.link.send(0, b"never read").unwrap();
-        end.until(|end| !end.heard[0].is_empty()).unwrap();
+        end.until(|end| !end.received[0].is_empty()).unwrap();
         assert!(end.memory.starts_with(&source));
         eventually(|| end.session.has_left(0));
         assert!(end.session.abort_flag().check().is_ok());

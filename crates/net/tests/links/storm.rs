@@ -46,7 +46,7 @@ pub fn storm(session: Arc<Session>, is_on_gpu: bool) {
     blow(session, if is_on_gpu { Memory::Cuda(0) } else { Memory::Host }, None);
 }
 
-/// Each rank aborts when it has heard a part of the calls, or of another's abort.
+/// Each rank aborts when it has received a part of the calls, or of another's abort.
 pub fn abort_in_a_storm(kind: LinkKind) {
     on_sessions("aba", kind, |session| blow(session, Memory::Host, Some(CALLS / 3)));
 }
@@ -86,12 +86,13 @@ fn blow(session: Arc<Session>, memory: Memory, aborts_after: Option<usize>) {
             unsafe { link.write(peer, &write) }.unwrap();
         }
     }
-    let (mut heard, began) = (vec![0; ranks], Instant::now());
-    while heard.iter().sum::<usize>() < (ranks - 1) * CALLS || unsent.iter().any(|writes| !writes.is_empty())
+    let (mut received, began) = (vec![0; ranks], Instant::now());
+    while received.iter().sum::<usize>() < (ranks - 1) * CALLS
+        || unsent.iter().any(|writes| !writes.is_empty())
     {
-        assert!(began.elapsed() < DEADLINE, "rank {rank} has heard {heard:?}");
+        assert!(began.elapsed() < DEADLINE, "rank {rank} has received {received:?}");
         if aborts_after
-            .is_some_and(|calls| heard.iter().sum::<usize>() > calls || session.abort_flag().is_raised())
+            .is_some_and(|calls| received.iter().sum::<usize>() > calls || session.abort_flag().is_raised())
         {
             return session.abort_flag().raise(Error::new(ErrorKind::Aborted, "a test"));
         }
@@ -106,14 +107,18 @@ fn blow(session: Arc<Session>, memory: Memory, aborts_after: Option<usize>) {
                 }
                 Event::Message { peer, bytes } => (peer, bytes),
                 Event::Written { peer, word } => {
-                    let call = &calls[peer][heard[peer]];
-                    assert_eq!((word, call.is_message), (word_of(heard[peer]), false));
+                    let call = &calls[peer][received[peer]];
+                    assert_eq!((word, call.is_message), (word_of(received[peer]), false));
                     (peer, &inbox[peer * SHARE_BYTES..][call.start..call.end])
                 }
             };
-            let Call { start, end, .. } = calls[peer][heard[peer]];
-            assert!(*found == truths[peer][start..end], "wrong data in call {} of rank {peer}", heard[peer]);
-            heard[peer] += 1;
+            let Call { start, end, .. } = calls[peer][received[peer]];
+            assert!(
+                *found == truths[peer][start..end],
+                "wrong data in call {} of rank {peer}",
+                received[peer]
+            );
+            received[peer] += 1;
         };
         if !link.poll(None, &mut check).unwrap() {
             link.sleep(None, Duration::from_millis(1)).unwrap();

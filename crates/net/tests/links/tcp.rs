@@ -38,9 +38,9 @@ fn further_links_cost_no_descriptors_and_an_abort_leaves_none() {
     }
     on_sessions("ab", LinkKind::Tcp, |session| {
         let open = || {
-            let (mut link, mut heard) = (open_link(&session, "one of many").unwrap(), false);
+            let (mut link, mut received) = (open_link(&session, "one of many").unwrap(), false);
             link.send(1 - session.rank(), b"hello").unwrap();
-            eventually(|| link.poll(None, &mut |_| heard = true).is_ok() && heard && link.is_flushed());
+            eventually(|| link.poll(None, &mut |_| received = true).is_ok() && received && link.is_flushed());
             link
         };
         let settled = || {
@@ -71,16 +71,16 @@ fn a_write_that_an_abort_breaks_off_holds_up_no_other_communicator_and_never_arr
         let mut memory = vec![1; BYTES];
         let [mut doomed, mut healthy] =
             sessions.each_ref().map(|session| open_link(session, "a test").unwrap());
-        let mut greet = || {
-            let mut heard = false;
+        let mut exchange = || {
+            let mut received = false;
             healthy.send(1 - rank, b"hello").unwrap();
-            while !(heard && healthy.is_flushed()) {
-                if !healthy.poll(None, &mut |_| heard = true).unwrap() {
+            while !(received && healthy.is_flushed()) {
+                if !healthy.poll(None, &mut |_| received = true).unwrap() {
                     healthy.sleep(None, Duration::from_millis(10)).unwrap();
                 }
             }
         };
-        greet();
+        exchange();
         // SAFETY: only rank 1 is written to, and its memory outlives the link.
         let region = unsafe { doomed.register(memory.as_mut_ptr(), BYTES, Memory::Host) }.unwrap();
         let target = sessions[0].all_gather("regions", &region).unwrap()[1];
@@ -101,7 +101,7 @@ fn a_write_that_an_abort_breaks_off_holds_up_no_other_communicator_and_never_arr
             drop(std::mem::take(&mut memory));
         }
         turn.wait();
-        greet();
+        exchange();
         if rank == 1 {
             let _ = doomed.poll(None, &mut |event| assert!(!matches!(event, Event::Written { .. })));
         }

@@ -1,6 +1,7 @@
 //! Teams: which PEs they have, and how they are split off from each other.
 
 mod collectives;
+mod connect;
 mod programs;
 mod streams;
 

@@ -87,7 +87,7 @@ impl Meeting {
                 backend: self.options.backend.or(settings.shmem_backend).filter(|_| device != Device::Host),
                 cache: settings.cache.or_else(compiler::default_cache),
                 globals,
-                is_crowded: unisono_host::is_crowded(&session)?,
+                is_oversubscribed: unisono_host::is_oversubscribed(&session)?,
             };
             Pe::new(Box::new(TeamCommunicator { communicator: self.world, heap: device }), setup, || {
                 device.open()
