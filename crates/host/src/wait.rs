@@ -27,7 +27,7 @@ const SPINNING: Duration = Duration::from_micros(100);
 const YIELDING: Duration = Duration::from_millis(2);
 const FIRST_NAP: Duration = Duration::from_millis(1);
 const NAP: Duration = Duration::from_millis(100);
-/// A sleeper wakes either for its doorbell or for the network, so across machines it naps for this share of its wait.
+/// A sleeper wakes either for its doorbell or for the network. One that needs both naps for this share of its wait.
 const NAP_SHARE: u32 = 8;
 /// Data of a rank that has left another machine may still be on its way, for as long as some of it keeps coming.
 const TRAILING: Duration = Duration::from_millis(200);
@@ -166,6 +166,8 @@ impl Waiter {
         let only_place = if let &[rank] = wait.ranks { segment.place_of(rank) } else { None };
         let awaited = only_place.map_or(AWAITS_SEVERAL, |place| place as u32 + 1);
         let (doorbell, asleep) = (&segment.entry(segment.place).doorbell.0, Stopwatch::start());
+        let needs_both =
+            self.network.is_some() && wait.ranks.iter().any(|&rank| segment.place_of(rank).is_some());
         loop {
             let nap = if doorbell.swap(awaited, SeqCst) == awaited { NAP } else { FIRST_NAP };
             let is_silent = |rank| asleep.elapsed() >= TRAILING || segment.place_of(rank).is_some();
@@ -183,7 +185,7 @@ impl Waiter {
                 return Err(session.fail(session.departure(peer, wait.what)));
             }
             session.late(wait.ranks[0], wait.what, waited, &mut wait.warned)?;
-            let share = self.network.as_ref().map_or(NAP, |_| (YIELDING + asleep.elapsed()) / NAP_SHARE);
+            let share = if needs_both { (YIELDING + asleep.elapsed()) / NAP_SHARE } else { NAP };
             let nap = session.poll_interval(nap.min(share));
             match &self.network {
                 _ if has_moved => return Ok(()),

@@ -25,8 +25,10 @@ use crate::tcp::{EventFd, Unreachable};
 use crate::wire::{decode, encode};
 use crate::{Error, Result, Stopwatch, UniqueId, lock};
 
-/// The least time between two questions to one peer.
+/// The least time between two questions to one peer. In a long wait it grows to a share of the time waited.
 const ASKING_INTERVAL: Duration = Duration::from_millis(200);
+const ASKING_SHARE: u32 = 16;
+const LONGEST_ASKING_INTERVAL: Duration = Duration::from_secs(2);
 
 /// To how many machines one process sends the job's records.
 const FAN_OUT: usize = 2;
@@ -83,6 +85,8 @@ struct Peer {
     values: VecDeque<Values>,
     status: Status,
     asked: Option<Stopwatch>,
+    /// How many calls this rank had made when it last asked.
+    asked_after: u64,
     owes_answer: bool,
 }
 
@@ -172,19 +176,19 @@ impl Mesh {
         }
     }
 
-    /// Asks `peer`, or else all that there are routes to, for its status. Says whether it was time to ask them all.
-    pub fn ask(&self, peer: Option<usize>) -> bool {
-        peer.inspect(|&peer| self.call(peer));
-        let mut has_asked_all = true;
-        for (_, asked) in self.state().peers.range_mut(peer.unwrap_or(0)..=peer.unwrap_or(usize::MAX)) {
-            if asked.asked.is_some_and(|at| at.elapsed() < ASKING_INTERVAL) {
-                has_asked_all = false;
-            } else if !asked.owes_answer {
-                asked.send(&Message::Question);
-                (asked.asked, asked.owes_answer) = (Some(Stopwatch::start()), true);
-            }
-        }
-        has_asked_all
+    /// Asks `peer` for its status, if it is time to in a wait that has lasted so long.
+    pub fn ask(&self, peer: usize, waited: Duration) {
+        let (mut state, made) = (self.state(), self.segment.slot(self.rank).history.count());
+        self.call_locked(&mut state, peer);
+        let interval = (waited / ASKING_SHARE).clamp(ASKING_INTERVAL, LONGEST_ASKING_INTERVAL);
+        state.peers.get_mut(&peer).into_iter().for_each(|peer| peer.ask(interval, made));
+    }
+
+    /// Asks those that there are routes to, and that have not been asked since this rank's last call.
+    pub fn ask_after_new_calls(&self) {
+        let (mut state, made) = (self.state(), self.segment.slot(self.rank).history.count());
+        let unasked = state.peers.values_mut().filter(|peer| peer.asked_after != made);
+        unasked.for_each(|peer| peer.ask(ASKING_INTERVAL, made));
     }
 
     /// What `peer` last said of itself.
@@ -390,6 +394,13 @@ impl Peer {
 
     fn send(&self, message: &Message) {
         self.open_routes().next().inspect(|route| route.send(message));
+    }
+
+    fn ask(&mut self, interval: Duration, made: u64) {
+        if !self.owes_answer && self.asked.is_none_or(|at| at.elapsed() >= interval) {
+            self.send(&Message::Question);
+            (self.asked, self.asked_after, self.owes_answer) = (Some(Stopwatch::start()), made, true);
+        }
     }
 }
 

@@ -3,8 +3,6 @@
 //! Such ranks may run different plans, and so never hear from each other. A rank that has made new calls therefore
 //! asks its neighbours for theirs, and so does one that waits long. If any two ranks differ, two neighbours do.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::health::history::{self, CallNamer};
@@ -19,7 +17,7 @@ impl Session {
     ///
     /// It is for an executor that spans machines, whose ranks must then all record the same.
     pub fn compare_calls(&self, name: CallNamer) {
-        let _ = self.watched.comparison.set((name, AtomicU64::new(0)));
+        let _ = self.watched.comparison.set(name);
     }
 
     /// Fails the session because data from `peer` belongs to another call than this rank's.
@@ -32,8 +30,8 @@ impl Session {
             if let Err(cause) = self.check_now() {
                 return cause;
             }
-            mesh.ask(None);
-            self.watched.mesh_to(peer).map(|mesh| mesh.ask(Some(peer)));
+            let far = mesh.peers().into_iter().chain([peer]).filter(|&rank| !self.is_near(rank));
+            far.for_each(|rank| mesh.ask(rank, Duration::ZERO));
             std::thread::sleep(Duration::from_millis(5));
         }
         let [(number, own), (peers_number, theirs)] = sides;
@@ -55,7 +53,7 @@ impl Session {
 impl Watched {
     /// The watcher's part, at each tick.
     pub fn compare_calls(&self) {
-        let (Some(mesh), Some((name, asked_about))) = (&self.mesh, self.comparison.get()) else { return };
+        let (Some(mesh), Some(name)) = (&self.mesh, self.comparison.get()) else { return };
         // Answers are judged a tick after the questions, when most have come and can outvote the odd one.
         if mesh.take_new_status() && !self.abort_flag.is_raised() {
             let all = self.known_collectives();
@@ -67,10 +65,7 @@ impl Watched {
                 self.abort_flag.raise(self.disagreement(number, sides, *name));
             }
         }
-        let made = self.segment.slot(self.rank).history.count();
-        if asked_about.load(Relaxed) != made && mesh.ask(None) {
-            asked_about.store(made, Relaxed);
-        }
+        mesh.ask_after_new_calls();
     }
 
     fn disagreement(&self, number: u64, mut sides: [(usize, [u64; 2]); 2], name: CallNamer) -> Error {

@@ -13,7 +13,7 @@ use std::collections::HashMap;
 use std::fmt::{self, Display};
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -67,8 +67,8 @@ pub(crate) struct Watched {
     generation: u64,
     /// What messages call the communicator, and how they name its calls.
     names: OnceLock<(String, CallNamer)>,
-    /// Set if the watcher compares the ranks' calls: how to name them, and how many it has asked the peers about.
-    pub comparison: OnceLock<(CallNamer, AtomicU64)>,
+    /// Set if the watcher compares the ranks' calls: how to name them.
+    pub comparison: OnceLock<CallNamer>,
     checks: Mutex<Vec<Check>>,
     /// Held during a tick.
     ticking: Mutex<()>,
@@ -299,7 +299,7 @@ impl Session {
             Listener::check(waited)?;
         }
         if let Some(mesh) = self.watched.mesh_to(peer).filter(|_| waited >= WATCH_AFTER) {
-            mesh.ask(Some(peer));
+            mesh.ask(peer, waited);
             mesh.has_reached(peer)?;
         }
         if !wait.is_worth_following() {
@@ -315,7 +315,7 @@ impl Session {
             .map_or_else(|| segment.slot(peer).waits.chain(), |mesh| mesh.status(peer).waits);
         let chain = Chain::note(own, waits);
         let culprit = Some(chain.culprit()).filter(|&culprit| culprit < self.ranks()).unwrap_or(peer);
-        self.watched.mesh_to(culprit).map(|mesh| mesh.ask(Some(culprit)));
+        self.watched.mesh_to(culprit).inspect(|mesh| mesh.ask(culprit, waited));
         let explain = |is_warning: bool| {
             let stopped = self.silence(culprit).map_or_else(String::new, |silence| {
                 format!("\n  {} has not run for {silence:.1?}: it may be stopped", self.describe(culprit))
