@@ -20,13 +20,14 @@ SKIPPED = range(70, 100)
 
 
 def suite():
-    """Importing it starts CUDA, after which a process cannot fork."""
     from torch.testing._internal.distributed.distributed_test import DistributedTest, TestDistBackend
 
     return type("Suite", (TestDistBackend, DistributedTest._DistTestBase), {})
 
 
 def survey():
+    import torch._dynamo  # noqa: F401
+
     tests = [(name, test) for name, test in vars(suite().__bases__[1]).items() if name.startswith("test_")]
     return [name for name, test in tests if not getattr(test, "__unittest_skip__", False)]
 
@@ -68,13 +69,9 @@ def main():
     arguments = parser.parse_args()
     arguments.logs.mkdir(exist_ok=True)
     os.environ.update(BACKEND=arguments.backend, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    import torch._dynamo
-
-    with ProcessPoolExecutor(1, FORK) as pool:
-        names = pool.submit(survey).result()
-    if torch.version.cuda is None:
-        suite()
-    counts = Counter()
+    # Otherwise importing the tests starts CUDA, which forked ranks then cannot use.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    names, counts = survey(), Counter()
     with ProcessPoolExecutor(arguments.jobs, FORK) as pool:
         outcomes = {
             pool.submit(run, name, arguments.logs, arguments.limit): name for name in arguments.names or names
