@@ -4,15 +4,20 @@ A blocking call runs on the current stream. Any other runs on a stream of its ow
 and `wait` makes the then current stream wait for it. Neither holds the host.
 
 A failed call holds its stream until a communicator's `check` has taken the failure. So that is called only to hand the
-failure to the program, and the host never waits for a stream without calling it.
+failure to the program, and the host never waits for a stream without calling it. If the program waits for the stream
+itself, that ends in a device error which names no cause, so ours is raised in its place.
 """
 
+import sys
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from functools import cache, wraps
+from types import TracebackType
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +28,46 @@ from . import _calls
 from ._work import DONE, Work, clock, expired, seconds, unseen_by_compiler
 
 POLL_INTERVAL = 1e-4
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+_LINES: weakref.WeakSet["Line"] = weakref.WeakSet()
+"""Those of all groups, since a device error spoils every later use of the GPU."""
+
+
+def _cause_of(error: BaseException) -> Error | None:
+    """The failure of a call that lies behind a device error."""
+    if not isinstance(error, torch.AcceleratorError):
+        return None
+    failures = [failure for line in list(_LINES) if (failure := line.failure())]
+    # A group that has only met the device error knows no culprit, and its failure is a plain `Error`.
+    return next((failure for failure in failures if type(failure) is not Error), None)
+
+
+def _naming_causes(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    @wraps(function)
+    def call(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+        try:
+            return function(*arguments, **options)
+        except torch.AcceleratorError as error:
+            if cause := _cause_of(error):
+                raise cause from error
+            raise
+
+    return call
+
+
+@cache
+def _name_causes_at_exit() -> None:
+    report = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if cause := _cause_of(error):
+            cause.__cause__, error = error, cause.with_traceback(trace)
+        report(type(error), error, trace)
+
+    sys.excepthook = hook
 
 
 class Line:
@@ -41,7 +86,10 @@ class Line:
         self.stream = torch.cuda.Stream(device)
         self._shelf: deque[tuple[torch.cuda.Event, list[Any]]] = deque()
         """The tensors of calls that may not have run. The allocator would reuse them for their own stream."""
+        _LINES.add(self)
+        _name_causes_at_exit()
 
+    @_naming_causes
     def run(
         self, body: _calls.Body, arguments: tuple[Any, ...], results: Sequence[Tensor], is_async: bool
     ) -> Work:
@@ -70,6 +118,7 @@ class Line:
             return self._explain(error)
         return None
 
+    @_naming_causes
     def has_run(self, event: torch.cuda.Event) -> bool:
         """Raises if the group has failed, since the event might then never be reached."""
         has_run = bool(event.query())
@@ -78,6 +127,7 @@ class Line:
                 raise failure
         return has_run
 
+    @_naming_causes
     def synchronize(self) -> None:
         """Holds the host until the current stream, and this communicator's calls on any, have run."""
         for stream in (torch.cuda.current_stream(self.device), self.stream):
@@ -85,6 +135,11 @@ class Line:
             while not self.has_run(event):
                 time.sleep(POLL_INTERVAL)
         self.communicator.synchronize()
+
+    def release(self) -> None:
+        """Lets its streams go on before it is closed, which then raises any failure."""
+        _LINES.discard(self)
+        self.communicator._release()
 
     def _perform(self, body: _calls.Body, arguments: tuple[Any, ...]) -> None:
         try:
@@ -101,6 +156,7 @@ class StreamWork(Work):
         super().__init__(tensors)
         self._line, self._ended, self._held = line, ended, held
 
+    @_naming_causes
     def wait(self, timeout: timedelta | None = None) -> bool:
         """With a timeout it holds the host too."""
         if patience := seconds(timeout):
@@ -121,6 +177,7 @@ class StreamWork(Work):
     def exception(self) -> BaseException | None:
         return self._line.failure()
 
+    @_naming_causes
     def future(self) -> torch.futures.Future[list[Tensor]]:
         """It is complete at once, and makes the streams of those who use it wait."""
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future(devices=[self._line.device])

@@ -207,7 +207,7 @@ class Engine:
             last.callback(self._host.close)
             for line in self._lines.values():
                 # One's queued calls may stand behind another's that has failed.
-                line.communicator._release()
+                line.release()
                 last.callback(line.communicator._close_within, patience)
             last.callback(self._transfers.close, GRACE)
             self._queue.stop(patience)
