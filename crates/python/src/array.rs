@@ -85,17 +85,41 @@ impl Argument<'_> {
             None => {
                 let found = object.get_type().name()?;
                 return Err(self.error::<PyTypeError>(format_args!(
-                    "must be an array with the buffer protocol or DLPack, not {found}"
+                    "must be an array with the buffer protocol or DLPack, not {found}; a communicator's `objects` takes \
+                     other values"
                 )));
             }
         };
         borrowed.map_err(|refusal| self.explain(object.py(), refusal))
     }
 
+    /// For a call that only moves data, and so takes any type, and Fortran's order too.
+    pub fn read_any(self, object: &Bound<PyAny>) -> PyResult<Array> {
+        let py = object.py();
+        self.read(object).or_else(|error| {
+            if !error.is_instance_of::<PyException>(py) {
+                return Err(error);
+            }
+            let object = py.import("unisono._layout")?.call_method1("in_c_order", (object,))?;
+            self.read(&object).or_else(|error| match buffer::borrow_opaque(&object) {
+                None | Some(Err(Refusal::Raised(_))) => Err(error),
+                Some(borrowed) => borrowed.map_err(|refusal| self.explain(py, refusal)),
+            })
+        })
+    }
+
     /// Afterwards the caller passes the array to [`views::write_back`].
     pub fn write(self, object: &Bound<PyAny>) -> PyResult<Array> {
-        let array = Array { is_output: true, ..self.read(object)? };
-        if array.is_writable { Ok(array) } else { Err(self.error::<PyValueError>("is read-only")) }
+        self.output(self.read(object)?)
+    }
+
+    /// Like [`write`](Self::write), for an array that has been read.
+    pub fn output(self, array: Array) -> PyResult<Array> {
+        if array.is_writable {
+            Ok(Array { is_output: true, ..array })
+        } else {
+            Err(self.error::<PyValueError>("is read-only"))
+        }
     }
 
     /// An empty array is on every device.
@@ -142,6 +166,10 @@ impl Array {
     /// The address of an element.
     pub fn at(&self, index: usize) -> *mut u8 {
         (self.address + index * self.elements.size()) as *mut u8
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.address.max(other.address) < (self.address + self.bytes()).min(other.address + other.bytes())
     }
 
     pub fn bytes(&self) -> usize {

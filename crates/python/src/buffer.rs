@@ -14,6 +14,8 @@ use crate::elements::Elements;
 
 /// `PyBUF_RECORDS_RO`: with strides and a format, and writable or not.
 const RECORDS: c_int = 0x1c;
+/// `PyBUF_STRIDES`: the same without a format, of which NumPy has none for some types.
+const STRIDES: c_int = 0x18;
 
 /// `Py_buffer`.
 #[repr(C)]
@@ -54,15 +56,40 @@ impl Drop for View {
 
 /// `None` if the object lacks the protocol.
 pub fn borrow(object: &Bound<PyAny>) -> Option<Result<Array, Refusal>> {
-    // SAFETY: the object is alive, and the thread is attached.
-    (unsafe { PyObject_CheckBuffer(object.as_ptr()) } != 0).then(|| view(object))
+    has_protocol(object).then(|| view(object, RECORDS, elements))
 }
 
-fn view(object: &Bound<PyAny>) -> Result<Array, Refusal> {
+/// Borrows items of any type, but for references to Python's objects, which mean nothing in another process.
+pub fn borrow_opaque(object: &Bound<PyAny>) -> Option<Result<Array, Refusal>> {
+    has_protocol(object).then(|| {
+        if let Some(dtype) = object.getattr_opt("dtype")? {
+            let (name, has_objects) = (dtype.to_string(), dtype.getattr("hasobject")?.is_truthy()?);
+            return view(object, STRIDES, |_, size| (!has_objects).then(|| Elements::opaque(&name, size)));
+        }
+        view(object, RECORDS, |format, size| {
+            // The names of fields stand between colons.
+            let has_objects =
+                format.split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O'));
+            (!has_objects).then(|| Elements::opaque(&String::from_utf8_lossy(format), size))
+        })
+    })
+}
+
+fn has_protocol(object: &Bound<PyAny>) -> bool {
+    // SAFETY: the object is alive, and the thread is attached.
+    unsafe { PyObject_CheckBuffer(object.as_ptr()) != 0 }
+}
+
+/// `elements` gets the format and the size of an item.
+fn view(
+    object: &Bound<PyAny>,
+    flags: c_int,
+    elements: impl FnOnce(&[u8], usize) -> Option<Elements>,
+) -> Result<Array, Refusal> {
     let mut raw = Box::new(MaybeUninit::<Raw>::zeroed());
     // SAFETY: the object is alive, the thread is attached, and zeros are valid for the view's fields.
     let view = unsafe {
-        if PyObject_GetBuffer(object.as_ptr(), raw.as_mut_ptr(), RECORDS) != 0 {
+        if PyObject_GetBuffer(object.as_ptr(), raw.as_mut_ptr(), flags) != 0 {
             return Err(PyErr::fetch(object.py()).into());
         }
         View(raw.assume_init())

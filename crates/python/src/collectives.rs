@@ -6,14 +6,17 @@ use std::sync::{Arc, Mutex};
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use unisono::internal::{check_counts, check_len, fit};
+use pyo3::types::PyByteArray;
+use unisono::internal::{check_len, fit};
 use unisono::raw::Call;
-use unisono::{Collective, Op};
+use unisono::{Collective, Device, Op};
 
 use crate::array::{Argument, Array};
 use crate::elements::{self, Elements};
 use crate::errors::{exception, misuse, natural, parse};
+use crate::mailbox::Mailbox;
 use crate::rank::{Batch, Rank};
+use crate::uneven::{self, Counts, transfer};
 use crate::{lock, norm, views};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -21,8 +24,9 @@ type Object<'py> = Bound<'py, PyAny>;
 /// The calls of a `Communicator` and of a `Group`.
 ///
 /// Arrays are contiguous, on the communicator's device, and of exactly the lengths that a call needs. A *part* is one
-/// rank's share of an array. A call on the CPU is complete when it returns, and one on a GPU is queued on the
-/// current stream of its arrays' library.
+/// rank's share of an array. A call gives back its output, which it allocates if there is none, unless it then works in
+/// place. A call on the CPU is complete when it returns, and one on a GPU is queued on the current stream of its
+/// arrays' library.
 #[pyclass(module = "unisono", subclass, frozen)]
 pub struct Collectives {
     pub rank: Arc<Rank>,
@@ -43,14 +47,13 @@ struct Reduction<'a, 'py> {
 
 /// A collective's arrays. An array that this rank does not use may be missing.
 enum Operands<'a, 'py> {
-    /// With the name of its argument.
-    InPlace(&'static str, &'a Object<'py>),
+    InPlace(&'a Object<'py>),
     Apart(Option<&'a Object<'py>>, Option<&'a Object<'py>>),
 }
 
 impl<'a, 'py> Operands<'a, 'py> {
     fn new(input: &'a Object<'py>, output: Option<&'a Object<'py>>) -> Self {
-        output.map_or(Self::InPlace("input", input), |output| Self::Apart(Some(input), Some(output)))
+        output.map_or(Self::InPlace(input), |output| Self::Apart(Some(input), Some(output)))
     }
 }
 
@@ -67,9 +70,10 @@ impl Collectives {
         output: Option<&Object<'py>>,
         op: &str,
         scale: Option<&Object<'py>>,
-    ) -> PyResult<()> {
+    ) -> PyResult<Object<'py>> {
         let operands = Operands::new(input, output);
-        self.collective(input.py(), Collective::AllReduce, operands, Some(Reduction { op, scale }), 0)
+        self.collective(input.py(), Collective::AllReduce, operands, Some(Reduction { op, scale }), 0)?;
+        Ok(output.unwrap_or(input).clone())
     }
 
     /// Adds the sum of all inputs to `residual`, and writes the RMSNorm of each of its rows, times `weight_bias + weight`,
@@ -89,7 +93,7 @@ impl Collectives {
         quantized: Option<&Object<'py>>,
         scale: Option<&Object<'py>>,
         row_scales: Option<&Object<'py>>,
-    ) -> PyResult<()> {
+    ) -> PyResult<Object<'py>> {
         let arguments = norm::Arguments {
             input,
             residual,
@@ -101,7 +105,8 @@ impl Collectives {
             scale,
             row_scales,
         };
-        self.run(input.py(), arguments.into_batch(self.rank.device)?)
+        self.run(input.py(), arguments.into_batch(self.rank.device)?)?;
+        Ok(output.clone())
     }
 
     /// Gives `root` the reduction of all inputs. With no `output` it replaces the root's input.
@@ -113,103 +118,172 @@ impl Collectives {
         root: i64,
         op: &str,
         scale: Option<&Object<'py>>,
-    ) -> PyResult<()> {
-        let is_root = root == self.rank.number as i64;
+    ) -> PyResult<Option<Object<'py>>> {
+        let is_root = self.is(root);
         let operands =
             if is_root { Operands::new(input, output) } else { Operands::Apart(Some(input), None) };
-        self.collective(input.py(), Collective::Reduce, operands, Some(Reduction { op, scale }), root)
+        self.collective(input.py(), Collective::Reduce, operands, Some(Reduction { op, scale }), root)?;
+        Ok(is_root.then(|| output.unwrap_or(input).clone()))
     }
 
-    /// Copies the array of `root` into every other rank's.
+    /// Copies the array of `root`, which may be read-only, into every other rank's.
     #[pyo3(signature = (array, *, root))]
-    fn broadcast(&self, array: &Object, root: i64) -> PyResult<()> {
-        self.collective(array.py(), Collective::Broadcast, Operands::InPlace("array", array), None, root)
+    fn broadcast<'py>(&self, array: Object<'py>, root: i64) -> PyResult<Object<'py>> {
+        let (py, call) = (array.py(), Collective::Broadcast);
+        let mut arrays = vec![self.borrow_any(&call, "array", &array, !self.is(root))?];
+        let Array { len, elements, is_writable, device, .. } = arrays[0];
+        if !is_writable && device == Device::Host {
+            // An algorithm may write the root's output with the bytes that it has, and these pages may forbid that.
+            let scratch = PyByteArray::new_with(py, arrays[0].bytes(), |_| Ok(()))?;
+            arrays.push(self.borrow(&call, "array", &scratch, true)?);
+        }
+        let (from, to) = (arrays[0].at(0), arrays[arrays.len() - 1].at(0));
+        let call = Call::collective(call, from, to, len * elements.width(), elements.dtype());
+        self.run(py, Batch { calls: vec![call.root(natural("the root", root)?)], arrays })?;
+        Ok(array)
     }
 
     /// Gives every rank all inputs, in rank order. The input may be this rank's part of the output.
-    fn all_gather<'py>(&self, input: &Object<'py>, output: &Object<'py>) -> PyResult<()> {
-        self.collective(input.py(), Collective::AllGather, Operands::new(input, Some(output)), None, 0)
+    ///
+    /// If the parts differ in length, every rank passes all their lengths as `counts`.
+    #[pyo3(signature = (input, output=None, *, counts=None))]
+    fn all_gather<'py>(
+        &self,
+        input: &Object<'py>,
+        output: Option<Object<'py>>,
+        counts: Option<Counts>,
+    ) -> PyResult<Object<'py>> {
+        let (py, call) = (input.py(), Collective::AllGather);
+        let output = output.map_or_else(|| self.allocate_whole(call, input, counts.as_ref()), Ok)?;
+        match counts {
+            Some(counts) => self.run(py, uneven::all_gather(self, input, &output, &counts)?),
+            None => self.collective(py, call, Operands::new(input, Some(&output)), None, 0),
+        }?;
+        Ok(output)
     }
 
     /// Gives rank `r` part `r` of the reduction of all inputs. The output may be that part of the input.
-    #[pyo3(signature = (input, output, *, op="sum", scale=None))]
+    #[pyo3(signature = (input, output=None, *, op="sum", scale=None))]
     fn reduce_scatter<'py>(
         &self,
         input: &Object<'py>,
-        output: &Object<'py>,
+        output: Option<Object<'py>>,
         op: &str,
         scale: Option<&Object<'py>>,
-    ) -> PyResult<()> {
-        let operands = Operands::new(input, Some(output));
-        self.collective(input.py(), Collective::ReduceScatter, operands, Some(Reduction { op, scale }), 0)
+    ) -> PyResult<Object<'py>> {
+        let call = Collective::ReduceScatter;
+        let output = output.map_or_else(|| self.allocate(call, input, |len| len / self.rank.count), Ok)?;
+        self.collective(
+            input.py(),
+            call,
+            Operands::new(input, Some(&output)),
+            Some(Reduction { op, scale }),
+            0,
+        )?;
+        Ok(output)
     }
 
     /// Gives rank `r` part `r` of every input, in rank order. With no `output` it replaces the input.
     #[pyo3(signature = (input, output=None))]
-    fn all_to_all<'py>(&self, input: &Object<'py>, output: Option<&Object<'py>>) -> PyResult<()> {
-        self.collective(input.py(), Collective::AllToAll, Operands::new(input, output), None, 0)
+    fn all_to_all<'py>(&self, input: &Object<'py>, output: Option<&Object<'py>>) -> PyResult<Object<'py>> {
+        self.collective(input.py(), Collective::AllToAll, Operands::new(input, output), None, 0)?;
+        Ok(output.unwrap_or(input).clone())
     }
 
     /// An all-to-all whose parts differ in length: rank `r` is sent the next `input_counts[r]` elements of the
     /// input, and fills the next `output_counts[r]` of the output.
-    fn all_to_all_v(
+    fn all_to_all_v<'py>(
         &self,
-        input: &Object,
-        input_counts: Vec<i64>,
-        output: &Object,
-        output_counts: Vec<i64>,
-    ) -> PyResult<()> {
-        let (call, communicator) = (&Collective::AllToAll, self.rank.member.get()?);
-        let (from, to) =
-            (self.borrow(call, "input", input, false)?, self.borrow(call, "output", output, true)?);
-        Argument { call, name: "output" }.check_elements(&to, from.elements)?;
-        if from.address.max(to.address) < (from.address + from.bytes()).min(to.address + to.bytes()) {
-            return Err(Argument { call, name: "output" }.error::<PyValueError>("overlaps the input"));
-        }
-        let mut calls = Vec::new();
-        for (name, array, counts, is_send) in
-            [("input", &from, input_counts, true), ("output", &to, output_counts, false)]
-        {
-            let counts =
-                counts.into_iter().map(|count| natural("a count", count)).collect::<PyResult<Vec<_>>>()?;
-            check_counts(&communicator, name, &counts, array.len).map_err(exception)?;
-            let mut start = 0;
-            for (peer, count) in counts.into_iter().enumerate() {
-                calls.push(transfer(is_send, array, start, count, peer));
-                start += count;
-            }
-        }
-        self.run(input.py(), Batch { calls, arrays: vec![from, to] })
+        input: &Object<'py>,
+        input_counts: Counts,
+        output: Option<Object<'py>>,
+        output_counts: Counts,
+    ) -> PyResult<Object<'py>> {
+        let output = output
+            .map_or_else(|| self.allocate_whole(Collective::AllToAll, input, Some(&output_counts)), Ok)?;
+        self.run(input.py(), uneven::all_to_all(self, input, &input_counts, &output, &output_counts)?)?;
+        Ok(output)
     }
 
-    /// Gives `root` all inputs, in rank order. Other ranks need no output.
-    #[pyo3(signature = (input, output=None, *, root))]
-    fn gather<'py>(&self, input: &Object<'py>, output: Option<&Object<'py>>, root: i64) -> PyResult<()> {
-        let operands = Operands::Apart(Some(input), output.filter(|_| root == self.rank.number as i64));
-        self.collective(input.py(), Collective::Gather, operands, None, root)
+    /// Gives `root` all inputs, in rank order, and the other ranks None. `counts` is as for `all_gather`.
+    #[pyo3(signature = (input, output=None, *, root, counts=None))]
+    fn gather<'py>(
+        &self,
+        input: &Object<'py>,
+        output: Option<Object<'py>>,
+        root: i64,
+        counts: Option<Counts>,
+    ) -> PyResult<Option<Object<'py>>> {
+        let (py, call) = (input.py(), Collective::Gather);
+        let whole = || output.map_or_else(|| self.allocate_whole(call, input, counts.as_ref()), Ok);
+        let output = self.is(root).then(whole).transpose()?;
+        match counts {
+            Some(counts) => self.run(py, uneven::rooted(self, call, input, output.as_ref(), &counts, root)?),
+            None => self.collective(py, call, Operands::Apart(Some(input), output.as_ref()), None, root),
+        }?;
+        Ok(output)
     }
 
-    /// Gives rank `r` part `r` of the input of `root`. Other ranks' inputs may be None.
-    #[pyo3(signature = (input, output, *, root))]
-    fn scatter<'py>(&self, input: Option<&Object<'py>>, output: &Object<'py>, root: i64) -> PyResult<()> {
-        let operands = Operands::Apart(input.filter(|_| root == self.rank.number as i64), Some(output));
-        self.collective(output.py(), Collective::Scatter, operands, None, root)
-    }
-
-    /// Sends to `peer`, whose next receive from this rank must have the same size.
+    /// Gives rank `r` part `r` of the input of `root`. Other ranks' inputs may be None. `counts` is as for `all_gather`.
     ///
-    /// It may wait for that receive, so ranks that send to each other, or to themselves, need a group.
-    fn send(&self, input: &Object, peer: i64) -> PyResult<()> {
-        let array = self.borrow(&"send", "input", input, false)?;
+    /// Either every rank passes an output, or none does.
+    #[pyo3(signature = (input, output=None, *, root, counts=None))]
+    fn scatter<'py>(
+        this: &Bound<'py, Self>,
+        input: Option<&Object<'py>>,
+        output: Option<Object<'py>>,
+        root: i64,
+        counts: Option<Counts>,
+    ) -> PyResult<Object<'py>> {
+        let (py, on, call) = (this.py(), this.get(), Collective::Scatter);
+        let input = input.filter(|_| on.is(root));
+        if on.is(root) && input.is_none() && (output.is_none() || counts.is_some()) {
+            return Err(Argument { call: &call, name: "input" }.error::<PyTypeError>("is needed on the root"));
+        }
+        let output = output.map_or_else(|| Self::allocate_part(this, input, counts.as_ref(), root), Ok)?;
+        match counts {
+            Some(counts) => on.run(py, uneven::rooted(on, call, &output, input, &counts, root)?),
+            None => on.collective(py, call, Operands::Apart(input, Some(&output)), None, root),
+        }?;
+        Ok(output)
+    }
+
+    /// Sends to `peer`, whose next receive from this rank with the same `tag`, or with none, gets it.
+    ///
+    /// It may wait for that receive, so ranks that send to each other, or to themselves, need a group or `isend`.
+    #[pyo3(signature = (input, peer, *, tag=None))]
+    fn send(&self, input: &Object, peer: i64, tag: Option<i64>) -> PyResult<()> {
+        if let Some(tag) = tag {
+            return Mailbox::send(&self.mailbox(input.py())?, input, peer, tag)?
+                .wait(input.py(), None)
+                .map(drop);
+        }
+        let array = self.borrow_any(&"send", "input", input, false)?;
         let calls = vec![transfer(true, &array, 0, array.len, natural("the peer", peer)?)];
         self.run(input.py(), Batch { calls, arrays: vec![array] })
     }
 
-    /// Receives the next send of `peer` to this rank.
-    fn receive(&self, output: &Object, peer: i64) -> PyResult<()> {
-        let array = self.borrow(&"receive", "output", output, true)?;
+    /// Receives the next send of `peer` to this rank with the same `tag`, or with none.
+    ///
+    /// With no tag the two have the same size. With one the message may be shorter, and a `peer` of None is any rank.
+    #[pyo3(signature = (output, peer=None, *, tag=None))]
+    fn receive<'py>(
+        &self,
+        output: Object<'py>,
+        peer: Option<i64>,
+        tag: Option<i64>,
+    ) -> PyResult<Object<'py>> {
+        let py = output.py();
+        if let Some(tag) = tag {
+            Mailbox::receive(&self.mailbox(py)?, &output, peer, tag)?.wait(py, None)?;
+            return Ok(output);
+        }
+        let peer =
+            peer.ok_or_else(|| PyValueError::new_err("receive: give a peer, or a tag to take any rank's"))?;
+        let array = self.borrow_any(&"receive", "output", &output, true)?;
         let calls = vec![transfer(false, &array, 0, array.len, natural("the peer", peer)?)];
-        self.run(output.py(), Batch { calls, arrays: vec![array] })
+        self.run(py, Batch { calls, arrays: vec![array] })?;
+        Ok(output)
     }
 }
 
@@ -229,6 +303,35 @@ impl Collectives {
         argument.check_device(&array, self.rank.device).map(|()| array)
     }
 
+    /// Like `borrow`, for a call that only moves data.
+    pub fn borrow_any(
+        &self,
+        call: &dyn Display,
+        name: &str,
+        object: &Object,
+        is_written: bool,
+    ) -> PyResult<Array> {
+        let argument = Argument { call, name };
+        let array = argument.read_any(object)?;
+        argument.check_device(&array, self.rank.device)?;
+        if is_written { argument.output(array) } else { Ok(array) }
+    }
+
+    pub fn is_group(&self) -> bool {
+        self.collected.is_some()
+    }
+
+    fn is(&self, rank: i64) -> bool {
+        rank == self.rank.number as i64
+    }
+
+    fn mailbox<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, Mailbox>> {
+        if self.is_group() {
+            return Err(PyValueError::new_err("a group's transfers have no tags; use isend and ireceive"));
+        }
+        self.rank.mailbox(py)
+    }
+
     fn collective(
         &self,
         py: Python,
@@ -238,16 +341,17 @@ impl Collectives {
         root: i64,
     ) -> PyResult<()> {
         let (root, mut arrays) = (natural("the root", root)?, Vec::with_capacity(3));
+        let lend = if reduction.is_some() { Self::borrow } else { Self::borrow_any };
         let mut borrow = |name, object: Option<&Object>, is_written| -> PyResult<Option<usize>> {
             let Some(object) = object else { return Ok(None) };
-            let array = self.borrow(&collective, name, object, is_written)?;
+            let array = lend(self, &collective, name, object, is_written)?;
             let first = arrays.first().map_or(array.elements, |first: &Array| first.elements);
             Argument { call: &collective, name }.check_elements(&array, first)?;
             arrays.push(array);
             Ok(Some(arrays.len() - 1))
         };
         let (is_in_place, input, output) = match operands {
-            Operands::InPlace(name, both) => borrow(name, Some(both), true).map(|both| (true, both, both))?,
+            Operands::InPlace(both) => borrow("input", Some(both), true).map(|both| (true, both, both))?,
             Operands::Apart(input, output) => {
                 (false, borrow("input", input, false)?, borrow("output", output, true)?)
             }
@@ -315,11 +419,6 @@ impl Collectives {
         }
         Err(misuse("a group takes calls only inside its `with` block"))
     }
-}
-
-fn transfer(is_send: bool, array: &Array, start: usize, len: usize, peer: usize) -> Call {
-    let (address, count, dtype) = (array.at(start), len * array.elements.width(), array.elements.dtype());
-    if is_send { Call::send(address, count, dtype, peer) } else { Call::receive(address, count, dtype, peer) }
 }
 
 #[pymethods]

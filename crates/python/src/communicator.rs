@@ -4,6 +4,7 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use unisono::internal::session;
 use unisono::raw::Call;
@@ -14,6 +15,7 @@ use crate::errors::{exception, natural};
 use crate::mailbox::Mailbox;
 use crate::member::{self, Close, GRACE};
 use crate::rank::{Batch, Rank};
+use crate::request::Request;
 use crate::{devices, waiting};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -42,7 +44,7 @@ impl Communicator {
     fn from_env(py: Python, device: Option<&Object>, timeout: Option<f64>) -> PyResult<Py<Self>> {
         let device = devices::read(device)?;
         let join = move |config| unisono::Communicator::from_env_with(device, &config);
-        Self::wrap(py, member::join(py, timeout, join)?, true)
+        Self::wrap(py, member::join(py, timeout, join)?)
     }
 
     /// Joins the communicator `id` as one of `ranks` ranks, threads or processes, and waits until all have.
@@ -62,7 +64,7 @@ impl Communicator {
         let ((id, rank, ranks), device) = (member::read_seat(id, rank, ranks)?, devices::read(device)?);
         let join =
             move |config| unisono::Communicator::join_with(&id, rank, ranks, device, &named(config, name));
-        Self::wrap(py, member::join(py, timeout, join)?, true)
+        Self::wrap(py, member::join(py, timeout, join)?)
     }
 
     /// This rank's number, from 0.
@@ -77,6 +79,18 @@ impl Communicator {
         state(this).count
     }
 
+    /// The same as `ranks`.
+    #[getter]
+    fn size(this: &Bound<Self>) -> usize {
+        state(this).count
+    }
+
+    /// Its calls for numbers, and for anything else that can be pickled.
+    #[getter]
+    fn objects<'py>(this: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        this.py().import("unisono._objects")?.call_method1("Objects", (this,))
+    }
+
     /// Where its arrays must be, such as cpu or cuda:0.
     #[getter]
     fn device(this: &Bound<Self>) -> String {
@@ -86,6 +100,18 @@ impl Communicator {
     /// Starts a group of calls, for a `with` block.
     fn group(this: &Bound<Self>) -> PyResult<Py<Group>> {
         Py::new(this.py(), this.as_super().get().group())
+    }
+
+    /// Starts a send of an array on the CPU, which must stay unchanged until the request has ended.
+    #[pyo3(signature = (input, peer, *, tag))]
+    fn isend(this: &Bound<Self>, input: &Object, peer: i64, tag: i64) -> PyResult<Request> {
+        Mailbox::send(&Self::_mailbox(this)?, input, peer, tag)
+    }
+
+    /// Starts a receive into an array on the CPU, from `peer` or with None from any rank.
+    #[pyo3(signature = (output, peer=None, *, tag))]
+    fn ireceive(this: &Bound<Self>, output: &Object, peer: Option<i64>, tag: i64) -> PyResult<Request> {
+        Mailbox::receive(&Self::_mailbox(this)?, output, peer, tag)
     }
 
     /// Returns when every rank has come this far, and this one's queued calls have run.
@@ -114,7 +140,7 @@ impl Communicator {
         let (color, member) = (color.map(u32::try_from).transpose().map_err(wrong)?, &state(this).member);
         let parent = member.get()?;
         let child = waiting::elsewhere(this.py(), member.handle(), None, move || parent.split(color, key))?;
-        child.map(|child| Self::wrap(this.py(), child, true)).transpose()
+        child.map(|child| Self::wrap(this.py(), child)).transpose()
     }
 
     /// A new communicator without the `excluded` ranks. Only the others call it, whether or not this one has failed.
@@ -126,7 +152,7 @@ impl Communicator {
         let child = member::join(this.py(), timeout, move |config| {
             parent.shrink_with(&excluded, &named(config, name))
         })?;
-        Self::wrap(this.py(), child, true)
+        Self::wrap(this.py(), child)
     }
 
     /// Fails the communicator, from any thread: its calls end, and its peers get an error that names this rank.
@@ -134,7 +160,7 @@ impl Communicator {
         state(this).abort();
     }
 
-    /// Waits for this rank's queued calls, and leaves. A call that another thread is in is aborted.
+    /// Waits for this rank's queued calls and pending sends, and leaves. A call that another thread is in is aborted.
     fn close(this: &Bound<Self>) -> PyResult<()> {
         state(this).close(this.py(), None)
     }
@@ -158,7 +184,7 @@ impl Communicator {
         format!("<unisono.Communicator: {description}>")
     }
 
-    /// For the PyTorch back end: a communicator of some ranks, which only they call for, and which fails when this
+    /// A communicator of some ranks, which only they call for, and which fails when this
     /// one does. It does not keep arrays alive, since PyTorch's allocator knows streams.
     fn _branch(
         this: &Bound<Self>,
@@ -187,7 +213,22 @@ impl Communicator {
             session(&branch).abort_flag().follow(&abort_flag);
             Ok(branch)
         };
-        Self::wrap(this.py(), waiting::elsewhere(this.py(), parent.member.handle(), None, join)?, false)
+        let branch = waiting::elsewhere(this.py(), parent.member.handle(), None, join)?;
+        let no_mailbox = Error::new(ErrorKind::InvalidUsage, "a branch has no transfers with tags");
+        Self::of(this.py(), Rank::new(branch, Err(no_mailbox), false)?)
+    }
+
+    /// A communicator of the same ranks for arrays on the CPU. Every rank calls it.
+    fn _on_host(this: &Bound<Self>) -> PyResult<Py<Self>> {
+        let (py, rank) = (this.py(), state(this));
+        if rank.device == unisono::Device::Host {
+            return Ok(this.clone().unbind());
+        } else if let Some(host) = rank.on_host.get() {
+            return Ok(host.clone_ref(py));
+        }
+        let timeout = Some(session(&*rank.member.get()?).timeout().unwrap_or_default().as_secs_f64());
+        let host = Self::_branch(this, "objects", (0..rank.count).collect(), intern!(py, "cpu"), timeout)?;
+        Ok(rank.on_host.get_or_init(|| host).clone_ref(py))
     }
 
     /// Closes it, and aborts calls that are still queued after `patience` seconds.
@@ -206,20 +247,28 @@ impl Communicator {
         state(this).abort_flag.raise(error);
     }
 
-    /// Opens this rank's tagged transfers. Every rank calls it.
-    fn _mailbox(this: &Bound<Self>) -> PyResult<Mailbox> {
-        let (member, joined) = (&state(this).member, state(this).member.get()?);
-        waiting::elsewhere(this.py(), member.handle(), None, move || {
-            unisono::internal::Mailbox::open(&joined)
-        })
-        .map(Mailbox::new)
+    fn _mailbox<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, Mailbox>> {
+        state(this).mailbox(this.py())
     }
 }
 
 impl Communicator {
-    fn wrap(py: Python, communicator: unisono::Communicator, holds_arrays: bool) -> PyResult<Py<Self>> {
-        let base = Collectives::immediate(Rank::new(communicator, holds_arrays)?);
-        Py::new(py, PyClassInitializer::from(base).add_subclass(Self))
+    /// Opens its mailbox now, since that takes all ranks and a transfer only two. If a rank dies meanwhile, the program
+    /// still gets the communicator, which it can shrink.
+    fn wrap(py: Python, communicator: unisono::Communicator) -> PyResult<Py<Self>> {
+        let (mailbox, communicator) =
+            waiting::elsewhere(py, &communicator.abort_handle(), None, move || {
+                Ok((unisono::internal::Mailbox::open(&communicator), communicator))
+            })?;
+        let mailbox = match mailbox {
+            Ok(mailbox) => Ok(Py::new(py, Mailbox::new(mailbox))?),
+            Err(error) => Err(error),
+        };
+        Self::of(py, Rank::new(communicator, mailbox, true)?)
+    }
+
+    fn of(py: Python, rank: Arc<Rank>) -> PyResult<Py<Self>> {
+        Py::new(py, PyClassInitializer::from(Collectives::immediate(rank)).add_subclass(Self))
     }
 }
 

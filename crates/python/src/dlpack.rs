@@ -195,7 +195,8 @@ fn elements(code: u8, bits: u8, lanes: u16) -> Option<Elements> {
         BOOL if bits == 8 => Some(Elements::Bool),
         _ => float(code, bits).map(Elements::Plain),
     };
-    known.or((u32::from(bits) * u32::from(lanes) == 8).then_some(Elements::Opaque(code)))
+    let is_byte = u32::from(bits) * u32::from(lanes) == 8;
+    known.or_else(|| is_byte.then(|| Elements::opaque(&format!("DLPack's type {code}"), 1)))
 }
 
 pub fn code(dtype: DType) -> u8 {

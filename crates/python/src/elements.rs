@@ -1,5 +1,8 @@
 //! Maps the element types of Python's arrays onto the library's.
 
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
 use unisono::shmem::raw::bits;
 use unisono::{DType, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, Op, bf16, f16};
 
@@ -10,8 +13,11 @@ pub enum Elements {
     /// Pairs of floats.
     Complex(DType),
     Bool,
-    /// Single bytes that can be moved but not reduced, known by their DLPack code.
-    Opaque(u8),
+    /// Items that can be moved but not reduced.
+    Opaque {
+        name: &'static str,
+        size: usize,
+    },
 }
 
 impl Elements {
@@ -19,17 +25,29 @@ impl Elements {
     pub fn dtype(self) -> DType {
         match self {
             Self::Plain(dtype) | Self::Complex(dtype) => dtype,
-            Self::Bool | Self::Opaque(_) => DType::U8,
+            Self::Bool | Self::Opaque { .. } => DType::U8,
         }
     }
 
     /// How many of the library's elements make one of these.
     pub fn width(self) -> usize {
-        if matches!(self, Self::Complex(_)) { 2 } else { 1 }
+        match self {
+            Self::Complex(_) => 2,
+            Self::Opaque { size, .. } => size,
+            _ => 1,
+        }
     }
 
     pub fn size(self) -> usize {
         self.dtype().size() * self.width()
+    }
+
+    pub fn opaque(name: &str, size: usize) -> Self {
+        static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+        let mut names = crate::lock(&NAMES);
+        let name = names.get(name).copied().unwrap_or_else(|| name.to_owned().leak());
+        names.insert(name);
+        Self::Opaque { name, size }
     }
 
     pub fn integer(signed: bool, size: usize) -> Option<Self> {
@@ -71,7 +89,7 @@ impl std::fmt::Display for Elements {
             Self::Plain(dtype) => dtype.fmt(formatter),
             Self::Complex(_) => write!(formatter, "complex{}", 8 * self.size()),
             Self::Bool => formatter.write_str("bool"),
-            Self::Opaque(code) => write!(formatter, "DLPack's type {code}"),
+            Self::Opaque { name, .. } => formatter.write_str(name),
         }
     }
 }

@@ -35,3 +35,8 @@ pub fn parse<T: std::str::FromStr<Err: ToString>>(text: &str) -> PyResult<T> {
 pub fn natural(name: &str, number: i64) -> PyResult<usize> {
     number.try_into().map_err(|_| PyValueError::new_err(format!("{name} is {number}; it cannot be negative")))
 }
+
+pub fn duration(seconds: f64) -> PyResult<std::time::Duration> {
+    std::time::Duration::try_from_secs_f64(seconds)
+        .map_err(|_| PyValueError::new_err(format!("the timeout is {seconds}; give seconds")))
+}

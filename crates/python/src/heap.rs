@@ -74,6 +74,12 @@ impl Heap {
         member::join(py, timeout, join).map(Self::wrap)
     }
 
+    /// The same as `ranks`.
+    #[getter]
+    fn size(&self) -> usize {
+        self.ranks
+    }
+
     /// Where the heap is, such as cpu or cuda:0.
     #[getter]
     fn device(&self) -> String {

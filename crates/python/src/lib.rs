@@ -14,11 +14,14 @@ mod heap;
 mod mailbox;
 mod member;
 mod norm;
+mod outputs;
 mod pattern;
 mod pending;
 mod rank;
+mod request;
 mod results;
 mod symmetric;
+mod uneven;
 mod views;
 mod waiting;
 
@@ -31,11 +34,13 @@ mod _native {
     #[pymodule_export]
     use crate::heap::Heap;
     #[pymodule_export]
-    use crate::mailbox::{Mailbox, Request};
+    use crate::mailbox::Mailbox;
     #[pymodule_export]
     use crate::member::{close_all, has_raised};
     #[pymodule_export]
     use crate::pattern::Pattern;
+    #[pymodule_export]
+    use crate::request::Request;
     #[pymodule_export]
     use crate::results::Bypass;
     #[pymodule_export]

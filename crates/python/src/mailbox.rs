@@ -1,20 +1,19 @@
-//! The classes `Mailbox` and `Request`: sends and receives with tags, which run in the background.
+//! The class `Mailbox`: starts sends and receives with tags, and keeps their arrays alive until they have ended.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use unisono::{Device, internal};
 use unisono_bootstrap::Stopwatch;
 
 use crate::array::{Argument, Array};
-use crate::errors::{exception, natural};
+use crate::errors::{duration, exception, natural};
+use crate::lock;
+use crate::request::{Payload, Request};
 use crate::waiting::POLL_INTERVAL;
-use crate::{lock, views};
 
 /// One rank's tagged transfers of host arrays. Messages from one rank with one tag arrive in order.
 #[pyclass(module = "unisono._native", frozen)]
@@ -23,43 +22,49 @@ pub struct Mailbox {
     mailbox: internal::Mailbox,
     /// The arrays of requests that may be pending, whether or not the program has kept them.
     held: Mutex<VecDeque<(internal::Request, Arc<Array>)>>,
-    announcer: Sender<Option<u64>>,
+    pub announcer: Sender<Option<u64>>,
     announced: Mutex<Receiver<Option<u64>>>,
-}
-
-/// A send or a receive. The communicator's timeout runs from when it is first waited for, tested or announced.
-#[pyclass(module = "unisono._native", frozen)]
-pub struct Request {
-    request: internal::Request,
-    array: Arc<Array>,
-    is_written_back: AtomicBool,
-    mailbox: Py<Mailbox>,
 }
 
 #[pymethods]
 impl Mailbox {
     /// Starts a send.
-    fn send(this: &Bound<Self>, input: &Bound<PyAny>, peer: i64, tag: i64) -> PyResult<Request> {
-        let argument = Argument { call: &"send", name: "input" };
-        let (array, peer) = (argument.read(input)?, natural("the peer", peer)?);
+    pub fn send(this: &Bound<Self>, input: &Bound<PyAny>, peer: i64, tag: i64) -> PyResult<Request> {
+        let argument = Argument { call: &"send with a tag", name: "input" };
+        let (array, peer) = (Arc::new(argument.read_any(input)?), natural("the peer", peer)?);
         // SAFETY: the array is held until the request has ended.
-        Self::post(this, argument, array, |mailbox, at, bytes| unsafe { mailbox.send(at, bytes, peer, tag) })
+        let request = this.get().post(this.py(), argument, &array, |mailbox, at, bytes| unsafe {
+            mailbox.send(at, bytes, peer, tag)
+        })?;
+        Ok(Request::new(this, request, Payload::Input(array)))
     }
 
     /// Starts a receive from `source`, or with None from any rank. A shorter message fills the start of the array.
-    fn receive(
+    pub fn receive(
         this: &Bound<Self>,
         output: &Bound<PyAny>,
         source: Option<i64>,
         tag: i64,
     ) -> PyResult<Request> {
-        let argument = Argument { call: &"receive", name: "output" };
-        let (array, source) =
-            (argument.write(output)?, source.map(|source| natural("the peer", source)).transpose()?);
+        let argument = Argument { call: &"receive with a tag", name: "output" };
+        let (array, source) = (Arc::new(argument.output(argument.read_any(output)?)?), read_source(source)?);
         // SAFETY: as above.
-        Self::post(this, argument, array, |mailbox, at, bytes| unsafe {
+        let request = this.get().post(this.py(), argument, &array, |mailbox, at, bytes| unsafe {
             mailbox.receive(at, bytes, source, tag)
-        })
+        })?;
+        Ok(Request::new(this, request, Payload::Output(array, output.clone().unbind())))
+    }
+
+    /// Starts a receive of any length. Its request gives what `decode` makes of the bytes and their source.
+    fn receive_message(
+        this: &Bound<Self>,
+        decode: Py<PyAny>,
+        source: Option<i64>,
+        tag: i64,
+    ) -> PyResult<Request> {
+        let (mailbox, source) = (&this.get().mailbox, read_source(source)?);
+        let request = this.py().detach(|| mailbox.receive_message(source, tag)).map_err(exception)?;
+        Ok(Request::new(this, request, Payload::Message(decode)))
     }
 
     /// Waits for the token of an announced request that has ended. It is None once the mailbox is closed.
@@ -67,13 +72,9 @@ impl Mailbox {
         py.detach(|| lock(&self.announced).recv().ok().flatten())
     }
 
-    /// Gives the pending sends `timeout` seconds, and then ends every request.
+    /// Waits for the pending sends, for at most `timeout` seconds, and then ends every request.
     fn close(&self, py: Python, timeout: f64) -> PyResult<()> {
-        let timeout = duration(timeout)?;
-        py.detach(|| self.mailbox.close(timeout));
-        let _ = self.announcer.send(None);
-        let _held = std::mem::take(&mut *lock(&self.held));
-        Ok(())
+        self.close_within(py, Some(duration(timeout)?))
     }
 }
 
@@ -83,25 +84,48 @@ impl Mailbox {
         Self { mailbox, held: Mutex::default(), announcer, announced: announced.into() }
     }
 
+    /// With no `timeout` the communicator's counts.
+    pub fn close_within(&self, py: Python, timeout: Option<Duration>) -> PyResult<()> {
+        let began = Stopwatch::start();
+        let sends: Vec<_> = self.pending_sends().into_iter().filter(|send| send.test().is_none()).collect();
+        let waited = sends.iter().try_for_each(|send| {
+            while timeout.is_none_or(|timeout| began.elapsed() < timeout)
+                && py.detach(|| send.wait(POLL_INTERVAL)).is_none()
+            {
+                py.check_signals()?;
+            }
+            Ok(())
+        });
+        py.detach(|| self.mailbox.close());
+        let _ = self.announcer.send(None);
+        let _held = std::mem::take(&mut *lock(&self.held));
+        waited
+    }
+
+    pub fn pending_sends(&self) -> Vec<internal::Request> {
+        let held = lock(&self.held);
+        let sends = held.iter().filter(|(request, array)| !array.is_output && !request.has_ended());
+        sends.map(|(request, _)| request.clone()).collect()
+    }
+
     fn post(
-        this: &Bound<Self>,
+        &self,
+        py: Python,
         argument: Argument,
-        array: Array,
+        array: &Arc<Array>,
         start: impl FnOnce(&internal::Mailbox, *mut u8, usize) -> unisono::Result<internal::Request> + Send,
-    ) -> PyResult<Request> {
-        argument.check_device(&array, Device::Host)?;
-        let (mailbox, array) = (this.get(), Arc::new(array));
-        let request =
-            this.py().detach(|| start(&mailbox.mailbox, array.at(0), array.bytes())).map_err(exception)?;
-        mailbox.release_some();
+    ) -> PyResult<internal::Request> {
+        argument.check_device(array, Device::Host)?;
+        let request = py.detach(|| start(&self.mailbox, array.at(0), array.bytes())).map_err(exception)?;
+        self.release_some();
         if !request.has_ended() {
-            lock(&mailbox.held).push_back((request.clone(), array.clone()));
+            lock(&self.held).push_back((request.clone(), array.clone()));
         }
-        Ok(Request { request, array, is_written_back: false.into(), mailbox: this.clone().unbind() })
+        Ok(request)
     }
 
     /// Lets go of the arrays of the oldest requests that have ended. One that has not goes to the back.
-    fn release_some(&self) {
+    pub fn release_some(&self) {
         let mut held = lock(&self.held);
         let count = held.iter().take_while(|(request, _)| request.has_ended()).count();
         let _released: Vec<_> = held.drain(..count).collect();
@@ -113,49 +137,6 @@ impl Mailbox {
     }
 }
 
-#[pymethods]
-impl Request {
-    /// Waits for its end, and gives the rank at its other end.
-    ///
-    /// After `timeout` seconds, or if a signal handler raises, it moves no more data: a receive whose message has
-    /// not begun is withdrawn, and with any other transfer the communicator fails.
-    #[pyo3(signature = (timeout=None))]
-    fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<usize> {
-        let (request, timeout, began) =
-            (&self.request, timeout.map(duration).transpose()?, Stopwatch::start());
-        let mut outcome = request.test();
-        while outcome.is_none() {
-            if let Err(raised) = py.check_signals() {
-                py.detach(|| request.cancel());
-                return Err(raised);
-            }
-            if let Some(timeout) = timeout.filter(|&timeout| began.elapsed() >= timeout) {
-                py.detach(|| request.time_out(timeout));
-            }
-            outcome = py.detach(|| request.wait(POLL_INTERVAL));
-        }
-        self.mailbox.get().release_some();
-        let envelope = outcome.expect("it has ended").map_err(exception)?;
-        if !self.is_written_back.swap(true, Relaxed) {
-            views::write_back(py, [&*self.array])?;
-        }
-        Ok(envelope.peer)
-    }
-
-    /// Whether it has ended, so that `wait` returns or raises at once.
-    fn test(&self) -> bool {
-        self.request.test().is_some()
-    }
-
-    /// Has the mailbox's `next_ended` give `token` when this has ended.
-    fn announce(&self, token: u64) {
-        let announcer = self.mailbox.get().announcer.clone();
-        self.test();
-        self.request.on_end(move || _ = announcer.send(Some(token)));
-    }
-}
-
-fn duration(seconds: f64) -> PyResult<Duration> {
-    Duration::try_from_secs_f64(seconds)
-        .map_err(|_| PyValueError::new_err(format!("the timeout is {seconds}; give seconds")))
+fn read_source(source: Option<i64>) -> PyResult<Option<usize>> {
+    source.map(|source| natural("the peer", source)).transpose()
 }

@@ -1,7 +1,7 @@
 //! One rank of a communicator: submits its calls, waits for them, and leaves.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use pyo3::prelude::*;
@@ -12,6 +12,7 @@ use unisono_bootstrap::AbortFlag;
 
 use crate::array::Array;
 use crate::errors::exception;
+use crate::mailbox::Mailbox;
 use crate::member::{Close, Member, close_at_exit};
 use crate::pending::Pending;
 use crate::{lock, views, waiting};
@@ -32,12 +33,19 @@ pub struct Rank {
     pub abort_flag: AbortFlag,
     /// `None` on the host, and where the caller keeps its arrays alive.
     pending: Mutex<Option<Pending>>,
+    mailbox: unisono::Result<Py<Mailbox>>,
+    /// For a communicator on a GPU: one of the same ranks on the host, once objects have needed it.
+    pub on_host: OnceLock<Py<crate::communicator::Communicator>>,
     /// Whether the program has heard of a failure.
     has_reported: AtomicBool,
 }
 
 impl Rank {
-    pub fn new(communicator: Communicator, holds_arrays: bool) -> PyResult<Arc<Self>> {
+    pub fn new(
+        communicator: Communicator,
+        mailbox: unisono::Result<Py<Mailbox>>,
+        holds_arrays: bool,
+    ) -> PyResult<Arc<Self>> {
         let (number, count, device) = (communicator.rank(), communicator.ranks(), communicator.device());
         let pending = open_gpu(device).map_err(exception)?.filter(|_| holds_arrays).map(Pending::new);
         let abort_flag = session(&communicator).abort_flag().clone();
@@ -49,8 +57,17 @@ impl Rank {
             device,
             abort_flag,
             pending: pending.into(),
+            mailbox,
+            on_host: OnceLock::new(),
             has_reported: false.into(),
         }))
+    }
+
+    pub fn mailbox<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, Mailbox>> {
+        self.mailbox
+            .as_ref()
+            .map(|mailbox| mailbox.bind(py).clone())
+            .map_err(|error| exception(error.clone()))
     }
 
     /// Runs the calls on the host, or queues them on their arrays' current streams.
@@ -101,6 +118,14 @@ impl Rank {
         outcome.inspect_err(|_| self.has_reported.store(true, Relaxed)).and(released.map_err(exception))
     }
 
+    /// Closes what belongs to the communicator. Only a signal handler makes it raise.
+    fn close_the_rest(&self, py: Python, patience: Option<Duration>) -> PyResult<()> {
+        let sent = self.mailbox.iter().try_for_each(|mailbox| mailbox.get().close_within(py, patience));
+        let left =
+            self.on_host.get().map_or(Ok(()), |host| host.bind(py).as_super().get().rank.close(py, patience));
+        sent.and(left)
+    }
+
     pub fn abort(&self) {
         self.has_reported.store(true, Relaxed);
         self.member.abort();
@@ -109,7 +134,9 @@ impl Rank {
 
 impl Close for Rank {
     fn is_busy(&self) -> bool {
-        !self.member.is_inherited() && lock(&self.pending).as_ref().is_some_and(Pending::is_busy)
+        let is_sending = || self.mailbox.iter().any(|mailbox| !mailbox.get().pending_sends().is_empty());
+        !self.member.is_inherited()
+            && (lock(&self.pending).as_ref().is_some_and(Pending::is_busy) || is_sending())
     }
 
     /// Raises a failure of queued calls that nothing else has.
@@ -123,7 +150,11 @@ impl Close for Rank {
         if Arc::strong_count(&communicator) > 1 {
             // A call is still in it, on another thread or under a signal handler. That call will drop it.
             self.abort();
-            return Ok(());
+            return self.close_the_rest(py, Some(Duration::ZERO));
+        }
+        let sent = self.close_the_rest(py, patience);
+        if sent.is_err() {
+            self.abort();
         }
         let had_reported = self.has_reported.load(Relaxed);
         let outcome =
@@ -131,7 +162,7 @@ impl Close for Rank {
         py.detach(move || drop(communicator));
         let is_news =
             |error: &PyErr| !had_reported || !error.is_instance_of::<pyo3::exceptions::PyException>(py);
-        outcome.or_else(|error| if is_news(&error) { Err(error) } else { Ok(()) })
+        sent.and(outcome.or_else(|error| if is_news(&error) { Err(error) } else { Ok(()) }))
     }
 }
 

@@ -1,5 +1,7 @@
 """A bad argument raises an exception that names it, and changes nothing."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -29,7 +31,17 @@ def test_arguments_of_calls(on):
         (ValueError, "the input is read-only", lambda: on.all_reduce(b"abcd")),
         (TypeError, "the input has an unsupported dtype: object", lambda: on.all_reduce(good.astype(object))),
         (TypeError, "the input has an unsupported dtype: >f4", lambda: on.all_reduce(good.astype(">f4"))),
-        (TypeError, "the input has an unsupported dtype", lambda: on.send(good.astype(np.longdouble), 0)),
+        (TypeError, "the input has an unsupported dtype", lambda: on.all_reduce(good.astype(np.longdouble))),
+        (TypeError, "the input has an unsupported dtype: object", lambda: on.send(good.astype(object), 0)),
+        (TypeError, "the input has an unsupported dtype", lambda: on.send(np.zeros(1, "f,O"), 0)),
+        (TypeError, "the input has an unsupported dtype", lambda: on.send((ctypes.py_object * 1)(1), 0)),
+        (
+            TypeError,
+            "the output holds >f4 but must hold >i4",
+            lambda: on.all_to_all(good.view(">i4"), good.view(">f4")),
+        ),
+        (TypeError, "not float; a communicator's `objects`", lambda: on.all_reduce(1.5)),
+        (ValueError, "the array is read-only", lambda: on.broadcast(frozen, root=1 - on.rank)),
         (TypeError, "the input cannot be borrowed", lambda: on.all_reduce(np.zeros(2, "datetime64[s]"))),
         (TypeError, "the input cannot be borrowed", lambda: on.all_reduce(tensor.to_sparse())),
         (ValueError, "the input is not contiguous", lambda: on.all_reduce(conjugate[::2])),
@@ -44,7 +56,24 @@ def test_arguments_of_calls(on):
         (ValueError, "the output is too long: it has 8 .* needs 4", lambda: on.all_reduce(good, memory)),
         (ValueError, "the output is too short: it has 4 .* needs 8", lambda: on.all_gather(frozen, good)),
         (ValueError, "the input's 3 elements do not divide", lambda: on.reduce_scatter(good[:3], memory[:1])),
-        (ValueError, "the output is too short", lambda: on.gather(good, root=on.rank)),
+        (ValueError, "the output is too short", lambda: on.gather(good, good[:0], root=on.rank)),
+        (ValueError, "the input's 3 elements do not divide", lambda: on.reduce_scatter(good[:3])),
+        (ValueError, "the input's 3 elements do not divide", lambda: on.scatter(good[:3], root=on.rank)),
+        (TypeError, "the input is needed on the root", lambda: on.scatter(None, root=on.rank)),
+        (TypeError, "like a OnlyDLPack cannot be allocated", lambda: on.all_gather(OnlyDLPack(good))),
+        (ValueError, "has 3 counts for 2 ranks", lambda: on.all_gather(good, counts=[4, 4, 4])),
+        (ValueError, "has 1 counts for 2 ranks", lambda: on.scatter(None, root=1 - on.rank, counts=[4])),
+        (ValueError, "the input is too long", lambda: on.gather(good, root=0, counts=[3, 3])),
+        (ValueError, "the input is too short", lambda: on.scatter(good, root=on.rank, counts=[3, 3])),
+        (ValueError, "overlaps the input", lambda: on.all_gather(memory[1:5], memory, counts=[4, 4])),
+        (ValueError, "give a peer, or a tag", lambda: on.receive(good)),
+        (ValueError, "a group's transfers have no tags", lambda: on.group().send(good, 0, tag=1)),
+        (ValueError, "the output is needed in a group", lambda: on.group().scatter(good, root=0)),
+        (ValueError, "peer 2 is out of range", lambda: on.isend(good, 2, tag=0)),
+        (ValueError, "peer 2 is out of range", lambda: on.objects.receive(2)),
+        (ValueError, "root -1 is out of range", lambda: on.objects.broadcast(1, root=-1)),
+        (ValueError, "there are 3 values for 2 ranks", lambda: on.objects.all_to_all("abc")),
+        (ValueError, 'unknown operator "median"', lambda: on.objects.all_reduce(1, op="median")),
         (ValueError, "the input is too long", lambda: on.all_to_all_v(good, [1, 2], memory, [4, 4])),
         (ValueError, "a count is -1", lambda: on.all_to_all_v(good, [5, -1], memory, [4, 4])),
         (ValueError, "the output overlaps", lambda: on.all_to_all_v(good, [2, 2], good, [2, 2])),

@@ -39,7 +39,7 @@ def test_an_example_of_the_manual(code, tmp_path):
 
 def test_the_manual_names_all_that_is_public():
     page = (ROOT / "docs/python.md").read_text()
-    classes = unisono.Communicator, unisono.Heap, unisono.Pattern
+    classes = unisono.Communicator, unisono.Objects, unisono.Request, unisono.Heap, unisono.Pattern
     names = [*unisono.__all__, *(name for kind in classes for name in dir(kind) if name[0] != "_")]
     assert len(EXAMPLES) >= 4 and [name for name in names if not re.search(rf"[`.]{name}\b", page)] == []
 

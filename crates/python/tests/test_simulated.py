@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 import torch
 import unisono
-from ranks import DEADLINE, heaps, launch
+from ranks import DEADLINE, communicators, heaps, launch
 from test_failures import await_failure, blames, interrupted
 from unisono.torch._engine import Engine
 from unisono.torch._identity import Identity
@@ -150,7 +150,22 @@ def stream_of(array):
     return mock.Mock(record_event=record_event)
 
 
+def after_a_device_error(engine, work):
+    with mock.patch.object(torch.cuda, "current_stream", side_effect=torch.AcceleratorError("unspecified")):
+        work.wait()
+
+
+def uncaught(engine, work):
+    sys.excepthook(torch.AcceleratorError, torch.AcceleratorError("unspecified"), None)
+
+
+def reraise(kind, error, trace):
+    raise error
+
+
 ASKS = {
+    "device error": after_a_device_error,
+    "uncaught device error": uncaught,
     "wait": lambda _, work: work.wait(timedelta(seconds=DEADLINE)),
     "poll": lambda _, work: work.is_completed(),
     "barrier": lambda engine, _: engine.synchronize(),
@@ -161,6 +176,7 @@ ASKS = {
 @pytest.mark.parametrize("ask", ASKS)
 def test_the_back_end_holds_a_stream_until_it_raises_the_failure(ask):
     def body(rank, ranks, directory):
+        sys.excepthook = reraise
         store = torch.distributed.FileStore(f"{directory}/store", ranks)
         engine = Engine.join(store, rank, Identity("unisono", "", tuple(range(ranks)), None))
         array, tensor = Array(rank, [1]), mock.Mock(is_cpu=False, is_meta=False, device=f"cuda:{rank}")
@@ -191,6 +207,20 @@ def test_leaving_the_interpreter_with_a_call_queued():
     options = {"cwd": os.path.dirname(__file__), "capture_output": True, "text": True, "timeout": DEADLINE}
     report = subprocess.run([sys.executable, "-c", program], check=True, **options).stderr
     assert "rank 1 needed it" in report
+
+
+@communicators(2, device="cuda")
+def test_uneven_parts_objects_and_tags_on_a_gpus_communicator(on):
+    whole = on.all_gather(Array(on.rank, [on.rank] * (on.rank + 1)), Array(on.rank, [9] * 3), counts=[1, 2])
+    assert whole.read() == [0, 1, 1]
+    assert on.objects.all_gather(str(on.rank)) == ["0", "1"]
+    on.send(b"ab", 1 - on.rank, tag=3)
+    assert on.receive(bytearray(2), tag=3) == b"ab"
+    on.barrier()
+    if on.rank == 1:
+        return on.close()
+    with blames(unisono.RemoteError, 1):
+        on.objects.all_gather(None)
 
 
 @heaps(2, device="cuda")

@@ -80,7 +80,7 @@ def test_many_short_messages_and_pending_receives(job):
 
 
 @jobs(3)
-def test_transfers_cost_one_thread_and_keep_no_tensor(job):
+def test_transfers_cost_one_thread_and_one_socket_and_keep_no_tensor(job):
     def resources():
         return len(os.listdir("/proc/self/task")) + len(os.listdir("/proc/self/fd"))
 
@@ -95,7 +95,7 @@ def test_transfers_cost_one_thread_and_keep_no_tensor(job):
             dist.recv(tensor, 0)
             dist.send(tensor, 0)
     del tensor
-    assert resources() <= before + 1 and not tensors
+    assert resources() <= before + 2 and not tensors
 
 
 @jobs(2)

@@ -96,6 +96,23 @@ def test_ranks_that_disagree(job):
         dist.barrier()
 
 
+@on_gpu
+@jobs(2)
+def test_a_device_error_gives_way_to_its_cause(job):
+    values = torch.ones(4 + job.rank, device=job.device)
+    dist.all_reduce(values[:4])
+    with pytest.raises(torch.AcceleratorError):
+        dist.all_reduce(values)
+        values[0].item()
+    for call in (
+        dist.barrier,
+        lambda: dist.all_reduce(values),
+        lambda: dist.all_reduce(values, async_op=True),
+    ):
+        with pytest.raises(unisono.Error, match="disagree"):
+            call()
+
+
 def libraries():
     """How each makes a stream current, holds it up, and fills an array."""
     import cupy
@@ -123,6 +140,9 @@ def test_pytorch_and_cupy_arrays_on_their_current_streams(on):
                 delay()
                 on.all_reduce(values + 1, values)
                 assert (values == expected).all()
+            whole = on.all_gather(values[: on.rank + 1], counts=[1, 2])
+            part = on.scatter(whole if on.rank == 0 else None, root=0, counts=[2, 1])
+            assert type(part) is type(values) and part.tolist() == [14] * (2 - on.rank)
             pattern = unisono.Pattern(2)
             pattern.fill(values, on.rank)
             on.all_reduce(values)

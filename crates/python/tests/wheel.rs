@@ -68,7 +68,15 @@ fn succeeds(command: &mut Command) {
 #[test]
 fn the_api_and_the_package() {
     let Some(installed) = installed() else { return };
-    succeeds(&mut installed.pytest(&["collectives", "bad_input", "failures", "heap", "package"]));
+    succeeds(&mut installed.pytest(&[
+        "collectives",
+        "forms",
+        "messages",
+        "bad_input",
+        "failures",
+        "heap",
+        "package",
+    ]));
 }
 
 #[test]

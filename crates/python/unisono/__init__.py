@@ -8,7 +8,8 @@ from pathlib import Path
 
 from . import _native
 from ._errors import Aborted, Error, RemoteError, Timeout, UsageError
-from ._native import Collectives, Communicator, Group, Heap, Pattern, Symmetric, unique_id
+from ._native import Collectives, Communicator, Group, Heap, Pattern, Request, Symmetric, unique_id
+from ._objects import Objects
 
 __all__ = [
     "PREFIX",
@@ -18,8 +19,10 @@ __all__ = [
     "Error",
     "Group",
     "Heap",
+    "Objects",
     "Pattern",
     "RemoteError",
+    "Request",
     "Symmetric",
     "Timeout",
     "UsageError",

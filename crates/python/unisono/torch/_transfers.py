@@ -39,7 +39,7 @@ class Transfers:
                 self._thread = threading.Thread(target=self._call_back, name="unisono", daemon=True)
                 self._thread.start()
         self._callbacks[token := next(self._tokens)] = callback
-        request.announce(token)
+        request._announce(token)
 
     def close(self, patience: float) -> None:
         self.mailbox.close(patience)
@@ -62,7 +62,7 @@ class TransferWork(Work):
         return True
 
     def is_completed(self) -> bool:
-        if not self._request.test():
+        if not self._request._has_ended():
             return False
         # A program that has polled may use the tensor without a wait.
         self.exception()
@@ -76,30 +76,31 @@ class TransferWork(Work):
         return None
 
     def result(self) -> list[Tensor]:
-        if self._request.test():
+        if self._request._has_ended():
             self._end(None)
         return super().result()
 
     def source_rank(self) -> int:
-        return self._end(None)
+        self._end(None)
+        assert self._request.peer is not None
+        return self._request.peer
 
     _source_rank = source_rank
 
     def future(self) -> torch.futures.Future[list[Tensor]]:
         future, complete = self.promise()
-        if self._request.test():
+        if self._request._has_ended():
             complete()
         else:
             self._transfers.when_ended(self._request, complete)
         return future
 
-    def _end(self, timeout: float | None) -> int:
+    def _end(self, timeout: float | None) -> None:
         try:
-            peer = self._request.wait(timeout)
+            self._request.wait(timeout)
         except Error as error:
             raise self._transfers.identity.explain(error) from None
         if self._copies:
             for target, source in self._copies:
                 copy(target, source)
             self._copies = []
-        return peer

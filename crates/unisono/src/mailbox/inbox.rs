@@ -6,6 +6,7 @@ use std::cell::UnsafeCell;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
@@ -25,6 +26,8 @@ struct Inbox {
     claimed: Line<AtomicU64>,
     freed: Line<AtomicU64>,
     is_asleep: Line<AtomicBool>,
+    /// Names the reader's socket. It is set before the reader first sleeps.
+    socket: AtomicU64,
 }
 
 #[repr(C, align(64))]
@@ -42,34 +45,41 @@ struct Slot {
 pub(super) struct Inboxes {
     memory: SharedMemory,
     rank: usize,
-    /// This machine's ranks in order, each with the address of its socket.
-    ranks: Vec<(usize, SocketAddr)>,
-    socket: UnixDatagram,
+    /// This machine's ranks in order.
+    ranks: Vec<usize>,
+    /// Bound on first need, so that a mailbox which is never used holds no descriptor.
+    socket: OnceLock<Result<UnixDatagram>>,
 }
 
 impl Inboxes {
     /// A control call.
     pub fn open(session: &Session) -> Result<Self> {
-        let failed = |cause| session.fail(Error::system("making a mailbox's socket", cause));
-        let address = |name: u64| SocketAddr::from_abstract_name(format!("unisono-mailbox-{name:016x}"));
-        let name = u64::from_ne_bytes(random()?);
-        let socket = address(name).and_then(|address| UnixDatagram::bind_addr(&address)).map_err(failed)?;
-        socket.set_nonblocking(true).map_err(failed)?;
-        let (names, near) = (session.all_gather("mailbox", &name)?, session.near_ranks());
-        let memory = session.common_memory("mailbox", near.len() * size_of::<Inbox>())?;
-        let ranks = near.into_iter().map(|rank| Ok((rank, address(names[rank]).map_err(failed)?)));
-        Ok(Self { memory, rank: session.rank(), ranks: ranks.collect::<Result<_>>()?, socket })
+        let ranks = session.near_ranks();
+        let memory = session.common_memory("mailbox", ranks.len() * size_of::<Inbox>())?;
+        Ok(Self { memory, rank: session.rank(), ranks, socket: OnceLock::new() })
     }
 
-    fn of(&self, rank: usize) -> (&Inbox, &SocketAddr) {
-        let place = self.ranks.binary_search_by_key(&rank, |near| near.0).expect("it is on this machine");
+    fn socket(&self) -> Result<&UnixDatagram> {
+        let bind = || {
+            let (inbox, failed) =
+                (self.of(self.rank), |cause| Error::system("making a mailbox's socket", cause));
+            inbox.socket.store(u64::from_ne_bytes(random()?), Relaxed);
+            let socket =
+                inbox.address().and_then(|address| UnixDatagram::bind_addr(&address)).map_err(failed)?;
+            socket.set_nonblocking(true).map_err(failed).map(|()| socket)
+        };
+        self.socket.get_or_init(bind).as_ref().map_err(Error::clone)
+    }
+
+    fn of(&self, rank: usize) -> &Inbox {
+        let place = self.ranks.binary_search(&rank).expect("it is on this machine");
         // SAFETY: the memory has an inbox for each place, and whatever changes in one is an atomic or in a cell.
-        (unsafe { &*self.memory.address().cast::<Inbox>().add(place) }, &self.ranks[place].1)
+        unsafe { &*self.memory.address().cast::<Inbox>().add(place) }
     }
 
     /// Writes a packet in two parts, unless the peer's inbox is full.
     pub fn send(&self, peer: usize, head: &[u8], payload: &[u8]) -> bool {
-        let inbox = self.of(peer).0;
+        let inbox = self.of(peer);
         let is_free = |&number: &u64| {
             let (slot, turn) = inbox.slot(number);
             // A later turn means that the number is stale, and then the exchange fails and is tried again.
@@ -92,7 +102,7 @@ impl Inboxes {
     ///
     /// One thread calls it at a time.
     pub fn receive(&self, mut each: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<bool> {
-        let inbox = self.of(self.rank).0;
+        let inbox = self.of(self.rank);
         for count in 0..SLOTS {
             let Some(slot) = inbox.next_full() else { return Ok(count > 0) };
             // SAFETY: a full slot is the reader's until its turn is raised.
@@ -114,14 +124,13 @@ impl Inboxes {
         is_over: impl Fn() -> bool,
         sleep: impl FnOnce(BorrowedFd<'_>) -> Result<()>,
     ) -> Result<()> {
-        let inbox = self.of(self.rank).0;
-        inbox.is_asleep.0.store(true, Relaxed);
+        let (inbox, socket) = (self.of(self.rank), self.socket()?);
+        inbox.is_asleep.0.store(true, Release);
         // Pairs with the fence in `wake`: either that sees the flag, or this sees what was done before it.
         fence(SeqCst);
-        let outcome =
-            if inbox.next_full().is_some() || is_over() { Ok(()) } else { sleep(self.socket.as_fd()) };
+        let outcome = if inbox.next_full().is_some() || is_over() { Ok(()) } else { sleep(socket.as_fd()) };
         inbox.is_asleep.0.store(false, Relaxed);
-        let _ = self.socket.recv(&mut []);
+        let _ = socket.recv(&mut []);
         outcome
     }
 
@@ -130,16 +139,20 @@ impl Inboxes {
     }
 
     fn wake(&self, rank: usize) {
-        let (inbox, address) = self.of(rank);
+        let inbox = self.of(rank);
         fence(SeqCst);
-        if inbox.is_asleep.0.load(Relaxed) && inbox.is_asleep.0.swap(false, Relaxed) {
+        if inbox.is_asleep.0.load(Relaxed) && inbox.is_asleep.0.swap(false, Acquire) {
             // It fails if the rank has gone. Every sleep is short anyway.
-            let _ = self.socket.send_to_addr(&[0], address);
+            let _ = self.socket().map(|socket| socket.send_to_addr(&[0], &inbox.address()?));
         }
     }
 }
 
 impl Inbox {
+    fn address(&self) -> std::io::Result<SocketAddr> {
+        SocketAddr::from_abstract_name(format!("unisono-mailbox-{:016x}", self.socket.load(Relaxed)))
+    }
+
     /// The slot for the packet of this number, and the turn at which it is free for that.
     fn slot(&self, number: u64) -> (&Slot, u64) {
         (&self.slots[number as usize % SLOTS], number / SLOTS as u64 * 2)

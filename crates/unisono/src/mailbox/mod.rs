@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use unisono_bootstrap::{Stopwatch, leave_signals_to_the_program};
+use unisono_bootstrap::leave_signals_to_the_program;
 use unisono_plan::Direction;
 
 use crate::{Communicator, Error, ErrorKind, Result, lock, refuse};
@@ -81,7 +81,7 @@ impl Mailbox {
     /// # Safety
     /// The bytes stay valid and unchanged until the request has ended.
     pub unsafe fn send(&self, address: *const u8, bytes: usize, peer: usize, tag: i64) -> Result<Request> {
-        self.post(Transfer::new(Direction::Send, address.expose_provenance(), bytes, Some(peer), tag))
+        self.post(Transfer::new(Direction::Send, Some(address.expose_provenance()), bytes, Some(peer), tag))
     }
 
     /// Starts a receive from `source`, or from any rank. A shorter message fills the start of the bytes.
@@ -95,18 +95,19 @@ impl Mailbox {
         source: Option<usize>,
         tag: i64,
     ) -> Result<Request> {
-        self.post(Transfer::new(Direction::Receive, address.expose_provenance(), bytes, source, tag))
+        self.post(Transfer::new(Direction::Receive, Some(address.expose_provenance()), bytes, source, tag))
     }
 
-    /// Gives the pending sends until `timeout` to end, and then ends every request.
-    pub fn close(&self, timeout: Duration) {
+    /// Starts a receive of any length, whose bytes are then its request's [`message`](Request::message).
+    pub fn receive_message(&self, source: Option<usize>, tag: i64) -> Result<Request> {
+        self.post(Transfer::new(Direction::Receive, None, usize::MAX, source, tag))
+    }
+
+    /// Ends every request, also the sends that are still pending.
+    pub fn close(&self) {
         let shared = &self.0;
         if shared.is_inherited() || shared.is_closed.load(SeqCst) {
             return;
-        }
-        let began = Stopwatch::start();
-        for send in shared.with(|protocol| protocol.sends()) {
-            shared.wait(&send, timeout.saturating_sub(began.elapsed()));
         }
         shared.is_closed.store(true, SeqCst);
         shared.with(Protocol::close);
@@ -128,7 +129,7 @@ impl Mailbox {
 
 impl Drop for Mailbox {
     fn drop(&mut self) {
-        self.close(Duration::ZERO);
+        self.close();
     }
 }
 
@@ -140,6 +141,13 @@ impl Request {
             self.transfer.start_clock();
         }
         outcome
+    }
+
+    /// What [`Mailbox::receive_message`] has received. It is empty until that has succeeded.
+    pub fn message(&self) -> &[u8] {
+        let bytes = if let Some(Ok(_)) = self.transfer.outcome() { self.transfer.allocated() } else { &[] };
+        // SAFETY: an atomic byte is laid out as a byte, and nothing writes them once the receive has ended.
+        unsafe { std::slice::from_raw_parts(bytes.as_ptr().cast(), bytes.len()) }
     }
 
     /// Whether its bytes are free again. Asking starts no clock.

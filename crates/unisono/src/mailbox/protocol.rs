@@ -110,11 +110,6 @@ impl Protocol {
             || self.link.as_ref().is_some_and(|link| !link.is_flushed())
     }
 
-    pub fn sends(&self) -> Vec<Arc<Transfer>> {
-        let all = self.pending.values().map(|pending| &pending.transfer);
-        all.filter(|transfer| transfer.direction == Direction::Send).cloned().collect()
-    }
-
     /// Only a bad argument or a closed mailbox is an error here. Any other is the transfer's outcome.
     pub fn post(&mut self, transfer: &Arc<Transfer>) -> Result<()> {
         let Some(session) = &self.session else {
@@ -264,13 +259,14 @@ impl Protocol {
             Message::Eager(data) => data.len(),
             Message::Offer { bytes, .. } => *bytes,
         };
-        let outcome = if bytes <= receive.bytes {
+        let outcome = if receive.make_room(bytes) {
             Ok(Envelope { peer: source, bytes })
         } else {
             let Transfer { tag, bytes: room, .. } = **receive;
-            let problem = format!(
-                "rank {source} sent {bytes} bytes with tag {tag}, but the receive has room for {room}"
-            );
+            let room =
+                if room == usize::MAX { "no memory for them".to_owned() } else { format!("room for {room}") };
+            let problem =
+                format!("rank {source} sent {bytes} bytes with tag {tag}, but the receive has {room}");
             Err(Error::new(ErrorKind::InvalidUsage, problem).blaming(source))
         };
         match message {

@@ -1,7 +1,7 @@
 //! One send or receive, as its caller and the protocol both see it.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -23,11 +23,13 @@ pub(super) struct Transfer {
     /// Grows in the order of posting.
     pub id: u64,
     pub direction: Direction,
-    pub address: usize,
+    /// `None` for a receive that allocates what its message needs.
+    address: Option<usize>,
     pub bytes: usize,
     /// `None` is any source.
     pub peer: Option<usize>,
     pub tag: i64,
+    allocated: OnceLock<Box<[AtomicU8]>>,
     asked: OnceLock<Stopwatch>,
     outcome: OnceLock<Result<Envelope>>,
     hooks: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
@@ -35,9 +37,15 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    pub fn new(direction: Direction, address: usize, bytes: usize, peer: Option<usize>, tag: i64) -> Self {
+    pub fn new(
+        direction: Direction,
+        address: Option<usize>,
+        bytes: usize,
+        peer: Option<usize>,
+        tag: i64,
+    ) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let (asked, outcome, hooks, ended) = Default::default();
+        let (allocated, asked, outcome, hooks, ended) = Default::default();
         Self {
             id: NEXT.fetch_add(1, Relaxed),
             direction,
@@ -45,6 +53,7 @@ impl Transfer {
             bytes,
             peer,
             tag,
+            allocated,
             asked,
             outcome,
             hooks,
@@ -53,7 +62,26 @@ impl Transfer {
     }
 
     pub fn at(&self, offset: usize) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.address + offset)
+        match self.address {
+            Some(address) => std::ptr::with_exposed_provenance_mut(address + offset),
+            None => self.allocated().as_ptr().cast::<u8>().cast_mut().wrapping_add(offset),
+        }
+    }
+
+    /// Prepares a receive for a message of so many bytes, and says whether it has room for them.
+    pub fn make_room(&self, bytes: usize) -> bool {
+        if self.address.is_some() {
+            return bytes <= self.bytes;
+        }
+        let mut room = Vec::new();
+        room.try_reserve_exact(bytes).is_ok() && {
+            room.resize_with(bytes, AtomicU8::default);
+            self.allocated.set(room.into()).is_ok()
+        }
+    }
+
+    pub fn allocated(&self) -> &[AtomicU8] {
+        self.allocated.get().map_or(&[], |allocated| allocated)
     }
 
     pub fn outcome(&self) -> Option<Result<Envelope>> {

@@ -72,20 +72,26 @@ pub fn check_len(rank: usize, call: Collective, role: &str, len: usize, needed: 
 }
 
 /// Checks that `counts` cut the whole of a buffer into a piece for each rank.
-pub fn check_counts(communicator: &Communicator, role: &str, counts: &[usize], len: usize) -> Result<()> {
+pub fn check_counts(
+    communicator: &Communicator,
+    call: Collective,
+    role: &str,
+    counts: &[usize],
+    len: usize,
+) -> Result<()> {
     let (rank, ranks) = (communicator.rank(), communicator.ranks());
     let total: u128 = counts.iter().map(|&count| count as u128).sum();
     if counts.len() != ranks {
         refuse!(
             InvalidArgument,
-            "all-to-all on rank {rank}: the {role} has {} counts for {ranks} ranks",
+            "{call} on rank {rank}: the {role} has {} counts for {ranks} ranks",
             counts.len()
         );
     } else if total != len as u128 {
         let problem = if total > len as u128 { "short" } else { "long" };
         refuse!(
             InvalidArgument,
-            "all-to-all on rank {rank}: the {role} is too {problem}: it has {len} elements and its counts add up to {total}"
+            "{call} on rank {rank}: the {role} is too {problem}: it has {len} elements and its counts add up to {total}"
         );
     }
     Ok(())

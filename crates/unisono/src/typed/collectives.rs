@@ -176,8 +176,8 @@ pub trait Collectives<'a>: Target<'a> {
         output_counts: &[usize],
     ) -> Result<()> {
         let (mut input, mut output) = (input.into(), output.into());
-        check_counts(self.communicator(), "input", input_counts, input.len())?;
-        check_counts(self.communicator(), "output", output_counts, output.len())?;
+        check_counts(self.communicator(), Collective::AllToAll, "input", input_counts, input.len())?;
+        check_counts(self.communicator(), Collective::AllToAll, "output", output_counts, output.len())?;
         self.group(move |group| {
             for (peer, (&sent, &received)) in input_counts.iter().zip(output_counts).enumerate() {
                 let (from, to);
