@@ -7,6 +7,7 @@ mod exercise;
 mod failure;
 mod hosts;
 mod job;
+mod norm;
 mod output;
 mod plan;
 mod preload;

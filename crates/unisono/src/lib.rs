@@ -77,6 +77,7 @@ pub use window::Window;
 #[doc(hidden)]
 pub mod internal {
     pub use unisono_bootstrap::{Claim, Interface, Key, check_interfaces, interfaces, interruption, log};
+    pub use unisono_numeric::norm;
     pub use unisono_plan::{ALGORITHMS, Algorithm, Hint, Protocol, Route, Rule, Shape, Variant};
 
     pub use crate::communicator::{device_bytes, id, identity, poll_status, session};

@@ -1,4 +1,4 @@
-//! What surrounds the timed calls: their group, idle communicators and a limit on blocks.
+//! What surrounds the timed calls: their group or norm, idle communicators and a limit on blocks.
 
 use std::fmt;
 use std::num::NonZeroU32;
@@ -16,6 +16,9 @@ pub struct Conditions {
     /// The communicators that are made and used once before the timing.
     pub idle: u32,
     pub max_blocks: Option<u32>,
+    /// The length of a row, if each call ends in a norm.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rms_norm: Option<usize>,
 }
 
 impl Conditions {
@@ -26,7 +29,7 @@ impl Conditions {
 
 impl Default for Conditions {
     fn default() -> Self {
-        Self { group: NonZeroU32::MIN, idle: 0, max_blocks: None }
+        Self { group: NonZeroU32::MIN, idle: 0, max_blocks: None, rms_norm: None }
     }
 }
 
@@ -35,6 +38,9 @@ impl fmt::Display for Conditions {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if self.calls_in_group() > 1 {
             write!(f, ", groups of {} calls", self.group)?;
+        }
+        if let Some(row_len) = self.rms_norm {
+            write!(f, ", with a residual and an RMSNorm of rows of {row_len}")?;
         }
         if self.idle > 0 {
             write!(f, ", {}", counted(self.idle.into(), "idle communicator"))?;

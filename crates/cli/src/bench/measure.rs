@@ -13,6 +13,7 @@ use super::sweep::{Plans, Sweep};
 use crate::exercise::{Buffers, Exercise};
 use crate::failure::{Context, Failure, Result};
 use crate::job::{Rank, now};
+use crate::norm::NormExercise;
 use crate::stretch::Stretch;
 use crate::text::counted;
 
@@ -47,7 +48,8 @@ pub fn work(rank: &mut Rank, sweep: &Sweep) -> Result<()> {
         exercise.dtype = unisono::internal::native_dtype(rank.device, exercise.dtype)?;
     }
     let first_use = Sweep::plain(vec![IDLE_CALL_BYTES]).exercises(rank.job.ranks)[0];
-    let longest = exercises.iter().chain([&first_use]).map(stride).max().unwrap_or(0);
+    let room = |exercise: &Exercise| norm_of(sweep, exercise).map_or(stride(exercise), |norm| norm.bytes());
+    let longest = exercises.iter().chain([&first_use]).map(room).max().unwrap_or(0);
     let bytes = longest * sweep.conditions.calls_in_group() + (sweep.offset + 1) * size_of::<u64>();
     rank.settle()?;
     let memory = Buffers { input: subject.allocate(rank, bytes)?, output: subject.allocate(rank, bytes)? };
@@ -90,6 +92,10 @@ fn stride(exercise: &Exercise) -> usize {
     exercise.bytes().next_multiple_of(ALIGNMENT)
 }
 
+fn norm_of(sweep: &Sweep, exercise: &Exercise) -> Option<NormExercise> {
+    sweep.conditions.rms_norm.map(|row_len| NormExercise::plain(*exercise, row_len))
+}
+
 impl Bench<'_> {
     /// Makes one call and checks it, so that the communicator has set up whatever it leaves to its first use.
     fn use_once(&self, exercise: &Exercise) -> Result<()> {
@@ -110,6 +116,9 @@ impl Bench<'_> {
     }
 
     fn row(&self, exercise: &Exercise) -> Result<Option<Row>> {
+        if let Some(norm) = norm_of(self.sweep, exercise) {
+            return self.norm_row(&norm);
+        }
         let apart = self.group(exercise, false);
         self.fill_inputs(&apart)?;
         let Some(out_of_place) = self.measure(exercise, false)? else { return Ok(None) };
@@ -127,6 +136,26 @@ impl Bench<'_> {
             row.in_place = self.measure(exercise, true)?;
         }
         Ok(Some(row))
+    }
+
+    fn norm_row(&self, norm: &NormExercise) -> Result<Option<Row>> {
+        let (rank, block) = (self.rank, self.memory.input);
+        // SAFETY: the memory is long enough for every exercise, and lasts as long as the subject.
+        let Some(call) = (unsafe { self.subject.own_caller(rank, norm.call(rank.number, block)) }) else {
+            return Ok(None);
+        };
+        let (before, mut after) = (norm.picture(rank.number), vec![0; norm.bytes()]);
+        // SAFETY: both ranges are as long as the exercise, and no call is using them.
+        let copy = |to, from| rank.settle().and_then(|()| unsafe { rank.copy(to, from, norm.bytes()) });
+        copy(block, before.as_ptr())?;
+        let microseconds = self.microseconds(&call, || Ok(()))?;
+        // Each call has added to the residual, so only a fresh one can be checked.
+        copy(block, before.as_ptr())?;
+        self.batches(&call, 1, 1, 1)?;
+        copy(after.as_mut_ptr(), block)?;
+        let wrong = rank.meeting.total(norm.wrong(rank.number, &before, &after).len() as u64)?;
+        let plan = self.subject.plan_of(&norm.sum, norm.buffers(block))?;
+        Ok(Some(Row::new(&norm.sum, Timing::new(&norm.sum, 1, plan, microseconds, wrong))))
     }
 
     /// The calls that are timed as one. Their data differs, so that one which gets another's is found.
@@ -153,20 +182,9 @@ impl Bench<'_> {
         let (rank, group) = (self.rank, self.group(exercise, in_place));
         // SAFETY: the memory is long enough for every exercise, and lasts as long as the subject.
         let Some(call) = (unsafe { self.subject.caller(rank, &group) })? else { return Ok(None) };
-        let mut estimate = f64::MAX;
-        rank.settle()?;
-        for _ in 0..self.sweep.warmup {
-            estimate = estimate.min(self.time(|| Ok(call()?))?);
-        }
-        let (calls, replays) = self.batch_size(&call, estimate)?;
-
         let outputs = self.memory.output.wrapping_add(self.sweep.offset * exercise.dtype.size());
         let spoil_outputs = || self.spoil(outputs, group.len() * stride(exercise));
-        if !in_place {
-            spoil_outputs()?;
-        }
-        let mut times = self.batches(&call, calls, replays, BATCHES)?;
-        times.sort_by(f64::total_cmp);
+        let microseconds = self.microseconds(&call, || if in_place { Ok(()) } else { spoil_outputs() })?;
         if in_place {
             // Each call has fed on the one before, so only a fresh one can be checked.
             spoil_outputs()?;
@@ -175,7 +193,21 @@ impl Bench<'_> {
         }
         let wrong = self.wrong_elements(&group)?;
         let plan = self.subject.plan_of(exercise, group[0].1)?;
-        Ok(Some(Timing::new(exercise, group.len(), plan, times[BATCHES / 2] / 1e3, wrong)))
+        Ok(Some(Timing::new(exercise, group.len(), plan, microseconds, wrong)))
+    }
+
+    /// The median time of a call. `prepare` runs after the warm-up.
+    fn microseconds(&self, call: &Caller, prepare: impl FnOnce() -> Result<()>) -> Result<f64> {
+        let mut estimate = f64::MAX;
+        self.rank.settle()?;
+        for _ in 0..self.sweep.warmup {
+            estimate = estimate.min(self.time(|| Ok(call()?))?);
+        }
+        let (calls, replays) = self.batch_size(call, estimate)?;
+        prepare()?;
+        let mut times = self.batches(call, calls, replays, BATCHES)?;
+        times.sort_by(f64::total_cmp);
+        Ok(times[BATCHES / 2] / 1e3)
     }
 
     /// How many calls to queue or capture, and how often to replay them.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use unisono::Communicator;
 use unisono::internal::{Identity, Placement, identity};
-use unisono::raw::{self, PlanName};
+use unisono::raw::{self, Call, PlanName};
 
 use crate::exercise::{Buffers, Exercise, Operation};
 use crate::failure::Result;
@@ -38,6 +38,14 @@ pub trait Subject {
     /// # Safety
     /// The buffers must be long enough, and must stay valid until the calls have run.
     unsafe fn caller<'a>(&'a self, rank: &'a Rank, group: &[Member]) -> Result<Option<Caller<'a>>>;
+
+    /// The same for a call that only this library has.
+    ///
+    /// # Safety
+    /// As for [`caller`](Self::caller).
+    unsafe fn own_caller<'a>(&'a self, _: &'a Rank, _: Call) -> Option<Caller<'a>> {
+        None
+    }
 
     /// Waits for the queued calls, if a failed one would hold its stream.
     fn drain(&self) -> Result<()> {
@@ -85,6 +93,11 @@ impl Subject for Unisono {
             .collect();
         // SAFETY: our caller vouches for the buffers.
         Ok(Some(Box::new(move || unsafe { rank.submit(&self.0, &calls) })))
+    }
+
+    unsafe fn own_caller<'a>(&'a self, rank: &'a Rank, call: Call) -> Option<Caller<'a>> {
+        // SAFETY: our caller vouches for the buffers.
+        Some(Box::new(move || unsafe { rank.submit(&self.0, &[call]) }))
     }
 
     fn drain(&self) -> Result<()> {

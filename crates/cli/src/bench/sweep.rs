@@ -6,6 +6,7 @@ use std::num::NonZeroU32;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use unisono::internal::norm::{LONGEST_ROW, Norm, ROW_UNIT};
 use unisono::raw::PlanName;
 use unisono::{Collective, DType, Op};
 
@@ -65,6 +66,9 @@ pub struct SweepArguments {
     /// The most GPU blocks that a rank's calls may occupy; the host has none to limit
     #[arg(long, value_name = "BLOCKS", value_parser = clap::value_parser!(u32).range(1..=1024))]
     max_blocks: Option<u32>,
+    /// End each all-reduce in a residual and an RMSNorm, on rows of so many elements
+    #[arg(long, value_name = "ELEMENTS", conflicts_with_all = ["against", "plan", "offset", "group"])]
+    rms_norm: Option<usize>,
 }
 
 /// Which plans to time.
@@ -107,7 +111,8 @@ impl SweepArguments {
             Some(name) => Plans::One(parse(name)?),
         };
         let group = NonZeroU32::new(self.group).expect("the parser refuses 0");
-        let conditions = Conditions { group, idle: self.idle, max_blocks: self.max_blocks };
+        let conditions =
+            Conditions { group, idle: self.idle, max_blocks: self.max_blocks, rms_norm: self.rms_norm };
         let largest =
             self.max_bytes.unwrap_or(self.min_bytes.max(USUAL_LARGEST / conditions.calls_in_group()));
         let smallest = self.min_bytes;
@@ -137,6 +142,20 @@ impl SweepArguments {
         }
         if sweep.operations.contains(&Named(Operation::AllToAllCounts)) {
             return usage("all-to-all-v has no single size to time: use all-to-all or sendrecv".into());
+        }
+        if let Some(row_len) = self.rms_norm {
+            let takes_norm = sweep.operations == [Named(Operation::Collective(Collective::AllReduce))]
+                && sweep.ops == [Named(Op::Sum)]
+                && sweep.dtypes.iter().all(|dtype| Norm::DTYPES.contains(&dtype.0));
+            if !takes_norm {
+                return usage(
+                    "--rms-norm follows an all-reduce that sums bfloat16, float16 or float32".into(),
+                );
+            } else if !(1..=LONGEST_ROW).contains(&row_len) || row_len % ROW_UNIT != 0 {
+                return usage(format!(
+                    "--rms-norm is {row_len}, but must be a multiple of {ROW_UNIT} from {ROW_UNIT} to {LONGEST_ROW}"
+                ));
+            }
         }
         if sweep.exercises(job.ranks).is_empty() {
             return usage(format!("the operator {} needs an integer type: choose one with -d", sweep.ops[0]));
@@ -201,7 +220,7 @@ impl Sweep {
         }
     }
 
-    /// One exercise for each row. A size is rounded down to whole elements in each part, but not to none.
+    /// One exercise for each row. A size is rounded down to whole elements in each part, or whole rows, but not to none.
     pub fn exercises(&self, ranks: usize) -> Vec<Exercise> {
         let plan = if let Plans::One(Named(plan)) = self.plans { Some(plan) } else { None };
         let mut exercises = Vec::new();
@@ -210,7 +229,8 @@ impl Sweep {
             let ops = if operation.reduces() { &self.ops[..] } else { &[Named(Op::Sum)] };
             for &Named(dtype) in if is_barrier { &self.dtypes[..1] } else { &self.dtypes[..] } {
                 let unit = dtype.size() * operation.most_parts(ranks);
-                let count = |size: &usize| size.checked_div(unit).map_or(0, |count| count.max(1));
+                let row = self.conditions.rms_norm.unwrap_or(1);
+                let count = |size: &usize| size.checked_div(unit * row).map_or(0, |rows| rows.max(1) * row);
                 let mut counts: Vec<_> = self.sizes.iter().map(count).collect();
                 counts.dedup();
                 for &Named(op) in ops.iter().filter(|op| op.0.supports(dtype)) {

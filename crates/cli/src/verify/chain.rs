@@ -11,7 +11,7 @@ use unisono::raw::Call;
 use unisono::{Collective, DType};
 
 use super::Scope;
-use super::layout::PerArena;
+use super::layout::{PerArena, Script};
 
 /// What `--only` finds chains by.
 pub const DESCRIPTION: &str = "dependent calls in a group";
@@ -77,47 +77,6 @@ impl Chain {
         Self { ranks, length, links, arena, seed: random.u64(..) }
     }
 
-    /// What it takes of an arena.
-    pub fn bytes(&self) -> usize {
-        (BUFFERS + 1) * (self.length + SLACK) * ELEMENT
-    }
-
-    /// Draws what the arenas hold before the calls.
-    pub fn fill(&self, rank: usize, pictures: &mut PerArena<Vec<u8>>) {
-        pictures.iter_mut().for_each(Vec::clear);
-        pictures[self.arena].extend(self.start(rank).into_iter().flat_map(u32::to_ne_bytes));
-    }
-
-    /// The group: the collectives, and then the last one's output passed to the next rank.
-    pub fn calls(&self, rank: usize, arenas: PerArena<*mut u8>) -> Vec<Call> {
-        let at = |element: usize| arenas[self.arena].wrapping_add(element * ELEMENT);
-        let collective = |link: &Link| {
-            let (Shape { collective, root, .. }, (input, output)) = (link.shape, link.starts(rank));
-            Call::collective(collective, at(input), at(output), link.count, DType::U32).root(root)
-        };
-        let (sent, received) = self.transfer_starts();
-        let transfers = [
-            Call::send(at(sent), self.length, DType::U32, (rank + 1) % self.ranks),
-            Call::receive(at(received), self.length, DType::U32, self.before(rank)),
-        ];
-        self.links.iter().map(collective).chain(transfers).collect()
-    }
-
-    /// Describes the first wrong element, if there is one.
-    pub fn check(&self, rank: usize, pictures: &PerArena<Vec<u8>>) -> Option<String> {
-        let found = pictures[self.arena].as_chunks().0.iter().map(|&bytes| u32::from_ne_bytes(bytes));
-        let (index, (expected, found)) = self
-            .end(rank)
-            .into_iter()
-            .zip(found)
-            .enumerate()
-            .find(|(_, (expected, found))| expected != found)?;
-        let ranks = self.ranks;
-        Some(format!(
-            "{self}\n      rank {rank} of {ranks}: first wrong element {index}: expected {expected:#x}, found {found:#x}"
-        ))
-    }
-
     fn start(&self, rank: usize) -> Vec<u32> {
         let mut random = Rng::with_seed(self.seed ^ (rank as u64) << 32);
         (0..self.bytes() / ELEMENT).map(|_| random.u32(..)).collect()
@@ -137,6 +96,50 @@ impl Chain {
 
     fn before(&self, rank: usize) -> usize {
         (rank + self.ranks - 1) % self.ranks
+    }
+}
+
+impl Script for Chain {
+    fn description(&self) -> String {
+        self.to_string()
+    }
+
+    fn bytes(&self) -> usize {
+        (BUFFERS + 1) * (self.length + SLACK) * ELEMENT
+    }
+
+    fn fill(&self, rank: usize, pictures: &mut PerArena<Vec<u8>>) {
+        pictures.iter_mut().for_each(Vec::clear);
+        pictures[self.arena].extend(self.start(rank).into_iter().flat_map(u32::to_ne_bytes));
+    }
+
+    /// The group: the collectives, and then the last one's output passed to the next rank.
+    fn calls(&self, rank: usize, arenas: PerArena<*mut u8>) -> Vec<Call> {
+        let at = |element: usize| arenas[self.arena].wrapping_add(element * ELEMENT);
+        let collective = |link: &Link| {
+            let (Shape { collective, root, .. }, (input, output)) = (link.shape, link.starts(rank));
+            Call::collective(collective, at(input), at(output), link.count, DType::U32).root(root)
+        };
+        let (sent, received) = self.transfer_starts();
+        let transfers = [
+            Call::send(at(sent), self.length, DType::U32, (rank + 1) % self.ranks),
+            Call::receive(at(received), self.length, DType::U32, self.before(rank)),
+        ];
+        self.links.iter().map(collective).chain(transfers).collect()
+    }
+
+    fn check(&self, rank: usize, _: &PerArena<Vec<u8>>, pictures: &PerArena<Vec<u8>>) -> Option<String> {
+        let found = pictures[self.arena].as_chunks().0.iter().map(|&bytes| u32::from_ne_bytes(bytes));
+        let (index, (expected, found)) = self
+            .end(rank)
+            .into_iter()
+            .zip(found)
+            .enumerate()
+            .find(|(_, (expected, found))| expected != found)?;
+        let ranks = self.ranks;
+        Some(format!(
+            "{self}\n      rank {rank} of {ranks}: first wrong element {index}: expected {expected:#x}, found {found:#x}"
+        ))
     }
 }
 

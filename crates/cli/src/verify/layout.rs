@@ -237,3 +237,20 @@ fn bytes_of(stretch: &Stretch, buffer_start: usize) -> Range<usize> {
     let size = stretch.element_bytes();
     buffer_start + stretch.start * size..buffer_start + (stretch.start + stretch.count) * size
 }
+
+/// A case that lays out its own memory.
+pub trait Script {
+    fn description(&self) -> String;
+
+    /// What it takes of an arena.
+    fn bytes(&self) -> usize;
+
+    /// Draws what the arenas hold before the calls.
+    fn fill(&self, rank: usize, pictures: &mut PerArena<Vec<u8>>);
+
+    /// They form one group.
+    fn calls(&self, rank: usize, arenas: PerArena<*mut u8>) -> Vec<Call>;
+
+    /// Describes the first wrong element, if there is one.
+    fn check(&self, rank: usize, before: &PerArena<Vec<u8>>, after: &PerArena<Vec<u8>>) -> Option<String>;
+}

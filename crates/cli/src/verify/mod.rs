@@ -5,6 +5,7 @@ mod chain;
 mod groups;
 mod layout;
 mod neighbours;
+mod norms;
 mod programme;
 mod trial;
 

@@ -122,7 +122,7 @@ impl<'a> Programme<'a> {
         }
     }
 
-    /// Every stage but the chains and the splits. `busy` is how many communicators can run at once.
+    /// Every stage but the scripts and the splits. `busy` is how many communicators can run at once.
     pub fn stages(&mut self, busy: usize) -> Vec<Stage> {
         let mut stages = Vec::new();
         let mut add = |name: &str, manner, cases| stages.push(Stage { name: name.into(), manner, cases });

@@ -6,11 +6,11 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use fastrand::Rng;
-use unisono::{Communicator, Config, Device, Error};
+use unisono::{Communicator, Config, DType, Device, Error};
 
 use super::case::{Case, Grouped};
 use super::chain::{self, Chain};
-use super::layout::{Group, Layout, PerArena, arena_bytes, footprint};
+use super::layout::{Group, Layout, PerArena, Script, arena_bytes, footprint};
 use super::neighbours::{self, Neighbours};
 use super::programme::{Manner, Programme};
 use super::{Event, Scope};
@@ -39,10 +39,17 @@ pub fn work(rank: &mut Rank, scope: &Scope) -> Result<()> {
     let communicator = rank.join(&Config::new())?;
     let stages = Programme::new(&communicator, scope, rank.job.registered).stages(busy);
     let chains = Chain::draw_all(scope, rank.job.ranks, rank.job.registered);
+    let fp8 = unisono::internal::native_dtype(rank.device, DType::F8E4M3)?;
+    let norms = Programme::new(&communicator, scope, false).norms(fp8, rank.job.registered);
+    let scripted: [(_, Vec<&dyn Script>); 2] = [
+        (chain::DESCRIPTION, chains.iter().map(|chain| chain as _).collect()),
+        ("all-reduce with a norm", norms.iter().map(|norm| norm as _).collect()),
+    ];
+    let scripts = || scripted.iter().flat_map(|(_, scripts)| scripts);
     let sample = Programme::new(&communicator, scope, false).sample();
     let splits = if scope.admits("split") { &SPLITS[..] } else { &[] };
     let cases = stages.iter().map(|stage| stage.cases.len()).sum::<usize>()
-        + chains.len()
+        + scripts().count()
         + splits.len() * sample.len();
     if rank.number == 0 {
         rank.tell(Event::Started { description: communicator.description(), cases: cases as u64 })?;
@@ -56,8 +63,10 @@ pub fn work(rank: &mut Rank, scope: &Scope) -> Result<()> {
     // A part of the communicator draws other sizes, which are at most twice the largest of this sample.
     let for_splits = 2 * sample.len() * sample.iter().map(footprint).max().unwrap_or(0);
     let all_batches = stages.iter().flat_map(|stage| batches(&stage.cases, stage.manner));
-    let bytes =
-        all_batches.map(arena_bytes).chain(chains.iter().map(Chain::bytes)).fold(for_splits, usize::max);
+    let bytes = all_batches
+        .map(arena_bytes)
+        .chain(scripts().map(|script| script.bytes()))
+        .fold(for_splits, usize::max);
     rank.settle()?;
     let arenas = [rank.allocate(bytes)?, rank.allocate(bytes)?];
 
@@ -87,14 +96,14 @@ pub fn work(rank: &mut Rank, scope: &Scope) -> Result<()> {
         trial.announce(Event::StageOver)?;
         pictures = (trial.before, trial.after);
     }
-    if !chains.is_empty() {
-        if !registered {
+    for (stage, scripts) in scripted.iter().filter(|(_, scripts)| !scripts.is_empty()) {
+        if !std::mem::replace(&mut registered, true) {
             register(rank, &communicator)?;
         }
         let mut trial = Trial::new(rank, arenas, pictures, &failures);
-        trial.announce(Event::Checking { stage: chain::DESCRIPTION.into() })?;
-        for chain in &chains {
-            trial.chain(&communicator, chain)?;
+        trial.announce(Event::Checking { stage: stage.to_string() })?;
+        for script in scripts {
+            trial.script(&communicator, *script)?;
             trial.announce(Event::Checked { cases: 1 })?;
         }
         trial.announce(Event::StageOver)?;
@@ -208,15 +217,17 @@ impl<'a> Trial<'a> {
         )
     }
 
-    fn chain(&mut self, communicator: &Communicator, chain: &Chain) -> Result<()> {
+    fn script(&mut self, communicator: &Communicator, script: &dyn Script) -> Result<()> {
         let rank = self.rank;
-        chain.fill(rank.number, &mut self.before);
-        let calls = chain.calls(rank.number, self.arenas);
-        // SAFETY: the arenas are large enough for every chain, and last as long as the rank.
-        let queue = || unsafe { rank.submit(communicator, &calls) }.map_err(blame(chain));
+        script.fill(rank.number, &mut self.before);
+        let calls = script.calls(rank.number, self.arenas);
+        // SAFETY: the arenas are large enough for every script, and last as long as the rank.
+        let queue = || unsafe { rank.submit(communicator, &calls) }.map_err(blame(script.description()));
         let graph = rank.job.graph.then(|| rank.capture(queue)).transpose()?;
         let run = || graph.as_ref().map_or_else(|| Ok(queue()?), |graph| rank.replay(graph));
-        self.run_and_check(run, |_, after| chain.check(rank.number, after).into_iter().collect())
+        self.run_and_check(run, |before, after| {
+            script.check(rank.number, before, after).into_iter().collect()
+        })
     }
 
     /// Copies the pictures to the arenas, runs calls on them, and reports what `check` finds in a copy of the result.

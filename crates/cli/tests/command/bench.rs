@@ -68,6 +68,20 @@ fn every_collective_gives_a_checked_table() {
 }
 
 #[test]
+fn a_norm_is_timed_on_whole_rows_and_checked() {
+    let document = document(&mut unisono("bench -n 3 --rms-norm 264 -d bf16 -b 8 -e 8K -f 32"));
+    let counts: Vec<_> =
+        rows(&document).iter().map(|row| json!([row["count"], row["out_of_place"]["wrong"]])).collect();
+    assert_eq!(json!([document["rms_norm"], counts]), json!([264, [[264, 0], [3960, 0]]]));
+    assert!(ends_with(2, &mut unisono("bench --rms-norm 100")).1.contains("must be a multiple of 8"));
+    assert!(
+        ends_with(2, &mut unisono("bench --rms-norm 64 -d int8"))
+            .1
+            .contains("sums bfloat16, float16 or float32")
+    );
+}
+
+#[test]
 fn graphs_are_timed_and_checked_on_a_gpu() {
     let mut command = unisono("bench all-reduce,sendrecv -n 2 -b 1K -e 1K --graph --registered");
     Double::new().apply(command.env("CUDA_VISIBLE_DEVICES", "0"));

@@ -17,6 +17,7 @@ fn quick_runs_pass_with_any_number_of_ranks() {
             "long calls",
             "differ by rank",
             "dependent",
+            "with a norm",
             "neighbours",
             "split",
         ];
