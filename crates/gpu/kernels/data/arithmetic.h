@@ -153,29 +153,44 @@ UNISONO_DEVICE void fold_rows(u32 (&rows)[kRowCount][kWords], u32 results, const
   if (flips) flip_rows<kResults>(rows, arithmetic);
 }
 
-// Turns the four narrow floats at the start of a row into float32. Other formats are their own accumulators.
-UNISONO_DEVICE_OUTLINED Vector widen(u32 low, u32 high, Format format) {
-  float values[4];
-  if (format == Format::kBF16 || format == Format::kF16) {
-    format == Format::kF16 ? Float16::unpack(low, values) : BFloat16::unpack(low, values);
-    format == Format::kF16 ? Float16::unpack(high, values + 2) : BFloat16::unpack(high, values + 2);
-  } else if (format == Format::kE4M3 || format == Format::kE5M2) {
-    format == Format::kE4M3 ? Float8E4M3::unpack(low, values) : Float8E5M2::unpack(low, values);
-  } else {
-    return {{low, high}};
-  }
-  return {{arch::bits_of(values[0]), arch::bits_of(values[1]), arch::bits_of(values[2]),
-           arch::bits_of(values[3])}};
+// Calls `work` with the codec of a format of narrow floats.
+template <class Work>
+UNISONO_DEVICE void with_narrow_codec(Format format, Work work) {
+  if (format == Format::kBF16) return work(BFloat16{});
+  if (format == Format::kF16) return work(Float16{});
+  format == Format::kE4M3 ? work(Float8E4M3{}) : work(Float8E5M2{});
 }
 
-// The other way, for a format of narrow floats.
-UNISONO_DEVICE_OUTLINED u64 narrow(Vector row, Format format) {
+// Turns the four narrow floats at the start of a row into float32, and back.
+template <class Codec>
+UNISONO_DEVICE void widen_row(u32 (&row)[4]) {
   float values[4];
   UNISONO_UNROLL
-  for (u32 i = 0; i < 4; i++) values[i] = arch::float_from_bits(row.word[i]);
-  if (format == Format::kF16) return Float16::pack(values) | u64(Float16::pack(values + 2)) << 32;
-  if (format == Format::kBF16) return BFloat16::pack(values) | u64(BFloat16::pack(values + 2)) << 32;
-  return format == Format::kE4M3 ? Float8E4M3::pack(values) : Float8E5M2::pack(values);
+  for (u32 i = 0; i < 4 / Codec::kCount; i++) Codec::unpack(row[i], values + i * Codec::kCount);
+  UNISONO_UNROLL
+  for (u32 i = 0; i < 4; i++) row[i] = arch::bits_of(values[i]);
+}
+
+template <class Codec>
+UNISONO_DEVICE void narrow_row(u32 (&row)[4]) {
+  float values[4];
+  UNISONO_UNROLL
+  for (u32 i = 0; i < 4; i++) values[i] = arch::float_from_bits(row[i]);
+  UNISONO_UNROLL
+  for (u32 i = 0; i < 4 / Codec::kCount; i++) row[i] = Codec::pack(values + i * Codec::kCount);
+}
+
+// The same, out of line. Other formats are their own accumulators.
+UNISONO_DEVICE_OUTLINED Vector widen(u32 low, u32 high, Format format) {
+  Vector row{{low, high}};
+  if (format != Format::kF32 && format != Format::kF64 && format < Format::kI8)
+    with_narrow_codec(format, [&](auto codec) { widen_row<decltype(codec)>(row.word); });
+  return row;
+}
+
+UNISONO_DEVICE_OUTLINED u64 narrow(Vector row, Format format) {
+  with_narrow_codec(format, [&](auto codec) { narrow_row<decltype(codec)>(row.word); });
+  return row.word[0] | u64(row.word[1]) << 32;
 }
 
 // A rank's pre-multiplier, as the bits of an accumulator.

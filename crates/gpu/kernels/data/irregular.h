@@ -1,5 +1,4 @@
-// Moves any tile: one whose rows are ragged, skewed or flagged, are widened as they load, or are too few for
-// the sources.
+// Moves any tile: one whose rows are ragged, skewed or flagged, or are too few for the sources.
 #pragma once
 
 #include "data/ragged.h"

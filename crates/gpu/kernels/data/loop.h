@@ -7,18 +7,10 @@
 
 #include "data/irregular.h"
 #include "data/regular.h"
+#include "data/widened.h"
 #include "launch/team.h"
 
 namespace unisono {
-
-// A step has at least one.
-template <class Work>
-UNISONO_DEVICE void each_destination(const Move& move, const Endpoint* endpoints, Work work) {
-  u32 i = 0;
-  UNISONO_NO_UNROLL
-  do work(Endpoint(endpoints[move.sources + i]));
-  while (++i < move.destinations);
-}
 
 template <u32 kMostRows>
 UNISONO_DEVICE void store_tile(const RegularTile& tile, const Rows& rows, const Endpoint& to) {
@@ -113,7 +105,10 @@ UNISONO_DEVICE_LOOP bool run_moves(const Job& job, u32 first, u32 count, u32 wav
       if constexpr (Job::kReduces) {
         if (UNISONO_UNLIKELY(move.reduces && job.arithmetics->weighs))
           weigh_rows(endpoints, move.sources, move.depth_shift, job.weights, unit_weight(*job.arithmetics));
-        if (move.reduces) tile = reduce_tiles(move, endpoints, *job.arithmetics, tile, end, waves);
+        if (move.reduces)
+          tile = UNISONO_UNLIKELY(move.widens)
+                     ? reduce_widened_tiles(&job, next, tile, end, waves)
+                     : reduce_tiles(move, endpoints, *job.arithmetics, tile, end, waves);
       }
       if (!Job::kReduces || !move.reduces)
         tile = UNISONO_UNLIKELY(move.is_ragged) ? copy_tiles_in_words(next, endpoints, tile, end, waves)

@@ -39,6 +39,15 @@ struct alignas(16) Move {
   bool is_regular : 1, has_head : 1, has_tail : 1;
 };
 
+// A move has at least one.
+template <class Work>
+UNISONO_DEVICE void each_destination(const Move& move, const Endpoint* endpoints, Work work) {
+  u32 i = 0;
+  UNISONO_NO_UNROLL
+  do work(Endpoint(endpoints[move.sources + i]));
+  while (++i < move.destinations);
+}
+
 enum class Frame { kLine, kPacket };
 
 // The low bits by which the endpoints differ from `lead`.
@@ -69,7 +78,7 @@ UNISONO_DEVICE void lay_out(Move& move, const Endpoint* endpoints, const Arithme
   if (move.is_flagged && kFrame == Frame::kLine)
     positions = (positions + kLineLanes - 2) / (kLineLanes - 1) * kLineLanes;
   move.leaves_partials = own[move.sources].is_partial;
-  move.is_regular = (skews & (grain - 1)) == 0 && !move.is_flagged && !move.widens && move.sources <= kRows;
+  move.is_regular = (skews & (grain - 1)) == 0 && !move.is_flagged && move.sources <= kRows;
   move.has_head = (move.lead & (grain - 1)) != 0;
   move.has_tail = ((move.lead + move.bytes) & (grain - 1)) != 0;
   const bool stays = !move.reduces && move.destinations == 1 && own[0].address == own[1].address;

@@ -78,7 +78,7 @@ fn with_source<T>(unit: Unit, threads: u32, traces: bool, work: impl FnOnce(&Sou
     let public = embedded!("../../include/": "unisono/arch.h", "unisono/arch/cuda.h", "unisono/arch/hip.h",
         "unisono/arch/lanes.h", "unisono/arch/multicast.h", "unisono/data/elements.h", "unisono/data/fold.h");
     let private = embedded!("../../kernels/": "collectives/channel.h", "collectives/header.h",
-        "collectives/movers.h", "collectives/multicast.h", "collectives/program.h", "data/arithmetic.h", "data/flags.h", "data/irregular.h", "data/loop.h", "data/move.h", "data/ragged.h", "data/regular.h", "data/rows.h", "launch/hold.h",
+        "collectives/movers.h", "collectives/multicast.h", "collectives/program.h", "data/arithmetic.h", "data/flags.h", "data/irregular.h", "data/loop.h", "data/move.h", "data/ragged.h", "data/regular.h", "data/rows.h", "data/widened.h", "launch/hold.h",
         "launch/launch.h", "launch/team.h", "launch/trace.h", "launch/waiting.h", "transfers/packets.h", "transfers/pipe.h", "verifier_rules.h");
     let headers = [&public[..], &private, &[("layout.h", layout.as_str())]].concat();
     let sizes = [("BLOCK", threads), ("TEAM", threads / MOST_TEAMS), ("TRACES", traces.into())];

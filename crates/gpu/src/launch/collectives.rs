@@ -10,8 +10,7 @@ use unisono_plan::{Call, Choice, Chosen, Protocol, program};
 use super::{Target, arithmetic, phases::append_phases, words::append};
 use crate::{
     layout::{
-        COLLECTIVE_WORDS, Collectives, FETCHED_PHASES, Item, MOST_CALLS, MOST_TEAMS, PHASE_WORDS, Program,
-        WORK_WORDS,
+        COLLECTIVE_WORDS, Collectives, FETCHED_PHASES, Item, MOST_CALLS, PHASE_WORDS, Program, WORK_WORDS,
     },
     memory::View,
 };
@@ -188,15 +187,9 @@ impl CollectiveLaunch {
             slices: busy as u16,
             ..Collectives::zeroed()
         };
-        let (wave, threads) = (launcher.gpu.info().wave, launcher.placement.team_threads);
-        // Any two half blocks must fit on a multiprocessor, whose quarters each have their own registers. So a half block
-        // cannot add control waves. It is one team, with one in the place of a mover.
-        let (blocks, teams, team_threads) =
-            match (target.room.teams, target.grid(busy.min(channels), u64::MAX)) {
-                (MOST_TEAMS, (blocks, teams)) => (blocks, teams, threads + wave),
-                (half, (blocks, _)) => (blocks, 1, half * threads),
-            };
-        (work.teams, work.team_waves) = ((blocks * teams) as u16, (team_threads / wave) as u8);
+        let (blocks, teams, team_threads) = target.grid_of_channels(busy.min(channels));
+        (work.teams, work.team_waves) =
+            ((blocks * teams) as u16, (team_threads / launcher.gpu.info().wave) as u8);
         let grid = (blocks, teams * team_threads);
         let queued = target.pass(&self.words, &mut work.words, grid.0)?;
         (work.queue, work.acknowledgements) = (queued.words, queued.acknowledgements);

@@ -13,7 +13,7 @@ use crate::{
     compiler::kernels::Kernels,
     driver::{Capture, Gpu, Kernel, Launch, Stream},
     failure::Signals,
-    layout::Context,
+    layout::{Context, MOST_TEAMS},
     memory::{Arena, Links},
     proxy::ProxyBuffers,
     topology::Placement,
@@ -85,6 +85,17 @@ impl Target<'_> {
         let worthwhile = bytes.div_ceil(BYTES_WORTH_A_BLOCK).min(teams.into()) as u32;
         let blocks = worthwhile.max(teams.div_ceil(self.room.teams)).clamp(1, self.room.blocks);
         (blocks, teams.div_ceil(blocks).clamp(1, self.room.teams))
+    }
+
+    /// The same for so many channels, and the threads of a team with its control wave.
+    pub(super) fn grid_of_channels(&self, channels: u32) -> (u32, u32, u32) {
+        let (wave, threads) = (self.launcher.gpu.info().wave, self.launcher.placement.team_threads);
+        // Any two half blocks must fit on a multiprocessor, whose quarters each have their own registers. So a half block
+        // cannot add control waves. It is one team, with one in the place of a mover.
+        match (self.room.teams, self.grid(channels, u64::MAX)) {
+            (MOST_TEAMS, (blocks, teams)) => (blocks, teams, threads + wave),
+            (half, (blocks, _)) => (blocks, 1, half * threads),
+        }
     }
 
     /// Whether buffers of this length would only push staging out of the cache.
