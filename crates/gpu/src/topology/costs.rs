@@ -82,8 +82,8 @@ pub fn machine(network: Option<&str>, placement: &Placement, arena: &Arena, link
         write_hop: wait(2.8, 0.0),
         operand: 0.0,
         push_start: 0.0,
-        slot_load: [2.2, 6.0, 0.7].map(|weight| weight * distance),
-        slot_store: [2.2, 6.0, 1.5].map(|weight| weight * distance),
+        slot_load: [2.2, 6.0, 1.2].map(|weight| weight * distance),
+        slot_store: [2.2, 6.0, 1.0].map(|weight| weight * distance),
         // On one GPU, ranks that read the same bytes find them in its cache.
         peer_load: if distance == 1.0 && links.link.is_none() { 0.25 } else { distance },
         peer_store: distance * 0.9,
