@@ -6,7 +6,7 @@
 // too. A communicator that is idle claims nothing.
 //
 // The stream's next kernel takes room too if it starts early, so a block admits it only when it waits no
-// more.
+// more, for peers or for the program to take a failure.
 #pragma once
 
 #include "data/arithmetic.h"
@@ -106,7 +106,7 @@ class Launch {
     const u64 state = context_.state;
     has_failed = arch::block_any(has_failed);
     if (leads) {
-      arch::admit_next_kernel();
+      if (!has_failed) arch::admit_next_kernel();
       if (claims_room()) arch::add(context_.occupancy, 0 - u64(context_.block_room));
       arch::add(state + kState_active_blocks, ~0ull);
     }

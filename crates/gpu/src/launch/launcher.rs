@@ -130,9 +130,8 @@ impl Target<'_> {
         args: &A,
     ) -> Result<()> {
         let Launcher { gpu, placement, .. } = &*self.launcher;
-        // The waits of time-sliced streams lie between the kernels. And blocks that start early stay for as long as a
-        // failed call holds the stream, so they must leave room for others.
-        let overlap = !placement.sliced && blocks <= self.room.blocks;
+        // The waits of time-sliced streams lie between the kernels.
+        let overlap = !placement.sliced;
         let kernel = kernel.remote(!placement.is_on_one_gpu());
         // SAFETY: each kernel's encoder passes its own argument. The group's caller vouches for the buffers, and the
         // executor waits for its kernels before it frees anything.
