@@ -9,8 +9,16 @@ namespace unisono::shmem {
 enum class Type : u32 { kI8, kU8, kI16, kU16, kI32, kU32, kI64, kU64, kF16, kBF16, kF32, kF64, kF8E4M3, kF8E5M2, kF8E4M3Fnuz, kF8E5M2Fnuz };
 
 // Rises with every change to this layout or to how it is used.
-constexpr u32 kVersion = 1;
-constexpr u32 kMostPes = 256;
+constexpr u32 kVersion = 2;
+constexpr u32 kMostPes = 16384;
+// Those of one machine.
+constexpr u32 kMostNearPes = 256;
+// Under RO each of those has a ring of its own, and the PEs of other machines share so many.
+constexpr u32 kFarRings = 8;
+constexpr u32 kMostRings = 264;
+// A team up to this size meets in one hop, and any other in two.
+constexpr u32 kMeetingRadix = 256;
+constexpr u32 kMeetingWords = 320;
 constexpr u32 kMostTeams = 256;
 // The slots of the teams that every PE starts with.
 constexpr u32 kWorldSlot = 0;
@@ -47,14 +55,14 @@ struct alignas(8) Pe {
   u64 heap;
   // From one PE's heap to the next, under IPC.
   u64 stride;
-  // A Ring to each PE, under RO.
+  // Its Rings, under RO.
   u64 rings;
   // In nanoseconds. 0 is never.
   u64 timeout;
   u32 number;
   u32 count;
   u32 backend;
-  u32 padding;
+  u32 ring_count;
 };
 static_assert(sizeof(Pe) == 64);
 constexpr u32 kPe_version = 0;
@@ -66,7 +74,7 @@ constexpr u32 kPe_timeout = 40;
 constexpr u32 kPe_number = 48;
 constexpr u32 kPe_count = 52;
 constexpr u32 kPe_backend = 56;
-constexpr u32 kPe_padding = 60;
+constexpr u32 kPe_ring_count = 60;
 
 // A team as one member sees it. Its size is 0 on other PEs.
 struct alignas(8) Members {
@@ -87,17 +95,17 @@ struct alignas(8) TeamState {
   // The bytes that this member gives to a collect.
   u64 contribution;
   u64 padding[12];
-  // How many syncs this member has announced to each other, and each other to it.
-  u64 announced[256];
-  u64 heard[256];
+  // How many syncs this member has announced to the one at each distance, and has heard of from there.
+  u64 announced[320];
+  u64 heard[320];
 };
-static_assert(sizeof(TeamState) == 4224);
+static_assert(sizeof(TeamState) == 5248);
 constexpr u32 kTeamState_members = 0;
 constexpr u32 kTeamState_contexts = 16;
 constexpr u32 kTeamState_contribution = 24;
 constexpr u32 kTeamState_padding = 32;
 constexpr u32 kTeamState_announced = 128;
-constexpr u32 kTeamState_heard = 2176;
+constexpr u32 kTeamState_heard = 2688;
 
 // The start of each heap.
 struct alignas(8) Header {
@@ -105,17 +113,22 @@ struct alignas(8) Header {
   u64 mapped_bytes;
   u64 lines_taken;
   u64 padding[13];
-  // The requests to each PE.
-  u64 requests_taken[256];
+  // The requests in each ring, and the PE that it leads to, or -1 if there are several.
+  u64 requests_taken[264];
+  i32 ring_targets[264];
+  // The ring that leads to each PE.
+  u16 rings[16384];
   TeamState teams[256];
 };
-static_assert(sizeof(Header) == 1083520);
+static_assert(sizeof(Header) == 1379552);
 constexpr u32 kHeader_failed = 0;
 constexpr u32 kHeader_mapped_bytes = 8;
 constexpr u32 kHeader_lines_taken = 16;
 constexpr u32 kHeader_padding = 24;
 constexpr u32 kHeader_requests_taken = 128;
-constexpr u32 kHeader_teams = 2176;
+constexpr u32 kHeader_ring_targets = 2240;
+constexpr u32 kHeader_rings = 3296;
+constexpr u32 kHeader_teams = 36064;
 
 struct alignas(8) Line {
   u64 state;
@@ -139,10 +152,10 @@ struct alignas(8) Status {
   u64 dtype;
   u64 abort;
   // The ticks since each PE left. Its last requests may be served during the first.
-  u64 departed[256];
+  u64 departed[16384];
   Line lines[512];
 };
-static_assert(sizeof(Status) == 133184);
+static_assert(sizeof(Status) == 262208);
 constexpr u32 kStatus_fault = 0;
 constexpr u32 kStatus_expected = 8;
 constexpr u32 kStatus_seen = 16;
@@ -152,7 +165,7 @@ constexpr u32 kStatus_compare = 40;
 constexpr u32 kStatus_dtype = 48;
 constexpr u32 kStatus_abort = 56;
 constexpr u32 kStatus_departed = 64;
-constexpr u32 kStatus_lines = 2112;
+constexpr u32 kStatus_lines = 131136;
 
 // A put, a get or an atomic operation for another PE's host thread.
 struct alignas(8) Request {
@@ -164,7 +177,8 @@ struct alignas(8) Request {
   u64 value;
   u64 expected;
   u64 wants_answer;
-  u64 padding[8];
+  u64 target;
+  u64 padding[7];
   u8 payload[16384];
 };
 static_assert(sizeof(Request) == 16512);
@@ -176,10 +190,11 @@ constexpr u32 kRequest_bytes = 32;
 constexpr u32 kRequest_value = 40;
 constexpr u32 kRequest_expected = 48;
 constexpr u32 kRequest_wants_answer = 56;
-constexpr u32 kRequest_padding = 64;
+constexpr u32 kRequest_target = 64;
+constexpr u32 kRequest_padding = 72;
 constexpr u32 kRequest_payload = 128;
 
-// One PE's requests to another, which are served in order.
+// One PE's requests to others, which are served in order.
 struct alignas(8) Ring {
   u64 served;
   u64 padding[15];

@@ -13,7 +13,7 @@ UNISONO_DEVICE bool is_mapped(const Pe& pe, i32 target) {
 // Where a symmetric address lies on a PE that is mapped. Heaps that lie anywhere follow a table of distances.
 UNISONO_DEVICE u64 on_peer(const Pe& pe, u64 address, i32 target) {
   if constexpr (!arch::kHeapsAreEvenlySpaced)
-    return address + arch::load<u64>(pe.heap - 8 * (kMostPes - target));
+    return address + (is_offloaded(pe) ? 0 : arch::load<u64>(pe.heap - 8 * (kMostNearPes - target)));
   return address + i64(target - i32(pe.number)) * pe.stride;
 }
 
@@ -57,12 +57,12 @@ UNISONO_DEVICE void signal(const Pe& pe, Atomic op, u64 address, u64 value, i32 
 
 UNISONO_DEVICE void fence(const Pe& pe) {
   // Puts to this PE take no ticket, so they could overtake its atomic operations on itself.
-  if (is_offloaded(pe)) offload_drain(pe, pe.number, pe.number + 1);
+  if (is_offloaded(pe)) offload_drain(pe, ring_to(pe, pe.number), ring_to(pe, pe.number) + 1);
   arch::order();
 }
 
 UNISONO_DEVICE void quiet(const Pe& pe) {
-  if (is_offloaded(pe)) offload_drain(pe, 0, pe.count);
+  if (is_offloaded(pe)) offload_drain(pe, 0, pe.ring_count);
   arch::complete();
 }
 

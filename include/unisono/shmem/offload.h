@@ -1,6 +1,7 @@
 // The RO back end: requests that a kernel posts in host memory, for the target's host thread.
 //
-// Each target has a ring, which is served in the order of its tickets. That order is all that a fence needs.
+// Each target has one ring, perhaps with others, which is served in the order of its tickets. That order is
+// all that a fence needs.
 #pragma once
 
 #include "unisono/shmem/copy.h"
@@ -10,12 +11,17 @@ namespace unisono::shmem::detail {
 
 constexpr u64 kNoTicket = ~0ull;
 
+UNISONO_DEVICE u32 ring_to(const Pe& pe, i32 target) {
+  return arch::load<u16>(pe.heap + kHeader_rings + 2 * target);
+}
+
 struct Outbox {
   const Pe& pe;
   i32 target;
+  u32 number;
 
-  UNISONO_DEVICE u64 ring() const { return pe.rings + target * sizeof(Ring); }
-  UNISONO_DEVICE u64 tickets() const { return pe.heap + kHeader_requests_taken + 8 * target; }
+  UNISONO_DEVICE u64 ring() const { return pe.rings + number * sizeof(Ring); }
+  UNISONO_DEVICE u64 tickets() const { return pe.heap + kHeader_requests_taken + 8 * number; }
   UNISONO_DEVICE u64 slot(u64 ticket) const {
     return ring() + kRing_slots + ticket % kRingSlots * sizeof(Request);
   }
@@ -33,6 +39,7 @@ struct Outbox {
   // False if an answer was wanted and none came.
   UNISONO_DEVICE bool post(u64 ticket, Kind kind, u64 address, u64 bytes, bool wants_answer) const {
     const u64 request = slot(ticket);
+    arch::store_relaxed(request + kRequest_target, target);
     arch::store_relaxed(request + kRequest_kind, u64(kind));
     arch::store_relaxed(request + kRequest_offset, address - pe.heap);
     arch::store_relaxed(request + kRequest_bytes, bytes);
@@ -52,7 +59,7 @@ struct Outbox {
 template <Scope kScope, Kind kKind>
 UNISONO_RARE void offload_transfer(const Pe& pe, u64 remote, u64 local, u64 bytes, i32 target) {
   using Threads = Group<kScope>;
-  const Outbox outbox = {pe, target};
+  const Outbox outbox = {pe, target, ring_to(pe, target)};
   bool is_alive = true;
   for (u64 done = 0; done < bytes && is_alive; done += kPayloadBytes) {
     const u64 piece = bytes - done < kPayloadBytes ? bytes - done : kPayloadBytes;
@@ -81,7 +88,7 @@ UNISONO_RARE void offload_transfer(const Pe& pe, u64 remote, u64 local, u64 byte
 
 UNISONO_RARE u64 offload_atomic(const Pe& pe, Atomic op, u64 address, u32 bytes, u64 value, u64 expected,
                                 i32 target, bool wants_answer) {
-  const Outbox outbox = {pe, target};
+  const Outbox outbox = {pe, target, ring_to(pe, target)};
   u64 old = 0;
   arch::in_turn([&] {
     const u64 ticket = outbox.claim();
@@ -97,12 +104,12 @@ UNISONO_RARE u64 offload_atomic(const Pe& pe, Atomic op, u64 address, u32 bytes,
   return old;
 }
 
-// Waits until the PEs from `first` to before `end` have served every request that has a ticket by now.
-UNISONO_RARE void offload_drain(const Pe& pe, i32 first, i32 end) {
-  for (i32 target = first; target < end; target++) {
-    const Outbox outbox = {pe, target};
+// Waits until the rings from `first` to before `end` have served every request that has a ticket by now.
+UNISONO_RARE void offload_drain(const Pe& pe, u32 first, u32 end) {
+  for (u32 number = first; number < end; number++) {
+    const Outbox outbox = {pe, i32(arch::load<u32>(pe.heap + kHeader_ring_targets + 4 * number)), number};
     const u64 tickets = arch::load_relaxed(outbox.tickets());
-    if (tickets != 0 && !await_count(pe, outbox.ring() + kRing_served, tickets, target)) return;
+    if (tickets != 0 && !await_count(pe, outbox.ring() + kRing_served, tickets, outbox.target)) return;
   }
 }
 

@@ -59,17 +59,16 @@ UNISONO_RARE u64 combine(Type type, Reduce op, u64 left, u64 right) {
   return combine_as<u64>(op, left, right, sign, ~sign);
 }
 
-// Combines `terms` elements that lie `spacing` apart, but for each one's `shift`. The partial results carry
-// as the digits of a counter do.
-template <class Shift>
-UNISONO_DEVICE u64 combine_all(Type type, Reduce op, u64 first, i64 spacing, i32 terms, Shift shift) {
-  constexpr u32 kLevels = 9;
+// Combines the `terms` elements that `load` gives. The partial results carry as the digits of a counter do.
+template <class Load>
+UNISONO_DEVICE u64 combine_all(Type type, Reduce op, i32 terms, Load load) {
+  constexpr u32 kLevels = 15;
   static_assert(kMostPes < 1 << kLevels);
   u64 partials[kLevels];
   u32 depth = 0;
   UNISONO_NO_UNROLL
   for (i32 term = 0; term < terms; term++) {
-    u64 value = widen(type, arch::load_word(first + term * spacing + shift(term), bytes_of(type)));
+    u64 value = widen(type, load(term));
     const bool is_last = term == terms - 1;
     UNISONO_NO_UNROLL
     for (i32 carries = term; depth > 0 && (is_last || carries % 2 == 1); carries /= 2) {
@@ -87,8 +86,9 @@ UNISONO_RARE bool reduce(const Pe& pe, Team team, u64 to, u64 from, u64 bytes, T
   const Members members = members_of(pe, team);
   const u64 share = ((bytes + members.size - 1) / members.size + 15) / 16 * 16;
   const auto start_of = [&](i32 member) { return member * share < bytes ? member * share : bytes; };
-  // Under RO the operands are first brought into the team's scratch, a piece at a time.
-  const bool is_staged = is_offloaded(pe);
+  // Under RO the operands are first brought into the team's scratch, a piece at a time. Those of a team that
+  // is too large for that are fetched one by one.
+  const bool is_staged = is_offloaded(pe) && members.size <= i32(kMeetingRadix);
   const u64 scratch = pe.heap + sizeof(Header) + u64(team) * kScratchBytes;
   const u64 most = is_staged ? kScratchBytes / members.size / 16 * 16 : share;
   const u32 size = bytes_of(type);
@@ -100,14 +100,12 @@ UNISONO_RARE bool reduce(const Pe& pe, Team team, u64 to, u64 from, u64 bytes, T
       fetch<kScope>(pe, scratch + member * most, from + done, piece, world_number(members, member));
     }
     Threads::sync();
-    const u64 first = is_staged ? scratch : on_peer(pe, from + done, members.start);
-    const i64 spacing = is_staged ? most : i64(members.stride) * pe.stride;
-    const auto shift = [=, &pe](i32 term) -> u64 {
-      if (arch::kHeapsAreEvenlySpaced || is_staged) return 0;
-      return on_peer(pe, from + done, world_number(members, term)) - (first + term * spacing);
-    };
     for (u64 at = size * Threads::lane(); at < piece; at += size * Threads::lanes()) {
-      arch::store_any(to + done + at, size, combine_all(type, op, first + at, spacing, members.size, shift));
+      const auto load = [&](i32 member) {
+        if (is_staged) return arch::load_word(scratch + member * most + at, size);
+        return atomic(pe, Atomic::kFetch, from + done + at, size, 0, 0, world_number(members, member), true);
+      };
+      arch::store_any(to + done + at, size, combine_all(type, op, members.size, load));
     }
     Threads::sync();
   }

@@ -16,31 +16,37 @@ UNISONO_DEVICE Members members_of(const Pe& pe, Team team) {
   return copy_bits<Members>(arch::load<Vector>(team_state(pe, team) + kTeamState_members));
 }
 
-// Every member tells every other that it has arrived, with one thread for each, so a meeting takes one hop.
+// A member tells the `kMeetingRadix - 1` after it that it has arrived, with one thread for each. In a larger
+// team it then passes on what it has heard, to members that many times as far apart.
 //
 // The counts live in the heap, so graphs replay. Each team has its own, and makes one collective at a time.
 template <Scope kScope>
 UNISONO_DEVICE bool meet(const Pe& pe, Team team, const Members& members) {
   using Threads = Group<kScope>;
-  const u64 state = team_state(pe, team);
+  u64 state = team_state(pe, team);
   Threads::sync();
-  u64 round = 0;
   UNISONO_NO_UNROLL
-  for (i32 member = Threads::lane(); member < members.size; member += Threads::lanes()) {
-    if (member == members.own) continue;
-    const u64 announced = state + kTeamState_announced + 8 * member;
-    round = arch::load_relaxed(announced) + 1;
-    signal(pe, Atomic::kSet, state + kTeamState_heard + 8 * members.own, round,
-           world_number(members, member));
-    arch::store_relaxed(announced, round);
+  for (i32 pace = 1; pace < members.size; pace *= kMeetingRadix, state += 8 * kMeetingRadix) {
+    const auto is_partner = [&](i32 step) { return step < i32(kMeetingRadix) && step * pace < members.size; };
+    const auto partner = [&](i32 distance) {
+      const i32 member = members.own + distance;
+      return world_number(members, member < members.size ? member : member - members.size);
+    };
+    u64 round = 0;
+    UNISONO_NO_UNROLL
+    for (i32 step = 1 + Threads::lane(); is_partner(step); step += Threads::lanes()) {
+      round = arch::load_relaxed(state + kTeamState_announced + 8 * step) + 1;
+      signal(pe, Atomic::kSet, state + kTeamState_heard + 8 * step, round, partner(step * pace));
+      arch::store_relaxed(state + kTeamState_announced + 8 * step, round);
+    }
+    bool has_met = true;
+    UNISONO_NO_UNROLL
+    for (i32 step = 1 + Threads::lane(); is_partner(step) && has_met; step += Threads::lanes())
+      has_met =
+          await_count(pe, state + kTeamState_heard + 8 * step, round, partner(members.size - step * pace));
+    if (!Threads::all(has_met)) return false;
   }
-  bool has_met = true;
-  UNISONO_NO_UNROLL
-  for (i32 member = Threads::lane(); member < members.size && has_met; member += Threads::lanes()) {
-    if (member == members.own) continue;
-    has_met = await_count(pe, state + kTeamState_heard + 8 * member, round, world_number(members, member));
-  }
-  return Threads::all(has_met);
+  return true;
 }
 
 // Under IPC the meeting's releases complete the puts.

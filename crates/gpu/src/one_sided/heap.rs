@@ -8,16 +8,19 @@ use std::sync::{Arc, Mutex};
 use bytemuck::Pod;
 use unisono_bootstrap::{Error, ErrorKind, Result, Session};
 use unisono_net::remote::Ranges;
+use unisono_plan::Topology;
 
-use super::layout::{Backend, Header, MOST_PES, MOST_TEAMS, Members, Pe, SCRATCH_BYTES, TeamState, VERSION};
+use super::layout::{
+    Backend, Header, MOST_NEAR_PES, MOST_PES, MOST_TEAMS, Members, Pe, SCRATCH_BYTES, TeamState, VERSION,
+};
 use super::lock;
 use crate::compiler::device_header;
 use crate::driver::{Gpu, Kernel, OwnedStream};
 use crate::failure::heap_status::HeapStatus;
 use crate::launch::host_calls::Workspaces;
 use crate::memory::heap::Space;
-use crate::proxy::offload::Offload;
-use crate::topology::{Path, Slot};
+use crate::proxy::offload::{Offload, Routes};
+use crate::topology::{Detour, Path, Slot};
 
 /// What all PEs have agreed on, and where compiled kernels are kept.
 pub struct HeapOptions {
@@ -54,20 +57,54 @@ impl GpuHeap {
 
     /// A control call. All PEs must meet again before any uses the heap.
     pub fn new(session: &Arc<Session>, gpu: &Gpu, options: &HeapOptions) -> Result<Self> {
-        if session.ranks() > MOST_PES {
-            let message = format!("a heap on GPUs has at most {MOST_PES} PEs, not {}", session.ranks());
+        let machines = Topology::new(session.members().iter().map(|member| member.machine));
+        let fullest = machines.sizes().max().unwrap_or(0);
+        if session.ranks() > MOST_PES || fullest > MOST_NEAR_PES {
+            let message = format!(
+                "a heap on GPUs has at most {MOST_PES} PEs and {MOST_NEAR_PES} on a machine, not {} and {fullest}",
+                session.ranks()
+            );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         let cards = session.all_gather("heap GPUs", &(gpu.info().uuid, gpu.info().under_mps))?;
         let is_foreign =
             |pe: usize| session.members()[pe].process != session.members()[session.rank()].process;
         let rival = (0..cards.len()).find(|&pe| cards[pe] == (gpu.info().uuid, false) && is_foreign(pe));
-        let backend = agree_on_backend(session, gpu, options.backend)?;
+        let heap =
+            Self::with(session, gpu, options, agree_on_backend(session, gpu, options.backend)?, rival)?;
+        let others = Vec::from_iter((0..cards.len()).filter(|&pe| cards[pe].0 != gpu.info().uuid));
+        let is_probed = heap.backend() == Backend::Ipc && !others.is_empty();
+        let Some((from, to)) = is_probed.then(|| heap.probe(session, &others)).transpose()?.flatten() else {
+            return Ok(heap);
+        };
+        let cause = format!("the atomic operations of PE {from} do not reach the GPU of PE {to}");
+        if options.backend.is_some() {
+            return Err(Error::new(
+                ErrorKind::Device,
+                format!("the IPC back end was asked for, but {cause}; choose ro"),
+            ));
+        }
+        if session.rank() == 0 {
+            let cure = "check the link (nvidia-smi nvlink -e, or rocm-smi --showxgmierr), or set UNISONO_SHMEM_BACKEND=ro";
+            Detour::unasked(cause, cure).announce("host threads carry out one-sided calls");
+        }
+        drop(heap);
+        Self::with(session, gpu, options, Backend::Ro, rival)
+    }
+
+    fn with(
+        session: &Arc<Session>,
+        gpu: &Gpu,
+        options: &HeapOptions,
+        backend: Backend,
+        rival: Option<usize>,
+    ) -> Result<Self> {
         let kernel = device_header::host_call_kernel(gpu, options.cache.as_deref())?;
         let space =
             Space::new(session, gpu, options.bytes.saturating_add(Self::RESERVED), backend == Backend::Ipc)?;
         let (heap, ranges) = (space.address(session.rank()).unwrap_or(0), options.ranges.clone());
-        let offload = (backend == Backend::Ro).then(|| Offload::start(session, gpu, ranges.clone()));
+        let routes = Routes::new(session);
+        let offload = (backend == Backend::Ro).then(|| Offload::start(session, gpu, ranges.clone(), &routes));
         let (offload, status) = (offload.transpose()?, HeapStatus::start(session, gpu)?);
         let pe = Pe {
             version: VERSION as u64,
@@ -79,7 +116,7 @@ impl GpuHeap {
             number: session.rank() as u32,
             count: session.ranks() as u32,
             backend: backend as u32,
-            padding: 0,
+            ring_count: routes.targets.len() as u32,
         };
         let (gpu, session, space) = (gpu.clone(), session.clone(), Mutex::new(space));
         let (workspaces, background) = (Workspaces::default(), OwnedStream::new(&gpu)?);
@@ -92,6 +129,8 @@ impl GpuHeap {
             ));
         }
         this.zero(heap, size_of::<Header>())?;
+        this.write(heap + offset_of!(Header, rings) as u64, &routes.rings)?;
+        this.write(heap + offset_of!(Header, ring_targets) as u64, &routes.targets)?;
         this.publish_size(lock(&this.space).mapped)?;
         Ok(this)
     }
@@ -135,7 +174,7 @@ impl GpuHeap {
 
     fn publish_size(&self, mapped: usize) -> Result<()> {
         let address = self.pe.heap + offset_of!(Header, mapped_bytes) as u64;
-        self.write(address, &(mapped as u64))
+        self.write(address, &[mapped as u64])
     }
 
     /// Tells kernels of a new team, or with `None` of a team's end. No member may be using the slot.
@@ -144,12 +183,15 @@ impl GpuHeap {
         if let Some((members, contexts)) = team {
             (state.members, state.contexts) = (members, contexts as u64);
         }
-        self.write(self.pe.heap + (offset_of!(Header, teams) + slot * size_of::<TeamState>()) as u64, &state)
+        self.write(
+            self.pe.heap + (offset_of!(Header, teams) + slot * size_of::<TeamState>()) as u64,
+            &[state],
+        )
     }
 
-    fn write(&self, address: u64, value: &impl Pod) -> Result<()> {
-        // SAFETY: the value is borrowed until the copy is over, and the driver checks the address.
-        unsafe { self.copy(address, std::ptr::from_ref(value) as u64, size_of_val(value)) }
+    fn write(&self, address: u64, values: &[impl Pod]) -> Result<()> {
+        // SAFETY: the values are borrowed until the copy is over, and the driver checks the address.
+        unsafe { self.copy(address, values.as_ptr() as u64, size_of_val(values)) }
     }
 
     /// Lets the kernels of a module that was compiled at run time make the vendors' calls.
@@ -160,7 +202,7 @@ impl GpuHeap {
         // SAFETY: the caller's promise.
         let (address, _) = unsafe { self.gpu.variable(module, c"unisono_shmem_pe") }?;
         Self::check_version(self.load(address, 8)?)?;
-        self.write(address, &self.pe)
+        self.write(address, &[self.pe])
     }
 
     /// Waits for all of the program's work on this GPU, which may still be using the heap.

@@ -8,8 +8,16 @@ use crate::declare::shared;
 shared! {
     type Constant = usize;
     /// Rises with every change to this layout or to how it is used.
-    const VERSION = 1;
-    const MOST_PES = 256;
+    const VERSION = 2;
+    const MOST_PES = 16384;
+    /// Those of one machine.
+    const MOST_NEAR_PES = 256;
+    /// Under RO each of those has a ring of its own, and the PEs of other machines share so many.
+    const FAR_RINGS = 8;
+    const MOST_RINGS = MOST_NEAR_PES + FAR_RINGS;
+    /// A team up to this size meets in one hop, and any other in two.
+    const MEETING_RADIX = 256;
+    const MEETING_WORDS = MEETING_RADIX + MOST_PES / MEETING_RADIX;
     const MOST_TEAMS = 256;
     /// The slots of the teams that every PE starts with.
     const WORLD_SLOT = 0;
@@ -30,14 +38,14 @@ shared! {
         heap: u64,
         /// From one PE's heap to the next, under IPC.
         stride: u64,
-        /// A Ring to each PE, under RO.
+        /// Its Rings, under RO.
         rings: u64,
         /// In nanoseconds. 0 is never.
         timeout: u64,
         number: u32,
         count: u32,
         backend: u32,
-        padding: u32,
+        ring_count: u32,
     }
 
     /// A team as one member sees it. Its size is 0 on other PEs.
@@ -54,9 +62,9 @@ shared! {
         /// The bytes that this member gives to a collect.
         contribution: u64,
         padding: [u64; 12],
-        /// How many syncs this member has announced to each other, and each other to it.
-        announced: [u64; MOST_PES],
-        heard: [u64; MOST_PES],
+        /// How many syncs this member has announced to the one at each distance, and has heard of from there.
+        announced: [u64; MEETING_WORDS],
+        heard: [u64; MEETING_WORDS],
     }
 
     /// The start of each heap.
@@ -65,8 +73,11 @@ shared! {
         mapped_bytes: u64,
         lines_taken: u64,
         padding: [u64; 13],
-        /// The requests to each PE.
-        requests_taken: [u64; MOST_PES],
+        /// The requests in each ring, and the PE that it leads to, or -1 if there are several.
+        requests_taken: [u64; MOST_RINGS],
+        ring_targets: [i32; MOST_RINGS],
+        /// The ring that leads to each PE.
+        rings: [u16; MOST_PES],
         teams: [TeamState; MOST_TEAMS],
     }
 
@@ -102,11 +113,12 @@ shared! {
         value: u64,
         expected: u64,
         wants_answer: u64,
-        padding: [u64; 8],
+        target: u64,
+        padding: [u64; 7],
         payload: [u8; PAYLOAD_BYTES],
     }
 
-    /// One PE's requests to another, which are served in order.
+    /// One PE's requests to others, which are served in order.
     struct Ring {
         served: u64,
         padding: [u64; 15],

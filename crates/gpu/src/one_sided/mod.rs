@@ -9,6 +9,7 @@
 
 mod heap;
 pub mod layout;
+mod probe;
 mod values;
 
 pub use crate::compiler::device_header::{HEADERS, with_host_call_source};

@@ -2,13 +2,13 @@
 
 use unisono::shmem::raw::layout::{Kind, Reduce};
 use unisono::shmem::{Backend, Heap, Symmetric};
-use unisono::{DType, Op};
+use unisono::{DType, Device, Op, UniqueId};
 use unisono_numeric::{Reduction, Sink, Source};
 use unisono_testkit::Double;
 
 use crate::calls::neighbours;
 use crate::launcher::{Launcher, compile};
-use crate::{BACKENDS, Setup};
+use crate::{BACKENDS, Setup, each_pe, options};
 
 const KERNELS: &str = include_str!("kernels.cu");
 /// The last wave is partly filled, whether waves have 32 lanes or 64.
@@ -63,6 +63,37 @@ fn a_planted_32_bit_lane_mask_is_wrong_data() {
             assert!(String::from_utf8_lossy(&output.stderr).contains("left == right"), "{output:?}")
         }
     }
+}
+
+/// Teams take the ways of those with over 256 members.
+#[test]
+fn with_meetings_of_several_hops() {
+    if Double::new().plant_in("unisono/shmem/layout.h", "kMeetingRadix = 256", "kMeetingRadix = 2").rerun() {
+        Setup::Gpus(Backend::Ro).run(3, |heap| {
+            let launcher = Launcher::new(heap, KERNELS);
+            moving_collectives(&launcher);
+            reductions(&launcher);
+        });
+    }
+}
+
+#[test]
+fn a_link_that_loses_atomic_operations_is_left_to_the_host() {
+    let (from, to) = ("__atomic_fetch_add(word, value, kOrder)", "__atomic_load_n(word, kLoadOrder)");
+    if let Some(output) = Double::new().plant_in("unisono/arch/updates.h", from, to).rerun_output() {
+        let log = String::from_utf8_lossy(&output.stderr);
+        return assert!(
+            output.status.success() && log.contains("since the atomic operations of PE"),
+            "{log}"
+        );
+    }
+    let id = UniqueId::new().unwrap();
+    each_pe(2, |pe| {
+        let heap = Heap::join(&id, pe, 2, Device::Cuda(pe), &options()).unwrap();
+        assert_eq!(heap.backend(), Some(Backend::Ro));
+        crate::calls::all(&heap);
+        heap.world().barrier().unwrap();
+    });
 }
 
 #[test]

@@ -9,7 +9,7 @@ use unisono_bootstrap::{Error, ErrorKind, Result, Session};
 
 use crate::driver::{DeviceMemory, Export, Gpu, OwnedStream};
 use crate::memory::local_arenas;
-use crate::one_sided::layout::MOST_PES;
+use crate::one_sided::layout::MOST_NEAR_PES;
 
 pub struct WholeHeaps {
     /// Each PE's, if it is mapped here.
@@ -61,11 +61,13 @@ impl WholeHeaps {
             addresses[pe] = Some(start + lead as u64);
         }
 
-        let distances: Vec<u64> = addresses.iter().map(|at| at.unwrap_or(heap).wrapping_sub(heap)).collect();
+        // Under RO a PE finds only its own, and `on_peer` needs no table.
+        let distances: Vec<u64> =
+            addresses.iter().take(MOST_NEAR_PES).map(|at| at.unwrap_or(heap).wrapping_sub(heap)).collect();
         let stream = OwnedStream::new(gpu)?;
         gpu.copy(
             stream.handle(),
-            heap - 8 * MOST_PES as u64,
+            heap - 8 * MOST_NEAR_PES as u64,
             distances.as_ptr() as u64,
             8 * distances.len(),
         )?;

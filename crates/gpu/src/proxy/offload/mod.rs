@@ -4,8 +4,10 @@
 //! takes theirs from it. All atomic operations on a heap pass through its one thread, the PE's own too, and so exclude
 //! each other.
 
+mod routes;
 mod target;
 
+use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -13,12 +15,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use unisono_bootstrap::{Error, ErrorKind, Result, Session, SharedMemory};
+use unisono_bootstrap::{Error, ErrorKind, Result, Session, SharedMemory, Stopwatch};
 use unisono_net::remote::{self, Action, Change, Ranges, Remote, Target};
 
 use crate::driver::{Gpu, Pinning};
 use crate::one_sided::layout::{Kind, PAYLOAD_BYTES, Phase, RING_SLOTS, Request, Ring};
 use crate::one_sided::word;
+pub use routes::Routes;
 use target::GpuMemory;
 
 /// A kernel cannot wake the thread, so it polls: busily for this long, and then with ever longer naps.
@@ -26,8 +29,10 @@ const BUSY: Duration = Duration::from_millis(2);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// How long the thread goes on forwarding requests that are left when it is told to stop.
 const LAST_REQUESTS: Duration = Duration::from_secs(5);
+/// How long the answers of a PE that has left may still take.
+const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
-/// This PE's rings to all PEs, and the thread that serves theirs to it.
+/// This PE's rings, and the thread that serves theirs to it.
 pub struct Offload {
     pinning: Pinning,
     _outgoing: SharedMemory,
@@ -37,8 +42,8 @@ pub struct Offload {
 
 impl Offload {
     /// A control call. Requests may use `ranges`, in which the heap has the number 0.
-    pub fn start(session: &Arc<Session>, gpu: &Gpu, ranges: Arc<Ranges>) -> Result<Self> {
-        let bytes = session.ranks() * size_of::<Ring>();
+    pub fn start(session: &Arc<Session>, gpu: &Gpu, ranges: Arc<Ranges>, routes: &Routes) -> Result<Self> {
+        let bytes = routes.targets.len() * size_of::<Ring>();
         let mut outgoing = SharedMemory::create(bytes)?;
         let mut near = Vec::new();
         session.share("rings", &(), outgoing.fd().as_ref().map(AsFd::as_fd), |pe, (), descriptor| {
@@ -55,7 +60,11 @@ impl Offload {
         let (remote, memory) = (remote.transpose()?, GpuMemory::new(gpu)?);
         // SAFETY: the fields are dropped in order, so the pinning ends before the mapping.
         let pinning = unsafe { Pinning::new(gpu, outgoing.address(), bytes) }?;
-        let mut server = Server { session: session.clone(), gpu: gpu.clone(), memory, ranges, remote, near };
+        let far =
+            (routes.near..routes.targets.len()).map(|ring| FarRing { ring, ..FarRing::default() }).collect();
+        let place = routes.rings[session.rank()].into();
+        let mut server =
+            Server { session: session.clone(), gpu: gpu.clone(), memory, ranges, remote, near, place, far };
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = stop.clone();
         let thread = thread::Builder::new().name("unisono-offload".into()).spawn(move || {
@@ -90,6 +99,18 @@ struct Server {
     remote: Option<Remote>,
     /// The rings of each PE of this machine, this one included.
     near: Vec<(usize, SharedMemory)>,
+    place: usize,
+    far: Vec<FarRing>,
+}
+
+/// One of this PE's rings to other machines.
+#[derive(Default)]
+struct FarRing {
+    ring: usize,
+    /// The requests that the link has, from the first unserved one on: each one's PE, and its ticket there.
+    forwarded: VecDeque<(usize, u64)>,
+    /// Since when the oldest request has been for a PE that has left.
+    orphaned: Option<Stopwatch>,
 }
 
 impl Server {
@@ -124,7 +145,7 @@ impl Server {
     /// Carries out up to a lap of the requests from a PE of this machine, and says whether there were any.
     fn serve(&mut self, index: usize) -> Result<bool> {
         let (origin, rings) = &self.near[index];
-        let ring = ring_to(rings, self.session.rank());
+        let ring = ring_at(rings, self.place);
         let first = word!(ring, served).load(Relaxed);
         let mut ticket = first;
         while ticket < first + RING_SLOTS as u64
@@ -149,34 +170,50 @@ impl Server {
     }
 
     /// Exchanges requests with other machines. It says whether anything happened, and whether any is still unsent.
-    ///
-    /// Only these requests use the link, so its tickets for a PE count that ring's.
     fn forward(&mut self) -> Result<(bool, bool)> {
         let (Some(remote), own) = (&mut self.remote, self.session.rank()) else { return Ok((false, false)) };
-        let (_, rings) = self.near.iter().find(|(pe, _)| *pe == own).expect("a PE is near itself");
         let (mut has_moved, mut has_backlog) = (remote.turn(&mut self.memory)?, false);
-        for pe in (0..self.session.ranks()).filter(|&pe| !self.session.is_near(pe)) {
-            let (ring, done) = (ring_to(rings, pe), remote.done(pe));
-            let served = word!(ring, served).load(Relaxed);
-            if served < done {
-                (served..done).for_each(|ticket| give_back(ring, ticket));
-                word!(ring, served).store(done, Release);
+        for FarRing { ring, forwarded, orphaned } in &mut self.far {
+            let ring = ring_at(&self.near[self.place].1, *ring);
+            let mut served = word!(ring, served).load(Relaxed);
+            while forwarded.front().is_some_and(|&(pe, ticket)| remote.done(pe) >= ticket) {
+                give_back(ring, served);
+                served += 1;
+                word!(ring, served).store(served, Release);
+                (_, *orphaned) = (forwarded.pop_front(), None);
             }
-            while let Some((request, local)) = posted(ring, remote.issued(pe), own)? {
-                // SAFETY: the slot is ours until it is given back, once the request is done.
-                if unsafe { remote.request(pe, &request, local) }?.is_none() {
-                    has_backlog |= !self.session.has_left(pe);
-                    break;
+            let mut unsent = None;
+            while let Some((request, local)) = posted(ring, served + forwarded.len() as u64, own)? {
+                let target = slot(ring, served + forwarded.len() as u64);
+                let pe = word!(target, target).load(Relaxed) as usize;
+                if pe >= self.session.ranks() || self.session.is_near(pe) {
+                    return Err(request.refusal(own));
                 }
+                // SAFETY: the slot is ours until it is given back, once the request is done.
+                let Some(ticket) = unsafe { remote.request(pe, &request, local) }? else {
+                    has_backlog |= !self.session.has_left(pe);
+                    unsent = Some(pe);
+                    break;
+                };
+                forwarded.push_back((pe, ticket));
                 has_moved = true;
+            }
+            // It would hold up the requests to other PEs for ever, and the kernels that wait cannot tell for whom.
+            if let Some(pe) =
+                forwarded.front().map(|&(pe, _)| pe).or(unsent).filter(|&pe| self.session.has_left(pe))
+                && orphaned.get_or_insert_with(Stopwatch::start).elapsed() > LAST_ANSWERS
+            {
+                let message =
+                    format!("{} has left, and PE {own} has a request for it", self.session.describe(pe));
+                return Err(Error::new(ErrorKind::Remote, message).blaming(pe));
             }
         }
         remote.flush().map(|()| (has_moved, has_backlog))
     }
 }
 
-fn ring_to(rings: &SharedMemory, pe: usize) -> *mut Ring {
-    rings.address().cast::<Ring>().wrapping_add(pe)
+fn ring_at(rings: &SharedMemory, number: usize) -> *mut Ring {
+    rings.address().cast::<Ring>().wrapping_add(number)
 }
 
 fn slot(ring: *mut Ring, ticket: u64) -> *mut Request {
