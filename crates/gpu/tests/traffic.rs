@@ -1,16 +1,23 @@
 //! Selection between GPUs pushes, and keeps the links' traffic near the least. This counts it from the plans' steps.
 
 use unisono_numeric::DType;
-use unisono_plan::{Collective, LinkKind, Place, Plan, Policy, Route, Selector, Shape, Signature, Topology};
+use unisono_plan::{
+    Collective, LinkKind, Place, Plan, Policy, Protocol, Route, Selector, Shape, Signature, Topology,
+};
 
 fn call(collective: Collective, dtype: DType, count: u64) -> Signature {
     Signature::new(collective, count, dtype)
 }
 
-/// The most elements of 2 bytes that a GPU sends or receives, for each element of a part.
+/// The most elements of 2 bytes that a GPU sends or receives, for each element of a part. Flags count as data.
 fn busiest_link(plans: &[Plan], kind: LinkKind) -> f64 {
     let (mut sent, mut received) = (vec![0.0; plans.len() + 1], vec![0.0; plans.len() + 1]);
     let host = plans.len();
+    let framing = match plans[0].variant.protocol {
+        Protocol::LL => 2.0,
+        Protocol::LL128 => 128.0 / 112.0,
+        Protocol::Simple => 1.0,
+    };
     for (rank, plan) in plans.iter().enumerate() {
         for step in plan.phases.iter().flat_map(|phase| &phase.steps) {
             for (index, operand) in step.sources.iter().chain(&step.destinations).enumerate() {
@@ -23,7 +30,7 @@ fn busiest_link(plans: &[Plan], kind: LinkKind) -> f64 {
             }
         }
     }
-    sent[..host].iter().chain(&received[..host]).fold(0.0, |most: f64, &parts| most.max(parts))
+    sent[..host].iter().chain(&received[..host]).fold(0.0, |most: f64, &parts| most.max(parts)) * framing
         / plans[0].shares as f64
 }
 

@@ -158,6 +158,8 @@ pub(crate) struct Load {
     /// Traffic in elements and in partial results.
     traffic: [f64; 2],
     operands: usize,
+    /// What a byte of data takes on a link, with its flags.
+    framing: f64,
     pub is_exchange: bool,
     pub crossing: Crossing,
     pub links: LinkLoad,
@@ -171,8 +173,17 @@ impl Load {
         let is_exchange = Exchange::of(&plan).is_some();
         let on_links = |link| LinkLoad::new(link, topology, shape.root, plan_of);
         let links = machine.costs.link.as_ref().map_or_else(|| Some(LinkLoad::default()), on_links)?;
-        let mut load =
-            Self { plan, traffic: [0.0; 2], operands: 0, is_exchange, crossing: Crossing::default(), links };
+        let framing =
+            machine.areas[variant.protocol as usize].map(|area| area.frame as f64 / area.payload as f64)?;
+        let mut load = Self {
+            plan,
+            traffic: [0.0; 2],
+            operands: 0,
+            framing,
+            is_exchange,
+            crossing: Crossing::default(),
+            links,
+        };
         if topology.machines() == 1 {
             // The root and its two neighbours play every role that there is.
             for rank in [0, 1, shape.ranks - 1].map(|distance| (shape.root + distance) % shape.ranks) {
@@ -220,9 +231,9 @@ impl Load {
         self.crossing.traffic(bytes as f64 / self.plan.shares as f64, widening as f64)
     }
 
-    /// The bytes of data that the busiest link within a machine carries one way in a call.
+    /// The bytes of data and flags that the busiest link within a machine carries one way in a call.
     pub fn link_traffic(&self, bytes: u64, widening: u64) -> f64 {
-        self.links.traffic(bytes as f64 / self.plan.shares as f64, widening as f64)
+        self.framing * self.links.traffic(bytes as f64 / self.plan.shares as f64, widening as f64)
     }
 
     pub fn variant(&self) -> Variant {
@@ -261,9 +272,7 @@ impl Load {
         };
         let hop = hop + costs.link.map_or(0.0, |link| link.hop(variant.protocol));
         let critical = self.links.critical_traffic(stride, widening as f64, rounds.min(area.depth));
-        let on_link = costs
-            .link
-            .map_or(0.0, |link| critical * area.frame as f64 / area.payload as f64 / (share * link.rate));
+        let on_link = costs.link.map_or(0.0, |link| critical * self.framing / (share * link.rate));
         let greeting = if variant.route == Route::Push { costs.push_start } else { 0.0 };
         let round = greeting + hops as f64 * hop + self.operands as f64 * costs.operand;
         let rate = (share * costs.rank_rate).min(costs.channel_rate * f64::from(geometry.channels));
