@@ -205,7 +205,8 @@ static int devices(int* count) {
   return kSuccess;
 }
 
-// The first device is slow, as one for storage would be.
+// The first device is slow, as one for storage would be. With SIMULATED_PLUGIN_TWINS the second is its
+// equal, and sits beside it.
 static int get_properties(int device, Properties* properties) {
   require(device >= 0 && device < kDevices, "a device is one of those counted");
   memset(properties, 0x7f, sizeof *properties);
@@ -216,6 +217,10 @@ static int get_properties(int device, Properties* properties) {
         device == 0 ? "/sys/bus/pci/devices/f0f0:b0:00.0" : "/sys/bus/pci/devices/f0f0:b1:00.0";
   properties->ptrSupport = kHost | kCuda;
   properties->speed = device == 0 ? 10000 : 400000;
+  if (device == 1 && getenv("SIMULATED_PLUGIN_TWINS")) {
+    properties->pciPath = "/sys/bus/pci/devices/f0f0:b2:00.0";
+    properties->speed = 10000;
+  }
   properties->maxComms = has_fault("connections") ? 1 : 65536;
   properties->maxRecvs = 1;
   properties->netDeviceType = has_fault("offload");

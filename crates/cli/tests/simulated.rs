@@ -62,6 +62,11 @@ fn collnet_reduces_in_software() {
 }
 
 #[test]
+fn registered_buffers_on_several_machines() {
+    passes(&Double::new().mps(true), "0,1", "--hosts 3,2 --registered --only two-level");
+}
+
+#[test]
 fn no_access_races() {
     passes(&Double::new().sanitized(true), "0", "-n 2 --placement threads");
 }

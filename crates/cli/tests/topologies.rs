@@ -78,7 +78,7 @@ fn four_gpus_across_two_sockets_stage_and_say_why() {
     let text = run(&on(Machine::Pcie), &[], BENCH);
     says(
         &text,
-        &["WARN", "staging through host memory, since peer access between the GPUs of ranks 2 and 0"],
+        &["WARN", "host memory for 4 of 6 pairs, since peer access between the GPUs of ranks 2 and 0"],
     );
     says(&text, &["would cross a CPU (SYS); set NCCL_P2P_LEVEL=SYS", "two-shot/"]);
     assert_eq!(text.matches("WARN").count(), 1, "{text}");
@@ -166,6 +166,19 @@ fn a_gpu_sends_through_its_nearest_card_and_from_its_own_memory_only_if_that_is_
 }
 
 #[test]
+fn a_gpu_sends_through_all_cards_that_it_has_to_itself() {
+    let with_twins = |arguments: &str| {
+        let settings = [visible("0,1"), ("SIMULATED_PLUGIN_TWINS", "1")];
+        let mut command = command(EXECUTABLE, &on(Machine::Nvswitch), &settings);
+        unisono_testkit::strict_plugin(&mut command, 12);
+        printed(command.args(arguments.split(' ')))
+    };
+    let text = with_twins("bench all-reduce,sendrecv -b 1K -e 1M -f 1024 -w 0 -i 1 --hosts 1,1");
+    says(&text, &["(on slow) and", "(on fast) between its 2 machines"]);
+    is_quiet(&text);
+}
+
+#[test]
 fn processes_that_see_one_gpu_each_keep_nvlink() {
     let text = run_apart(&on(Machine::Nvswitch), "CUDA_VISIBLE_DEVICES", BENCH);
     says(&text, &["peer access over NVLink", "/push"]);
@@ -190,13 +203,10 @@ fn a_container_that_hides_nvml_or_sysfs_gets_the_cautious_choice() {
 }
 
 #[test]
-fn a_link_that_loses_reads_moves_only_the_arenas_at_its_ends() {
+fn a_link_that_loses_reads_is_the_only_one_that_stages() {
     let settings = [("SIMULATED_LOST_READS", "1"), visible("2,0,3,1")];
     let text = run(&on(Machine::Nvswitch), &settings, BENCH);
-    says(
-        &text,
-        &["WARN", "cannot read back", "check the IOMMU", "host memory for what ranks [1, 3] receive"],
-    );
+    says(&text, &["WARN", "cannot read back", "check the IOMMU", "host memory for 1 of 6 pairs"]);
     assert!(!text.contains("/pull") && !text.contains("ll128"), "{text}");
     run(&on(Machine::Nvswitch), &[settings[0], visible("2,0,1")], "verify --quick");
 }

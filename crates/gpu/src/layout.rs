@@ -41,8 +41,13 @@ shared! {
     /// So many travel in a kernel's arguments. Longer work lies in host memory.
     const COLLECTIVE_WORDS = 448;
     const TRANSFER_WORDS = 112;
-    /// A channel's outbox is as large as this many staging areas. It holds what one phase sends.
+    /// An outbox is as large as this many staging areas. It holds what one phase sends. A channel has two, and two inboxes.
     const OUTBOX_AREAS = 2;
+    /// The pieces of sends and receives that can be on their way between machines, and the longest.
+    const PORTS = 128;
+    const PORT_SLOT_BYTES = 128 << 10;
+    /// A piece up to this long lies in host memory, whence the proxy sends it without waiting for its receive.
+    const EAGER_SLOT_BYTES = unisono_net::connection::EAGER_BYTES as u32;
 
     /// The most ranks that an exchange has.
     const EXCHANGE_RANKS = ROWS;
@@ -371,6 +376,8 @@ shared! {
         /// Where the round's chunk begins in each part, and its greatest length.
         offset: u64,
         length: u64,
+        /// That of the call's next round on this channel, or 0.
+        next_length: u64,
         scalar: u64,
         /// The call's number, its variant's code, and its `Program`'s sizes.
         call: u64,
@@ -380,7 +387,7 @@ shared! {
         slot_bytes: u64,
         /// Counts the phases that the team has left in the outbox.
         done: u64,
-        padding: [u64; 4],
+        padding: [u64; 3],
         /// Counts the phases that the team may run, and publishes the inbox and the scalar of each of the program's places.
         ready: u64,
         scalars: [u64; MOST_SENDERS as usize],
@@ -439,11 +446,27 @@ shared! {
         /// To a receiver, for each slot: the size of the message above 16 bits, and in those the count of pieces.
         posted: [u64; 2],
         /// To a sender: two packets, with where a long message is to go and the size that is expected.
-        /// To the proxy: the length of each slot's piece.
         offer: [u64; 4],
     }
 
-    /// A send or a receive, of which each pipe carries `span` bytes.
+    /// Pinned host memory through which a pipe's end has the proxy send a piece to another machine, or receive one.
+    struct Port {
+        /// Counts the pieces, and publishes the fields up to `length`.
+        asked: u64,
+        place: u64,
+        sends: u64,
+        /// The size of the message, and the piece's part of it.
+        bytes: u64,
+        offset: u64,
+        length: u64,
+        padding: [u64; 2],
+        /// Counts the pieces that have left or come, and publishes the size that the sender has given the message.
+        answered: u64,
+        sent_bytes: u64,
+        more_padding: [u64; 6],
+    }
+
+    /// A send or a receive, of which each pipe carries `span` bytes. To a far peer they take turns at that.
     struct Message {
         address: u64,
         bytes: u64,
@@ -460,7 +483,7 @@ shared! {
         arena: u64,
         messages: u32,
         message_count: u32,
-        /// The offset of its pipes' slots: in the proxy's for a far peer, and else in the arena for a receive.
+        /// For a far peer, its first pipe's port. Else, for a receive, the offset of its pipes' slots in the arena.
         slots: u32,
         place: u16,
         pipes: u8,
@@ -474,9 +497,13 @@ shared! {
         acknowledgements: u64,
         /// The words on which time-sliced streams wait for their transfers, or 0.
         bells: u64,
-        /// The proxy's side of pipes to other machines: what comes in, and what goes out.
-        far_controls: [u64; 2],
-        far_slots: [u64; 2],
+        /// The ports to other machines, their slots, and those for eager pieces.
+        ports: u64,
+        port_slots: u64,
+        eager_slots: u64,
+        /// The arena to which the set of `direct_senders` writes, where a rank has one in host memory for the others.
+        gpu_arena: u64,
+        direct_senders: [u32; SET_WORDS as usize],
         word_count: u32,
         link_count: u32,
         /// The pipes that this launch uses, the most of those that a team minds, and the most that a link has.
@@ -488,7 +515,6 @@ shared! {
         pair_slots: u32,
         pair_slot_bytes: u32,
         pair_pipes: u32,
-        far_slot_bytes: u32,
         /// The slots that receivers offer in this launch.
         slot_bytes: u32,
         /// Whether transfers go on from where an earlier launch left them.
@@ -583,6 +609,10 @@ shared! {
         AwaitingOffer,
         /// As plain pieces, where the receiver has offered.
         Offered,
+        /// Through a port, which has yet to be told of the next piece.
+        Relayed,
+        /// The port has been told.
+        Asked,
     }
 }
 

@@ -44,7 +44,7 @@ impl Network {
                 link,
                 Staging { address: memory.address().addr(), region },
                 channels + 1,
-                true,
+                channels + 1,
             )
         };
         Ok(Self { connections: connections.into(), memory, channels, area, news: Cell::new(0) })

@@ -1,17 +1,26 @@
 //! Which of a machine's network cards a rank sends through.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
 use unisono_bootstrap::{Session, lock};
 use unisono_pci::{Device, Distance};
+
+/// The most cards that a GPU sends through.
+const MOST_RAILS: usize = 4;
 
 /// Where a rank is in its machine.
 pub struct Locality {
     gpu: Option<Device>,
     /// Spreads ranks over the cards that are equally good.
     turn: usize,
+    /// Those of the machine's ranks, each once.
+    gpus: Vec<Device>,
+    /// Which of the GPU's cards to choose, and how many the last choice has found it to have.
+    pub rail: usize,
+    rails: Cell<usize>,
 }
 
 /// What tells a good card from a bad one.
@@ -23,16 +32,25 @@ pub struct Card {
 }
 
 impl Locality {
-    /// A GPU keeps the turn that it had in its first communicator, where it usually has all its neighbours. In later
-    /// ones each may be the only rank of its machine, and all would take the first card.
-    pub fn new(session: &Session, gpu: Option<&str>) -> Self {
-        static TURNS: Mutex<BTreeMap<Option<String>, usize>> = Mutex::new(BTreeMap::new());
-        let place = || (0..session.rank()).filter(|&rank| session.is_near(rank)).count();
-        let turn = *lock(&TURNS).entry(gpu.map(str::to_owned)).or_insert_with(place);
-        Self { gpu: gpu.and_then(Device::at), turn }
+    /// A GPU keeps the turn and the `near` GPUs that it had in its first communicator, where it usually has all its
+    /// neighbours. In later ones each may be the only rank of its machine, and all would take the first card.
+    pub fn new(session: &Session, gpu: Option<&str>, near: &[&str]) -> Self {
+        type Place = (usize, Vec<Device>);
+        static PLACES: Mutex<BTreeMap<Option<String>, Place>> = Mutex::new(BTreeMap::new());
+        let place = || {
+            let gpus = BTreeSet::from_iter(near).into_iter().filter_map(|bus| Device::at(bus));
+            ((0..session.rank()).filter(|&rank| session.is_near(rank)).count(), gpus.collect())
+        };
+        let (turn, gpus) = lock(&PLACES).entry(gpu.map(str::to_owned)).or_insert_with(place).clone();
+        Self { gpu: gpu.and_then(Device::at), turn, gpus, rail: 0, rails: Cell::new(1) }
     }
 
-    /// The index of one of the nearest cards, and among those of the fastest.
+    pub fn rails(&self) -> usize {
+        self.rails.get()
+    }
+
+    /// The index of one of the nearest cards, and among those of the fastest. Cards under a GPU's own PCIe switches are
+    /// shared out among the GPUs there.
     pub fn choose(&self, cards: &[Card]) -> usize {
         let cost = |index: usize| {
             let pair = self.gpu.as_ref().zip(cards[index].device.as_ref());
@@ -40,7 +58,12 @@ impl Locality {
         };
         let least = (0..cards.len()).map(cost).min();
         let best: Vec<_> = (0..cards.len()).filter(|&index| Some(cost(index)) == least).collect();
-        best[self.turn % best.len()]
+        let (distance, _) = cost(best[0]);
+        if let Some(card) = cards[best[0]].device.as_ref().filter(|_| distance <= Distance::Switches) {
+            let sharers = self.gpus.iter().filter(|gpu| gpu.distance(card) <= distance).count();
+            self.rails.set(best.len().div_ceil(sharers.max(1)).min(MOST_RAILS));
+        }
+        best[(self.turn * self.rails() + self.rail) % best.len()]
     }
 }
 
@@ -49,7 +72,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_gpu_takes_the_nearest_card_and_equals_are_shared_out() {
+    fn a_gpu_takes_the_nearest_cards_and_equals_are_shared_out() {
         let root = tempfile::tempdir().unwrap();
         let device = |buses: &str, socket: &str| {
             let path =
@@ -64,7 +87,21 @@ mod tests {
         let cards = cards.map(|(device, speed)| Card { device, speed });
         let gpus =
             [switched(3), switched(4), device("80:02/82:00", "1"), device("80:03/83:00", "1"), None, None];
-        let chosen = gpus.into_iter().enumerate().map(|(turn, gpu)| Locality { gpu, turn }.choose(&cards));
-        assert_eq!(Vec::from_iter(chosen), [1, 2, 3, 3, 2, 3]);
+        let chosen = |gpus: &[Option<Device>]| {
+            let of_turn = |turn: usize| {
+                let near = gpus.iter().flatten().cloned().collect();
+                let mut own =
+                    Locality { gpu: gpus[turn].clone(), turn, gpus: near, rail: 0, rails: Cell::new(1) };
+                let mut chosen = Vec::new();
+                while own.rail < own.rails() {
+                    chosen.push(own.choose(&cards));
+                    own.rail += 1;
+                }
+                chosen
+            };
+            Vec::from_iter((0..gpus.len()).map(of_turn))
+        };
+        assert_eq!(chosen(&gpus), [[1], [2], [3], [3], [2], [3]]);
+        assert_eq!(chosen(&gpus[1..3]), [vec![1, 2], vec![3]]);
     }
 }

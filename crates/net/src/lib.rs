@@ -15,4 +15,4 @@ mod tcp;
 mod tended;
 
 pub use clock::clock_offset;
-pub use open::{open_gpu_link, open_link};
+pub use open::{open_gpu_links, open_link};

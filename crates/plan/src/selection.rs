@@ -113,7 +113,7 @@ pub struct Candidate {
     pub remote_peers: usize,
     /// What the busiest machine sends or receives.
     pub network_bytes: f64,
-    /// The data that the busiest link between the GPUs of a machine carries one way.
+    /// The data and flags that the busiest link between the GPUs of a machine carries one way.
     pub link_bytes: f64,
     /// Why it would be passed over even if it were the fastest.
     pub objection: Option<Objection>,
@@ -270,6 +270,9 @@ impl Selector {
     #[cold]
     fn select(&mut self, signature: &Signature) -> Option<Choice> {
         self.prepare(signature.collective);
+        if self.machine.topology.machines() > 1 {
+            return self.select_across_machines(signature);
+        }
         let may_be_direct = self.may_be_direct();
         let may_fetch = !may_be_direct && self.may_fetch(signature);
         let first = self.best(signature, may_be_direct, |variant| match signature.variant {
@@ -280,7 +283,6 @@ impl Selector {
                     && (may_be_direct || !route.is_direct() || (may_fetch && route == Route::Read))
             }
         })?;
-        self.remark_on_order(signature, first.0);
         if !first.0.route.is_direct() {
             // What is best among all plans is also best among the staged ones.
             let direct =
@@ -292,6 +294,27 @@ impl Selector {
         })?;
         let (staged, direct) = (self.chosen(signature, staged), Some(self.chosen(signature, first)));
         Some(Choice { staged, direct, fetches: may_fetch && first.0.route == Route::Read })
+    }
+
+    /// Each machine settles by itself whether it is direct. So the two plans differ only in their route, and share their sizes.
+    fn select_across_machines(&mut self, signature: &Signature) -> Option<Choice> {
+        let (first, geometry) = self.best(signature, false, |variant| match signature.variant {
+            Some(forced) => variant == forced,
+            None => {
+                self.keeps_bits(signature, variant) && (self.peers_reachable || !variant.route.is_direct())
+            }
+        })?;
+        self.remark_on_order(signature, first);
+        let (staged, direct) = (first.by(Route::Push), first.by(Route::Write));
+        let is_offered =
+            signature.variant.is_none() && (self.peers_reachable || self.machine.registers_alone);
+        let is_direct = first == direct
+            || is_offered
+                && self
+                    .loads(signature.collective, |variant| variant == direct)
+                    .any(|load| !load.links.pulls);
+        let direct = is_direct.then(|| self.chosen(signature, (direct, geometry)));
+        Some(Choice { staged: self.chosen(signature, (staged, geometry)), direct, fetches: false })
     }
 
     /// Whether a call can turn to the variant once it has begun. An exchange may have a kernel of its own.
@@ -322,10 +345,12 @@ impl Selector {
 
     /// Says once where the canonical order makes the chosen variant send much more than another would.
     fn remark_on_order(&mut self, signature: &Signature, chosen: Variant) {
-        if self.log.is_none() || self.machine.topology.machines() == 1 || signature.variant.is_some() {
+        if self.log.is_none() || signature.variant.is_some() {
             return;
         }
-        let Some((free, _)) = self.best(signature, false, |variant| self.is_in_scope(variant)) else {
+        let Some((free, _)) =
+            self.best(signature, false, |variant| variant.route == Route::Push && self.is_in_scope(variant))
+        else {
             return;
         };
         let traffic = |variant| {

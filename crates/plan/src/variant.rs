@@ -68,6 +68,7 @@ impl Variant {
             .flat_map(|(algorithm, protocol)| Route::ALL.map(|route| Self { algorithm, protocol, route }))
             .filter(|variant| match variant.algorithm().scope {
                 Scope::Everywhere => !variant.route.is_direct() || variant.protocol == Protocol::Simple,
+                _ if variant.writes_within_machines() => true,
                 _ if variant.route != Route::Push => false,
                 _ if variant.algorithm().is_two_level() => variant.protocol != Protocol::LL,
                 _ => variant.protocol == Protocol::Simple,
@@ -82,10 +83,19 @@ impl Variant {
     /// The rank's plan, if this variant serves the shape on the topology. A network can only push.
     pub fn plan(self, shape: Shape, topology: &Topology, rank: usize) -> Option<Plan> {
         assert_eq!(shape.ranks, topology.ranks(), "a shape and its topology have the same ranks");
-        if topology.machines() > 1 && self.route != Route::Push {
+        if topology.machines() > 1 && self.route != Route::Push && !self.writes_within_machines() {
             return None;
         }
         (self.algorithm().plan)(Builder::new(self, shape, topology.clone(), rank))
+    }
+
+    /// The variant with another route, which the registry may not have.
+    pub(crate) fn by(self, route: Route) -> Self {
+        Self { route, ..self }
+    }
+
+    fn writes_within_machines(self) -> bool {
+        self.algorithm().is_two_level() && (self.protocol, self.route) == (Protocol::Simple, Route::Write)
     }
 
     /// A byte that is never 0, for signatures.

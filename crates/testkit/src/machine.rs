@@ -49,7 +49,7 @@ impl Machine {
         once(&root, include_str!("machine.rs"), || {
             let gpus = (0..self.cards()).map(|card| (card, 0xa0 + card));
             // The network cards sit beside the first GPU and the last.
-            for (card, bus) in gpus.chain([(0, 0xb0), (self.cards() - 1, 0xb1)]) {
+            for (card, bus) in gpus.chain([(0, 0xb0), (self.cards() - 1, 0xb1), (0, 0xb2)]) {
                 let (socket, switch) = (2 * card / self.cards(), card / 2);
                 let port = root.join(format!("pcif0f0:0{socket}/f0f0:0{socket}:0{switch}.0"));
                 let address = format!("f0f0:{bus:x}:00.0");

@@ -87,7 +87,7 @@ impl Executor {
     pub fn locate(&self, window: u64, rank: usize, address: u64) -> u64 {
         match self {
             Self::Host(executor) => executor.locate(rank, address),
-            Self::Gpu(executor) => executor.locate(window, rank),
+            Self::Gpu(executor) => executor.locate(window, rank).unwrap_or(address),
         }
     }
 

@@ -59,7 +59,7 @@ class Slice {
     for (bool at_far_end = false; next.phase || running.phase; at_far_end = !at_far_end) {
       const bool goes_on = next.phase && (!running.phase || fit_together(*running.phase, *next.phase));
       const u32 first_move = goes_on && next.phase->steps > 0 ? resolver.prepare(next, at_far_end) : 0;
-      if (running.phase && !finish(program, running)) return false;
+      if (running.phase && !finish(program, running, is_direct)) return false;
       running.phase = nullptr;
       if (!goes_on) continue;
 
@@ -171,9 +171,7 @@ class Slice {
       bool has_failed = false;
       is_fine &= await_peer(context_, place, signature(), [&] {
         const u64 counter = arch::load_relaxed(address);
-        const u64 failure =
-            minds_failures ? arch::load_relaxed(context_.arena + work_.failures + 8 * place) : 0;
-        has_failed = failure != 0 && (call_ + 1 - u32(failure)) % kCallNumbers < kCallNumbers / 2;
+        has_failed = minds_failures && has_peer_failed(place);
         return counter >= awaited || has_failed;
       });
       arch::acquire(address);
@@ -183,6 +181,22 @@ class Slice {
       }
     });
     if (awaits_proxy && lane_in_wave() == 0) is_fine = is_fine && await_proxy(program, index);
+    return !arch::wave_any(!is_fine);
+  }
+
+  UNISONO_DEVICE bool has_peer_failed(u32 place) const {
+    const u64 failure = arch::load_relaxed(context_.arena + work_.failures + 8 * place);
+    return failure != 0 && (call_ + 1 - u32(failure)) % kCallNumbers < kCallNumbers / 2;
+  }
+
+  // Other machines cannot tell that what was read from a peer's buffers is void, so it must not reach them.
+  UNISONO_DEVICE bool are_peers_fine() const {
+    bool is_fine = true;
+    each_peer([&](u32 place) {
+      if (!has_peer_failed(place)) return;
+      fail(context_, kPeerFailed, place, signature(), {});
+      is_fine = false;
+    });
     return !arch::wave_any(!is_fine);
   }
 
@@ -204,6 +218,8 @@ class Slice {
     arch::store_relaxed(doorbell(kDoorbell_signature) + 8, item_.signature[1]);
     arch::store_relaxed(doorbell(kDoorbell_offset), chunk.offset);
     arch::store_relaxed(doorbell(kDoorbell_length), chunk.bytes);
+    arch::store_relaxed(doorbell(kDoorbell_next_length),
+                        number + 1 < program.rounds ? chunk_of(program, slice_, number + 1).bytes : 0);
     arch::store_relaxed(doorbell(kDoorbell_scalar), own_weight());
     arch::store_relaxed(doorbell(kDoorbell_call), call_ % kCallNumbers);
     arch::store_relaxed(doorbell(kDoorbell_variant), item_.variant);
@@ -242,11 +258,12 @@ class Slice {
   }
 
   // Waits for the movers, and tells the peers. Gives false on abort.
-  UNISONO_DEVICE bool finish(const Program& program, const Cursor& at) {
+  UNISONO_DEVICE bool finish(const Program& program, const Cursor& at, bool is_direct) {
     if (at.phase->steps > 0) {
       if (!team_.await_movers()) return false;
       tracer_.mark(kMarkWait, channel_);
     }
+    if (UNISONO_UNLIKELY(at.phase->rings_proxy) && is_direct && !are_peers_fine()) return false;
     if (UNISONO_UNLIKELY(work_.is_sliced)) report_meeting(!at.ends_round());
     if (!at.ends_round()) return signal(*at.phase, at.index), true;
     round_++;

@@ -143,14 +143,14 @@ struct Resolver {
     const u32 area = (has_lines ? work.areas[1] : work.areas[0]) + (2 * channel + at.area) * area_bytes;
     u64 address = bases[operand.place] + (is_buffer ? in_buffer : area + in_area);
     if (UNISONO_UNLIKELY(space >= Space::kInbox)) {
-      address = in_area + (space == Space::kInbox ? work.inbox + channel * area_bytes
-                                                  : work.outbox + kOutboxAreas * channel * area_bytes);
+      const u64 box = (2 * channel + at.area) * work.area_bytes[0];
+      address = in_area + (space == Space::kInbox ? work.inbox + box : work.outbox + kOutboxAreas * box);
     }
     return {address,
             0,
             operand.sender,
             operand.is_partial != 0,
-            !is_buffer && has_lines,
+            space == Space::kSlot && has_lines,
             is_buffer && item.streams != 0};
   }
 };

@@ -2,9 +2,11 @@
 //
 // A short message is one piece of packets, in slots that belong to the pair. For a long one the receiver
 // offers room: slots that it shares out among the receives of its launch, or its buffer itself. So staging
-// shrinks with the peers of a group, and not with the communicator. Where kernels cannot wait for each
-// other's words, between time-sliced processes and through the proxy, every piece goes through the pair's
-// slots.
+// shrinks with the peers of a group, and not with the communicator. Between time-sliced processes,
+// which cannot wait for each other's words, every piece goes through the pair's slots.
+//
+// To another machine a pipe is a port of the proxy, which has one piece in flight and is the link's only for
+// the launch.
 #pragma once
 
 #include "data/loop.h"
@@ -43,18 +45,19 @@ class PipeEnd {
     UNISONO_NO_UNROLL
     for (pipe_ = number, link_ = 0; pipe_ >= link().pipes; link_++) pipe_ -= link().pipes;
     count_ = arch::load<u64>(saved(kPipeState_count));
-    received_ = arch::load_relaxed(incoming(kPipe_received));
+    if (!is_far()) received_ = arch::load_relaxed(incoming(kPipe_received));
     const u64 message = resumes ? arch::load<u64>(saved(kPipeState_message)) : 0;
     message_ = u32(message);
     open_message();
+    saved_stage_ = kUnsaved;
     if (!resumes) return;
-    stage_ = Stage(message >> 32);
+    stage_ = saved_stage_ = Stage(message >> 32);
     done_ = arch::load<u64>(saved(kPipeState_done));
     offer_ = arch::load<u64>(saved(kPipeState_offer));
   }
 
   UNISONO_DEVICE void save() const {
-    if (!is_open_) return;
+    if (!is_open_ || stage_ == saved_stage_) return;
     arch::store<u64>(saved(kPipeState_count), count_);
     arch::store<u64>(saved(kPipeState_message), message_ | u64(stage_) << 32);
     arch::store<u64>(saved(kPipeState_done), done_);
@@ -68,7 +71,7 @@ class PipeEnd {
   // Looks once, and goes as far as it can without moving data.
   UNISONO_DEVICE Poll poll() {
     if (!is_pending()) return Poll::kIdle;
-    return link().sends ? poll_sender() : poll_receiver();
+    return is_far() ? poll_port() : link().sends ? poll_sender() : poll_receiver();
   }
 
   // Runs an end whose only message is packets, if the other end is about as far. The whole team calls it.
@@ -107,7 +110,8 @@ class PipeEnd {
                         is_in_place && buffer.streams};
     endpoints[first] = link().sends ? buffer : slot;
     endpoints[first + 1] = link().sends ? slot : buffer;
-    Move move{is_in_place && !link().sends ? 0 : piece_bytes(), 0, u8(first), 1, 1};
+    const bool has_moved = link().sends ? stage_ == Stage::kAsked : is_in_place;
+    Move move{has_moved ? 0 : piece_bytes(), 0, u8(first), 1, 1};
     move.is_flagged = slot.is_flagged;
     move.is_ragged = (buffer.address | slot.address) % 16 != 0;
     lay_out<Frame::kPacket>(move, endpoints, nullptr);
@@ -116,14 +120,17 @@ class PipeEnd {
 
   // The team has moved that piece.
   UNISONO_DEVICE void complete(const Tracer& tracer) {
+    saved_stage_ = kUnsaved;
+    if (stage_ == Stage::kRelayed) return ask_port();
     const u32 bytes = piece_bytes();
     Tracer{tracer.state, tracer.team, true}.mark(kMarkPiece, pipe_, link().place, bytes, link().sends);
-    if (!link().sends) {
+    if (is_far()) {
+      stage_ = Stage::kRelayed;
+    } else if (!link().sends) {
       acknowledge();
     } else if (stage_ == Stage::kPackets) {
       count_++;
     } else {
-      if (is_far()) arch::store_relaxed(outgoing(kPipe_offer) + count_ % 2 * 8, bytes);
       arch::store_release(outgoing(kPipe_posted) + count_ % 2 * 8, posting());
       count_++;
     }
@@ -132,7 +139,7 @@ class PipeEnd {
       arch::fence();
       if (arch::load_relaxed(incoming(kPipe_wish)) == count_) ring_bell(work_, link().place);
     }
-    done_ += bytes;
+    done_ += is_far() ? link().pipes * slot_bytes() : bytes;
     if (done_ < share_) return;
     message_++;
     open_message();
@@ -211,35 +218,60 @@ class PipeEnd {
     return Poll::kIdle;
   }
 
+  // A sender's piece is ready twice: to be copied to the slot, and when it has left there.
+  UNISONO_DEVICE Poll poll_port() {
+    if (stage_ == Stage::kRelayed && link().sends) return Poll::kReady;
+    if (stage_ == Stage::kRelayed) ask_port();
+    if (arch::load_relaxed(port(kPort_answered)) != count_) return Poll::kIdle;
+    arch::acquire(port(kPort_answered));
+    const u64 sent_bytes = link().sends ? bytes_ : arch::load_relaxed(port(kPort_sent_bytes));
+    if (sent_bytes == bytes_) return Poll::kReady;
+    fail(context_, kSizesDiffer, link().place, {bytes_, 0}, {sent_bytes, 0});
+    return Poll::kFailed;
+  }
+
+  UNISONO_DEVICE void ask_port() {
+    arch::store_relaxed(port(kPort_place), link().place);
+    arch::store_relaxed(port(kPort_sends), link().sends);
+    arch::store_relaxed(port(kPort_bytes), bytes_);
+    arch::store_relaxed(port(kPort_offset), bytes_ - share_ + done_);
+    arch::store_relaxed(port(kPort_length), piece_bytes());
+    arch::store_release(port(kPort_asked), ++count_);
+    stage_ = Stage::kAsked;
+  }
+
   UNISONO_DEVICE const Link& link() const { return list_.links()[link_]; }
   UNISONO_DEVICE bool is_far() const { return link().arena == 0; }
   UNISONO_DEVICE u32 end_index(bool sends, u32 place) const {
     return (2 * place + sends) * work_.pipes + pipe_;
   }
+  UNISONO_DEVICE u32 port_index() const { return link().slots + pipe_; }
+  UNISONO_DEVICE u64 port(u32 field) const { return work_.ports + (port_index() * sizeof(Port) + field); }
   UNISONO_DEVICE u64 saved(u32 field) const {
-    return context_.state +
-           (sizeof(State) + end_index(link().sends, link().place) * sizeof(PipeState) + field);
+    const u32 index = is_far() ? port_index() : kPorts + end_index(link().sends, link().place);
+    return context_.state + (sizeof(State) + index * sizeof(PipeState) + field);
   }
-  // Each end polls its own arena, and writes to the other end's. The proxy has both for a far peer.
+  // Each end polls its own arena, and writes to the other end's.
+  UNISONO_DEVICE u64 own_arena() const {
+    const u32 place = link().place;
+    return work_.direct_senders[place / 32] >> place % 32 & 1 ? work_.gpu_arena : context_.arena;
+  }
   UNISONO_DEVICE u64 incoming(u32 field) const {
-    const u64 controls = is_far() ? work_.far_controls[0] : context_.arena + work_.controls;
-    return controls + (end_index(link().sends, link().place) * sizeof(Pipe) + field);
+    return own_arena() + (work_.controls + end_index(link().sends, link().place) * sizeof(Pipe) + field);
   }
   UNISONO_DEVICE u64 outgoing(u32 field) const {
-    if (is_far())
-      return work_.far_controls[1] + (end_index(link().sends, link().place) * sizeof(Pipe) + field);
     return link().arena + (work_.controls + end_index(!link().sends, context_.place) * sizeof(Pipe) + field);
   }
 
   UNISONO_DEVICE u32 slot_bytes() const {
     if (stage_ == Stage::kOffered) return offer_ & kInPlace ? kLongestPiece : u32(offer_);
-    return is_far() ? work_.far_slot_bytes : work_.pair_slot_bytes;
+    return is_far() ? u32(list_.field(link(), message_, kMessage_span)) : work_.pair_slot_bytes;
   }
   UNISONO_DEVICE u32 piece_bytes() const {
     return share_ - done_ < slot_bytes() ? u32(share_ - done_) : slot_bytes();
   }
 
-  UNISONO_DEVICE u64 receivers_arena() const { return link().sends ? link().arena : context_.arena; }
+  UNISONO_DEVICE u64 receivers_arena() const { return link().sends ? link().arena : own_arena(); }
   UNISONO_DEVICE u64 pair_slot() const {
     const u32 sender = link().sends ? context_.place : link().place;
     return receivers_arena() + work_.pair_slots +
@@ -248,7 +280,8 @@ class PipeEnd {
   UNISONO_DEVICE u64 slot_address() const {
     if (stage_ == Stage::kOffered) return receivers_arena() + (offer_ >> 32) + count_ % 2 * slot_bytes();
     if (!is_far()) return pair_slot();
-    return work_.far_slots[link().sends] + link().slots + (2 * pipe_ + count_ % 2) * slot_bytes();
+    return piece_bytes() <= kEagerSlotBytes ? work_.eager_slots + port_index() * kEagerSlotBytes
+                                            : work_.port_slots + port_index() * kPortSlotBytes;
   }
 
   // Any kind of piece may fall in the uses that scrub, so each of them does it for its slot's packets.
@@ -268,7 +301,7 @@ class PipeEnd {
       bytes_ = list_.field(link(), message_, kMessage_bytes);
       if (pipe_ > 0 && start >= bytes_) continue;
       address_ = list_.field(link(), message_, kMessage_address) + start;
-      share_ = bytes_ - start < span ? bytes_ - start : span;
+      share_ = is_far() || bytes_ - start < span ? bytes_ - start : span;
       stage_ = Stage(list_.field(link(), message_, kMessage_format) >> 32);
       return;
     }
@@ -279,7 +312,9 @@ class PipeEnd {
   const Context& context_;
   bool is_open_ = false;
   u32 link_ = 0, pipe_ = 0, message_ = 0;
-  Stage stage_ = Stage::kFixed;
+  // An end changes only with its stage or with a piece, so one that just waits is not saved again.
+  static constexpr Stage kUnsaved = Stage(~0u);
+  Stage stage_ = Stage::kFixed, saved_stage_ = kUnsaved;
   u64 count_ = 0, received_ = 0, address_ = 0, bytes_ = 0, share_ = 0, done_ = 0, offer_ = 0;
 };
 

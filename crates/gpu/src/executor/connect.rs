@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use unisono_bootstrap::{Result, Session};
-use unisono_plan::{Policy, Selector, Switches};
+use unisono_plan::{Policy, Route, Selector, Switches};
 
 use super::Executor;
 use crate::{
@@ -28,13 +28,13 @@ impl Executor {
         let (rank, ranks) = (session.rank(), session.ranks());
         let survey = Survey::take(&session, &gpu, options)?;
         let mut cliques = survey.cliques();
-        let (placement, kernels, arena, links) = loop {
+        let (loader, traces, cache) = (gpu.clone(), options.traces, options.cache.clone());
+        let kernels =
+            session.abort_flag().interrupt(move || Kernels::of(&loader, traces, cache.as_deref()))?;
+        let (placement, arena, links, switch) = loop {
             let (is_fabric, topology) =
                 (cliques.is_some(), cliques.take().unwrap_or_else(|| survey.machines()));
             let placement = Placement::agree(&session, &gpu, options, &survey, topology)?;
-            let (loader, traces, cache) = (gpu.clone(), options.traces, options.cache.clone());
-            let kernels =
-                session.abort_flag().interrupt(move || Kernels::of(&loader, traces, cache.as_deref()))?;
             let arena = Arena::new(&placement);
             let connector = Connector {
                 session: &session,
@@ -44,56 +44,52 @@ impl Executor {
                 placement: &placement,
                 arena: &arena,
             };
-            if let Some(links) =
-                if is_fabric { connector.connect_fabric()? } else { Some(connector.connect()?) }
-            {
-                break (placement, kernels, arena, Arc::new(links));
-            }
+            let links = if is_fabric { connector.connect_fabric()? } else { Some(connector.connect()?) };
+            let Some(links) = links.map(Arc::new) else { continue };
+            let connect_switch = || Switch::connect(&connector, &links, options).map(Arc::new);
+            let switch = (policy.wants_multicast() && ranks > 1).then(connect_switch).transpose()?;
+            break (placement, arena, links, switch);
         };
         let signals = Arc::new(Signals::new(&session, &gpu, &placement)?);
         let residency = Residency::new(&gpu, &placement)?;
-        let connector = Connector {
-            session: &session,
-            gpu: &gpu,
-            kernels: &kernels,
-            survey: &survey,
-            placement: &placement,
-            arena: &arena,
-        };
-        let connect_switch = || Switch::connect(&connector, &links, options).map(Arc::new);
-        let switch = (policy.wants_multicast() && ranks > 1).then(connect_switch).transpose()?;
         let start_trace =
             |kernel| KernelTrace::start(&gpu, kernel, links.state, &placement.ranks).map(Arc::new);
         let trace = kernels.start_trace.map(start_trace).transpose()?;
 
-        let all_threads = session.machines() == 1
-            && session.members().iter().all(|member| member.process == session.members()[rank].process);
+        let process = |rank: usize| session.members()[rank].process;
+        let first_beside = |rank| placement.topology.members(placement.topology.machine_of(rank))[0];
+        let all_threads = (0..ranks).all(|rank| process(rank) == process(first_beside(rank)));
         let threads_on = (ranks == 1 || all_threads && links.reach.direct)
             .then(|| Self::open_peers(&gpu, &placement))
             .transpose()?;
-        // Threads that share one GPU reach all of each other's memory as it is.
+        // All ranks decide alike. Threads that share one GPU reach all of each other's memory as it is.
+        let shares_all = all_threads && placement.is_on_one_gpu();
         let registers_alone = gpu.vendor() == Vendor::Cuda
             && links.reach.direct
             && !placement.sliced
-            && placement.far == 0
-            && threads_on.as_ref().is_none_or(|others| !others.is_empty());
-        let link = (placement.far != 0)
+            && placement.topology.machines() < ranks
+            && !shares_all;
+        let rails = (placement.far != 0)
             .then(|| {
-                survey.run_beside_gpu(|| unisono_net::open_gpu_link(&session, "GPU proxy", &gpu.info().bus))
+                survey.run_beside_gpu(|| unisono_net::open_gpu_links(&session, "GPU proxy", &gpu.info().bus))
             })
             .transpose()?;
-        let link_name = link.as_ref().map(|link| link.name());
+        let link_name =
+            rails.as_ref().map(|rails| Vec::from_iter(rails.iter().map(|link| link.name())).join(" and "));
         let mut machine = costs::machine(link_name.as_deref(), &placement, &arena, links.reach);
         machine.registers_alone = registers_alone;
+        machine.routes.retain(|&route| route != Route::Pull || !links.is_mixed);
         // A rank stands in for a switch that reduces, with a step that has a source from each machine.
         let reducer = (machine.topology.machines() <= machine.most_operands).then_some(machine.costs.network);
         machine.switches = Switches { reducer, multicast: switch.is_some() };
-        let proxy = link.map(|mut link| {
+        let proxy = rails.map(|mut rails| {
             survey.run_beside_gpu(|| -> Result<_> {
-                let reaches_gpu =
-                    !placement.host_staging && network::reaches_gpu(&session, &gpu, &mut *link)?;
-                let buffers = Arc::new(ProxyBuffers::new(&gpu, &mut *link, &placement, &arena, reaches_gpu)?);
-                Ok((Proxy::start(&session, link, &buffers, &signals)?, buffers))
+                let mut reaches_gpu = !placement.host_staging;
+                for link in rails.iter_mut().filter(|_| !placement.host_staging) {
+                    reaches_gpu &= network::reaches_gpu(&session, &gpu, &mut **link)?;
+                }
+                let buffers = Arc::new(ProxyBuffers::new(&gpu, &mut rails, &placement, &arena, reaches_gpu)?);
+                Ok((Proxy::start(&session, rails, &buffers, &signals)?, buffers))
             })
         });
         let (proxy, buffers) = proxy.transpose()?.unzip();
@@ -138,10 +134,11 @@ impl Executor {
         Ok(Self { session, proxy, launcher, trace, monitor, _watch, selector, windows, ordering, encoder })
     }
 
-    /// The other GPUs that threads of this process use, each with access to this one's plain allocations.
+    /// The other GPUs that the machine's ranks use, each with access to this one's plain allocations.
     fn open_peers(gpu: &Gpu, placement: &Placement) -> Result<Vec<Gpu>> {
         let mut peers = Vec::<Gpu>::new();
-        for &uuid in placement.uuids.iter().filter(|&&uuid| uuid != gpu.info().uuid) {
+        let uuids = placement.ranks[..placement.near].iter().map(|&rank| placement.uuids[rank]);
+        for uuid in uuids.filter(|&uuid| uuid != gpu.info().uuid) {
             if let Some(ordinal) =
                 Gpu::find(uuid)?.filter(|&found| peers.iter().all(|peer| peer.ordinal() != found))
             {

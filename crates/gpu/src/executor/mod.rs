@@ -86,7 +86,7 @@ impl Executor {
     /// Collective. Lets peers use a buffer in place, and gives its window's id, or `None` on every rank if
     /// some rank's memory cannot be shared.
     pub fn register(&mut self, address: u64, bytes: u64) -> Result<Option<u64>> {
-        if self.session.machines() > 1 {
+        if self.session.machines() > 1 && !self.launcher.links.reach.direct {
             return Ok(None);
         }
         if self.launcher.placement.sliced || !self.launcher.links.reach.direct {
@@ -134,9 +134,9 @@ impl Executor {
             && self.windows.covers(call.output, call.output_bytes)
     }
 
-    /// Where this rank's kernels find the buffer that `rank` gave to a window.
-    pub fn locate(&self, window: u64, rank: usize) -> u64 {
-        self.windows.locate(window, rank)
+    /// Where this rank's kernels find the buffer that `rank` gave to a window, if they find all ranks'.
+    pub fn locate(&self, window: u64, rank: usize) -> Option<u64> {
+        (self.session.machines() == 1).then(|| self.windows.locate(window, rank))
     }
 
     /// Waits for the work that has been queued, replays included unless they are unordered, and takes any failure.

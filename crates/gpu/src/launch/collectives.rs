@@ -12,7 +12,7 @@ use crate::{
     layout::{
         COLLECTIVE_WORDS, Collectives, FETCHED_PHASES, Item, MOST_CALLS, PHASE_WORDS, Program, WORK_WORDS,
     },
-    memory::View,
+    memory::{View, Ways},
 };
 
 #[derive(Default)]
@@ -62,6 +62,11 @@ impl CollectiveLaunch {
             self.launch(target)?;
             return self.add(target, call, choice, views);
         }
+        // Only one program can be fetched.
+        if words > WORK_WORDS as usize && views.is_some() {
+            self.clear();
+            return self.add(target, call, choice, None);
+        }
         self.items.push(item);
         self.phases = choice.staged.program.length();
         if target.launcher.placement.sliced { self.launch(target) } else { Ok(()) }
@@ -71,7 +76,7 @@ impl CollectiveLaunch {
         let (signature, launcher) = (&call.signature, &*target.launcher);
         let (dtype, op, ranks) = (signature.dtype, signature.op, launcher.placement.ranks.len());
         if self.words.is_empty() {
-            self.words.extend(&launcher.links.arenas);
+            self.words.extend(launcher.links.ways.table());
         }
         let words = &mut self.words;
         let arithmetic = share(&mut self.arithmetics, &(dtype, op), PartialEq::eq, || {
@@ -84,12 +89,12 @@ impl CollectiveLaunch {
             |view: &View| share(&mut self.views, view, Arc::ptr_eq, || append(words, view.iter().copied()));
         let offsets = views.map_or([0; 2], |[input, output]| [view(input), view(output)]);
         // A program comes last, since it may be too long for the offsets of what would follow.
-        let staged = self.program(&choice.staged);
+        let staged = self.program(&choice.staged, &launcher.links.ways);
         let mut direct = choice
             .direct
             .as_ref()
             .filter(|_| views.is_some())
-            .map_or(Program::zeroed(), |direct| self.program(direct));
+            .map_or(Program::zeroed(), |direct| self.program(direct, &launcher.links.ways));
         direct.channels = choice.direct.as_ref().map_or(0, |direct| direct.geometry.channels as u16);
         Item {
             signature: signature.to_words(),
@@ -111,7 +116,7 @@ impl CollectiveLaunch {
         }
     }
 
-    fn program(&mut self, Chosen { program, geometry, .. }: &Chosen) -> Program {
+    fn program(&mut self, Chosen { program, geometry, .. }: &Chosen, ways: &Ways) -> Program {
         Program {
             total: geometry.total,
             stride: geometry.stride,
@@ -120,7 +125,7 @@ impl CollectiveLaunch {
             rounds: geometry.rounds() as u32,
             slot_bytes: geometry.slot as u32,
             phases: share(&mut self.programs, program, Arc::ptr_eq, || {
-                append_phases(&mut self.words, program)
+                append_phases(&mut self.words, program, &|sender, owner| ways.entry(sender, owner))
             }),
             channels: geometry.channels as u16,
             parts: program.parts as u16,
@@ -136,12 +141,16 @@ impl CollectiveLaunch {
             return Ok(());
         }
         let outcome = self.launch_items(target);
+        self.clear();
+        outcome
+    }
+
+    fn clear(&mut self) {
         self.words.clear();
         self.items.clear();
         self.programs.clear();
         self.views.clear();
         self.arithmetics.clear();
-        outcome
     }
 
     /// Takes out a program that does not fit in shared memory. Its call spans machines, and has the launch to itself.

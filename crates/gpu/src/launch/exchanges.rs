@@ -104,7 +104,7 @@ impl ExchangeLaunch {
             is_ragged: is_ragged.into(),
             ..Exchanges::zeroed()
         };
-        let arenas = &launcher.links.arenas;
+        let arenas = &launcher.links.ways.arenas;
         common.arenas[..arenas.len()].copy_from_slice(arenas);
         let kernel = launcher.kernels.exchange(width(arenas.len()), self.len() > 1, !is_ragged && !weighs);
         let outcome = if let ([exchange], [recipe]) = (&self.exchanges[..], &self.recipes[..]) {

@@ -69,7 +69,7 @@ impl Target<'_> {
             state: links.state,
             status: signals.status_address(),
             hold: signals.hold.address(),
-            arena: links.arenas[placement.place],
+            arena: links.ways.arenas[placement.place],
             occupancy: residency.occupancy(),
             place: placement.place as u16,
             near: placement.near as u16,

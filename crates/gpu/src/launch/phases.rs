@@ -12,19 +12,22 @@ const HEAD_WORDS: usize = size_of::<Phase>() / 8;
 // Selection admits a step with so many sources, and as many destinations.
 const _: () = assert!(HEAD_WORDS + 1 + 2 * MOST_NEAR as usize <= PHASE_WORDS as usize);
 
+/// Where among the launch's arenas a slot is, given its sender's place and its owner's.
+type Entry<'a> = &'a dyn Fn(usize, usize) -> usize;
+
 /// Gives the word at which they start.
-pub fn append_phases(words: &mut Vec<u64>, program: &program::Program) -> usize {
+pub fn append_phases(words: &mut Vec<u64>, program: &program::Program, entry: Entry) -> usize {
     let start = words.len();
     for (number, phase) in program.phases.iter().enumerate() {
         let ending = if number + 1 == program.phases.len() { Ending::Round } else { Ending::Phase };
         if phase.repeats == 1 || first_piece(&phase.steps) == phase.steps.len() {
-            append_pieces(words, phase, ending);
+            append_pieces(words, phase, ending, entry);
             continue;
         }
         // Pieces cannot repeat.
         for time in 0..phase.repeats {
             let ending = if time + 1 == phase.repeats { ending } else { Ending::Phase };
-            append_pieces(words, &phase.at(time, program.parts), ending);
+            append_pieces(words, &phase.at(time, program.parts), ending, entry);
         }
     }
     start
@@ -40,7 +43,7 @@ fn first_piece(steps: &[program::Step]) -> usize {
 }
 
 /// The first piece waits, and the last one signals.
-fn append_pieces(words: &mut Vec<u64>, phase: &program::Phase, ending: Ending) {
+fn append_pieces(words: &mut Vec<u64>, phase: &program::Phase, ending: Ending, entry: Entry) {
     let mut left = &phase.steps[..];
     loop {
         let (is_first, (steps, rest)) = (left.len() == phase.steps.len(), left.split_at(first_piece(left)));
@@ -61,7 +64,7 @@ fn append_pieces(words: &mut Vec<u64>, phase: &program::Phase, ending: Ending) {
         };
         append(words, [head]);
         append(words, steps.iter().scan(0, |next, own| Some(step(own, next))));
-        append(words, operands().map(operand));
+        append(words, operands().map(|own| operand(own, entry)));
         if is_last {
             return;
         }
@@ -88,7 +91,7 @@ fn step(step: &program::Step, next_operand: &mut u8) -> Step {
     }
 }
 
-fn operand(operand: &program::Operand) -> Operand {
+fn operand(operand: &program::Operand, entry: Entry) -> Operand {
     let space = match operand.space {
         program::Space::Input => Space::Input,
         program::Space::Output => Space::Output,
@@ -96,9 +99,10 @@ fn operand(operand: &program::Operand) -> Operand {
         program::Space::Inbox => Space::Inbox,
         program::Space::Outbox => Space::Outbox,
     };
+    let is_slot = operand.space == program::Space::Slot;
     Operand {
         space: space as u8,
-        place: operand.place as u8,
+        place: if is_slot { entry(operand.sender, operand.place) } else { operand.place } as u8,
         index: operand.index.first as u16,
         advance: operand.index.advance as u16,
         is_partial: operand.is_partial.into(),
@@ -140,7 +144,7 @@ mod tests {
                         assert!(!step.reduces || program.ranks.len() <= MOST_SENDERS as usize, "{case}");
                     }
                     let mut words = Vec::new();
-                    append_phases(&mut words, &program);
+                    append_phases(&mut words, &program, &|_, owner| owner);
                     // The rest is for the arenas, the views, the item and a direct program.
                     let fits = words.len() + 8 * ranks + 64 <= WORK_WORDS as usize;
                     assert!(fits || topology.machines() > 1, "{case}");

@@ -6,7 +6,9 @@ use unisono_plan::{Direction, Transfer};
 
 use super::{Launcher, Target, arithmetic, words::append};
 use crate::{
-    layout::{Link, Message, Stage, Transfers, WORK_WORDS},
+    layout::{
+        EAGER_SLOT_BYTES, Link, MOST_NEAR, Message, PORT_SLOT_BYTES, PORTS, Stage, Transfers, WORK_WORDS,
+    },
     memory::Windows,
 };
 
@@ -15,8 +17,13 @@ const LINE: u64 = 128;
 /// Past this, the flags cost more than an offer and a fence.
 const MOST_IN_PACKETS: u64 = 256 << 10;
 
-/// A launch keeps its links in shared memory.
-const MOST_LINKS: usize = 8 * WORK_WORDS as usize / size_of::<Link>();
+/// A connection's window of credit always takes one such message, whose send then does not wait for its receive.
+const MOST_EAGER: u64 = 128 << 10;
+/// With so many, a lone send has 4 MiB in flight, as NCCL's has.
+const MOST_PORTS_OF_A_LINK: u32 = 32;
+
+// A launch keeps its links in shared memory.
+const _: () = assert!((PORTS + 2 * MOST_NEAR) as usize * size_of::<Link>() <= 8 * WORK_WORDS as usize);
 
 #[derive(Default)]
 pub struct TransferLaunch {
@@ -31,7 +38,9 @@ fn route(Launcher { placement, arena, .. }: &Launcher, transfer: &Transfer, plac
     let span =
         |pipes: u32, least: u64| transfer.bytes.div_ceil(pipes.into()).next_multiple_of(LINE).max(least);
     let in_packets = u64::from(arena.pair_pipes * arena.pair_slot_bytes / 2).min(MOST_IN_PACKETS);
-    if placement.sliced || place >= placement.near {
+    if place >= placement.near {
+        (Stage::Relayed, if transfer.bytes <= MOST_EAGER { EAGER_SLOT_BYTES } else { PORT_SLOT_BYTES }.into())
+    } else if placement.sliced {
         (Stage::Fixed, span(arena.pipes, 16 << 10))
     } else if transfer.bytes <= in_packets {
         (Stage::Packets, span(arena.pair_pipes, 8 << 10))
@@ -39,6 +48,19 @@ fn route(Launcher { placement, arena, .. }: &Launcher, transfer: &Transfer, plac
         let stage = if transfer.direction == Direction::Send { Stage::Announcing } else { Stage::Offering };
         (stage, span(arena.pipes, 32 << 10))
     }
+}
+
+fn ports_of_each(far_links: u32) -> u32 {
+    (PORTS / far_links.max(1)).min(MOST_PORTS_OF_A_LINK)
+}
+
+/// Sends come first, so that no wave waits for packets before it has sent its own.
+fn link_of(transfer: &Transfer) -> (Direction, usize) {
+    (transfer.direction, transfer.peer)
+}
+
+fn by_link<'a>(order: &'a [usize], transfers: &'a [Transfer]) -> impl Iterator<Item = &'a [usize]> {
+    order.chunk_by(|&a, &b| link_of(&transfers[a]) == link_of(&transfers[b]))
 }
 
 impl TransferLaunch {
@@ -49,7 +71,7 @@ impl TransferLaunch {
         windows: &mut Windows,
     ) -> Result<()> {
         let (ranks, own) = (target.launcher.placement.ranks.len(), target.launcher.placement.rank());
-        if transfers.len().min(2 * ranks) <= MOST_LINKS {
+        if transfers.len() <= PORTS as usize || self.sort(target.launcher, transfers) <= PORTS {
             return self.launch_together(target, transfers, windows);
         }
         // A send and its receive are equally far apart, so both ends come to them in the same turn.
@@ -59,7 +81,7 @@ impl TransferLaunch {
             } else {
                 (transfer.peer, own)
             };
-            (to + ranks - from) % ranks / (MOST_LINKS / 2)
+            (to + ranks - from) % ranks / (PORTS as usize / 2)
         };
         let mut sorted = transfers.to_vec();
         sorted.sort_by_key(turn);
@@ -78,12 +100,15 @@ impl TransferLaunch {
         }
         let slot_bytes = self.encode(target.launcher, transfers, windows);
         let (launcher, arena) = (&*target.launcher, &target.launcher.arena);
-        let [far_controls, far_slots] =
-            launcher.proxy.as_ref().map_or([[0; 2]; 2], |proxy| proxy.for_transfers());
+        let [ports, port_slots, eager_slots] =
+            launcher.proxy.as_ref().map_or([0; 3], |proxy| proxy.for_transfers());
         let mut work = Transfers {
             context: target.context(0, 0),
-            far_controls,
-            far_slots,
+            ports,
+            port_slots,
+            eager_slots,
+            gpu_arena: launcher.links.ways.outlets[launcher.placement.place],
+            direct_senders: launcher.links.ways.direct_senders,
             word_count: self.words.len() as u32,
             link_count: self.links.len() as u32,
             ends: self.links.iter().map(|link| u32::from(link.pipes)).sum(),
@@ -92,7 +117,6 @@ impl TransferLaunch {
             pair_slots: arena.pair_slots,
             pair_slot_bytes: arena.pair_slot_bytes,
             pair_pipes: arena.pair_pipes,
-            far_slot_bytes: arena.far_slot_bytes,
             slot_bytes,
             streams: target.streams(transfers.iter().map(|transfer| transfer.bytes / 2).sum()).into(),
             ..Transfers::zeroed()
@@ -127,21 +151,26 @@ impl TransferLaunch {
         Ok(())
     }
 
+    /// Puts the transfers in the order of their links, and counts the links to other machines.
+    fn sort(&mut self, Launcher { placement, .. }: &Launcher, transfers: &[Transfer]) -> u32 {
+        self.order.clear();
+        self.order.extend(0..transfers.len());
+        self.order.sort_unstable_by_key(|&index| (link_of(&transfers[index]), index));
+        let is_far = |indices: &&[usize]| placement.place_of(transfers[indices[0]].peer) >= placement.near;
+        by_link(&self.order, transfers).filter(is_far).count() as u32
+    }
+
     /// Writes the words, and gives the size of the slots that receivers offer.
     fn encode(&mut self, launcher: &Launcher, transfers: &[Transfer], windows: &mut Windows) -> u32 {
         let Launcher { placement, arena, links, .. } = launcher;
-        // Sends come first, so that no wave waits for packets before it has sent its own.
-        let link_of = |&index: &usize| (transfers[index].direction, transfers[index].peer);
-        self.order.clear();
-        self.order.extend(0..transfers.len());
-        self.order.sort_unstable_by_key(|index| (link_of(index), *index));
-        let by_link = || self.order.chunk_by(|a, b| link_of(a) == link_of(b));
+        let ports_each = ports_of_each(self.sort(launcher, transfers));
+        let by_link = || by_link(&self.order, transfers);
 
         self.links.clear();
         self.messages.clear();
-        let (first_message, mut staged_pipes) = (by_link().count() * size_of::<Link>() / 8, 0);
+        let (first_message, mut staged_pipes, mut ports) = (by_link().count() * size_of::<Link>() / 8, 0, 0);
         for indices in by_link() {
-            let (direction, peer) = link_of(&indices[0]);
+            let (direction, peer) = link_of(&transfers[indices[0]]);
             let (place, start) = (placement.place_of(peer), self.messages.len());
             self.messages.extend(indices.iter().map(|&index| {
                 let transfer @ Transfer { address, bytes, dtype, .. } = &transfers[index];
@@ -160,17 +189,21 @@ impl TransferLaunch {
             }));
             let own = &self.messages[start..];
             let pipes = own.iter().map(|message| message.bytes.div_ceil(message.span)).fold(1, u64::max);
+            let is_far = place >= placement.near;
+            let pipes = if is_far { pipes.min(ports_each.into()) } else { pipes } as u32;
             self.links.push(Link {
-                arena: links.arenas.get(place).copied().unwrap_or(0),
+                arena: links.ways.outlets.get(place).copied().unwrap_or(0),
                 messages: (first_message + start * size_of::<Message>() / 8) as u32,
                 message_count: indices.len() as u32,
-                slots: staged_pipes,
+                slots: if is_far { ports } else { staged_pipes },
                 place: place as u16,
                 pipes: pipes as u8,
                 sends: (direction == Direction::Send).into(),
             });
-            if own.iter().any(|message| message.stage == Stage::Offering as u32 && message.view == 0) {
-                staged_pipes += pipes as u32;
+            if is_far {
+                ports += pipes;
+            } else if own.iter().any(|message| message.stage == Stage::Offering as u32 && message.view == 0) {
+                staged_pipes += pipes;
             }
         }
         let slot_bytes = (arena.pool_bytes / 2 / staged_pipes.max(1)).min(arena.pool_slot_bytes)
@@ -178,11 +211,35 @@ impl TransferLaunch {
             * LINE as u32;
         self.words.clear();
         let slots = |link: &Link| match link.arena {
-            0 => 2 * placement.ranks[usize::from(link.place)] as u32 * arena.pipes * arena.far_slot_bytes,
+            0 => link.slots,
             _ => arena.pool + 2 * link.slots * slot_bytes,
         };
         append(&mut self.words, self.links.iter().map(|link| Link { slots: slots(link), ..*link }));
         append(&mut self.words, self.messages.iter().copied());
         slot_bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use unisono_plan::Topology;
+
+    use super::*;
+    use crate::{memory::Arena, topology::Placement};
+
+    #[test]
+    fn staging_shrinks_with_the_peers_of_a_call_and_not_with_the_job() {
+        assert_eq!(
+            [1, 2, 16, 128].map(|links| ports_of_each(links) * PORT_SLOT_BYTES),
+            [4 << 20, 4 << 20, 1 << 20, 128 << 10]
+        );
+        for machines in [2, 64, 2048] {
+            let arena = Arena::new(&Placement::nominal(Topology::of_sizes(vec![8; machines]), false));
+            assert!(
+                arena.pool_bytes.min(2 * arena.pipes * arena.pool_slot_bytes) >= 4 << 20,
+                "{machines} machines"
+            );
+            assert!(arena.state_bytes < 64 << 10, "{machines} machines");
+        }
     }
 }

@@ -3,7 +3,7 @@
 use unisono_plan::Area;
 
 use crate::{
-    layout::{COUNTER_BYTES, EXCHANGE_RANKS, HEADER_BYTES, MOST_CALLS, Pipe, PipeState, State},
+    layout::{COUNTER_BYTES, EXCHANGE_RANKS, HEADER_BYTES, MOST_CALLS, PORTS, Pipe, PipeState, State},
     topology::Placement,
 };
 
@@ -30,8 +30,6 @@ pub struct Arena {
     pub pair_slots: u32,
     pub pair_slot_bytes: u32,
     pub pair_pipes: u32,
-    /// Those of a pair that the proxy serves.
-    pub far_slot_bytes: u32,
     /// What the receives of a launch share out, and the largest slot that they make of it.
     pub pool: u32,
     pub pool_bytes: u32,
@@ -39,7 +37,7 @@ pub struct Arena {
     /// Everything before this is polled, and must start as zeros.
     pub flagged_bytes: u32,
     pub bytes: u32,
-    /// The size of the rank's own [`State`], with its pipes'.
+    /// The size of the rank's own [`State`], with its ports' and its pipes'.
     pub state_bytes: usize,
     channels: u32,
 }
@@ -49,27 +47,23 @@ impl Arena {
         let (ranks, near, channels) =
             (placement.ranks.len() as u32, placement.near as u32, placement.channels);
         let (spins, is_one_machine) = (!placement.sliced, placement.far == 0);
-        let has_flags = spins && is_one_machine && ranks > 1;
+        let has_flags = spins && placement.topology.machines() < ranks as usize;
         let least = Area::least_bytes(ranks as usize) as u32;
         let area = |all: u32, most: u32| ((all / 2 / channels).min(most) / (4 * KIB) * 4 * KIB).max(least);
         let plain = match (is_one_machine, spins) {
             (true, true) => area(16 * MIB, 512 * KIB),
             (true, false) => area(32 * MIB, 512 * KIB),
             // Across a network each round pays the latency of every hop.
-            (false, _) => area(24 * MIB, 2 * MIB),
+            (false, _) => area(16 * MIB, MIB),
         };
         let area_bytes = [plain, if has_flags { area(4 * MIB, 128 * KIB) } else { 0 }];
-        let ring_bytes = if has_flags && ranks <= EXCHANGE_RANKS { 8 * MIB } else { 0 };
+        let ring_bytes = if has_flags && is_one_machine && ranks <= EXCHANGE_RANKS { 8 * MIB } else { 0 };
 
-        let teams = channels * placement.teams_on_a_channel();
-        let pipes = match spins && is_one_machine {
-            true => (teams / 2).clamp(1, 64),
-            false => (128 / ranks).clamp(1, teams.min(32)),
-        };
-        let far_slot_bytes = (8 * MIB / 2 / ranks / pipes).clamp(2 * KIB, 128 * KIB) / KIB * KIB;
+        let teams = placement.blocks * placement.teams;
+        let pipes = if spins { (teams / 2).clamp(1, 64) } else { (128 / near).clamp(1, teams.min(32)) };
         let (pair_pipes, pair_slot_bytes) = match spins {
             true => ((4 * MIB / 2 / near / (32 * KIB)).clamp(1, pipes), 32 * KIB),
-            false => (pipes, far_slot_bytes),
+            false => (pipes, (8 * MIB / 2 / near / pipes).clamp(2 * KIB, 128 * KIB) / KIB * KIB),
         };
         let pool_bytes = if spins { 12 * MIB } else { 0 };
 
@@ -98,13 +92,12 @@ impl Arena {
             pair_slots,
             pair_slot_bytes,
             pair_pipes,
-            far_slot_bytes,
             pool,
             pool_bytes,
             pool_slot_bytes: 128 * KIB,
             flagged_bytes: areas[0],
             bytes: end,
-            state_bytes: size_of::<State>() + (2 * ranks * pipes) as usize * size_of::<PipeState>(),
+            state_bytes: size_of::<State>() + (PORTS + 2 * near * pipes) as usize * size_of::<PipeState>(),
             channels,
         }
     }

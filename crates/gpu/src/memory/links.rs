@@ -1,7 +1,4 @@
-//! Gives every rank a way to write to the arena of every near one.
-//!
-//! An arena lies in its GPU's memory if all near ranks can reach it there, and else in pinned host memory. So a bad
-//! link moves only the arenas at its ends.
+//! Gives every rank a way to write to an arena of every near one: in its GPU's memory, or else in pinned host memory.
 
 use std::{
     collections::HashMap,
@@ -13,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use unisono_bootstrap::{Result, Session, SharedMemory};
 use unisono_plan::{Link, LinkKind};
 
-use super::Arena;
+use super::{Arena, Ways};
 use crate::{
     compiler::kernels::Kernels,
     driver::{DeviceMemory, Export, Gpu, OwnedStream, Pinning, device_error},
-    topology::{Detour, Placement, Survey, costs::Reach},
+    topology::{Detour, Detours, Placement, Survey, costs::Reach},
 };
 
 /// Shared host memory that this process's GPUs can reach.
@@ -43,13 +40,14 @@ impl PinnedShared {
 
 /// This rank's ways to its peers.
 pub struct Links {
-    /// Each near place's arena, as this GPU finds it.
-    pub arenas: Vec<u64>,
+    pub ways: Ways,
     /// The rank's [`State`](crate::layout::State).
     pub state: u64,
     pub reach: Reach,
     /// Why some arena is not in device memory.
     pub detour: Option<String>,
+    /// Whether some rank has two arenas, so that its slots are not in one place for all peers to load.
+    pub is_mixed: bool,
     pub device_bytes: u64,
     pub description: String,
     /// Mappings keep a peer's memory alive, so writing to a rank that has gone is harmless.
@@ -85,24 +83,25 @@ pub struct Connector<'a> {
 impl Connector<'_> {
     /// Puts each arena in the best place that works.
     pub fn connect(&self) -> Result<Links> {
-        let mut detours = self.survey.detours();
+        let mut detours = self.survey.detours(&self.placement.topology);
         loop {
-            let is_staged = detours[self.session.rank()].is_some();
-            let own = (!is_staged)
+            let own = (detours.has_gpu_arena(self.session.rank()))
                 .then(|| DeviceMemory::allocate_polled(self.gpu, self.own_bytes()))
                 .transpose()?;
             let troubles = match self.attempt(own, &detours)? {
                 Ok(links) => {
-                    self.announce(detours.iter().flatten(), "staging through host memory");
+                    self.announce(detours.reasons(), "staging through host memory");
                     return Ok(links);
                 }
                 Err(troubles) => troubles,
             };
-            if let Some(hopeless) = troubles.iter().find(|trouble| detours[trouble.owner].is_some()) {
+            if let Some(hopeless) =
+                troubles.iter().find(|trouble| !detours.is_direct(trouble.user, trouble.owner))
+            {
                 return Err(device_error(hopeless.cause.clone()));
             }
-            for Trouble { owner, cause, .. } in troubles {
-                detours[owner].get_or_insert(Detour::of_fault(cause));
+            for Trouble { user, owner, cause } in troubles {
+                detours.add(user, owner, &Detour::of_fault(cause));
             }
         }
     }
@@ -116,7 +115,7 @@ impl Connector<'_> {
             .map(|cause| format!("rank {} has no fabric memory: {cause}", self.session.rank()));
         let cause = match self.session.all_gather("fabric memory", &refusal)?.into_iter().flatten().next() {
             Some(cause) => cause,
-            None => match self.attempt(own.ok(), &vec![None; self.session.ranks()])? {
+            None => match self.attempt(own.ok(), &Detours::none(&self.placement.topology))? {
                 Ok(links) => return Ok(Some(links)),
                 Err(mut troubles) => troubles.swap_remove(0).cause,
             },
@@ -138,12 +137,8 @@ impl Connector<'_> {
         self.arena.bytes as usize + self.arena.state_bytes
     }
 
-    /// Maps and proves the links, with a rank's arena in host memory if it has a detour, and else in its `own`.
-    fn attempt(
-        &self,
-        own: Option<DeviceMemory>,
-        detours: &[Option<Detour>],
-    ) -> Result<Result<Links, Vec<Trouble>>> {
+    /// Maps and proves the links, with the rank's arena in its GPU in `own`, if it has one.
+    fn attempt(&self, own: Option<DeviceMemory>, detours: &Detours) -> Result<Result<Links, Vec<Trouble>>> {
         let (gpu, arena, stream) = (self.gpu, self.arena, OwnedStream::new(self.gpu)?);
         let is_staged = own.is_none();
         let own = Arc::new(own.map_or_else(|| DeviceMemory::allocate(gpu, arena.state_bytes), Ok)?);
@@ -154,20 +149,28 @@ impl Connector<'_> {
         gpu.fill(stream.handle(), state, 0, arena.state_bytes)?;
         gpu.synchronize(stream.handle())?;
 
-        let (mut arenas, mut held): (_, Held) = (vec![0; self.placement.near], vec![Box::new(own.clone())]);
-        let mut troubles = self.map_device_arenas((!is_staged).then_some(&own), &mut arenas, &mut held)?;
-        if troubles.is_empty() {
-            self.map_host_arenas(detours, &mut arenas, &mut held)?;
-            troubles = self.probe(&arenas, &stream)?;
+        let (mut on_gpus, mut held): (_, Held) = (vec![0; self.placement.near], vec![Box::new(own.clone())]);
+        let troubles =
+            self.map_device_arenas((!is_staged).then_some(&own), detours, &mut on_gpus, &mut held)?;
+        if !troubles.is_empty() {
+            return Ok(Err(troubles));
+        }
+        let on_host = self.map_host_arenas(detours, &mut held)?;
+        let (ways, is_mixed) =
+            (Ways::new(detours, self.session.rank(), &on_gpus, &on_host), detours.is_mixed());
+        let mut troubles = self.probe(&ways.outlets, |sender| ways.inlet(sender), &stream)?;
+        if is_mixed && troubles.is_empty() {
+            troubles = self.probe(&ways.arenas, |_| ways.arenas[self.placement.place], &stream)?;
         }
         if !troubles.is_empty() {
             return Ok(Err(troubles));
         }
-        let detour = detours.iter().flatten().next().map(|detour| detour.cause.clone());
+        let detour = detours.reasons().next().map(|detour| detour.cause.clone());
         let link = self.survey.link(self.placement, detours);
         let is_fast = link.is_none_or(|link| link.kind == LinkKind::Fast);
         Ok(Ok(Links {
-            arenas,
+            ways,
+            is_mixed,
             state,
             reach: Reach {
                 link,
@@ -198,6 +201,7 @@ impl Connector<'_> {
     fn map_device_arenas(
         &self,
         own: Option<&Arc<DeviceMemory>>,
+        detours: &Detours,
         arenas: &mut [u64],
         held: &mut Held,
     ) -> Result<Vec<Trouble>> {
@@ -208,7 +212,8 @@ impl Connector<'_> {
             known.retain(|_, arena| arena.strong_count() > 0);
             known.insert(own.address(), Arc::downgrade(own));
             drop(known);
-            let is_wanted = !self.near().iter().all(|&rank| self.is_local(rank));
+            let is_wanted =
+                self.near().iter().any(|&rank| !self.is_local(rank) && detours.is_direct(rank, user));
             let exported =
                 if is_wanted { self.gpu.export(own.address(), self.arena.bytes as usize) } else { Ok(None) };
             let export = match exported {
@@ -222,7 +227,9 @@ impl Connector<'_> {
             offer = Some((own.address(), export));
         }
         session.share("arenas", &offer, descriptor.as_ref().map(AsFd::as_fd), |owner, offer, fd| {
-            if let (Some((address, export)), Ok(place)) = (offer, self.near().binary_search(&owner)) {
+            if let (Some((address, export)), Ok(place)) = (offer, self.near().binary_search(&owner))
+                && detours.is_direct(user, owner)
+            {
                 match self.map(owner, address, export, fd, held) {
                     Ok(address) => arenas[place] = address,
                     Err(cause) => {
@@ -259,12 +266,14 @@ impl Connector<'_> {
         Ok(address)
     }
 
-    fn map_host_arenas(&self, detours: &[Option<Detour>], arenas: &mut [u64], held: &mut Held) -> Result<()> {
-        if detours.iter().all(Option::is_none) {
-            return Ok(());
+    /// Gives them by place, with 0 for a rank that has none.
+    fn map_host_arenas(&self, detours: &Detours, held: &mut Held) -> Result<Vec<u64>> {
+        let mut arenas = vec![0; self.placement.near];
+        if detours.reasons().next().is_none() {
+            return Ok(arenas);
         }
         let staged: Vec<_> =
-            (0..arenas.len()).filter(|&place| detours[self.near()[place]].is_some()).collect();
+            (0..arenas.len()).filter(|&place| detours.has_host_arena(self.near()[place])).collect();
         let bytes = self.arena.bytes as usize;
         let memory = PinnedShared::unpinned(self.session, "arenas", staged.len() * bytes)?;
         // A page lies beside the CPU that touches it first, and pinning touches all.
@@ -279,19 +288,19 @@ impl Connector<'_> {
             arenas[place] = shared.pinning.address() + (index * bytes) as u64;
         }
         held.push(Box::new(shared));
-        Ok(())
+        Ok(arenas)
     }
 
     /// The links and the way of waiting, each with the reason for it.
-    fn describe(&self, detours: &[Option<Detour>], link: Option<Link>) -> String {
-        let staged: Vec<_> = (0..detours.len()).filter(|&rank| detours[rank].is_some()).collect();
-        let links = match (detours.iter().flatten().next(), link.map(|link| link.kind)) {
-            (Some(Detour { cause, .. }), _) if staged.len() == detours.len() => {
+    fn describe(&self, detours: &Detours, link: Option<Link>) -> String {
+        let links = match (detours.reasons().next(), link.map(|link| link.kind)) {
+            (Some(Detour { cause, .. }), _) if detours.is_total() => {
                 format!("staging through host memory, since {cause}")
             }
             (Some(Detour { cause, .. }), _) => {
+                let (staged, pairs) = detours.count();
                 format!(
-                    "peer access, but staging through host memory for what ranks {staged:?} receive, since {cause}"
+                    "peer access, but staging through host memory for {staged} of {pairs} pairs, since {cause}"
                 )
             }
             (None, None) if self.placement.is_on_one_gpu() => "all ranks on one GPU".to_owned(),

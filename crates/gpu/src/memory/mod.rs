@@ -8,6 +8,7 @@ mod probe;
 mod registered;
 mod stream_flags;
 mod strided;
+mod ways;
 mod windows;
 
 pub use arena::Arena;
@@ -16,4 +17,5 @@ pub use multicast::Switch;
 pub use registered::Registry;
 pub use stream_flags::StreamFlags;
 pub use strided::StridedMapping;
+pub use ways::Ways;
 pub use windows::{View, Windows};

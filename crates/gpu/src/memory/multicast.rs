@@ -52,7 +52,7 @@ impl Switch {
         let mut member = Multicast::join(gpu, own.or(shared).ok_or_else(lost)?.as_fd(), bytes)?;
         // Ranks wait for each other here, where a failure ends the wait, and not in the driver.
         session.all_gather("multicast joined", &())?;
-        let address = member.bind(links.arenas[session.rank()])?;
+        let address = member.bind(links.ways.arenas[session.rank()])?;
 
         let (stream, launch) = (OwnedStream::new(gpu)?, Launch { blocks: 1, threads: 1, overlap: false });
         let store = Probe { address: links.state + offset_of!(State, multicast) as u64, value: address };

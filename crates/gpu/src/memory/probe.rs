@@ -18,13 +18,17 @@ fn pattern(sender: usize, receiver: usize) -> impl Iterator<Item = u64> {
 }
 
 impl Connector<'_> {
-    /// Collective. `arenas` are those of the near places. Gives every link that failed, on all ranks alike.
-    pub(super) fn probe(&self, arenas: &[u64], stream: &OwnedStream) -> Result<Vec<Trouble>> {
+    /// Collective. This rank writes to the `outlets` of the near places, and they to its inlets. Gives every link that failed, on all ranks alike.
+    pub(super) fn probe(
+        &self,
+        outlets: &[u64],
+        inlet: impl Fn(usize) -> u64,
+        stream: &OwnedStream,
+    ) -> Result<Vec<Trouble>> {
         let (session, gpu, rank) = (self.session, self.gpu, self.session.rank());
         let (own, near) = (self.placement.place, &self.placement.ranks[..self.placement.near]);
-        let in_arena = |owner: usize, sender: usize| {
-            arenas[owner] + (self.arena.probes as usize + BYTES * sender) as u64
-        };
+        let of_sender =
+            |arena: u64, sender: usize| arena + (self.arena.probes as usize + BYTES * sender) as u64;
         // For each place: what this rank writes there, what that one has written here, and what is read back.
         let scratch = PinnedMemory::allocate(gpu, 3 * BYTES * near.len())?;
         let offset = |place: usize, column: usize| (3 * place + column) * BYTES;
@@ -48,9 +52,14 @@ impl Connector<'_> {
         for (place, &peer) in near.iter().enumerate() {
             words(place, 0).iter_mut().zip(pattern(rank, peer)).for_each(|(word, value)| *word = value);
         }
-        copy((0..near.len()).map(|place| (in_arena(place, own), cell(place, 0))).collect())?;
+        copy((0..near.len()).map(|place| (of_sender(outlets[place], own), cell(place, 0))).collect())?;
         session.all_gather("probes written", &())?;
-        let reads = |place| [(cell(place, 1), in_arena(own, place)), (cell(place, 2), in_arena(place, own))];
+        let reads = |place| {
+            [
+                (cell(place, 1), of_sender(inlet(place), place)),
+                (cell(place, 2), of_sender(outlets[place], own)),
+            ]
+        };
         copy((0..near.len()).flat_map(reads).collect())?;
 
         let mut troubles = Vec::new();

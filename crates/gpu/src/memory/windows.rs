@@ -14,13 +14,13 @@ use crate::{
 /// For each near place, what it must add to an address of this rank to find the same memory.
 pub type View = Arc<[u64]>;
 
-/// One buffer from each rank, mapped on all.
+/// One buffer from each rank of a machine, mapped on all of them.
 struct Window {
     id: u64,
     address: u64,
     bytes: u64,
     view: View,
-    /// Where this rank finds each rank's.
+    /// Where this rank finds each near place's.
     buffers: Vec<u64>,
     /// Whether this rank still offers it. Peers may go on offering theirs.
     offered: bool,
@@ -29,7 +29,7 @@ struct Window {
 
 pub struct Windows {
     gpu: Gpu,
-    /// If all ranks are threads of this process, the other GPUs that they use.
+    /// If the machine's ranks are threads of this process, the other GPUs that they use.
     threads_on: Option<Vec<Gpu>>,
     windows: Vec<Window>,
     /// Present where a rank can register buffers alone.
@@ -71,6 +71,9 @@ impl Windows {
             &offer,
             descriptor.as_ref().map(AsFd::as_fd),
             |rank, (address, export), fd| {
+                if !session.is_near(rank) {
+                    return Ok(());
+                }
                 found.push(if is_local(rank) && gpu.can_reach(address) {
                     Some(address)
                 } else {
@@ -90,7 +93,7 @@ impl Windows {
         )
     }
 
-    /// Collective. `found` says where this rank has mapped each rank's buffer, and `imports` keeps those mappings.
+    /// Collective. `found` says where this rank has mapped each near place's buffer, and `imports` keeps those mappings.
     pub fn open(
         &mut self,
         session: &Session,
@@ -106,8 +109,11 @@ impl Windows {
         if all.iter().any(|(found, _)| found.contains(&None)) {
             return Ok(None);
         }
-        let view =
-            all.iter().filter_map(|(found, _)| Some(found[session.rank()]?.wrapping_sub(address))).collect();
+        let view = session
+            .near_ranks()
+            .iter()
+            .filter_map(|&rank| Some(all[rank].0[self.place]?.wrapping_sub(address)))
+            .collect();
         let buffers = all[session.rank()].0.iter().flatten().copied().collect();
         self.next_id += 1;
         self.windows.push(Window {

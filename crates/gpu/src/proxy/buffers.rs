@@ -7,29 +7,26 @@ use unisono_net::connection::Staging;
 use unisono_net::link::{Link, Memory, Region};
 
 use crate::driver::{DeviceMemory, Gpu, PinnedMemory};
-use crate::layout::{Doorbell, OUTBOX_AREAS, Pipe};
+use crate::layout::{Doorbell, EAGER_SLOT_BYTES, OUTBOX_AREAS, PORT_SLOT_BYTES, PORTS, Port};
 use crate::memory::Arena;
 use crate::topology::Placement;
 
-/// The words that both sides poll, and the *payload*: an inbox and an outbox for collectives, and for pipes.
+const PORT_BYTES: usize = PORTS as usize * size_of::<Port>();
+
+/// The words that both sides poll, and the *payload*: the ports' slots, and then the channels' inboxes and outboxes.
 pub struct ProxyBuffers {
-    /// What the proxy tells the pipes' ends, what those tell it, and then a doorbell for each channel.
+    /// The ports, and then a doorbell for each channel.
     control: PinnedMemory,
+    eager_slots: PinnedMemory,
     payload: Payload,
-    region: Region,
+    /// The payload's, on each rail.
+    regions: Vec<Region>,
     /// The ranks on other machines, in the order of their places.
     pub(super) far: Vec<usize>,
     /// How many are on this one.
     pub(super) near: usize,
-    /// The size of the pipes' controls, each way.
-    pipe_control_bytes: usize,
     pub channels: usize,
-    /// For each peer, each way.
-    pub pipes: usize,
     area_bytes: u64,
-    pub(super) pipe_slot_bytes: u64,
-    /// The size of the pipes' inbox, and of their outbox.
-    pipe_box_bytes: u64,
 }
 
 enum Payload {
@@ -38,57 +35,61 @@ enum Payload {
 }
 
 impl Payload {
-    /// `None` if the link refuses that much of the card's memory.
-    fn on_card(gpu: &Gpu, link: &mut dyn Link, bytes: usize) -> Option<(Self, Region)> {
-        let kind = Memory::Cuda(gpu.ordinal());
+    /// `None` if a link refuses that much of the card's memory.
+    fn on_card(gpu: &Gpu, links: &mut [Box<dyn Link>], bytes: usize) -> Option<(Self, Vec<Region>)> {
         let mut register = || -> Result<_> {
             let (_entered, memory) = (gpu.enter()?, DeviceMemory::allocate_polled(gpu, bytes)?);
-            // SAFETY: the link touches a region only for those who know it, as `ProxyBuffers::new` says.
-            let region = unsafe { link.register(memory.address() as *mut u8, bytes, kind) }?;
-            Ok((Self::Device(memory), region))
+            let regions = register(links, memory.address() as *mut u8, bytes, Memory::Cuda(gpu.ordinal()))?;
+            Ok((Self::Device(memory), regions))
         };
         register()
             .inspect_err(|cause| warn!("{cause}; data for other machines passes through host memory"))
             .ok()
     }
 
-    fn on_host(gpu: &Gpu, link: &mut dyn Link, bytes: usize) -> Result<(Self, Region)> {
+    fn on_host(gpu: &Gpu, links: &mut [Box<dyn Link>], bytes: usize) -> Result<(Self, Vec<Region>)> {
         let memory = PinnedMemory::allocate(gpu, bytes)?;
-        // SAFETY: as for the card's.
-        let region = unsafe { link.register(memory.host(), bytes, Memory::Host) }?;
-        Ok((Self::Host(memory), region))
+        let regions = register(links, memory.host(), bytes, Memory::Host)?;
+        Ok((Self::Host(memory), regions))
     }
 }
 
+/// With all links, or with none.
+fn register(links: &mut [Box<dyn Link>], start: *mut u8, bytes: usize, kind: Memory) -> Result<Vec<Region>> {
+    let mut regions = Vec::new();
+    // SAFETY: a link touches a region only for those who know it, as `ProxyBuffers::new` says.
+    let outcome = links
+        .iter_mut()
+        .try_for_each(|link| unsafe { link.register(start, bytes, kind) }.map(|region| regions.push(region)));
+    if outcome.is_err() {
+        links.iter_mut().zip(&regions).for_each(|(link, &region)| link.deregister(region));
+    }
+    outcome.map(|()| regions)
+}
+
 impl ProxyBuffers {
-    /// Registers the payload with the link. No peer may learn the region unless this outlives the link.
+    /// Registers the payload with the links. No peer may learn a region unless this outlives its link.
     pub fn new(
         gpu: &Gpu,
-        link: &mut dyn Link,
+        links: &mut [Box<dyn Link>],
         placement: &Placement,
         arena: &Arena,
-        link_reaches_gpu: bool,
+        links_reach_gpu: bool,
     ) -> Result<Self> {
-        let (channels, area_bytes) = (placement.channels, arena.area_bytes[0].into());
-        let ends = 2 * placement.ranks.len() * arena.pipes as usize;
-        let (pipe_control_bytes, pipe_box_bytes) =
-            (ends * size_of::<Pipe>(), ends as u64 * u64::from(arena.far_slot_bytes));
-        let bytes = (u64::from((1 + OUTBOX_AREAS) * channels) * area_bytes + 2 * pipe_box_bytes) as usize;
-        let on_card = link_reaches_gpu.then(|| Payload::on_card(gpu, link, bytes)).flatten();
-        let (payload, region) = on_card.map_or_else(|| Payload::on_host(gpu, link, bytes), Ok)?;
-        let channels = channels as usize;
+        let (channels, area_bytes) = (placement.channels as usize, arena.area_bytes[0]);
+        let boxes = 2 * (1 + OUTBOX_AREAS as usize) * channels * area_bytes as usize;
+        let bytes = (PORTS * PORT_SLOT_BYTES) as usize + boxes;
+        let on_card = links_reach_gpu.then(|| Payload::on_card(gpu, links, bytes)).flatten();
+        let (payload, regions) = on_card.map_or_else(|| Payload::on_host(gpu, links, bytes), Ok)?;
         Ok(Self {
-            control: PinnedMemory::allocate(gpu, 2 * pipe_control_bytes + channels * size_of::<Doorbell>())?,
+            control: PinnedMemory::allocate(gpu, PORT_BYTES + channels * size_of::<Doorbell>())?,
+            eager_slots: PinnedMemory::allocate(gpu, (PORTS * EAGER_SLOT_BYTES) as usize)?,
             payload,
-            region,
+            regions,
             far: placement.ranks[placement.near..].to_vec(),
             near: placement.near,
-            pipe_control_bytes,
             channels,
-            pipes: arena.pipes as usize,
-            area_bytes,
-            pipe_slot_bytes: arena.far_slot_bytes.into(),
-            pipe_box_bytes,
+            area_bytes: area_bytes.into(),
         })
     }
 
@@ -99,17 +100,15 @@ impl ProxyBuffers {
         }
     }
 
-    /// Where kernels find the doorbells, the inbox and the outbox.
+    /// Where kernels find the doorbells, the inboxes and the outboxes.
     pub fn for_collectives(&self) -> [u64; 3] {
-        let (doorbells, payload) =
-            (self.control.address() + 2 * self.pipe_control_bytes as u64, self.device_address());
-        [doorbells, payload + self.inbox(0), payload + self.outbox(0)]
+        let (doorbells, payload) = (self.control.address() + PORT_BYTES as u64, self.device_address());
+        [doorbells, payload + self.inbox(0, 0), payload + self.outbox(0, 0)]
     }
 
-    /// Where they find the pipes' controls and their slots: what comes in, and what goes out.
-    pub fn for_transfers(&self) -> [[u64; 2]; 2] {
-        let controls = [0, self.pipe_control_bytes as u64].map(|offset| self.control.address() + offset);
-        [controls, [false, true].map(|sends| self.device_address() + self.pipe_slot(sends, 0, 0, 0))]
+    /// Where they find the ports, their slots, and those for eager pieces.
+    pub fn for_transfers(&self) -> [u64; 3] {
+        [self.control.address(), self.device_address(), self.eager_slots.address()]
     }
 
     /// The device memory that it holds.
@@ -117,44 +116,54 @@ impl ProxyBuffers {
         if let Payload::Device(memory) = &self.payload { memory.len() as u64 } else { 0 }
     }
 
-    /// The payload, as the link finds it.
-    pub(super) fn staging(&self) -> Staging {
+    /// The payload, as a rail's link finds it.
+    pub(super) fn staging(&self, rail: usize) -> Staging {
         let address = match &self.payload {
             Payload::Host(memory) => memory.host().expose_provenance(),
             Payload::Device(memory) => memory.address() as usize,
         };
-        Staging { address, region: self.region }
+        Staging { address, region: self.regions[rail] }
     }
 
-    /// Where the link finds these bytes of the payload.
+    /// Where the links find these bytes of the payload.
     pub(super) fn address(&self, offset: u64, bytes: usize) -> *mut u8 {
-        assert!(self.region.holds(offset, bytes as u64), "a slot lies in the payload");
-        std::ptr::with_exposed_provenance_mut(self.staging().address + offset as usize)
+        assert!(self.regions[0].holds(offset, bytes as u64), "a slot lies in the payload");
+        std::ptr::with_exposed_provenance_mut(self.staging(0).address + offset as usize)
+    }
+
+    /// Where they find a port's piece of this length.
+    pub(super) fn piece(&self, port: usize, length: usize) -> *mut u8 {
+        match length <= EAGER_SLOT_BYTES as usize {
+            true => self.eager_slots.host().wrapping_add(port * EAGER_SLOT_BYTES as usize),
+            false => self.address(self.port_slot(port), length),
+        }
     }
 
     /// These three are offsets into the payload.
-    pub(super) fn inbox(&self, channel: usize) -> u64 {
-        channel as u64 * self.area_bytes
+    pub(super) fn port_slot(&self, port: usize) -> u64 {
+        port as u64 * u64::from(PORT_SLOT_BYTES)
     }
 
-    pub(super) fn outbox(&self, channel: usize) -> u64 {
-        self.inbox(self.channels) + u64::from(OUTBOX_AREAS) * self.inbox(channel)
+    pub(super) fn inbox(&self, channel: usize, round: u64) -> u64 {
+        self.port_slot(PORTS as usize) + self.boxes_before(channel, round)
     }
 
-    pub(super) fn pipe_slot(&self, sends: bool, peer: usize, pipe: usize, count: u64) -> u64 {
-        let slot = (peer * self.pipes + pipe) as u64 * 2 + count % 2;
-        self.outbox(self.channels) + u64::from(sends) * self.pipe_box_bytes + slot * self.pipe_slot_bytes
+    pub(super) fn outbox(&self, channel: usize, round: u64) -> u64 {
+        self.inbox(self.channels, 0) + u64::from(OUTBOX_AREAS) * self.boxes_before(channel, round)
+    }
+
+    fn boxes_before(&self, channel: usize, round: u64) -> u64 {
+        (2 * channel as u64 + round % 2) * self.area_bytes
     }
 
     /// A word of a channel's [`Doorbell`].
     pub(super) fn doorbell(&self, channel: usize, field: usize) -> &AtomicU64 {
-        self.word(2 * self.pipe_control_bytes + channel * size_of::<Doorbell>() + field)
+        self.word(PORT_BYTES + channel * size_of::<Doorbell>() + field)
     }
 
-    /// A word of the [`Pipe`] that the proxy writes to an end, or of the one that it reads from there.
-    pub(super) fn pipe(&self, end: End, from_kernel: bool, field: usize) -> &AtomicU64 {
-        let index = (2 * end.place + usize::from(end.sends)) * self.pipes + end.pipe;
-        self.word(usize::from(from_kernel) * self.pipe_control_bytes + index * size_of::<Pipe>() + field)
+    /// A word of a [`Port`].
+    pub(super) fn port(&self, port: usize, field: usize) -> &AtomicU64 {
+        self.word(port * size_of::<Port>() + field)
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {
@@ -162,13 +171,4 @@ impl ProxyBuffers {
         // SAFETY: it is in bounds, all fields are words, and kernels access them atomically.
         unsafe { &*self.control.host().add(offset).cast() }
     }
-}
-
-/// This rank's end of a pipe.
-#[derive(Clone, Copy)]
-pub(super) struct End {
-    /// The other end's.
-    pub place: usize,
-    pub pipe: usize,
-    pub sends: bool,
 }

@@ -1,8 +1,11 @@
 //! Takes each channel's rounds across the network, phase by phase, in turns with its kernel.
 //!
-//! A channel has a lane to each peer, and every message is labelled with its round and call. In each round a rank also
-//! hears from its *neighbours*, the ranks before and after it: if any two ranks disagree on a call then two that follow
-//! each other do, whatever plans they have picked. A neighbour that gets no message in the first phase gets an empty one.
+//! A channel has a lane to each peer, and every message is labelled with its round and call. Rounds take two inboxes and
+//! two outboxes in turn. So a call's next chunk is given room, and is sent, while the one before it is still on its way.
+//!
+//! In a call's first round a rank also hears from its *neighbours*, the ranks before and after it: if any two ranks disagree
+//! on a call then two that follow each other do, whatever plans they have picked. A neighbour that gets no message in the
+//! first phase gets an empty one.
 
 use std::collections::HashMap;
 use std::mem::offset_of;
@@ -14,7 +17,7 @@ use unisono_net::connection::{Connection, Connections, Header, Label};
 use unisono_plan::program::{Message, Phase, Program};
 use unisono_plan::{Collective, Geometry, Signature};
 
-use super::buffers::ProxyBuffers;
+use super::{buffers::ProxyBuffers, ports};
 use crate::failure::calls_differ;
 use crate::layout::{Doorbell, MOST_SENDERS, PHASE_BITS};
 
@@ -44,14 +47,16 @@ struct Common {
 
 #[derive(Default)]
 struct Channel {
-    lane: usize,
+    index: usize,
     /// That of the round in progress, or else of the next.
     number: u64,
     round: Option<Round>,
     /// The neighbours that have not been heard, each with whether its first message is the empty one.
     unheard: Vec<(usize, bool)>,
-    /// The peers whose messages may still be in the outbox.
-    unsent: Vec<usize>,
+    /// For each outbox, the messages that may still be there: their peers and their numbers.
+    unsent: [Vec<(usize, u64)>; 2],
+    /// Whether the next round goes on with a call, so that its messages have their room.
+    goes_on: bool,
 }
 
 struct Round {
@@ -75,7 +80,7 @@ impl Channels {
         let adjacent = [session.rank().wrapping_sub(1), session.rank() + 1].into_iter();
         let neighbours = adjacent.filter(|&rank| buffers.far.contains(&rank)).collect();
         Self {
-            channels: (0..buffers.channels).map(|lane| Channel { lane, ..Channel::default() }).collect(),
+            channels: (0..buffers.channels).map(|index| Channel { index, ..Channel::default() }).collect(),
             common: Common {
                 session: session.clone(),
                 buffers: buffers.clone(),
@@ -90,17 +95,23 @@ impl Channels {
         let rounds = self.channels.iter().filter_map(|channel| Some((channel, channel.round.as_ref()?)));
         rounds.flat_map(|(channel, round)| {
             let sender = round.awaited().map(|message| round.program.ranks[message.place]);
-            let receiver =
-                channel.unsent.last().copied().filter(|_| round.received.is_some() && sender.is_none());
+            let receiver = channel
+                .unsent
+                .iter()
+                .flatten()
+                .map(|&(peer, _)| peer)
+                .next()
+                .filter(|_| round.received.is_some() && sender.is_none());
             let unheard = channel.unheard.iter().map(|&(peer, _)| peer);
             unheard.chain(sender).chain(receiver).map(|peer| (peer, round.label.words))
         })
     }
 
     /// Says whether any channel has moved.
-    pub fn advance(&mut self, connections: &mut Connections) -> Result<bool> {
+    pub fn advance(&mut self, rails: &mut [Connections]) -> Result<bool> {
         let (common, mut any) = (&self.common, false);
         for channel in &mut self.channels {
+            let connections = &mut rails[channel.index % rails.len()];
             let round =
                 channel.round.take().or_else(|| channel.begin(common, connections).inspect(|_| any = true));
             let Some(mut round) = round else { continue };
@@ -119,9 +130,9 @@ impl Channels {
 }
 
 impl Channel {
-    /// Takes up the next round, if the kernel has begun it. The inbox is then free.
+    /// Takes up the next round, if the kernel has begun it. Both inboxes are then free of earlier ones.
     fn begin(&mut self, common: &Common, connections: &mut Connections) -> Option<Round> {
-        let doorbell = |field| common.buffers.doorbell(self.lane, field);
+        let doorbell = |field| common.buffers.doorbell(self.index, field);
         if doorbell(offset_of!(Doorbell, begun)).load(Acquire) != self.number + 1 {
             return None;
         }
@@ -147,6 +158,19 @@ impl Channel {
             received: Some(0),
         };
 
+        let next = (round.chunk.0 + round.chunk.1, posted(offset_of!(Doorbell, next_length)));
+        if !self.goes_on {
+            self.greet_neighbours(&round, common, connections);
+            self.expect(&round, self.number, round.chunk, common, connections);
+        }
+        self.goes_on = next.1 > 0;
+        if self.goes_on {
+            self.expect(&round, self.number + 1, next, common, connections);
+        }
+        Some(round)
+    }
+
+    fn greet_neighbours(&mut self, round: &Round, common: &Common, connections: &mut Connections) {
         let program = &*round.program;
         for &peer in &common.neighbours {
             let names =
@@ -154,7 +178,9 @@ impl Channel {
             if !names(&program.phases[0].sends) {
                 let empty = Header { label: round.label, bytes: 0 };
                 // SAFETY: it has no source.
-                unsafe { connections.send(self.to(peer), empty, std::ptr::null()) };
+                let number = unsafe { connections.send(self.to(peer), empty, std::ptr::null()) };
+                // It holds up only the end of the round, as the other outbox does.
+                self.unsent[1 - self.number as usize % 2].push((peer, number));
             }
             let is_empty = program.turns().nth(1).is_none_or(|(second, _)| !names(&second.receives));
             if is_empty {
@@ -162,14 +188,24 @@ impl Channel {
             }
             self.unheard.push((peer, is_empty));
         }
-        for (phase, time) in program.turns() {
+    }
+
+    /// Gives room to the messages of a chunk, in the round of this `number`.
+    fn expect(
+        &self,
+        round: &Round,
+        number: u64,
+        chunk: (u64, u64),
+        common: &Common,
+        connections: &mut Connections,
+    ) {
+        for (phase, time) in round.program.turns() {
             for message in &phase.receives {
-                let (slot, bytes) = round.slot(phase, time, message);
-                let offset = common.buffers.inbox(self.lane) + slot;
-                connections.expect(self.to(program.ranks[message.place]), offset as usize, bytes);
+                let (slot, bytes) = round.slot(phase, time, message, chunk);
+                let offset = common.buffers.inbox(self.index, number) + slot;
+                connections.expect(self.to(round.program.ranks[message.place]), offset as usize, bytes);
             }
         }
-        Some(round)
     }
 
     /// Says whether any has been heard.
@@ -219,42 +255,49 @@ impl Channel {
         if let Some(&message) = round.awaited() {
             return self.receive(round, &message, common, connections);
         }
-        let (program, buffers, lane) = (&*round.program, &*common.buffers, self.lane);
+        let (program, buffers, own) = (&*round.program, &*common.buffers, self.number as usize % 2);
         let (phase, counter) = (&program.phases[round.phase], self.number << PHASE_BITS | (round.ended + 1));
         if round.received.is_some() {
-            // A round leaves nothing to be done, so that a rank whose kernels have ended may go.
             let is_last = round.phase + 1 == program.phases.len() && round.time + 1 == phase.repeats;
-            if is_last || !phase.sends.is_empty() {
-                while self
-                    .unsent
-                    .pop_if(|&mut peer| connections.has_sent(Connection { peer, lane }))
-                    .is_some()
-                {}
-                if !self.unsent.is_empty() || is_last && !self.unheard.is_empty() {
-                    return Ok(false);
-                }
+            // The next round begins unasked. A call leaves nothing to be done, so that a rank whose kernels have ended may go.
+            let needs_outbox = !phase.sends.is_empty() || is_last && !self.goes_on;
+            if needs_outbox && !self.is_empty(own, connections)
+                || is_last && !(self.is_empty(1 - own, connections) && self.unheard.is_empty())
+            {
+                return Ok(false);
             }
-            buffers.doorbell(lane, offset_of!(Doorbell, ready)).store(counter, Release);
+            buffers.doorbell(self.index, offset_of!(Doorbell, ready)).store(counter, Release);
             round.received = None;
             return Ok(true);
         }
         if !phase.sends.is_empty()
-            && buffers.doorbell(lane, offset_of!(Doorbell, done)).load(Acquire) < counter
+            && buffers.doorbell(self.index, offset_of!(Doorbell, done)).load(Acquire) < counter
         {
             return Ok(false);
         }
         for message in &phase.sends {
             let (peer, (slot, bytes)) =
-                (program.ranks[message.place], round.slot(phase, round.time, message));
-            let source = buffers.address(buffers.outbox(lane) + slot, bytes);
+                (program.ranks[message.place], round.slot(phase, round.time, message, round.chunk));
+            let source = buffers.address(buffers.outbox(self.index, self.number) + slot, bytes);
             // SAFETY: the payload outlives the connections, and the kernel is kept from the outbox until it is sent.
-            unsafe { connections.send(self.to(peer), Header { label: round.label, bytes }, source) };
-            self.unsent.push(peer);
+            let number =
+                unsafe { connections.send(self.to(peer), Header { label: round.label, bytes }, source) };
+            self.unsent[own].push((peer, number));
         }
         round.time = (round.time + 1) % phase.repeats;
         round.phase += usize::from(round.time == 0);
         (round.ended, round.received) = (round.ended + 1, Some(0));
         Ok(true)
+    }
+
+    /// Whether all that lay in an outbox has been sent.
+    fn is_empty(&mut self, outbox: usize, connections: &Connections) -> bool {
+        while let Some(&(peer, number)) = self.unsent[outbox].last()
+            && connections.is_sent(self.to(peer), number)
+        {
+            self.unsent[outbox].pop();
+        }
+        self.unsent[outbox].is_empty()
     }
 
     fn receive(
@@ -269,7 +312,7 @@ impl Channel {
         let Some(header) = self.header(peer, round, common, connections)?.filter(|_| is_heard) else {
             return Ok(false);
         };
-        let (slot, bytes) = round.slot(&round.program.phases[round.phase], round.time, message);
+        let (slot, bytes) = round.slot(&round.program.phases[round.phase], round.time, message, round.chunk);
         if header.bytes != bytes {
             return Err(connections.garbled(peer));
         }
@@ -277,10 +320,13 @@ impl Channel {
             return Ok(false);
         }
         // SAFETY: the slot is as long as the message, and only a payload in host memory gets eager ones.
-        unsafe { connections.take(self.to(peer), buffers.address(buffers.inbox(self.lane) + slot, bytes)) };
+        unsafe {
+            connections
+                .take(self.to(peer), buffers.address(buffers.inbox(self.index, self.number) + slot, bytes))
+        };
         // Programs with more places only copy.
         if message.place < MOST_SENDERS as usize {
-            let scalar = buffers.doorbell(self.lane, offset_of!(Doorbell, scalars) + 8 * message.place);
+            let scalar = buffers.doorbell(self.index, offset_of!(Doorbell, scalars) + 8 * message.place);
             scalar.store(header.label.scalar, Relaxed);
         }
         round.received = round.received.map(|count| count + 1);
@@ -288,7 +334,7 @@ impl Channel {
     }
 
     fn to(&self, peer: usize) -> Connection {
-        Connection { peer, lane: self.lane }
+        Connection { peer, lane: ports::LANE + 1 + self.index }
     }
 }
 
@@ -299,10 +345,9 @@ impl Round {
     }
 
     /// The message's offset in the inbox or the outbox, and its length.
-    fn slot(&self, phase: &Phase, time: usize, message: &Message) -> (u64, usize) {
+    fn slot(&self, phase: &Phase, time: usize, message: &Message, chunk: (u64, u64)) -> (u64, usize) {
         phase.slot_of(message).map_or((0, 0), |(step, slot)| {
-            let bytes =
-                self.geometry.length(step.part.part(time, self.program.parts), self.chunk.0, self.chunk.1);
+            let bytes = self.geometry.length(step.part.part(time, self.program.parts), chunk.0, chunk.1);
             let widening = if slot.is_partial { self.widening } else { 1 };
             (slot.index.slot(time) as u64 * self.geometry.slot, (bytes * widening) as usize)
         })

@@ -2,16 +2,17 @@
 //!
 //! Kernels leave what they send in an outbox, and find what they receive in an inbox. They also post each round's
 //! signature and sizes, by which the proxy finds their program. So it needs no word from the host, and graphs replay.
+//!
+//! Each of a GPU's network cards is a *rail*. The channels are dealt out among those, and so are a transfer's pieces.
 
 mod buffers;
 mod channels;
 pub mod offload;
-mod pipes;
+mod ports;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use unisono_bootstrap::{Result, Session, Stopwatch};
+use unisono_bootstrap::{Result, Session};
 use unisono_net::connection::Connections;
 use unisono_net::link::Link;
 use unisono_net::progress::{Served, Task};
@@ -21,32 +22,34 @@ use unisono_plan::program::Program;
 use crate::failure::Signals;
 pub use buffers::ProxyBuffers;
 use channels::{Channels, Programs};
-use pipes::Pipes;
+use ports::Ports;
 
-/// Dropping it delivers what kernels have sent.
+/// A kernel ends only when the links have all that it sends, and they deliver that when they are dropped.
 pub struct Proxy {
     served: Served<Worker>,
     programs: Arc<Programs>,
 }
 
 impl Proxy {
-    /// A control call. The buffers must have been made for the link.
+    /// A control call. The buffers must have been made for the links, of which all ranks have as many.
     pub fn start(
         session: &Arc<Session>,
-        link: Box<dyn Link>,
+        links: Vec<Box<dyn Link>>,
         buffers: &Arc<ProxyBuffers>,
         signals: &Arc<Signals>,
     ) -> Result<Self> {
         let can_copy =
             !session.all_gather("payloads on cards", &(buffers.device_bytes() > 0))?.contains(&true);
-        let (pipes, programs) = (Pipes::new(buffers), Arc::<Programs>::default());
+        let (programs, lanes) = (Arc::<Programs>::default(), ports::LANE + 1 + buffers.channels);
+        let eager_lanes = if can_copy { lanes } else { ports::LANE + 1 };
+        // SAFETY: the worker holds the buffers for longer than the connections.
+        let connect = |(rail, link)| unsafe {
+            Connections::new(session, link, buffers.staging(rail), lanes, eager_lanes)
+        };
         let worker = Worker {
-            // SAFETY: the worker holds the buffers for longer than the connections.
-            connections: unsafe {
-                Connections::new(session, link, buffers.staging(), pipes.lanes(), can_copy)
-            },
+            rails: links.into_iter().enumerate().map(connect).collect(),
             channels: Channels::new(session, buffers, &programs),
-            pipes,
+            ports: Ports::new(buffers),
             reported: Vec::new(),
             session: session.clone(),
             signals: signals.clone(),
@@ -65,21 +68,11 @@ impl Proxy {
     }
 }
 
-impl Drop for Proxy {
-    fn drop(&mut self) {
-        if let Some(mut worker) = self.served.withdraw()
-            && let Err(cause) = worker.finish()
-        {
-            worker.session.fail(cause);
-        }
-    }
-}
-
 struct Worker {
     /// Before those that hold the buffers.
-    connections: Connections,
+    rails: Vec<Connections>,
     channels: Channels,
-    pipes: Pipes,
+    ports: Ports,
     /// The peers that the watcher has been told are awaited.
     reported: Vec<usize>,
     session: Arc<Session>,
@@ -92,10 +85,11 @@ impl Task for Worker {
     }
 
     fn advance(&mut self, is_idle: bool) -> Result<bool> {
-        let Self { connections, channels, pipes, reported, signals, .. } = self;
-        let has_moved = channels.advance(connections)?
-            | pipes.advance(connections)?
-            | connections.poll(None, |connection| pipes.note_news(connection))?;
+        let Self { rails, channels, ports, reported, signals, .. } = self;
+        let mut has_moved = channels.advance(rails)? | ports.advance(rails)?;
+        for connections in rails {
+            has_moved |= connections.poll(None, |_| {})?;
+        }
         if has_moved {
             reported.drain(..).for_each(|peer| signals.report_progress(peer));
         } else if is_idle && reported.is_empty() {
@@ -105,23 +99,5 @@ impl Task for Worker {
             }
         }
         Ok(has_moved)
-    }
-}
-
-impl Worker {
-    /// A send's kernel ends once its last piece is in the outbox, which may be before the receiver has made room.
-    fn finish(&mut self) -> Result<()> {
-        let (began, mut warned) = (Stopwatch::start(), false);
-        while !self.session.abort_flag().is_raised() {
-            if self.advance(false)? {
-                continue;
-            }
-            let Some(peer) = self.connections.unsent().find(|&peer| !self.session.has_left(peer)) else {
-                break;
-            };
-            self.session.late(peer, &"the delivery of its last data", began.elapsed(), &mut warned)?;
-            self.connections.sleep(Duration::from_millis(10))?;
-        }
-        Ok(())
     }
 }

@@ -8,7 +8,7 @@ use unisono_pci::{Device, Distance, site};
 use unisono_plan::{Link, LinkKind, Topology};
 
 use super::nvml::{self, Clique};
-use super::{Detour, Options, Path, Placement, Slot, costs, path};
+use super::{Detour, Detours, Options, Path, Placement, Slot, costs, path};
 use crate::driver::Gpu;
 use crate::layout::MOST_NEAR;
 
@@ -99,11 +99,11 @@ impl Survey {
         (suits && cliques.machines() < self.machines.machines()).then_some(cliques)
     }
 
-    /// For each rank, why some peer may not use its GPU's memory.
-    pub fn detours(&self) -> Vec<Option<Detour>> {
-        let mut detours = vec![None; self.ranks.len()];
-        for Findings { refused, detour, .. } in &self.ranks {
-            refused.iter().for_each(|&peer| detours[peer] = detours[peer].take().or_else(|| detour.clone()));
+    /// The pairs of a machine that may not use each other's GPU memory.
+    pub fn detours(&self, topology: &Topology) -> Detours {
+        let mut detours = Detours::none(topology);
+        for (rank, Findings { refused, detour, .. }) in self.ranks.iter().enumerate() {
+            detour.iter().for_each(|detour| refused.iter().for_each(|&peer| detours.add(rank, peer, detour)));
         }
         detours
     }
@@ -113,15 +113,15 @@ impl Survey {
         self.ranks.iter().any(|rank| rank.crosses_pcie)
     }
 
-    /// The slowest link between near GPUs, where ranks with a detour have their arenas in host memory.
-    pub fn link(&self, placement: &Placement, detours: &[Option<Detour>]) -> Option<Link> {
+    /// The slowest link between near GPUs.
+    pub fn link(&self, placement: &Placement, detours: &Detours) -> Option<Link> {
         let joins_gpus = |machine| {
             let ranks = placement.topology.members(machine);
             ranks.iter().any(|&rank| placement.uuids[rank] != placement.uuids[ranks[0]])
         };
-        let kind = match detours.iter().flatten().count() {
-            0 if !self.crosses_pcie() => LinkKind::Fast,
-            staged if staged == detours.len() => LinkKind::Host,
+        let kind = match detours.reasons().next() {
+            None if !self.crosses_pcie() => LinkKind::Fast,
+            _ if detours.is_total() => LinkKind::Host,
             _ => LinkKind::Pcie,
         };
         let rates = self

@@ -14,11 +14,8 @@ use std::time::Duration;
 use unisono_bootstrap::{Error, ErrorKind, Result, Session};
 
 use crate::link::{Event, Link, Region, Write};
-pub use peer::{Header, Label};
-use peer::{Lane, Peer, RECORD};
-
-/// The longest message that can travel eagerly.
-pub const EAGER_BYTES: usize = 16 << 10;
+pub use peer::{EAGER_BYTES, Header, Label};
+use peer::{Lane, Peer, RECORD, eager_bytes};
 
 /// One rank's end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +43,7 @@ pub struct Connections {
     session: Arc<Session>,
     staging: Staging,
     lanes: usize,
-    eager_bytes: usize,
+    eager_lanes: usize,
     peers: BTreeMap<usize, Peer>,
     /// Those that may have something to send. One may be listed twice.
     stirred: Vec<Connection>,
@@ -55,7 +52,7 @@ pub struct Connections {
 }
 
 impl Connections {
-    /// All ranks give the same `lanes`, and agree on whether their CPUs can copy to and from their `staging`.
+    /// All ranks give the same `lanes`, and the same first `eager_lanes` of them, whose short messages lie where a CPU can copy them.
     ///
     /// # Safety
     /// The staging must be registered with the link, and outlive the result.
@@ -64,12 +61,12 @@ impl Connections {
         link: Box<dyn Link>,
         staging: Staging,
         lanes: usize,
-        can_copy: bool,
+        eager_lanes: usize,
     ) -> Self {
         assert!(lanes <= 1 << u16::BITS);
-        let (eager_bytes, last_told) = (if can_copy { EAGER_BYTES } else { 0 }, session.rank());
+        let last_told = session.rank();
         let (peers, stirred) = Default::default();
-        Self { link, session: session.clone(), staging, lanes, eager_bytes, peers, stirred, last_told }
+        Self { link, session: session.clone(), staging, lanes, eager_lanes, peers, stirred, last_told }
     }
 
     /// What carries the data.
@@ -77,12 +74,17 @@ impl Connections {
         self.link.name()
     }
 
-    /// Queues a message, which leaves at a [flush](Self::flush) or a poll.
+    /// Queues a message, which leaves at a [flush](Self::flush) or a poll, and gives its number.
     ///
     /// # Safety
     /// The source must stay valid and unchanged until it [has been sent](Self::has_sent), or the last use of `self`.
-    pub unsafe fn send(&mut self, to: Connection, header: Header, source: *const u8) {
-        self.stir(to).queue(header, source.expose_provenance());
+    pub unsafe fn send(&mut self, to: Connection, header: Header, source: *const u8) -> u64 {
+        self.stir(to).queue(header, source.expose_provenance())
+    }
+
+    /// Whether the sources of the messages up to this one are free.
+    pub fn is_sent(&self, to: Connection, number: u64) -> bool {
+        self.lane(to).is_some_and(|lane| number < lane.sent())
     }
 
     /// Whether the sources of all messages are free.
@@ -95,7 +97,7 @@ impl Connections {
     pub fn expect(&mut self, from: Connection, offset: usize, room: usize) {
         assert!(self.staging.region.holds(offset as u64, room as u64), "a message lands in the staging");
         let peer = self.peers.entry(from.peer).or_default();
-        if room > self.eager_bytes {
+        if room > eager_bytes(from.lane, self.eager_lanes) {
             peer.grant(from.lane, self.staging.region, offset, room);
             self.stirred.push(from);
         }
@@ -109,7 +111,7 @@ impl Connections {
 
     /// Whether all of the next message has come. One that is longer than its room may never.
     pub fn has_arrived(&self, from: Connection) -> bool {
-        self.lane(from).is_some_and(|lane| lane.has_arrived(self.eager_bytes))
+        self.lane(from).is_some_and(|lane| lane.has_arrived(eager_bytes(from.lane, self.eager_lanes)))
     }
 
     /// Takes the message that has arrived. An eager one is copied to `to`, and any other is in its room.
@@ -119,7 +121,7 @@ impl Connections {
     pub unsafe fn take(&mut self, from: Connection, to: *mut u8) {
         let peer = self.peers.get_mut(&from.peer).expect("a message has arrived");
         // SAFETY: the caller's promise is passed on.
-        if unsafe { peer.take(from.lane, self.eager_bytes, to) } {
+        if unsafe { peer.take(from.lane, eager_bytes(from.lane, self.eager_lanes), to) } {
             self.stirred.push(from);
         }
     }
@@ -129,7 +131,9 @@ impl Connections {
         let Self { link, peers, stirred, staging, last_told, .. } = self;
         for to in &*stirred {
             // SAFETY: the sources are valid until they have been sent.
-            unsafe { peers.entry(to.peer).or_default().announce(to.lane, self.eager_bytes) };
+            unsafe {
+                peers.entry(to.peer).or_default().announce(to.lane, eager_bytes(to.lane, self.eager_lanes))
+            };
         }
         let longest = link.longest_message() / RECORD * RECORD;
         // Grants leave before long writes, so that both ways are busy at once.
@@ -166,12 +170,12 @@ impl Connections {
     pub fn poll(&mut self, awaited: Option<usize>, mut each: impl FnMut(Connection)) -> Result<bool> {
         self.flush()?;
         let Self { link, peers, stirred, .. } = self;
-        let (lanes, eager_bytes, mut garbler) = (self.lanes, self.eager_bytes, None);
+        let (lanes, eager_lanes, mut garbler) = (self.lanes, self.eager_lanes, None);
         let has_moved = link.poll(awaited, &mut |event| {
             let (Event::Message { peer, .. } | Event::Written { peer, .. } | Event::Sent { peer, .. }) =
                 event;
             let mut stir = |lane| stirred.push(Connection { peer, lane });
-            if peers.entry(peer).or_default().note(event, lanes, eager_bytes, &mut stir).is_none() {
+            if peers.entry(peer).or_default().note(event, lanes, eager_lanes, &mut stir).is_none() {
                 garbler = Some(peer);
             }
         })?;
@@ -180,11 +184,6 @@ impl Connections {
         }
         self.stirred.iter().for_each(|&connection| each(connection));
         self.flush().map(|()| has_moved)
-    }
-
-    /// The peers for which a message has not been [sent](Self::has_sent).
-    pub fn unsent(&self) -> impl Iterator<Item = usize> {
-        self.peers.iter().filter(|(_, peer)| !peer.has_sent()).map(|(&rank, _)| rank)
     }
 
     /// A peer to wait for, unless all that has been sent will arrive without further polls.

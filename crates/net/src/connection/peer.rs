@@ -9,6 +9,9 @@ use crate::link::{Event, Region};
 /// A packet is whole records. Eager data follows its header, padded to a multiple of this.
 pub(super) const RECORD: usize = size_of::<Record>();
 
+/// The longest message that can travel eagerly.
+pub const EAGER_BYTES: usize = 16 << 10;
+
 /// A sender goes on while less than this is uncredited. The receiver credits half of it at a time.
 const WINDOW: usize = 288 << 10;
 /// More than a rank has room for in one lane.
@@ -100,6 +103,11 @@ pub(super) struct Peer {
     arriving: Option<(usize, Header, usize)>,
 }
 
+/// The longest message that does in a lane.
+pub(super) fn eager_bytes(lane: usize, eager_lanes: usize) -> usize {
+    if lane < eager_lanes { EAGER_BYTES } else { 0 }
+}
+
 impl Header {
     fn is_eager(&self, eager_bytes: usize) -> bool {
         self.bytes <= eager_bytes
@@ -112,8 +120,14 @@ impl Header {
 }
 
 impl Lane {
-    pub fn queue(&mut self, header: Header, source: usize) {
+    pub fn queue(&mut self, header: Header, source: usize) -> u64 {
         self.queued.push_back((header, source));
+        self.announced + self.queued.len() as u64 - 1
+    }
+
+    /// The number of the first message whose source is still in use.
+    pub fn sent(&self) -> u64 {
+        self.long.front().map_or(self.announced, |long| long.number)
     }
 
     pub fn has_sent(&self) -> bool {
@@ -144,10 +158,6 @@ impl Peer {
             self.lanes.resize_with(lane + 1, Lane::default);
         }
         &mut self.lanes[lane]
-    }
-
-    pub fn has_sent(&self) -> bool {
-        self.lanes.iter().all(Lane::has_sent)
     }
 
     fn tell(&mut self, kind: u16, lane: usize, bytes: usize, values: [u64; 5]) {
@@ -213,13 +223,13 @@ impl Peer {
         &mut self,
         event: Event<'_>,
         lanes: usize,
-        eager_bytes: usize,
+        eager_lanes: usize,
         each: &mut impl FnMut(usize),
     ) -> Option<()> {
         match event {
             Event::Message { mut bytes, .. } => {
                 while !bytes.is_empty() {
-                    each(self.decode(&mut bytes, lanes, eager_bytes)?);
+                    each(self.decode(&mut bytes, lanes, eager_lanes)?);
                 }
             }
             Event::Written { word, .. } => {
@@ -237,7 +247,7 @@ impl Peer {
     }
 
     /// Decodes a record or a run of data, and gives its lane.
-    fn decode(&mut self, bytes: &mut &[u8], lanes: usize, eager_bytes: usize) -> Option<usize> {
+    fn decode(&mut self, bytes: &mut &[u8], lanes: usize, eager_lanes: usize) -> Option<usize> {
         if let Some((number, header, missing)) = self.arriving.take() {
             let (lane, length) = (&mut self.lanes[number], missing.min(bytes.len()));
             lane.data.extend(&bytes.split_off(..length.next_multiple_of(RECORD))?[..length]);
@@ -249,7 +259,8 @@ impl Peer {
         }
         let record: Record = bytemuck::pod_read_unaligned(bytes.split_off(..RECORD)?);
         let (number, length) = (usize::from(record.lane), record.bytes as usize);
-        let lane = (number < lanes).then(|| self.lane(number))?;
+        let (lane, eager_bytes) =
+            ((number < lanes).then(|| self.lane(number))?, eager_bytes(number, eager_lanes));
         match record.kind {
             HEADER if lane.owed < WINDOW => {
                 let header = Header { label: bytemuck::cast(record.values), bytes: length };
@@ -279,13 +290,13 @@ impl Peer {
 mod tests {
     use super::*;
 
-    const EAGER: usize = crate::connection::EAGER_BYTES;
+    const EAGER: usize = EAGER_BYTES;
     const LANES: usize = 3;
 
     /// Hands over the packet in pieces of any number of records.
     fn deliver(from: &mut Peer, to: &mut Peer, random: &mut fastrand::Rng) {
         for bytes in std::mem::take(&mut from.packet).chunks(RECORD * random.usize(1..90)) {
-            to.note(Event::Message { peer: 0, bytes }, LANES, EAGER, &mut |_| {}).unwrap();
+            to.note(Event::Message { peer: 0, bytes }, LANES, LANES, &mut |_| {}).unwrap();
         }
     }
 
@@ -319,14 +330,14 @@ mod tests {
             if let Some((long, grant)) = sender.lanes[1].next_write() {
                 assert_eq!((long.source, grant.offset), (source[start..].as_ptr().addr(), 7));
                 found.copy_from_slice(&source[start..][..long.bytes]);
-                sender.note(Event::Sent { peer: 0, word: 1 }, LANES, EAGER, &mut |_| {}).unwrap();
-                receiver.note(Event::Written { peer: 0, word: 1 }, LANES, EAGER, &mut |_| {}).unwrap();
+                sender.note(Event::Sent { peer: 0, word: 1 }, LANES, LANES, &mut |_| {}).unwrap();
+                receiver.note(Event::Written { peer: 0, word: 1 }, LANES, LANES, &mut |_| {}).unwrap();
             }
             // SAFETY: the vector is as long as the message.
             unsafe { receiver.take(1, EAGER, found.as_mut_ptr()) };
             assert_eq!(found, source[start..][..header.bytes]);
         }
-        assert!(sender.has_sent());
+        assert_eq!(sender.lanes[1].sent(), 600);
     }
 
     #[test]
@@ -337,7 +348,7 @@ mod tests {
         deliver(&mut receiver, &mut sender, &mut fastrand::Rng::with_seed(2));
         // SAFETY: a long message's source is not read.
         unsafe { sender.announce(0, EAGER) };
-        assert!(sender.lanes[0].next_write().is_none() && !sender.has_sent());
+        assert!(sender.lanes[0].next_write().is_none() && !sender.lanes[0].has_sent());
     }
 
     #[test]
@@ -353,7 +364,7 @@ mod tests {
                     bytes_of(&Record { kind, lane, bytes, values: [random.u64(..); 5] }).to_vec();
                 let length = (bytes as usize).next_multiple_of(RECORD) * usize::from(bytes as usize <= EAGER);
                 packet.resize(RECORD + length + usize::from(random.u8(..) == 0), 0);
-                peer.note(Event::Message { peer: 0, bytes: &packet }, LANES, EAGER, &mut |_| {}).is_none()
+                peer.note(Event::Message { peer: 0, bytes: &packet }, LANES, LANES, &mut |_| {}).is_none()
             });
             refusals += usize::from(is_refused);
             assert!(peer.lanes.len() <= LANES);

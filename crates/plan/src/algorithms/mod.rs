@@ -73,7 +73,7 @@ pub enum Order {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     /// On one machine and across many. Only these come in every protocol and route. The rest are `simple/push`, and
-    /// two-level forms also `ll128/push`, for their hops inside a machine.
+    /// two-level forms also `ll128/push` and `simple/write`, for their hops inside a machine.
     Everywhere,
     /// Across machines. Within one, every rank reaches every other in a hop.
     Network,

@@ -44,7 +44,7 @@ impl<'a> Precedence<'a> {
         let call = self.calls.len();
         let start = PHASE + call.checked_sub(1).map_or(0, |last| self.end_of(last));
         self.calls.push((script, start));
-        if script.outline.variant.route.is_direct() {
+        if script.outline.variant.route.is_direct() && !script.crosses_network() {
             self.settled = start;
         } else if let Some(earlier) = call.checked_sub(self.reuse.lead).filter(|_| !script.crosses_network())
         {
@@ -110,8 +110,14 @@ impl<'a> Precedence<'a> {
         if variant.protocol == Protocol::Simple {
             turn.waits.iter().for_each(|&peer| self.learn(peer.into(), time - PHASE));
         }
+        // A direct call begins with the addresses of the machine's buffers.
+        if variant.route.is_direct() && script.crosses_network() && phase == Some(0) {
+            let machine = script.topology.machine_of(rank as usize);
+            script.topology.members(machine).iter().for_each(|&peer| self.learn(peer as u32, start));
+        }
         // Data lands in a peer's slots only once that peer is done with them.
-        if let Some(earlier) = call.checked_sub(self.reuse.lead).filter(|_| variant.route == Route::Push) {
+        let pushes = variant.route == Route::Push || script.crosses_network();
+        if let Some(earlier) = call.checked_sub(self.reuse.lead).filter(|_| pushes) {
             turn.signals.iter().for_each(|&peer| self.learn(peer.into(), self.end_of(earlier)));
         }
     }

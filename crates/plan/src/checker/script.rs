@@ -146,14 +146,15 @@ impl Script {
             self.check_multicast(step)?;
         }
         for source in &step.sources {
-            if self.crosses_network() && source.rank != rank {
+            if self.crosses_network() && source.rank != rank && !self.is_in_place(rank, source) {
                 return Err((FlawKind::OutOfReach, format!("{source:?} is loaded from a peer")));
             }
             self.add_operand(rank, source)?;
         }
         for to in &step.destinations {
             let is_signalled = || self.signals[first_signal..].binary_search(&(to.rank as u16)).is_ok();
-            if self.crosses_network() && to.rank != rank && !(to.place == Place::Slot && is_signalled()) {
+            let is_delivery = || to.place == Place::Slot && is_signalled();
+            if self.crosses_network() && to.rank != rank && !is_delivery() && !self.is_in_place(rank, to) {
                 return Err((
                     FlawKind::OutOfReach,
                     format!("{to:?} is not a slot of a peer that is signalled"),
@@ -167,6 +168,13 @@ impl Script {
         let (sources, destinations) = (step.sources.len() as u32, step.destinations.len() as u32);
         self.acts.push(Act { sources, destinations, part: step.part as u32, reduces: step.reduces });
         Ok(())
+    }
+
+    /// Whether it is in a buffer of the rank's machine, and the plan may use those.
+    fn is_in_place(&self, rank: usize, operand: &Operand) -> bool {
+        self.outline.variant.route.is_direct()
+            && matches!(operand.place, Place::Input | Place::Output)
+            && self.topology.members(self.topology.machine_of(rank)).contains(&operand.rank)
     }
 
     #[inline]

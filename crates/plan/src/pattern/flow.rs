@@ -163,6 +163,30 @@ impl Flow {
         self.keep(held);
     }
 
+    /// Takes the finished part from a peer's input, in the phase in which it would have arrived from a stage's first hop.
+    pub fn fetch(&mut self, held: &mut Held, input: Operand) {
+        held.is_partial = false;
+        self.begin_step(held, 1, vec![input]);
+        self.keep(held);
+    }
+
+    /// Stores the finished part in a peer's output as a stage begins.
+    pub fn deliver(&mut self, held: &mut Held, peer: usize) {
+        let output = self.output(peer, held.part);
+        self.step(held, 0).destinations.push(output);
+    }
+
+    /// Has `to` wait for `from` in the last hop of the stages so far, if this rank is one of the two.
+    pub fn notify(&mut self, from: usize, to: usize) {
+        if self.b.rank == from {
+            self.b.go_to(self.start - 1);
+            self.b.signal(to);
+        } else if self.b.rank == to {
+            self.b.go_to(self.start);
+            self.b.wait(from);
+        }
+    }
+
     pub fn into_plan(mut self) -> Plan {
         let reduces = self.collective().reduces();
         self.b.go_to(self.start);
@@ -187,11 +211,14 @@ impl Flow {
         self.b.outlet(leg.peer, Slot::at(leg.slot))
     }
 
+    fn output(&self, rank: usize, part: usize) -> Operand {
+        Operand::output(rank, if self.collective() == Collective::ReduceScatter { 0 } else { part })
+    }
+
     fn keep(&mut self, held: &mut Held) {
         held.is_partial = false;
         if self.wants(self.b.rank, held.part) {
-            let index = if self.collective() == Collective::ReduceScatter { 0 } else { held.part };
-            let output = Operand::output(self.b.rank, index);
+            let output = self.output(self.b.rank, held.part);
             self.last_step(held).destinations.push(output);
             held.lies = Some(output);
         }

@@ -3,9 +3,12 @@
 //! The first few ranks of each machine *carry* a lane each, and the parts are dealt out among the lanes. A
 //! machine's ranks hand each part to its carrier in one hop, the carriers follow the pattern, and each hands its
 //! results to its machine's ranks in one more. So a part crosses the network for a machine, and not for a rank.
+//!
+//! On the `write` route carriers use their machine's buffers in place. The phases, the slots and what crosses the network stay
+//! as they are for `push`, so each machine can take either.
 
 use super::{Flow, Lane, Leg, Pattern, Piece, Seating, spreads};
-use crate::{Collective, Plan, Protocol, Topology, builder::Builder};
+use crate::{Collective, Operand, Plan, Protocol, Route, Topology, builder::Builder};
 
 /// This rank's machine.
 struct Home<'a> {
@@ -15,6 +18,7 @@ struct Home<'a> {
     /// The ranks of the fullest machine.
     fullest: usize,
     seating: Seating,
+    is_direct: bool,
 }
 
 impl Pattern {
@@ -28,8 +32,9 @@ impl Pattern {
         let (shape, topology, rank) = (b.shape, b.topology.clone(), b.rank);
         let (machines, machine) = (topology.machines(), topology.machine_of(rank));
         // A barrier has no data to carry flags.
-        let lacks_signals =
-            shape.collective == Collective::Barrier && b.plan.variant.protocol != Protocol::Simple;
+        let is_direct = b.route() == Route::Write;
+        let lacks_signals = shape.collective == Collective::Barrier
+            && (is_direct || b.plan.variant.protocol != Protocol::Simple);
         if !self.serves.contains(&shape.collective) || machines == 1 || lacks_signals {
             return None;
         }
@@ -45,8 +50,13 @@ impl Pattern {
         let (mut dealt, seating) = deal(&mut flow, &topology, lanes, seats);
         let carriers: Vec<_> = (0..lanes).map(|lane| carrier(machine, lane)).collect();
         let own_lane = carriers.iter().position(|&carrier| carrier == rank);
-        let home =
-            Home { members: topology.members(machine), carriers, fullest: topology.sizes().max()?, seating };
+        let home = Home {
+            members: topology.members(machine),
+            carriers,
+            fullest: topology.sizes().max()?,
+            seating,
+            is_direct,
+        };
 
         // A rank that is its own part's carrier needs no hop to or from it.
         let has_passengers = seating.turns > 1;
@@ -68,6 +78,9 @@ impl Pattern {
         }
         if has_passengers || spreads(flow.collective()) && home.fullest > 1 {
             home.hand_out(&mut flow, &mut dealt);
+        }
+        for &carrier in home.carriers.iter().filter(|_| is_direct) {
+            home.members.iter().for_each(|&member| flow.notify(carrier, member));
         }
         Some(flow.into_plan())
     }
@@ -113,11 +126,13 @@ impl Home<'_> {
             let row = first + self.seating.slot(piece.seat, 0, piece) * self.fullest;
             if carrier == rank {
                 let others = self.members.iter().enumerate().filter(|&(_, &peer)| peer != rank);
-                let inputs =
-                    others.map(|(index, &peer)| flow.elements(Leg { hop: 0, peer, slot: row + index }));
+                let inputs = others.map(|(index, &peer)| match self.is_direct {
+                    true => Operand::input(peer, piece.held.part),
+                    false => flow.elements(Leg { hop: 0, peer, slot: row + index }),
+                });
                 let inputs = inputs.collect();
                 flow.merge(&mut piece.held, 0, inputs, index, row + index);
-            } else {
+            } else if !self.is_direct {
                 flow.send_input(&mut piece.held, Leg { hop: 0, peer: carrier, slot: row + index });
             }
         }
@@ -128,10 +143,13 @@ impl Home<'_> {
         let (first, rank) = (flow.reserve(self.seating.turns), flow.b.rank);
         for (carrier, piece) in self.pieces(dealt) {
             let (origin, slot) = (piece.held.part, first + piece.turn);
-            if origin == rank && carrier != rank {
+            if origin == rank && carrier != rank && !self.is_direct {
                 flow.send(&mut piece.held, Leg { hop: 0, peer: carrier, slot });
             } else if carrier == rank && origin != rank && self.members.binary_search(&origin).is_ok() {
-                flow.receive(&mut piece.held, Leg { hop: 0, peer: origin, slot });
+                match self.is_direct {
+                    true => flow.fetch(&mut piece.held, Operand::input(origin, 0)),
+                    false => flow.receive(&mut piece.held, Leg { hop: 0, peer: origin, slot }),
+                }
             }
         }
         flow.advance(1);
@@ -151,11 +169,13 @@ impl Home<'_> {
             };
             if carrier == rank {
                 for &peer in self.members {
-                    if lacks(flow, peer) {
-                        flow.send(&mut piece.held, Leg { hop: 0, peer, slot });
+                    match lacks(flow, peer) {
+                        true if self.is_direct => flow.deliver(&mut piece.held, peer),
+                        true => flow.send(&mut piece.held, Leg { hop: 0, peer, slot }),
+                        false => {}
                     }
                 }
-            } else if lacks(flow, rank) {
+            } else if lacks(flow, rank) && !self.is_direct {
                 flow.receive(&mut piece.held, Leg { hop: 0, peer: carrier, slot });
             }
         }

@@ -1,10 +1,10 @@
 //! A program does what its plan says, and is no longer than it must be.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
 use unisono_plan::program::{self, Program, Space};
-use unisono_plan::{Collective, Operand, Place, Plan, Protocol, Shape, Topology, Variant};
+use unisono_plan::{Collective, Operand, Place, Plan, Protocol, Route, Shape, Topology, Variant};
 
 use crate::{blocks, shape, uneven};
 
@@ -97,6 +97,44 @@ fn both_ends_list_the_same_messages_in_the_same_order() {
     });
     assert!(!ends.borrow().is_empty());
     ends.take().iter().for_each(|(case, [sent, received])| assert_eq!(sent, received, "{case:?}"));
+}
+
+/// One machine may run the one while another runs the other, and a proxy follows the staged program for both.
+#[test]
+fn a_direct_program_uses_the_network_as_its_staged_one_does_and_no_peers_slots() {
+    let network = |program: &Program| {
+        let of_phase = |phase: program::Phase| {
+            let message = |message: &program::Message| {
+                let slot =
+                    phase.slot_of(message).map(|(step, slot)| (step.part, slot.index, slot.is_partial));
+                (message.place, slot)
+            };
+            (
+                phase.awaits_network,
+                [&phase.receives, &phase.sends].map(|all| Vec::from_iter(all.iter().map(message))),
+            )
+        };
+        (program.ranks.clone(), program.slots, program.parts, Vec::from_iter(unrolled(program).map(of_phase)))
+    };
+    let compared = Cell::new(0);
+    each_program(|plan, direct, shape, topology, rank| {
+        if topology.machines() == 1 || plan.variant.route != Route::Write {
+            return;
+        }
+        let (mut pushes, name) =
+            (plan.variant, format!("{}, {shape:?}, rank {rank} of {topology:?}", plan.variant));
+        pushes.route = Route::Push;
+        let staged = Program::lower(&pushes.plan(shape, topology, rank).unwrap(), shape, topology, rank);
+        assert_eq!(network(direct), network(&staged), "{name}");
+        let mut operands =
+            direct.phases.iter().flat_map(|phase| &phase.steps).flat_map(program::Step::operands);
+        assert!(
+            operands.all(|operand| operand.space != Space::Slot || operand.place == direct.place),
+            "{name}"
+        );
+        compared.set(compared.get() + 1);
+    });
+    assert!(compared.get() > 100);
 }
 
 /// The data loop looks only at the first destination to learn whether to finish a result.

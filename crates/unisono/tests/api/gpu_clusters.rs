@@ -40,7 +40,86 @@ fn check_every_call(layout: &str, link: &str) {
     on_machines(layout, &config(), |communicator| {
         assert!(communicator.device() != Device::Host && communicator.description().contains(link));
         check_every_collective(&communicator, 101)?;
-        check_groups(&communicator)
+        check_groups(&communicator)?;
+        check_transfers(&communicator)
+    });
+}
+
+/// Rank 0 has more links than its peers, so the ends of one deal out their ports differently.
+fn check_transfers(communicator: &Communicator) -> Result<()> {
+    const LENGTHS: [usize; 6] = [(33 << 15) + 5, 0, 1 << 15, (1 << 15) + 1, 4097, 7 << 15];
+    let (rank, device) = (communicator.rank(), communicator.device());
+    let message = |from: usize, to: usize, len: usize| {
+        Vec::from_iter((0..len).map(|at| (at << 8 | from << 4 | to) as u32))
+    };
+    let (stream, peers) = (Stream::new(device)?, if rank == 0 { 1..communicator.ranks() } else { 0..1 });
+    let mut transfers = Vec::new();
+    for (peer, len) in peers.flat_map(|peer| LENGTHS.map(|len| (peer, len))) {
+        transfers.push((
+            peer,
+            Buffer::from_slice(device, &message(rank, peer, len))?,
+            Buffer::<u32>::zeroed(device, len)?,
+        ));
+    }
+    // A short send does not wait for its receive.
+    for (peer, sent, received) in transfers.iter_mut().skip(4).step_by(LENGTHS.len()) {
+        communicator.on(&stream).send(&*sent, *peer)?;
+        communicator.on(&stream).receive(received, *peer)?;
+    }
+    communicator.on(&stream).group(|group| {
+        transfers.iter_mut().try_for_each(|(peer, sent, received)| {
+            group.send(&*sent, *peer)?;
+            group.receive(received, *peer)
+        })
+    })?;
+    stream.synchronize()?;
+    for (peer, _, received) in &transfers {
+        assert!(received.to_vec()? == message(*peer, rank, received.len()), "{} from {peer}", received.len());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_receive_of_another_size_than_its_send_is_found() {
+    if !Double::new().rerun() {
+        return;
+    }
+    for lengths in [[100, 1 << 20], [1 << 20, 100], [1 << 20, 2 << 20]] {
+        let ended = Barrier::new(2);
+        on_machines("ab", &config(), |communicator| {
+            let (rank, stream) = (communicator.rank(), Stream::new(communicator.device())?);
+            let (mut bytes, on) =
+                (Buffer::<u8>::zeroed(communicator.device(), lengths[rank])?, communicator.on(&stream));
+            let queued = if rank == 0 { on.send(&bytes, 1) } else { on.receive(&mut bytes, 0) };
+            let outcome = queued.and_then(|()| stream.synchronize());
+            ended.wait();
+            if rank == 1 {
+                assert_fails(outcome, InvalidUsage, &lengths[0].to_string());
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_machine_keeps_direct_access_and_lines() {
+    if !Double::new().rerun() {
+        return;
+    }
+    on_machines("aaaabbbb", &config(), |communicator| {
+        let (device, factor) = (communicator.device(), 1 + communicator.rank() as u32);
+        let (stream, count) = (Stream::new(device)?, 300_000);
+        let values = Buffer::from_slice(device, &Vec::from_iter((0..count).map(|index| index * factor)))?;
+        let _window = communicator.register(&values)?;
+        let (input, output) = (values.address() as *const u8, values.address() as *mut u8);
+        let call = Call::collective(Collective::AllReduce, input, output, count as usize, DType::U32);
+        let plan = raw::plan_of(&communicator, &call)?.to_string();
+        assert!(plan.starts_with("two-level") && plan.ends_with("/write"), "{plan}");
+        // SAFETY: the buffer and the stream are kept until the stream has drained.
+        unsafe { raw::submit(&communicator, &[call], &[stream.raw()]) }?;
+        stream.synchronize()?;
+        assert!(values.to_vec()?.into_iter().eq((0..count).map(|index| 36 * index)));
+        check_plan(&communicator, Collective::ReduceScatter, "one-shot/ll128/push")
     });
 }
 
@@ -177,9 +256,12 @@ fn a_message_of_many_rounds() {
         let mut values =
             Buffer::from_slice(device, &(0..COUNT).map(|index| index * factor).collect::<Vec<_>>())?;
         let stream = Stream::new(device)?;
+        // In these two, data flows one way and rounds overlap.
+        communicator.on(&stream).reduce(InPlace, &mut values, Op::Sum, 1)?;
+        communicator.on(&stream).broadcast(InPlace, &mut values, 1)?;
         communicator.on(&stream).all_reduce(InPlace, &mut values, Op::Sum)?;
         stream.synchronize()?;
-        assert!(values.to_vec()?.into_iter().eq((0..COUNT).map(|index| 3 * index)));
+        assert!(values.to_vec()?.into_iter().eq((0..COUNT).map(|index| 6 * index)));
         Ok(())
     });
 }

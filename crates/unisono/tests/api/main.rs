@@ -9,6 +9,7 @@ mod documents;
 mod failures;
 mod gpu;
 mod gpu_clusters;
+mod gpu_scale;
 mod held;
 mod leaks;
 mod long_groups;

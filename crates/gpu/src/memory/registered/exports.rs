@@ -62,7 +62,7 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// Collective, for ranks of one machine. It also gives the peers' buffers, which must be kept while kernels can run.
+    /// Collective. Only the ranks of a machine are each other's peers. It also gives the peers' buffers, which must be kept while kernels can run.
     pub fn connect(
         session: &Session,
         gpu: &Gpu,
@@ -70,10 +70,11 @@ impl Registry {
         last_launch: Arc<Event>,
     ) -> Result<(Self, impl Send + Sync + use<>)> {
         let mapper = Mapper::of(session.members()[session.rank()].process)?;
-        let imports = mapper.enrol(Arc::new(Imports::new(gpu, session.rank())));
+        let place = session.near_ranks().partition_point(|&rank| rank < session.rank());
+        let imports = mapper.enrol(Arc::new(Imports::new(gpu, place)));
         let exports = Arc::new(Mutex::new(Exports {
             gpu: gpu.clone(),
-            peers: Peers::connect(session, &imports)?,
+            peers: Peers::connect(session, place, &imports)?,
             monitor,
             last_launch,
             live: Vec::new(),

@@ -67,7 +67,7 @@ fn take_answer(socket: &OwnedFd) -> Result<Option<Answer>, Errno> {
     rustix::io::read(socket, bytes_of_mut(&mut answer)).map(|bytes| (bytes > 0).then_some(answer))
 }
 
-/// A rank's ways to the mappers of the other ranks.
+/// A rank's ways to the mappers of its machine's other ranks.
 pub struct Peers {
     place: usize,
     /// Each one's inbox, and the peer's key there.
@@ -77,8 +77,8 @@ pub struct Peers {
 }
 
 impl Peers {
-    /// Collective, for ranks of one machine. `own` serves the peers' requests to this rank.
-    pub fn connect(session: &Session, own: &Enrolment) -> Result<Self> {
+    /// Collective. `own` serves the peers' requests to this rank.
+    pub fn connect(session: &Session, place: usize, own: &Enrolment) -> Result<Self> {
         // One descriptor for each mapper, however many communicators reach it.
         static KNOWN: Mutex<BTreeMap<(u128, u64), Weak<OwnedFd>>> = Mutex::new(BTreeMap::new());
         let (mut inboxes, mapper) = (Vec::new(), &own.mapper);
@@ -90,14 +90,14 @@ impl Peers {
                 let mut known = lock(&KNOWN);
                 known.retain(|_, inbox| inbox.strong_count() > 0);
                 let inbox = known.get(&name).and_then(Weak::upgrade).or(fd.map(Arc::new));
-                if let Some(inbox) = inbox.filter(|_| rank != session.rank()) {
+                if let Some(inbox) = inbox.filter(|_| rank != session.rank() && session.is_near(rank)) {
                     known.insert(name, Arc::downgrade(&inbox));
                     inboxes.push((inbox, key));
                 }
                 Ok(())
             },
         )?;
-        Ok(Self { place: session.rank(), inboxes, overdue: None })
+        Ok(Self { place, inboxes, overdue: None })
     }
 
     /// Whether every peer has dealt with all that it was asked.
