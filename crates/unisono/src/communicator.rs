@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
 use unisono_bootstrap::{AbortFlag, Interface, Session};
 use unisono_gpu::Monitor;
+use unisono_gpu::driver::OwnedStream;
 
 use crate::engine::Engine;
 use crate::quarantine::Quarantine;
@@ -54,6 +55,8 @@ pub(crate) struct GpuSide {
     pub quarantine: Arc<Quarantine>,
     /// Takes the failure when it is raised. It follows abort handles, which forget their followers but not their hooks.
     pub taker: AbortFlag,
+    /// For groups in which it shares a stream with another rank.
+    pub detour: OnceLock<OwnedStream>,
 }
 
 impl Core {

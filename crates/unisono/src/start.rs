@@ -241,7 +241,13 @@ impl<'a> Local<'a> {
                 taker.on_raise(Box::new(move || _ = hold.upgrade().inspect(|hold| hold.take())));
                 (
                     Executor::Gpu(executor.into()),
-                    Some(GpuSide { monitor, reach: Reach::new(gpu), quarantine, taker }),
+                    Some(GpuSide {
+                        monitor,
+                        reach: Reach::new(gpu),
+                        quarantine,
+                        taker,
+                        detour: Default::default(),
+                    }),
                 )
             }
         };

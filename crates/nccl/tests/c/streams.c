@@ -50,6 +50,30 @@ static void several_streams(Rank* me) {
 
 CASE(calls_are_queued_and_ordered_across_streams) { on_threads(2, several_streams); }
 
+// As under PyTorch's DataParallel, when two of the GPUs that it is shown are on one card.
+CASE(ranks_on_one_gpu_share_a_stream_in_a_group) {
+  Rank all[3];
+  float* buffers[3];
+  init_all(all, 3);
+  all[2].stream = all[0].stream;
+  for (int rank = 0; rank < 3; rank++) buffers[rank] = new_floats(&all[rank], COUNT, 1, 0);
+  float *fives = new_floats(&all[2], COUNT, 5, 0), *seen = new_floats(&all[2], COUNT, 0, 0);
+  volatile unsigned* gate = close_gate(all[2].stream);
+  OK(cuMemcpyDtoDAsync((CUdeviceptr)buffers[2], (CUdeviceptr)fives, COUNT * sizeof(float), all[2].stream));
+  for (int round = 0; round < 2; round++) {
+    OK(ncclGroupStart());
+    for (int rank = 0; rank < 3; rank++) {
+      OK(ncclAllReduce(buffers[rank], buffers[rank], COUNT, ncclFloat, ncclSum, all[rank].comm, all[rank].stream));
+    }
+    OK(ncclGroupEnd());
+  }
+  OK(cuMemcpyDtoDAsync((CUdeviceptr)seen, (CUdeviceptr)buffers[2], COUNT * sizeof(float), all[2].stream));
+  *gate = 1;
+  EXPECT_FLOATS(&all[2], seen, COUNT, 21, 0);
+  for (int rank = 0; rank < 3; rank++) EXPECT_FLOATS(&all[rank], buffers[rank], COUNT, 21, 0);
+  destroy_all(all, 3);
+}
+
 static void replay(Rank* me) {
   int peer = 1 - me->rank;
   float *input = new_floats(me, COUNT, 0, 0), *sum = new_floats(me, COUNT, 0, 0);

@@ -97,6 +97,7 @@ cases! {
     gpu:
         calls_are_queued_and_ordered_across_streams
         graphs_alternate_with_eager_calls_and_outlive_the_communicator
+        ranks_on_one_gpu_share_a_stream_in_a_group
         an_abort_drains_a_replayed_graph
         aborts_in_a_group_drain_communicators_that_share_a_stream;
     cuda:

@@ -17,6 +17,7 @@
 
 mod call;
 mod check;
+mod detour;
 mod estimate;
 pub(crate) mod fit;
 mod memory;

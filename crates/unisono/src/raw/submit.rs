@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::check::{Checked, Checker, pair_own_transfers};
+use super::detour::Detour;
 use super::{Call, StreamHandle};
 use crate::communicator::Core;
 use crate::engine::Engine;
@@ -47,7 +48,7 @@ unsafe fn check_and_run(core: &Core, calls: &[Call], streams: &[StreamHandle]) -
 }
 
 /// [Submits](submit) a group to each of several communicators, none waiting for another, so that one thread can
-/// drive many ranks. If any call has a bad argument, none runs.
+/// drive many ranks, even on one stream. If any call has a bad argument, none runs.
 ///
 /// # Safety
 /// As for [`submit`].
@@ -66,9 +67,18 @@ pub unsafe fn submit_all(groups: &[(&Communicator, &[Call], &[StreamHandle])]) -
         }
         core.engine()?.gather(core, calls)?;
     }
-    // A failure does not stop the other groups, whose peers would then wait for them.
     let on_host = |group: &&(&Communicator, _, _)| group.0.device() == Device::Host;
-    let queued = groups.iter().filter(|group| !on_host(group)).map(run).fold(Ok(()), Result::and);
+    let on_gpus = groups.iter().filter(|group| !on_host(group));
+    let places = on_gpus.clone().map(|group| (group.0, group.2));
+    let detours = places.clone().map(|own| Detour::start(own, places.clone())).collect::<Result<Vec<_>>>()?;
+    let launch = |(&(communicator, calls, streams), detour): (&(_, _, _), &Option<Detour>)| {
+        let own = detour.as_ref().map(|detour| std::slice::from_ref(&detour.stream));
+        // SAFETY: the caller's promise, and the communicator keeps a detour's stream alive.
+        unsafe { submit(communicator, calls, own.unwrap_or(streams)) }
+    };
+    // A failure does not stop the other groups, whose peers would then wait for them.
+    let launched = on_gpus.zip(&detours).map(launch).fold(Ok(()), Result::and);
+    let queued = detours.iter().flatten().map(Detour::end).fold(launched, Result::and);
     let mut blocking = groups.iter().filter(on_host);
     let Some(first) = blocking.next() else { return queued };
     std::thread::scope(|scope| {
