@@ -63,7 +63,8 @@ CASE(ranks_on_one_gpu_share_a_stream_in_a_group) {
   for (int round = 0; round < 2; round++) {
     OK(ncclGroupStart());
     for (int rank = 0; rank < 3; rank++) {
-      OK(ncclAllReduce(buffers[rank], buffers[rank], COUNT, ncclFloat, ncclSum, all[rank].comm, all[rank].stream));
+      OK(ncclAllReduce(buffers[rank], buffers[rank], COUNT, ncclFloat, ncclSum, all[rank].comm,
+                       all[rank].stream));
     }
     OK(ncclGroupEnd());
   }
