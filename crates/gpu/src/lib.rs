@@ -6,6 +6,7 @@ pub mod compiler;
 mod declare;
 pub mod driver;
 mod executor;
+pub mod experts;
 mod failure;
 mod launch;
 mod layout;

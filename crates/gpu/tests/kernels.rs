@@ -76,6 +76,8 @@ fn all_compile(card: u32, traces: bool, is_thorough: bool) {
             source.name.to_owned()
         })
     });
+    unisono_gpu::experts::with_source(|source| build(card, source, None))
+        .unwrap_or_else(|cause| panic!("sm_{card}: {cause}"));
     assert!(compiled.contains(&Some("collectives.cu".to_owned())));
 }
 

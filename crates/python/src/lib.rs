@@ -10,6 +10,7 @@ mod devices;
 mod dlpack;
 mod elements;
 mod errors;
+mod experts;
 mod heap;
 mod mailbox;
 mod member;
@@ -31,6 +32,8 @@ mod _native {
     use crate::collectives::{Collectives, Group};
     #[pymodule_export]
     use crate::communicator::{Communicator, unique_id};
+    #[pymodule_export]
+    use crate::experts::Exchange;
     #[pymodule_export]
     use crate::heap::Heap;
     #[pymodule_export]

@@ -83,6 +83,7 @@ fn the_api_and_the_package() {
 fn the_pytorch_back_end() {
     let Some(installed) = installed() else { return };
     succeeds(&mut installed.pytest(&[
+        "experts",
         "torch",
         "torch_cpu",
         "torch_norm",

@@ -5,6 +5,7 @@
 mod access;
 pub mod bits;
 mod communicator;
+pub mod experts;
 mod far;
 mod heap;
 mod memory;

@@ -42,6 +42,7 @@ mod communicator;
 mod config;
 mod device;
 mod engine;
+pub mod experts;
 mod graph;
 mod launcher;
 mod mailbox;

@@ -34,6 +34,7 @@ UNISONO_DEVICE u32 grid_size() { return gridDim.x; }
 UNISONO_DEVICE void sync_block() { __syncthreads(); }
 UNISONO_DEVICE bool block_any(bool vote) { return __syncthreads_or(vote); }
 UNISONO_DEVICE bool wave_any(bool vote) { return __any_sync(~0u, vote); }
+UNISONO_DEVICE u64 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 UNISONO_DEVICE u32 first_in_wave(u32 value) { return __shfl_sync(~0u, value, 0); }
 // The value of the lane whose number differs in the bits of `distance`.
 UNISONO_DEVICE float of_partner(float value, u32 distance) { return __shfl_xor_sync(~0u, value, distance); }

@@ -1,6 +1,7 @@
 //! `unisono bench`: times collectives over a sweep of sizes, and checks their results.
 
 mod conditions;
+pub mod experts;
 mod foreign;
 mod measure;
 mod plot;
@@ -45,6 +46,8 @@ pub struct Arguments {
     #[command(flatten)]
     sweep: SweepArguments,
     #[command(flatten)]
+    layer: experts::Layer,
+    #[command(flatten)]
     job: JobArguments,
 }
 
@@ -56,6 +59,14 @@ pub enum Progress {
 }
 
 pub fn main(arguments: Arguments) -> Result<()> {
+    if let Some(layer) = arguments.sweep.for_experts(&arguments.layer) {
+        if arguments.json || arguments.plot.is_some() || arguments.against.is_some() {
+            return Err(Failure::Usage(
+                "--json, --plot and --against are for collectives, not for experts".into(),
+            ));
+        }
+        return experts::main(&arguments.job.resolve_or_join()?, layer);
+    }
     let mut table = (!arguments.json).then(Table::default);
     let report = match &arguments.from {
         Some(path) => {

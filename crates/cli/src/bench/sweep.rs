@@ -11,6 +11,7 @@ use unisono::raw::PlanName;
 use unisono::{Collective, DType, Op};
 
 use super::conditions::Conditions;
+use super::experts::Layer;
 use crate::exercise::{Exercise, Operation};
 use crate::failure::{Failure, Result};
 use crate::job::Job;
@@ -24,7 +25,7 @@ const MOST_SIZES: usize = 2000;
 #[command(next_help_heading = "Sweep")]
 pub struct SweepArguments {
     /// One or more of all-reduce, reduce, broadcast, all-gather, reduce-scatter, all-to-all, gather,
-    /// scatter, barrier and sendrecv, with commas between them; or all
+    /// scatter, barrier and sendrecv, with commas between them; or all; or experts, for dispatch and combine
     #[arg(value_name = "COLLECTIVE", default_value = "all-reduce", help_heading = None)]
     operations: String,
     /// The first size, which is that of a rank's largest buffer, such as 8, 64K or 1.5MiB
@@ -100,6 +101,12 @@ pub struct Sweep {
 }
 
 impl SweepArguments {
+    /// The layer to measure, if the experts are asked for in place of collectives.
+    pub fn for_experts(&self, layer: &Layer) -> Option<Layer> {
+        let layer = Layer { max_blocks: self.max_blocks, iterations: self.iterations, ..layer.clone() };
+        self.operations.trim().eq_ignore_ascii_case("experts").then_some(layer)
+    }
+
     pub fn resolve(&self, job: &Job) -> Result<Sweep> {
         let usage = |message: String| Err(Failure::Usage(message));
         if self.root >= job.ranks {

@@ -101,7 +101,7 @@ fn start(children: &mut Children, orders: &Orders) -> io::Result<UnixStream> {
             (Placement::Threads, _) => command.env(queues, "32"),
             // Busy neighbours need one each, and MPS may give a process fewer than usual unless it asks.
             (Placement::Processes, Task::Verify(_)) => command.env(queues, usual_queues.to_string()),
-            (Placement::Processes, Task::Bench(_)) => &mut command,
+            (Placement::Processes, Task::Bench(_) | Task::Experts(_)) => &mut command,
         };
     }
     job.hosts.iter().for_each(|hosts| hosts.0.place(&mut command, orders.ranks.start));

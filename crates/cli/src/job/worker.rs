@@ -19,6 +19,7 @@ use crate::{bench, verify};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Task {
     Bench(bench::Sweep),
+    Experts(bench::experts::Layer),
     Verify(verify::Scope),
 }
 
@@ -27,7 +28,7 @@ impl Task {
     pub(super) fn environment(&self, job: &Job) -> Vec<(&'static str, String)> {
         match self {
             Self::Bench(sweep) => sweep.environment(job),
-            Self::Verify(_) => Vec::new(),
+            Self::Experts(_) | Self::Verify(_) => Vec::new(),
         }
     }
 }
@@ -93,6 +94,7 @@ fn work(orders: &Orders, number: usize, parent: &'static Parent) {
     };
     let outcome = match &orders.task {
         Task::Bench(sweep) => bench::work(&mut rank, sweep),
+        Task::Experts(layer) => bench::experts::work(&mut rank, layer),
         Task::Verify(scope) => verify::work(&mut rank, scope),
     };
     if let Err(failure) = outcome.and_then(|()| rank.leave()) {

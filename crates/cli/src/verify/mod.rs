@@ -2,6 +2,7 @@
 
 mod case;
 mod chain;
+mod experts;
 mod groups;
 mod layout;
 mod neighbours;

@@ -13,7 +13,7 @@ use super::chain::{self, Chain};
 use super::layout::{Group, Layout, PerArena, Script, arena_bytes, footprint};
 use super::neighbours::{self, Neighbours};
 use super::programme::{Manner, Programme};
-use super::{Event, Scope};
+use super::{Event, Scope, experts};
 use crate::exercise::Operation;
 use crate::failure::{Context, Failure, Result};
 use crate::job::{Rank, now};
@@ -48,8 +48,10 @@ pub fn work(rank: &mut Rank, scope: &Scope) -> Result<()> {
     let scripts = || scripted.iter().flat_map(|(_, scripts)| scripts);
     let sample = Programme::new(&communicator, scope, false).sample();
     let splits = if scope.admits("split") { &SPLITS[..] } else { &[] };
+    let layers = experts::draw(scope, rank.job.ranks);
     let cases = stages.iter().map(|stage| stage.cases.len()).sum::<usize>()
         + scripts().count()
+        + layers.iter().map(Vec::len).sum::<usize>()
         + splits.len() * sample.len();
     if rank.number == 0 {
         rank.tell(Event::Started { description: communicator.description(), cases: cases as u64 })?;
@@ -108,6 +110,17 @@ pub fn work(rank: &mut Rank, scope: &Scope) -> Result<()> {
         }
         trial.announce(Event::StageOver)?;
         pictures = (trial.before, trial.after);
+    }
+    if !layers.is_empty() {
+        let trial = Trial::new(rank, arenas, Default::default(), &failures);
+        trial.announce(Event::Checking { stage: experts::DESCRIPTION.into() })?;
+        for layer in &layers {
+            experts::check(rank, &communicator, layer)?
+                .into_iter()
+                .try_for_each(|wrong| trial.complain(wrong))?;
+            trial.announce(Event::Checked { cases: layer.len() as u64 })?;
+        }
+        trial.announce(Event::StageOver)?;
     }
     if !splits.is_empty() {
         let mut trial = Trial::new(rank, arenas, pictures, &failures);

@@ -246,3 +246,12 @@ fn documents_of_release_0_1_open_whole() {
         assert!(succeeds(unisono("bench --from").arg(&path)).contains("0 wrong elements"));
     }
 }
+
+#[test]
+fn experts_are_timed_and_checked() {
+    let layer = "bench experts --device host -n 2 --tokens 3,600 --hidden 128 --local-experts 5 -i 1";
+    let out = succeeds(&mut unisono(layer));
+    let rows = Vec::from_iter(out.lines().skip(2).map(|line| Vec::from_iter(line.split_whitespace())));
+    assert!(out.contains("top 8 of 10") && rows.len() == 6 && rows.iter().all(|row| row[7] == "0"), "{out}");
+    assert!(ends_with(1, &mut unisono(&format!("{layer} --top-k 17"))).1.contains("top-k is 17"));
+}

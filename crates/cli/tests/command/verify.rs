@@ -28,7 +28,7 @@ fn quick_runs_pass_with_any_number_of_ranks() {
 #[test]
 fn a_full_run_passes_on_threads() {
     let out = succeeds(&mut unisono("verify -n 3 --placement threads"));
-    assert!(out.contains("large messages") && out.contains("1000 cases"), "{out}");
+    assert!(out.contains("large messages") && out.contains("experts") && out.contains("1000 cases"), "{out}");
 }
 
 #[test]
@@ -72,4 +72,11 @@ fn ranks_die_with_the_command() {
     command.wait().unwrap();
     assert_eq!(ranks.len(), 3);
     eventually(|| !ranks.iter().any(|rank| is_running(rank)));
+}
+
+#[test]
+fn experts_pass_from_graphs_and_are_free_of_races() {
+    let mut command = unisono("verify --quick -n 2 --placement threads --graph --only experts");
+    Double::new().sanitized(true).apply(command.env("CUDA_VISIBLE_DEVICES", "0"));
+    assert!(succeeds(&mut command).contains("Passed: 6 cases"));
 }

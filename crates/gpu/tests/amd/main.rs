@@ -90,6 +90,7 @@ fn hiprtc_compiles_every_kernel_and_the_vendors_header() {
         assert!(code.starts_with(b"\x7fELF"), "{}", source.name);
     };
     unisono_gpu::each_source(true, build);
+    unisono_gpu::experts::with_source(build);
     with_host_call_source(|host_call| {
         macro_rules! headers {
             ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../../include/", $name)))),*] };

@@ -100,14 +100,21 @@ impl Meeting {
 /// This rank's end of the communicator's signals. Every rank calls it, once.
 pub fn signals(communicator: &Communicator) -> Result<Signals> {
     let core = &communicator.core;
-    let options = Options::new().bytes(Signals::heap_bytes(core.ranks)).config(core.config.clone());
-    let id = core.session.child_id(b"signals", &(0..core.ranks).collect::<Vec<_>>());
+    let heap = child_heap(communicator, b"signals", Signals::heap_bytes(core.ranks))?;
+    Signals::new(&heap, core.gpu.as_ref().map(|gpu| gpu.monitor.hold().clone()))
+}
+
+/// A heap of the communicator's ranks that fails when the communicator does. No other of its heaps has the `label`.
+pub(crate) fn child_heap(communicator: &Communicator, label: &[u8], bytes: usize) -> Result<Arc<Pe>> {
+    let core = &communicator.core;
+    let options = Options::new().bytes(bytes).config(core.config.clone());
+    let id = core.session.child_id(label, &(0..core.ranks).collect::<Vec<_>>());
     let meeting = Meeting::join_with_abort_flag(
         (id, core.rank, core.ranks),
         &options,
         core.session.abort_flag().clone(),
     )?;
-    Signals::new(&meeting.build(core.device, &[])?, core.gpu.as_ref().map(|gpu| gpu.monitor.hold().clone()))
+    meeting.build(core.device, &[])
 }
 
 /// Whether a buffer can take puts, if its registration gave `window`.

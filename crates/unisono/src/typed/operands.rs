@@ -17,13 +17,13 @@ pub struct Slice<'a, T> {
     address: usize,
     len: usize,
     /// `None` for memory that is not the library's, which is on the host.
-    pub(super) memory: Option<&'a Arc<Memory>>,
+    pub(crate) memory: Option<&'a Arc<Memory>>,
     borrow: PhantomData<&'a [T]>,
 }
 
 /// Elements that a call writes: a mutable host slice, array or vector, a [`Buffer`], or
 /// [part of one](Buffer::slice_mut).
-pub struct SliceMut<'a, T>(pub(super) Slice<'a, T>);
+pub struct SliceMut<'a, T>(pub(crate) Slice<'a, T>);
 
 impl<T: Element> Slice<'_, T> {
     /// How many elements it has.
@@ -64,12 +64,12 @@ impl<T: Element> Slice<'_, T> {
         Ok(Self { address: self.address + start * size_of::<T>(), len: end - start, ..self })
     }
 
-    pub(super) fn device(&self) -> Device {
+    pub(crate) fn device(&self) -> Device {
         self.memory.map_or(Device::Host, |memory| memory.device)
     }
 
     /// Where the element `index` is.
-    pub(super) fn at(&self, index: usize) -> *mut u8 {
+    pub(crate) fn at(&self, index: usize) -> *mut u8 {
         (self.address + index * size_of::<T>()) as *mut u8
     }
 }

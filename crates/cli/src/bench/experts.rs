@@ -1,0 +1,124 @@
+//! `unisono bench experts`: times dispatch and combine, and checks their results.
+
+use serde::{Deserialize, Serialize};
+use unisono::experts::trial::{Case, Router, Trial};
+use unisono::experts::{Experts, Grouping, Scaling, Shape};
+use unisono::{Config, Device, Stream};
+
+use crate::failure::{Context, Failure, Result};
+use crate::job::{Job, Rank, Task, launch, now};
+use crate::output::say;
+use crate::text::counted;
+
+const BATCHES: usize = 5;
+const BATCH_NANOSECONDS: i64 = 4_000_000;
+const MOST_CALLS: i64 = 50;
+/// Bins for each expert have room for every token of every rank, so long batches are grouped by rank alone.
+const MOST_TOKENS_BY_EXPERT: usize = 512;
+
+/// What to measure.
+#[derive(clap::Args, Clone, Debug, Serialize, Deserialize)]
+#[command(next_help_heading = "Experts")]
+pub struct Layer {
+    /// The tokens of each rank, with commas between several counts
+    #[arg(long, value_delimiter = ',', default_value = "1,128,4096", value_parser = number)]
+    pub tokens: Vec<usize>,
+    /// The elements of a token
+    #[arg(long, default_value_t = 7168, value_parser = number)]
+    pub hidden: usize,
+    /// The experts that each token chooses
+    #[arg(long, default_value_t = 8, value_parser = number)]
+    pub top_k: usize,
+    /// The experts of each rank
+    #[arg(long, default_value_t = 32, value_parser = number)]
+    pub local_experts: usize,
+    #[arg(skip)]
+    pub max_blocks: Option<u32>,
+    #[arg(skip)]
+    pub iterations: Option<u32>,
+}
+
+fn number(text: &str) -> Result<usize, String> {
+    text.trim().parse::<u32>().map(|number| number as usize).map_err(|_| "it must be a whole number".into())
+}
+
+/// A line of the table, and how many kinds of result were wrong in it.
+#[derive(Serialize, Deserialize)]
+struct Line(String, u64);
+
+pub fn main(job: &Job, layer: Layer) -> Result<()> {
+    if job.reports() {
+        let Layer { hidden, top_k, local_experts, .. } = layer;
+        say(format_args!(
+            "Experts: {job}; hidden size {hidden}, top {top_k} of {}",
+            local_experts * job.ranks
+        ))?;
+        say("  tokens  rows by  type      dispatch µs    GB/s   combine µs    GB/s  wrong")?;
+    }
+    let mut wrong = 0;
+    launch(job, &Task::Experts(layer), None, |Line(text, count)| {
+        wrong += count;
+        say(text)
+    })?;
+    if wrong == 0 {
+        Ok(())
+    } else {
+        Err(Failure::Run(format!("there were {}", counted(wrong, "wrong result"))))
+    }
+}
+
+pub fn work(rank: &mut Rank, layer: &Layer) -> Result<()> {
+    let communicator = rank.join(&layer.max_blocks.into_iter().fold(Config::new(), Config::max_blocks))?;
+    let (rank, host, Layer { hidden, top_k, .. }) = (&*rank, Stream::new(Device::Host)?, layer.clone());
+    let stream = rank.streams().first().unwrap_or(&host);
+    for &most_tokens in &layer.tokens {
+        let groupings = [(Grouping::ByExpert, "expert"), (Grouping::ByRank, "rank")];
+        for &(grouping, name) in &groupings[usize::from(most_tokens > MOST_TOKENS_BY_EXPERT)..] {
+            let shape =
+                Shape { experts: layer.local_experts * rank.job.ranks, top_k, hidden, most_tokens, grouping };
+            let experts = Experts::new(&communicator, shape)?;
+            for (scaling, dtype, width) in [(None, "bfloat16", 2), (Some(Scaling::Exact), "fp8", 1)] {
+                let case = Case { shape, scaling, router: Router::Even, is_split: false, seed: 1 };
+                let mut trial = Trial::new(&communicator, &experts, case)?;
+                let dispatch = time(rank, layer, || trial.prepare_dispatch()?.run(stream)).context(case)?;
+                let combine = time(rank, layer, || trial.prepare_combine()?.run(stream)).context(case)?;
+                let wrong = rank.meeting.total(trial.check()?.len() as u64)?;
+                // The rows that a rank's bins get, on average.
+                let elements =
+                    (rank.meeting.total(trial.results().0 as u64)? as usize * hidden / rank.job.ranks) as f64;
+                let figures = |time: f64, width: u8| {
+                    format!("{:12.1} {:7.1}", time / 1e3, elements * f64::from(width) / time)
+                };
+                let (dispatch, combine) = (figures(dispatch, width), figures(combine, 2));
+                if rank.number == 0 {
+                    rank.tell(Line(
+                        format!("{most_tokens:8}  {name:7}  {dtype:8} {dispatch} {combine} {wrong:6}"),
+                        wrong,
+                    ))?;
+                }
+            }
+            drop(experts);
+            rank.settle()?;
+        }
+    }
+    Ok(())
+}
+
+/// The median over some batches of the slowest rank's nanoseconds for a call.
+fn time(rank: &Rank, layer: &Layer, mut call: impl FnMut() -> unisono::Result<()>) -> Result<f64> {
+    let slowest = |run: &mut dyn FnMut() -> Result<()>| {
+        rank.settle()?;
+        let began = now();
+        run().and_then(|()| rank.synchronize())?;
+        rank.meeting.greatest([now() - began]).map(|[time]| time)
+    };
+    let estimate = slowest(&mut || Ok(call()?))?.min(slowest(&mut || Ok(call()?))?);
+    let calls =
+        layer.iterations.map_or((BATCH_NANOSECONDS / estimate.max(1)).clamp(1, MOST_CALLS), i64::from);
+    let mut batch = || (0..calls).try_for_each(|_| call());
+    let graph = rank.job.graph.then(|| rank.capture(&mut batch)).transpose()?;
+    let mut run = || graph.as_ref().map_or_else(|| Ok(batch()?), |graph| rank.replay(graph));
+    let mut times = (0..BATCHES).map(|_| slowest(&mut run)).collect::<Result<Vec<_>>>()?;
+    times.sort_unstable();
+    Ok(times[BATCHES / 2] as f64 / calls as f64)
+}
