@@ -132,11 +132,15 @@ class Calls {
     detail::put<kScope>(pe_, address_of(to), address_of(from), count * sizeof(T), world(pe));
   }
 
+  UNISONO_DEVICE void begin_get_bytes(void* to, const void* from, u64 bytes, i32 pe) const {
+    if (!admits(from, bytes, pe)) return;
+    Threads::sync();
+    detail::begin_get<kScope>(pe_, address_of(to), address_of(from), bytes, world(pe));
+  }
+
   template <class T>
   UNISONO_DEVICE void begin_get(T* to, const Value<T>* from, u64 count, i32 pe) const {
-    if (!admits(from, count * sizeof(T), pe)) return;
-    Threads::sync();
-    detail::get<kScope>(pe_, address_of(to), address_of(from), count * sizeof(T), world(pe));
+    begin_get_bytes(to, from, count * sizeof(T), pe);
   }
 
   // Single elements of up to 8 bytes, which arrive whole. These and the next calls are each thread's own.

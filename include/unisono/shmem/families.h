@@ -79,14 +79,15 @@ UNISONO_ANYWHERE uint64_t await_signal(const Calls& calls, const uint64_t* flag,
 #define UNISONO_UNWRAP(...) __VA_ARGS__
 #define UNISONO_ATOMIC(op) ::unisono::shmem::Atomic::op
 
-// The non-blocking forms are the blocking ones, which wait for no peer unless they fetch.
-#define UNISONO_MOVE(D, T, size, put, get, manner) \
+// A put waits for no peer, so its non-blocking form is the blocking one.
+#define UNISONO_MOVE(D, T, size, put, get, manner, method) \
   D(void, put##manner, (T* dest, const T* source, size_t nelems, int pe), calls.put_bytes(dest, source, nelems * size, pe)) \
-  D(void, get##manner, (T* dest, const T* source, size_t nelems, int pe), calls.get_bytes(dest, source, nelems * size, pe)) \
+  D(void, get##manner, (T* dest, const T* source, size_t nelems, int pe), calls.method(dest, source, nelems * size, pe)) \
   D(void, put##_signal##manner, \
     (T* dest, const T* source, size_t nelems, uint64_t* sig_addr, uint64_t signal, int sig_op, int pe), \
     calls.put_bytes_signal(dest, source, nelems * size, sig_addr, signal, vendor.signal(sig_op), pe))
-#define UNISONO_MOVES(D, T, size, put, get) UNISONO_MOVE(D, T, size, put, get, ) UNISONO_MOVE(D, T, size, put, get, _nbi)
+#define UNISONO_MOVES(D, T, size, put, get) \
+  UNISONO_MOVE(D, T, size, put, get, , get_bytes) UNISONO_MOVE(D, T, size, put, get, _nbi, begin_get_bytes)
 #define UNISONO_STRIDE(D, T, size, name, method) \
   D(void, name, (T* dest, const T* source, ptrdiff_t dst, ptrdiff_t sst, size_t nelems, int pe), \
     calls.method(dest, source, dst * ptrdiff_t(size), sst * ptrdiff_t(size), size, nelems, pe))

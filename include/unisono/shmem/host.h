@@ -109,6 +109,9 @@ class Host {
   void get_bytes(void* to, const void* from, u64 bytes, i32 pe) const {
     make(call(Kind::kGet, to, from, bytes, pe));
   }
+  void begin_get_bytes(void* to, const void* from, u64 bytes, i32 pe) const {
+    get_bytes(to, from, bytes, pe);
+  }
 
   void put_bytes_signal(void* to, const void* from, u64 bytes, void* flag, u64 value, Atomic op,
                         i32 pe) const {

@@ -9,7 +9,7 @@ namespace unisono::shmem {
 enum class Type : u32 { kI8, kU8, kI16, kU16, kI32, kU32, kI64, kU64, kF16, kBF16, kF32, kF64, kF8E4M3, kF8E5M2, kF8E4M3Fnuz, kF8E5M2Fnuz };
 
 // Rises with every change to this layout or to how it is used.
-constexpr u32 kVersion = 2;
+constexpr u32 kVersion = 3;
 constexpr u32 kMostPes = 16384;
 // Those of one machine.
 constexpr u32 kMostNearPes = 256;
@@ -43,7 +43,7 @@ enum class Kind : u32 { kPut, kGet, kAtomic, kWait, kQuiet, kSync, kBarrier, kBr
 
 enum class Fault : u32 { kNone, kVersion, kAborted, kDeadline, kDeparture, kBadPe, kNotSymmetric, kBadTeam };
 
-enum class Phase : u32 { kFree, kPosted, kAnswered };
+enum class Phase : u32 { kFree, kPosted, kAnswered, kLanding };
 
 enum class Piece : u32 { kSigned, kUnsigned, kReal, kAddress };
 
@@ -178,7 +178,9 @@ struct alignas(8) Request {
   u64 expected;
   u64 wants_answer;
   u64 target;
-  u64 padding[7];
+  // Where in its own heap the kernel wants a get's data without waiting for it, or 0.
+  u64 landing;
+  u64 padding[6];
   u8 payload[16384];
 };
 static_assert(sizeof(Request) == 16512);
@@ -191,18 +193,22 @@ constexpr u32 kRequest_value = 40;
 constexpr u32 kRequest_expected = 48;
 constexpr u32 kRequest_wants_answer = 56;
 constexpr u32 kRequest_target = 64;
-constexpr u32 kRequest_padding = 72;
+constexpr u32 kRequest_landing = 72;
+constexpr u32 kRequest_padding = 80;
 constexpr u32 kRequest_payload = 128;
 
 // One PE's requests to others, which are served in order.
 struct alignas(8) Ring {
   u64 served;
-  u64 padding[15];
+  // The requests that have been served, and whose data has landed if they are gets.
+  u64 finished;
+  u64 padding[14];
   Request slots[32];
 };
 static_assert(sizeof(Ring) == 528512);
 constexpr u32 kRing_served = 0;
-constexpr u32 kRing_padding = 8;
+constexpr u32 kRing_finished = 8;
+constexpr u32 kRing_padding = 16;
 constexpr u32 kRing_slots = 128;
 
 // A call from the host. A field that its kind has no use for is 0.

@@ -30,6 +30,13 @@ UNISONO_DEVICE void get(const Pe& pe, u64 to, u64 from, u64 bytes, i32 target) {
   offload_transfer<kScope, Kind::kGet>(pe, from, to, bytes, target);
 }
 
+// The host thread can deliver only to the heap.
+template <Scope kScope>
+UNISONO_DEVICE void begin_get(const Pe& pe, u64 to, u64 from, u64 bytes, i32 target) {
+  if (is_mapped(pe, target) || to - pe.heap >= pe.stride) return get<kScope>(pe, to, from, bytes, target);
+  if (Group<kScope>::leads()) offload_begin_get(pe, to, from, bytes, target);
+}
+
 // Under RO even a PE's own words go through its host thread, so that all updates of one exclude each other.
 UNISONO_DEVICE u64 atomic(const Pe& pe, Atomic op, u64 address, u32 bytes, u64 value, u64 expected,
                           i32 target, bool wants_answer) {

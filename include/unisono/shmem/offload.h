@@ -37,13 +37,15 @@ struct Outbox {
   }
 
   // False if an answer was wanted and none came.
-  UNISONO_DEVICE bool post(u64 ticket, Kind kind, u64 address, u64 bytes, bool wants_answer) const {
+  UNISONO_DEVICE bool post(u64 ticket, Kind kind, u64 address, u64 bytes, bool wants_answer,
+                           u64 landing = 0) const {
     const u64 request = slot(ticket);
     arch::store_relaxed(request + kRequest_target, target);
     arch::store_relaxed(request + kRequest_kind, u64(kind));
     arch::store_relaxed(request + kRequest_offset, address - pe.heap);
     arch::store_relaxed(request + kRequest_bytes, bytes);
     arch::store_relaxed(request + kRequest_wants_answer, wants_answer);
+    arch::store_relaxed(request + kRequest_landing, landing);
     arch::store_release(request + kRequest_state, slot_state(Phase::kPosted, ticket, kRingSlots));
     return !wants_answer || await(ticket, Phase::kAnswered);
   }
@@ -86,6 +88,18 @@ UNISONO_RARE void offload_transfer(const Pe& pe, u64 remote, u64 local, u64 byte
   }
 }
 
+// A get into this PE's heap, which its own host thread finishes. One thread makes it.
+UNISONO_RARE void offload_begin_get(const Pe& pe, u64 to, u64 from, u64 bytes, i32 target) {
+  const Outbox outbox = {pe, target, ring_to(pe, target)};
+  arch::in_turn([&] {
+    for (u64 done = 0; done < bytes; done += kPayloadBytes) {
+      const u64 ticket = outbox.claim(), piece = bytes - done < kPayloadBytes ? bytes - done : kPayloadBytes;
+      if (ticket == kNoTicket) return;
+      outbox.post(ticket, Kind::kGet, from + done, piece, false, to - pe.heap + done);
+    }
+  });
+}
+
 UNISONO_RARE u64 offload_atomic(const Pe& pe, Atomic op, u64 address, u32 bytes, u64 value, u64 expected,
                                 i32 target, bool wants_answer) {
   const Outbox outbox = {pe, target, ring_to(pe, target)};
@@ -104,12 +118,15 @@ UNISONO_RARE u64 offload_atomic(const Pe& pe, Atomic op, u64 address, u32 bytes,
   return old;
 }
 
-// Waits until the rings from `first` to before `end` have served every request that has a ticket by now.
+// Waits until the rings from `first` to before `end` have finished every request that has a ticket by now.
 UNISONO_RARE void offload_drain(const Pe& pe, u32 first, u32 end) {
   for (u32 number = first; number < end; number++) {
     const Outbox outbox = {pe, i32(arch::load<u32>(pe.heap + kHeader_ring_targets + 4 * number)), number};
     const u64 tickets = arch::load_relaxed(outbox.tickets());
-    if (tickets != 0 && !await_count(pe, outbox.ring() + kRing_served, tickets, outbox.target)) return;
+    if (tickets == 0) continue;
+    // The target may leave once it has served them.
+    if (!await_count(pe, outbox.ring() + kRing_served, tickets, outbox.target)) return;
+    if (!await_count(pe, outbox.ring() + kRing_finished, tickets, pe.number)) return;
   }
 }
 

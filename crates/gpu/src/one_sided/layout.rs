@@ -8,7 +8,7 @@ use crate::declare::shared;
 shared! {
     type Constant = usize;
     /// Rises with every change to this layout or to how it is used.
-    const VERSION = 2;
+    const VERSION = 3;
     const MOST_PES = 16384;
     /// Those of one machine.
     const MOST_NEAR_PES = 256;
@@ -114,14 +114,18 @@ shared! {
         expected: u64,
         wants_answer: u64,
         target: u64,
-        padding: [u64; 7],
+        /// Where in its own heap the kernel wants a get's data without waiting for it, or 0.
+        landing: u64,
+        padding: [u64; 6],
         payload: [u8; PAYLOAD_BYTES],
     }
 
     /// One PE's requests to others, which are served in order.
     struct Ring {
         served: u64,
-        padding: [u64; 15],
+        /// The requests that have been served, and whose data has landed if they are gets.
+        finished: u64,
+        padding: [u64; 14],
         slots: [Request; RING_SLOTS],
     }
 
@@ -188,7 +192,7 @@ shared! {
     enum Kind { Put, Get, Atomic, Wait, Quiet, Sync, Barrier, Broadcast, AllToAll, Gather, Collect, Reduce, }
     enum Fault { None, Version, Aborted, Deadline, Departure, BadPe, NotSymmetric, BadTeam, }
     /// A slot's state is four times its ring's lap, plus one of these.
-    enum Phase { Free, Posted, Answered, }
+    enum Phase { Free, Posted, Answered, Landing, }
     /// What comes next in a printed line: a byte of text, or else one of these and 8 bytes.
     enum Piece { Signed, Unsigned, Real, Address, }
 }

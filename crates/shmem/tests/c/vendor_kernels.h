@@ -52,6 +52,12 @@ UNISONO_DEVICE void use_rocshmem(const Arrays& arrays, rocshmem::rocshmem_team_t
   expect(arrays, rocshmem_ctx_my_pe(ctx) == last - rocshmem_my_pe());
   rocshmem_ctx_int_get_wg(ctx, arrays.to, arrays.from, flat::block_threads(), 0);
   expect(arrays, own_int(arrays.to + thread) == 1000 * last + thread);
+  rocshmem_ctx_int_get_nbi(ctx, arrays.to + thread, arrays.from + thread, 1, last);
+  rocshmem_ctx_quiet(ctx);
+  expect(arrays, own_int(arrays.to + thread) == thread);
+  rocshmem_ctx_int_get_nbi_wg(ctx, arrays.to, arrays.from, flat::block_threads(), 0);
+  rocshmem_barrier_all_wg();
+  expect(arrays, own_int(arrays.to + thread) == 1000 * last + thread);
   rocshmem_ctx_int_broadcast_wg(ROCSHMEM_CTX_DEFAULT, reversed, arrays.to, arrays.from, flat::block_threads(),
                                 last);
   expect(arrays, rocshmem_int_test(arrays.to + thread, ROCSHMEM_CMP_LE, thread));

@@ -1,5 +1,7 @@
 //! Every call of the device header gives the right data, on both back ends and in each scope.
 
+use std::ops::Range;
+
 use unisono::shmem::raw::layout::{Kind, Reduce};
 use unisono::shmem::{Backend, Heap, Symmetric};
 use unisono::{DType, Device, Op, UniqueId};
@@ -17,7 +19,7 @@ const SCOPES: [u64; 3] = [0, 1, 2];
 
 pub fn all(heap: &Heap) {
     let launcher = Launcher::new(heap, KERNELS);
-    transfers(&launcher);
+    transfers(&launcher, 0..4);
     relay(&launcher);
     atomics(&launcher);
     queries(&launcher);
@@ -96,6 +98,14 @@ fn a_link_that_loses_atomic_operations_is_left_to_the_host() {
     });
 }
 
+/// No kernel can wait for an answer here.
+#[test]
+fn non_blocking_gets_are_finished_by_the_host() {
+    if Double::new().plant_in("unisono/shmem/offload.h", "await(ticket, Phase::kAnswered)", "false").rerun() {
+        Setup::Gpus(Backend::Ro).run(2, |heap| transfers(&Launcher::new(heap, KERNELS), 3..4));
+    }
+}
+
 #[test]
 fn under_the_thread_sanitizer() {
     simulate(Double::new().sanitized(true), 3);
@@ -129,7 +139,8 @@ fn filled<T: unisono::Element>(heap: &Heap, elements: &[T]) -> Symmetric<T> {
     array
 }
 
-fn transfers(launcher: &Launcher) {
+/// The `manners` are a put with a signal, a non-blocking put, a get and a non-blocking get.
+fn transfers(launcher: &Launcher, manners: Range<u64>) {
     let (heap, mut rows, mut end) = (launcher.heap, Vec::new(), 0usize);
     // The longest takes more than one request under RO, and there are more requests than a ring holds.
     for bytes in [0, 1, 12, 16, 47, 64, 333, 2000, 17_001] {
@@ -141,7 +152,9 @@ fn transfers(launcher: &Launcher) {
     }
     let table = filled(heap, &rows.concat().iter().map(|&word| word as u64).collect::<Vec<_>>());
     let (from, (previous, next)) = (filled(heap, &pattern(heap.pe(), 18_000)), neighbours(heap));
-    for (scope, manner) in SCOPES.into_iter().flat_map(|scope| (0..4).map(move |manner| (scope, manner))) {
+    for (scope, manner) in
+        SCOPES.into_iter().flat_map(|scope| manners.clone().map(move |manner| (scope, manner)))
+    {
         let (to, flag) = (heap.allocate::<u8>(end + 32).unwrap(), heap.allocate::<u64>(1).unwrap());
         let words =
             [scope, manner, table.address(), rows.len() as u64, to.address(), from.address(), flag.address()];

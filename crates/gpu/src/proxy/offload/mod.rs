@@ -125,6 +125,7 @@ impl Server {
                 has_worked |= self.serve(index)?;
             }
             let (has_moved, has_backlog) = self.forward()?;
+            has_worked |= self.land()?;
             if is_stopped
                 && (!has_backlog || stopped_at.get_or_insert_with(Instant::now).elapsed() > LAST_REQUESTS)
             {
@@ -210,6 +211,37 @@ impl Server {
         }
         remote.flush().map(|()| (has_moved, has_backlog))
     }
+
+    /// Finishes this PE's served requests, and says whether there were any. A non-blocking get's data goes to the heap.
+    fn land(&mut self) -> Result<bool> {
+        let mut has_worked = false;
+        for number in 0..self.near.len() + self.far.len() {
+            let ring = ring_at(&self.near[self.place].1, number);
+            let tickets = word!(ring, finished).load(Relaxed)..word!(ring, served).load(Acquire);
+            let mut has_landed = false;
+            for (ticket, slot) in tickets.clone().map(|ticket| (ticket, slot(ring, ticket))) {
+                if word!(slot, state).load(Acquire) == Phase::Landing.state(ticket, RING_SLOTS) {
+                    let (place, bytes) =
+                        (word!(slot, landing).load(Relaxed), word!(slot, bytes).load(Relaxed) as usize);
+                    // SAFETY: the slot is ours in this phase.
+                    let payload = unsafe { &(&(*slot).payload)[..bytes] };
+                    let put = remote::Request { action: Action::Put, place, bytes };
+                    put.serve(self.session.rank(), (&self.ranges, &mut self.memory), payload, &mut [])?;
+                    word!(slot, state)
+                        .store(Phase::Free.state(ticket + RING_SLOTS as u64, RING_SLOTS), Release);
+                    has_landed = true;
+                }
+            }
+            if has_landed {
+                self.memory.complete()?;
+            }
+            if !tickets.is_empty() {
+                word!(ring, finished).store(tickets.end, Release);
+                has_worked = true;
+            }
+        }
+        Ok(has_worked)
+    }
 }
 
 fn ring_at(rings: &SharedMemory, number: usize) -> *mut Ring {
@@ -249,6 +281,7 @@ fn posted(ring: *mut Ring, ticket: u64, origin: usize) -> Result<Option<(remote:
 fn give_back(ring: *mut Ring, ticket: u64) {
     let slot = slot(ring, ticket);
     let state = match word!(slot, wants_answer).load(Relaxed) != 0 {
+        _ if word!(slot, landing).load(Relaxed) != 0 => Phase::Landing.state(ticket, RING_SLOTS),
         true => Phase::Answered.state(ticket, RING_SLOTS),
         false => Phase::Free.state(ticket + RING_SLOTS as u64, RING_SLOTS),
     };
