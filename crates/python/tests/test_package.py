@@ -1,4 +1,4 @@
-"""What the wheel holds, and the manual's Python examples."""
+"""What the wheel holds, and the manual's Python examples, links and index of messages."""
 
 import ctypes
 import importlib.metadata
@@ -12,9 +12,10 @@ import unisono
 from ranks import DEADLINE
 
 ROOT = Path(__file__).parents[3]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 EXAMPLES = [
     pytest.param(code, id=f"{page.name} {number}")
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in PAGES
     for number, code in enumerate(
         re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
     )
@@ -42,6 +43,47 @@ def test_the_manual_names_all_that_is_public():
     classes = unisono.Communicator, unisono.Objects, unisono.Request, unisono.Heap, unisono.Pattern
     names = [*unisono.__all__, *(name for kind in classes for name in dir(kind) if name[0] != "_")]
     assert len(EXAMPLES) >= 4 and [name for name in names if not re.search(rf"[`.]{name}\b", page)] == []
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """The names that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_manuals_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)(.*?)\)", prose(page))]
+    broken = []
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{page.name}: {link}")
+    assert len(links) > 100 and broken == []
+
+
+def product_strings():
+    """The string literals of the product's source, without comments and tests."""
+    for file in [*ROOT.glob("crates/*/src/**/*.rs"), *ROOT.glob("crates/python/unisono/**/*.py")]:
+        if file.stem != "tests" and not {"tests", "chaos", "testkit"} & set(file.relative_to(ROOT).parts):
+            code = re.split(r"#\[cfg\(.*\btest\b.*\nmod \w+ \{", file.read_text())[0]
+            tokens = re.findall(r"""//[^\n]*|'\\?"'|"((?:[^"\\]|\\.)*)\"""", code, re.DOTALL)
+            yield from (re.sub(r"\\\n\s*", "", literal) for literal in tokens)
+
+
+def test_the_index_holds_only_messages_that_the_source_has():
+    _, _, index = (ROOT / "docs/messages.md").read_text().partition("\n## ")
+    cells = re.findall(r"^\| (`.*?) \|", index, re.MULTILINE)
+    messages = [message for cell in cells for message in re.findall(r"`(.*?)`", cell)]
+    source = "\n".join(product_strings())
+    stale = [
+        message for message in messages if any(part.strip() not in source for part in message.split("…"))
+    ]
+    assert len(messages) > 100 and stale == []
 
 
 def test_the_wheel_serves_python_from_3_10_on():
