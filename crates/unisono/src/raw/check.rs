@@ -2,6 +2,7 @@
 
 use std::fmt::Arguments;
 
+use unisono_gpu::driver::Stream;
 use unisono_plan::{self as plan, Direction, NormSignature, Shape, Signature, Transfer};
 
 use super::call::{Call, Kind, Scalar};
@@ -24,7 +25,7 @@ pub(super) enum Checked {
 pub fn check(communicator: &Communicator, call: &Call) -> Result<()> {
     let core = &communicator.core;
     core.check_process()?;
-    match (Checker { core, call }).check()? {
+    match (Checker { core, call, streams: None }).check()? {
         Checked::Collective(call) if call.signature.variant.is_some() => core.engine()?.check_plan(&call),
         _ => Ok(()),
     }
@@ -34,6 +35,8 @@ pub fn check(communicator: &Communicator, call: &Call) -> Result<()> {
 pub(super) struct Checker<'a> {
     pub core: &'a Core,
     pub call: &'a Call,
+    /// Those that the call is about to run on.
+    pub streams: Option<&'a [Stream]>,
 }
 
 impl Checker<'_> {
@@ -162,7 +165,7 @@ impl Checker<'_> {
         } else if address.checked_add(bytes).is_none() {
             Err(self.error(format_args!("the {role} at {address:#x} overflows the address space")))
         } else if let Some(gpu) = &self.core.gpu {
-            (gpu.reach.check(address, bytes))
+            (gpu.reach.check(address, bytes, self.streams))
                 .map_err(|problem| self.error(format_args!("the {role} at {address:#x} {problem}")))
         } else {
             Ok(())

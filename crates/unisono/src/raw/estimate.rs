@@ -14,7 +14,7 @@ pub fn estimate(communicator: &Communicator, calls: &[Call]) -> Result<f64> {
     let mut predict = |signature| engine.executor.selector().predict(&signature).unwrap_or(0.0);
     let (mut microseconds, mut sent, mut received) = (0.0, 0u64, 0u64);
     for call in calls {
-        match (Checker { core, call }).check()? {
+        match (Checker { core, call, streams: None }).check()? {
             Checked::Collective(call) => microseconds += predict(call.signature),
             Checked::Transfer(transfer) => {
                 let total = if transfer.direction == Direction::Send { &mut sent } else { &mut received };

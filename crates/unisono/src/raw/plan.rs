@@ -70,7 +70,7 @@ pub fn plans(communicator: &Communicator, collective: Collective) -> Vec<PlanNam
 pub fn plan_of(communicator: &Communicator, call: &Call) -> Result<PlanName> {
     let core = &communicator.core;
     core.check_process()?;
-    let Checked::Collective(call) = Checker { core, call }.check()? else {
+    let Checked::Collective(call) = Checker { core, call, streams: None }.check()? else {
         refuse!(InvalidArgument, "sends, receives and collectives of count 0 have no plan")
     };
     let windows = core.registrations();

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use unisono_gpu::driver::Stream;
+
 use super::check::{Checked, Checker, pair_own_transfers};
 use super::detour::Detour;
 use super::{Call, StreamHandle};
@@ -39,7 +41,7 @@ unsafe fn check_and_run(core: &Core, calls: &[Call], streams: &[StreamHandle]) -
             engine.executor.run(&mut engine.recorder, streams, std::slice::from_ref(checked), &[])
         };
     }
-    engine.gather(core, calls)?;
+    engine.gather(core, calls, streams)?;
     if engine.calls.is_empty() && engine.transfers.is_empty() {
         return Ok(());
     }
@@ -60,12 +62,12 @@ pub unsafe fn submit_all(groups: &[(&Communicator, &[Call], &[StreamHandle])]) -
     if let [group] = groups {
         return run(group);
     }
-    for (index, (communicator, calls, _)) in groups.iter().enumerate() {
+    for (index, (communicator, calls, streams)) in groups.iter().enumerate() {
         let core = &communicator.core;
         if groups[..index].iter().any(|earlier| Arc::ptr_eq(&earlier.0.core, core)) {
             refuse!(InvalidUsage, "a communicator is listed twice; put all of its calls in one group");
         }
-        core.engine()?.gather(core, calls)?;
+        core.engine()?.gather(core, calls, StreamHandle::unwrap_all(streams))?;
     }
     let on_host = |group: &&(&Communicator, _, _)| group.0.device() == Device::Host;
     let on_gpus = groups.iter().filter(|group| !on_host(group));
@@ -101,7 +103,7 @@ pub unsafe fn submit_all(groups: &[(&Communicator, &[Call], &[StreamHandle])]) -
 impl Engine {
     /// Checks a group into the lists.
     #[inline(never)]
-    fn gather(&mut self, core: &Core, calls: &[Call]) -> Result<()> {
+    fn gather(&mut self, core: &Core, calls: &[Call], streams: &[Stream]) -> Result<()> {
         self.calls.clear();
         self.transfers.clear();
         for call in calls {
@@ -109,7 +111,7 @@ impl Engine {
                 self.calls.push(*checked);
                 continue;
             }
-            match (Checker { core, call }).check()? {
+            match (Checker { core, call, streams: Some(streams) }).check()? {
                 Checked::Collective(checked) => {
                     self.check_plan(&checked)?;
                     self.recent.insert(call, &checked);

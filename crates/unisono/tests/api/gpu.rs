@@ -7,6 +7,7 @@ use unisono::{
     Buffer, Collective, Collectives, Communicator, DType, Device, ErrorKind, InPlace, Op, Operator, Result,
     Stream,
 };
+use unisono_gpu::driver::{Gpu, Reservation};
 use unisono_testkit::Double;
 
 use crate::allocation::check_repeated_calls;
@@ -380,6 +381,35 @@ fn a_rank_that_has_failed_gives_its_peers_no_more_data() -> Result<()> {
     graph.launch(stream)?;
     assert_fails(stream.synchronize(), InvalidUsage, "200 bytes");
     assert_eq!(values.to_vec()?, [1; 100]);
+    Ok(())
+}
+
+/// So is memory that `cudaMallocAsync` gives during a capture.
+#[test]
+fn only_a_graph_takes_memory_that_is_not_backed_yet() -> Result<()> {
+    if !Double::new().rerun() {
+        return Ok(());
+    }
+    let (ranks, gpu) = (Communicator::all_with(&[Cuda(0)], &config())?, Gpu::open(0)?);
+    let (stream, page) = (Stream::new(Cuda(0))?, gpu.page_bytes()?);
+    let (mut later, ordinary) = (Reservation::new(&gpu, page)?, [0u32; 100]);
+    let (input, output) = (Buffer::from_slice(Cuda(0), &[7u32; 100])?, Buffer::<u32>::zeroed(Cuda(0), 100)?);
+    let copy = |from: u64, to: u64| {
+        let call = Call::collective(Collective::AllGather, from as *const u8, to as *mut u8, 100, DType::U32);
+        // SAFETY: the memory of the calls that are accepted outlives the graph's run.
+        raw::check(&ranks[0], &call)
+            .and_then(|()| unsafe { raw::submit(&ranks[0], &[call], &[stream.raw()]) })
+    };
+    assert_fails(copy(input.address(), later.address()), InvalidArgument, "can reach");
+    let graph = stream.capture(|| {
+        assert_fails(copy(ordinary.as_ptr() as u64, output.address()), InvalidArgument, "can reach");
+        copy(input.address(), later.address())?;
+        copy(later.address(), output.address())
+    })?;
+    later.create(0, page)?;
+    graph.launch(&stream)?;
+    stream.synchronize()?;
+    assert_eq!(output.to_vec()?, [7; 100]);
     Ok(())
 }
 
