@@ -70,7 +70,7 @@ CUresult cuMemHostAlloc(void** pointer, size_t bytes, unsigned flags) {
     current_device();
     require_safe_during_captures();
     std::shared_ptr<Physical> physical = anonymous_physical(bytes);
-    memset(physical->host, kJunk, bytes);
+    fill_with_junk(*physical, bytes);
     uint64_t start = reinterpret_cast<uint64_t>(physical->host);
     regions[start] = {Region::kPinned, start,          bytes,
                       physical,        physical->host, users_of(flags & CU_MEMHOSTALLOC_PORTABLE)};

@@ -72,6 +72,10 @@ Physical::~Physical() {
   if (device) device->used_bytes -= bytes;
 }
 
+void fill_with_junk(const Physical& physical, size_t bytes) {
+  if (setting("SIMULATED_JUNK", 1)) memset(physical.host, kJunk, bytes);
+}
+
 std::shared_ptr<Physical> allocate_physical(Device& device, size_t bytes) {
   require(bytes > 0, CUDA_ERROR_INVALID_VALUE, "the size is 0");
   require(bytes <= memory_bytes() && device.used_bytes + bytes <= memory_bytes(), CUDA_ERROR_OUT_OF_MEMORY);
@@ -82,7 +86,7 @@ std::shared_ptr<Physical> allocate_physical(Device& device, size_t bytes) {
           "the host is out of descriptors");
   std::shared_ptr<Physical> physical = map_physical(device, descriptor);
   Unlocked unlocked;
-  memset(physical->host, kJunk, bytes);
+  fill_with_junk(*physical, bytes);
   return physical;
 }
 

@@ -27,6 +27,9 @@ struct Physical {
   ~Physical();
 };
 
+// With SIMULATED_JUNK=0 the pages stay untouched, which spares a large job gigabytes.
+void fill_with_junk(const Physical& physical, size_t bytes);
+
 // Fresh device memory, which holds junk.
 std::shared_ptr<Physical> allocate_physical(Device& device, size_t bytes);
 

@@ -99,13 +99,18 @@ class Backoff {
   void reset() { turns_ = 0; }
 
   void wait() {
-    constexpr long kYields = 2, kStepNanoseconds = 20'000, kMostSteps = 50;
+    constexpr long kYields = 2, kStepNanoseconds = 20'000, kMostSteps = 50, kFewSleepers = 8;
     if (++turns_ <= kYields) {
       sched_yield();
       return;
     }
-    timespec pause = {0, std::min(turns_ - kYields, kMostSteps) * kStepNanoseconds};
+    // Many sleepers wake more seldom, or they would leave no time to the thread that they all wait for.
+    static std::atomic<long> sleepers;
+    const long crowd = sleepers.fetch_add(1, std::memory_order_relaxed) / kFewSleepers;
+    timespec pause = {
+        0, std::min(turns_ - kYields, kMostSteps) * kStepNanoseconds * (1 + std::min(crowd, 100L))};
     nanosleep(&pause, nullptr);
+    sleepers.fetch_sub(1, std::memory_order_relaxed);
   }
 
  private:

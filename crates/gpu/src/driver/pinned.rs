@@ -40,6 +40,14 @@ pub struct PinnedMemory {
 impl PinnedMemory {
     /// Takes a block from the process's pool, or adds one to it.
     pub fn allocate(gpu: &Gpu, bytes: usize) -> Result<Self> {
+        let memory = Self::allocate_as_it_is(gpu, bytes)?;
+        // SAFETY: the block is ours alone, and holds at least `bytes`.
+        unsafe { memory.host().write_bytes(0, bytes) };
+        Ok(memory)
+    }
+
+    /// The same without the zeros, for staging that is written before it is read.
+    pub(crate) fn allocate_as_it_is(gpu: &Gpu, bytes: usize) -> Result<Self> {
         let capacity = (bytes.max(SMALLEST_BLOCK).checked_next_power_of_two())
             .ok_or_else(|| device_error(format!("out of memory: cannot pin {bytes} bytes")))?;
         let reused = {
@@ -47,8 +55,6 @@ impl PinnedMemory {
             spare.iter().position(|block| block.capacity == capacity).map(|index| spare.swap_remove(index))
         };
         let block = reused.map_or_else(|| Self::new_block(gpu, capacity), Ok)?;
-        // SAFETY: the block is ours alone, and holds at least `bytes`.
-        unsafe { (block.host as *mut u8).write_bytes(0, bytes) };
         Ok(Self { block, bytes })
     }
 

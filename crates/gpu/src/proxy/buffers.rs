@@ -48,7 +48,7 @@ impl Payload {
     }
 
     fn on_host(gpu: &Gpu, links: &mut [Box<dyn Link>], bytes: usize) -> Result<(Self, Vec<Region>)> {
-        let memory = PinnedMemory::allocate(gpu, bytes)?;
+        let memory = PinnedMemory::allocate_as_it_is(gpu, bytes)?;
         let regions = register(links, memory.host(), bytes, Memory::Host)?;
         Ok((Self::Host(memory), regions))
     }
@@ -83,7 +83,7 @@ impl ProxyBuffers {
         let (payload, regions) = on_card.map_or_else(|| Payload::on_host(gpu, links, bytes), Ok)?;
         Ok(Self {
             control: PinnedMemory::allocate(gpu, PORT_BYTES + channels * size_of::<Doorbell>())?,
-            eager_slots: PinnedMemory::allocate(gpu, (PORTS * EAGER_SLOT_BYTES) as usize)?,
+            eager_slots: PinnedMemory::allocate_as_it_is(gpu, (PORTS * EAGER_SLOT_BYTES) as usize)?,
             payload,
             regions,
             far: placement.ranks[placement.near..].to_vec(),

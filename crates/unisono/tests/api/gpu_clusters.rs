@@ -10,7 +10,7 @@ use unisono::{
     Buffer, Collective, Collectives, Communicator, Config, DType, Device, InPlace, Op, Result, Stream,
     UniqueId,
 };
-use unisono_testkit::{Double, FabricDouble, rerun_output};
+use unisono_testkit::{Double, FabricDouble, rerun, rerun_output};
 
 use crate::allocation::check_repeated_calls;
 use crate::collectives::{check_every_collective, check_groups};
@@ -171,7 +171,7 @@ fn a_repeated_call_allocates_nothing() {
 
 /// Runs `work` on so many ranks, eight to a card, with `together` on each machine.
 fn on_many_ranks(ranks: usize, together: usize, work: impl Fn(Communicator) -> Result<()> + Sync) {
-    if !Double::new().devices(ranks / 8).rerun() {
+    if !rerun(|command| Double::new().devices(ranks / 8).apply(command.env("SIMULATED_JUNK", "0"))) {
         return;
     }
     let (id, work) = (UniqueId::new().unwrap(), &work);

@@ -19,18 +19,27 @@ fn check_calls(communicator: &Communicator, stream: &Stream, members: &[u32]) ->
     let (mut sums, name) = (filled((0..100).map(|index| own * index).collect())?, filled(vec![own])?);
     let parts = filled(members.iter().map(|to| own << 16 | to).collect())?;
     let zeroed = || Buffer::<u32>::zeroed(device, members.len());
-    let (mut names, mut traded, mut sent) = (zeroed()?, zeroed()?, zeroed()?);
-    let (on, ones) = (communicator.on(stream), vec![1; members.len()]);
+    let (mut names, mut traded, on) = (zeroed()?, zeroed()?, communicator.on(stream));
     on.all_reduce(InPlace, &mut sums, Op::Sum)?;
     on.all_gather(&name, &mut names)?;
     on.all_to_all(&parts, &mut traded)?;
-    // In the whole job these are more sends and receives than a launch has ports for.
-    on.all_to_all_v(&parts, &ones, &mut sent, &ones)?;
+    // In the whole job, rank 0 has more sends and receives than a launch has ports for.
+    let peers = if communicator.rank() == 0 { 1..members.len() } else { 0..1 };
+    let mut answers = peers.clone().map(|_| filled(vec![u32::MAX])).collect::<Result<Vec<_>>>()?;
+    on.group(|group| {
+        peers.clone().zip(&mut answers).try_for_each(|(peer, answer)| {
+            group.send(parts.slice(peer..=peer)?, peer)?;
+            group.receive(answer, peer)
+        })
+    })?;
     stream.synchronize()?;
     assert!(sums.to_vec()?.into_iter().eq((0..100).map(|index| total * index)));
     assert_eq!(names.to_vec()?, members);
     let expected = Vec::from_iter(members.iter().map(|from| from << 16 | own));
-    assert_eq!([traded.to_vec()?, sent.to_vec()?], [&expected[..]; 2]);
+    assert_eq!(traded.to_vec()?, expected);
+    for (peer, answer) in peers.zip(answers) {
+        assert_eq!(answer.to_vec()?, [expected[peer]]);
+    }
     Ok(())
 }
 
@@ -59,7 +68,9 @@ fn run_rank(id: &UniqueId, rank: usize, ranks: usize) -> Result<()> {
 #[test]
 fn many_ranks_compute_split_and_all_name_a_killed_one() {
     let ranks: usize = std::env::var("TESTED_GPU_RANKS").map_or(73, |text| text.parse().unwrap());
-    if let Some(ends) = launch(2, |_, command| Double::new().devices(ranks / 8 + 2).apply(command)) {
+    if let Some(ends) =
+        launch(2, |_, command| Double::new().devices(ranks / 8 + 2).apply(command.env("SIMULATED_JUNK", "0")))
+    {
         assert_succeeded(&ends[..1]);
         return assert_eq!(ends[1].status.signal(), Some(libc::SIGKILL), "{:?}", ends[1]);
     }
