@@ -104,7 +104,8 @@ impl Sender {
         data.transfers.extend((!is_inline).then_some(piece));
         waiting.header.offset += piece.bytes as u64;
         if is_last {
-            let is_lent = !is_inline && waiting.registered.is_some();
+            // Earlier pieces may be lent though the last was copied.
+            let is_lent = waiting.registered.is_some();
             let needed = if is_lent { data.done + data.transfers.len() as u64 } else { 0 };
             self.unsent.extend((kind != MESSAGE).then_some((header.word, needed)));
             self.waiting.pop_front();

@@ -245,10 +245,14 @@ fn a_job_whose_programs_outgrow_shared_memory() {
     });
 }
 
+/// The plugin is slower than the kernels, so two chunks are in flight. It cuts each into pieces, of which the last is short.
 #[test]
 fn a_message_of_many_rounds() {
-    const COUNT: u32 = 3_000_001;
-    if !Double::new().rerun() {
+    const COUNT: u32 = 9_000_001;
+    if !rerun(|command| {
+        Double::new().apply(command);
+        unisono_testkit::strict_plugin(command, 12);
+    }) {
         return;
     }
     on_machines("ab", &config().max_blocks(2), |communicator| {
