@@ -72,18 +72,14 @@ impl<T> Served<T> {
         self.shared.is_woken.store(true, Release);
         self.thread.unpark();
     }
-
-    /// Takes the task back, so that the caller can finish it and wait if it must.
-    pub fn withdraw(&mut self) -> Option<T> {
-        // The thread then leaves the lock alone, which it would otherwise win each time.
-        self.shared.is_withdrawn.store(true, Relaxed);
-        lock(&self.shared.task).take()
-    }
 }
 
 impl<T> Drop for Served<T> {
     fn drop(&mut self) {
-        self.withdraw();
+        // The thread then leaves the lock alone, which it would otherwise win each time.
+        self.shared.is_withdrawn.store(true, Relaxed);
+        let task = lock(&self.shared.task).take();
+        drop(task);
     }
 }
 
