@@ -65,10 +65,9 @@ fn on_simulated_gpus() {
     });
 }
 
-/// `TESTED_PES` makes it larger.
 #[test]
 fn gpus_share_rings_among_their_far_peers() {
-    let pes: usize = std::env::var("TESTED_PES").map_or(14, |text| text.parse().unwrap());
+    let pes: usize = 14;
     if !Double::new().devices(pes.div_ceil(4)).rerun() {
         return;
     }
@@ -76,12 +75,13 @@ fn gpus_share_rings_among_their_far_peers() {
     each_pe(pes, |pe| {
         let options = Options::new().config(config().host((pe / 4).to_string()));
         let heap = Heap::join(&id, pe, pes, Device::Cuda(pe / 4), &options).unwrap();
-        let (context, words) = (heap.context(), heap.allocate::<u64>(14).unwrap());
-        let peer = |distance: usize| (pe + distance * (pes / 14)) % pes;
-        (0..14).for_each(|at| context.put(words.at(at), &[peer(at) as u64 + 1], peer(at)).unwrap());
+        let (context, words) = (heap.context(), heap.allocate::<u64>(pes).unwrap());
+        let peer = |distance: usize| (pe + distance) % pes;
+        (0..pes).for_each(|at| context.put(words.at(at), &[peer(at) as u64 + 1], peer(at)).unwrap());
         heap.world().barrier().unwrap();
-        assert_eq!(words.to_vec().unwrap(), [pe as u64 + 1; 14]);
-        (0..14).for_each(|at| assert_eq!(context.fetch(words.at(0), peer(at)).unwrap(), peer(at) as u64 + 1));
+        assert_eq!(words.to_vec().unwrap(), vec![pe as u64 + 1; pes]);
+        (0..pes)
+            .for_each(|at| assert_eq!(context.fetch(words.at(0), peer(at)).unwrap(), peer(at) as u64 + 1));
         heap.world().barrier().unwrap();
     });
 }
