@@ -12,6 +12,10 @@ use crate::{
 /// A kernel's word to its proxy and the answer, in microseconds.
 const PROXY_ROUND_TRIP: f64 = 3.0;
 
+/// Each channel has its own grants, headers and writes, which the proxy sends in turn. So one is worth having only for
+/// work that takes as long as this many messages. Over loopback TCP a further channel cost a call about 20 µs.
+const CHANNEL_MESSAGES: f64 = 8.0;
+
 /// The bytes in a microsecond where sysfs does not say: NCCL's figure for 16 lanes of PCIe 3.
 pub const PCIE_RATE: f64 = 12e3;
 
@@ -71,6 +75,9 @@ pub fn machine(network: Option<&str>, placement: &Placement, arena: &Arena, link
     let growing = |alone: f64, each: f64| alone + each * f64::from(ranks);
     let wait = |alone, each| growing(alone, each) + meeting;
     let teams = f64::from(placement.teams_on_a_channel());
+    let channel_rate = 20e3 * teams;
+    let worth_messages =
+        if placement.far == 0 { 0.0 } else { CHANNEL_MESSAGES * network.message * channel_rate };
     let costs = Costs {
         start: [0.5, 3.5, 0.5].map(|alone| growing(alone, 0.8)),
         long_start: growing(5.5, 0.25),
@@ -87,9 +94,9 @@ pub fn machine(network: Option<&str>, placement: &Placement, arena: &Arena, link
         // On one GPU, ranks that read the same bytes find them in its cache.
         peer_load: if distance == 1.0 && links.link.is_none() { 0.25 } else { distance },
         peer_store: distance * 0.9,
-        channel_rate: 20e3 * teams,
+        channel_rate,
         rank_rate: 3.3e6 / f64::from(placement.ranks_per_gpu),
-        channel_traffic: [32.0, 64.0, 32.0].map(|kibibytes| kibibytes * 1024.0 * teams),
+        channel_traffic: [32.0, 64.0, 32.0].map(|kibibytes| worth_messages.max(kibibytes * 1024.0 * teams)),
         link: links.link,
         network: Network { latency: network.latency + PROXY_ROUND_TRIP, ..network },
     };
