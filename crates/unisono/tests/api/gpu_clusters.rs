@@ -109,16 +109,25 @@ fn a_machine_keeps_direct_access_and_lines() {
     on_machines("aaaabbbb", &config(), |communicator| {
         let (device, factor) = (communicator.device(), 1 + communicator.rank() as u32);
         let (stream, count) = (Stream::new(device)?, 300_000);
-        let values = Buffer::from_slice(device, &Vec::from_iter((0..count).map(|index| index * factor)))?;
-        let _window = communicator.register(&values)?;
-        let (input, output) = (values.address() as *const u8, values.address() as *mut u8);
-        let call = Call::collective(Collective::AllReduce, input, output, count as usize, DType::U32);
-        let plan = raw::plan_of(&communicator, &call)?.to_string();
-        assert!(plan.starts_with("two-level") && plan.ends_with("/write"), "{plan}");
-        // SAFETY: the buffer and the stream are kept until the stream has drained.
-        unsafe { raw::submit(&communicator, &[call], &[stream.raw()]) }?;
-        stream.synchronize()?;
-        assert!(values.to_vec()?.into_iter().eq((0..count).map(|index| 36 * index)));
+        let filled = || Buffer::from_slice(device, &Vec::from_iter((0..count).map(|index| index * factor)));
+        let sum = |values: &Buffer<u32>, is_in_reach: bool| -> Result<()> {
+            let (input, output) = (values.address() as *const u8, values.address() as *mut u8);
+            let call = Call::collective(Collective::AllReduce, input, output, count as usize, DType::U32);
+            let plan = raw::plan_of(&communicator, &call)?.to_string();
+            assert!(plan.starts_with("two-level") && plan.ends_with("/write") == is_in_reach, "{plan}");
+            // SAFETY: the buffer and the stream are kept until the stream has drained.
+            unsafe { raw::submit(&communicator, &[call], &[stream.raw()]) }?;
+            stream.synchronize()?;
+            assert!(values.to_vec()?.into_iter().eq((0..count).map(|index| 36 * index)));
+            Ok(())
+        };
+        let (in_window, own) = (filled()?, filled()?);
+        let _window = communicator.register(&in_window)?;
+        sum(&in_window, true)?;
+        // The first machine must stage this one, while the second does not.
+        let register = || raw::Registration::new(&communicator, own.address() as *const u8, 4 * own.len());
+        let registration = (communicator.rank() != 1).then(register).transpose()?;
+        sum(&own, registration.is_some())?;
         check_plan(&communicator, Collective::ReduceScatter, "one-shot/ll128/push")
     });
 }
