@@ -78,6 +78,8 @@ Frontier replay(const std::shared_ptr<Graph>& graph, const Frontier& start) {
 CUresult edit_edges(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to, size_t count, bool adds) {
   return entry([&] {
     std::vector<Step>& steps = graphs.at(graph)->steps;
+    require(adds || !setting("SIMULATED_GRAPH_MEMORY", 0), CUDA_ERROR_NOT_SUPPORTED,
+            "a graph that allocates memory keeps its edges");
     for (size_t i = 0; i < count; i++) {
       const size_t earlier = reinterpret_cast<size_t>(from[i]) - 1,
                    later = reinterpret_cast<size_t>(to[i]) - 1;

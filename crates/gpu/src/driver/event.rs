@@ -56,19 +56,23 @@ impl Event {
     ) -> Result<RecordNode> {
         let (api, graph, _entered) = (self.gpu.api(), capture.graph, self.gpu.enter_relaxed()?);
         let ((_, after), mut node) = (self.gpu.capture_point(stream)?, Handle::default());
+        let mut known = Vec::new();
         // SAFETY: the capture is in progress, so its graph and nodes are alive, and it may be edited so long as no
         // node is removed.
         unsafe {
             if let Some(earlier) = earlier {
-                node = earlier.node;
-                earlier
-                    .after
-                    .iter()
-                    .try_for_each(|from| call!(api, cuGraphRemoveDependencies(graph, from, &node, 1)))?;
+                (node, known) = (earlier.node, earlier.after);
+                // A graph that allocates memory refuses to lose an edge. Those that stay only repeat what the new ones say.
+                for from in known.iter().filter(|from| !after.contains(from)) {
+                    (api.cuGraphRemoveDependencies)(graph, from, &node, 1);
+                }
             } else {
                 call!(api, cuGraphAddEventRecordNode(&mut node, graph, null(), 0, self.handle))?;
             }
-            after.iter().try_for_each(|from| call!(api, cuGraphAddDependencies(graph, from, &node, 1)))?;
+            after
+                .iter()
+                .filter(|from| !known.contains(from))
+                .try_for_each(|from| call!(api, cuGraphAddDependencies(graph, from, &node, 1)))?;
             Ok(RecordNode { node, after })
         }
     }

@@ -387,7 +387,7 @@ fn a_rank_that_has_failed_gives_its_peers_no_more_data() -> Result<()> {
 /// So is memory that `cudaMallocAsync` gives during a capture.
 #[test]
 fn only_a_graph_takes_memory_that_is_not_backed_yet() -> Result<()> {
-    if !Double::new().rerun() {
+    if !unisono_testkit::rerun(|command| Double::new().apply(command.env("SIMULATED_GRAPH_MEMORY", "1"))) {
         return Ok(());
     }
     let (ranks, gpu) = (Communicator::all_with(&[Cuda(0)], &config())?, Gpu::open(0)?);
