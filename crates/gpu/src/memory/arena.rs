@@ -9,6 +9,9 @@ use crate::{
 
 const KIB: u32 = 1 << 10;
 const MIB: u32 = 1 << 20;
+/// What a round of all of a GPU's channels stages in host memory. After a few short rounds the channels are out of step, so
+/// that some store while others load, and both ways of the link are busy.
+const ROUND_OVER_PCIE: u32 = 2 * MIB;
 
 /// Offsets and sizes in bytes. The ring of headers comes first.
 pub struct Arena {
@@ -40,6 +43,8 @@ pub struct Arena {
     /// The size of the rank's own [`State`], with its ports' and its pipes'.
     pub state_bytes: usize,
     channels: u32,
+    /// How much of an area without flags a round uses, if all arenas lie in host memory.
+    host_area_bytes: u32,
 }
 
 impl Arena {
@@ -57,6 +62,8 @@ impl Arena {
             (false, _) => area(16 * MIB, MIB),
         };
         let area_bytes = [plain, if has_flags { area(4 * MIB, 128 * KIB) } else { 0 }];
+        let on_link = (ROUND_OVER_PCIE / channels / placement.ranks_per_gpu).next_multiple_of(4 * KIB);
+        let host_area_bytes = if spins && is_one_machine { on_link.clamp(least, plain) } else { plain };
         let ring_bytes = if has_flags && is_one_machine && ranks <= EXCHANGE_RANKS { 8 * MIB } else { 0 };
 
         let teams = placement.blocks * placement.teams;
@@ -99,6 +106,7 @@ impl Arena {
             bytes: end,
             state_bytes: size_of::<State>() + (PORTS + 2 * near * pipes) as usize * size_of::<PipeState>(),
             channels,
+            host_area_bytes,
         }
     }
 
@@ -108,7 +116,7 @@ impl Arena {
     }
 
     /// Each protocol's staging, as planners see it. LL128 needs links on which a line arrives whole.
-    pub fn areas(&self, whole_lines: bool) -> [Option<Area>; 3] {
+    pub fn areas(&self, whole_lines: bool, on_host: bool) -> [Option<Area>; 3] {
         let area = |bytes: u32, payload, frame| {
             (bytes > 0).then_some(Area { bytes: bytes.into(), depth: 2, payload, frame })
         };
@@ -116,7 +124,7 @@ impl Arena {
             // The ring is not divided among channels, so their rounding must not make a call look too long for it.
             area(self.ring_bytes_in_a_launch().div_ceil(self.channels).next_multiple_of(4 * KIB), 8, 16),
             area(self.area_bytes[1], 112, 128).filter(|_| whole_lines),
-            area(self.area_bytes[0], 16, 16),
+            area(if on_host { self.host_area_bytes } else { self.area_bytes[0] }, 16, 16),
         ]
     }
 }

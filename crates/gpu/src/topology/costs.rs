@@ -111,7 +111,8 @@ pub fn machine(network: Option<&str>, placement: &Placement, arena: &Arena, link
         routes: if direct { Route::ALL.to_vec() } else { vec![Route::Push, Route::Pull] },
         fetched_bytes: 0..0,
         polls_peers: false,
-        areas: arena.areas(links.whole_lines),
+        areas: arena
+            .areas(links.whole_lines, links.link.map_or(!links.direct, |link| link.kind == LinkKind::Host)),
         least_channels: placement.least_channels,
         most_channels: placement.channels,
         costs,
