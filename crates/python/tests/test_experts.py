@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import unisono
-from ranks import DEVICE, die, on_cpu, on_gpu, with_ranks
+from ranks import DEVICE, die, on_gpu, with_ranks
 from unisono import deep_ep
 
 EXPERTS, TOP_K, HIDDEN, MOST = 24, 4, 512, 21
@@ -264,6 +264,7 @@ def test_a_bad_argument_is_named_and_changes_nothing(buffer):
             "out must be contiguous",
             lambda: combine(rows, choices, weights, handle, out=x.T.contiguous().T),
         ),
+        (ValueError, "out overlaps x", lambda: combine(rows, choices, weights, handle, out=rows[1])),
         (ValueError, "handle must be", lambda: buffer.combine(x, handle)),
         (TypeError, "is_token_in_rank", lambda: buffer.dispatch(x)),
     ]:
@@ -307,7 +308,6 @@ def test_more_rows_than_there_is_room_for(buffer):
             buffer.dispatch(x, None, by_rank, None, mask, by_expert, num_worst_tokens=9)
 
 
-@on_cpu
 @buffers(3, killed=[2])
 def test_a_rank_that_dies_is_named(buffer):
     if buffer.rank == 2:

@@ -384,6 +384,8 @@ class Buffer:
         )
         if not is_plain(out):
             raise ValueError("out must be contiguous, and start at a multiple of 16 bytes")
+        if max(out.data_ptr(), x.data_ptr()) < min(out.data_ptr() + out.nbytes, x.data_ptr() + x.nbytes):
+            raise ValueError("out overlaps x, whose rows are still being sent while it is written")
         fields = routes.fields | addresses(input=x, output=out, choices=topk_idx, weights=topk_weights)
         fields.update(top_k=handle.top_k, hidden=handle.hidden, dtype="bfloat16")
         return out, *self._start(call, [("combine", fields)], async_finish, return_recv_hook, lambda: None)
@@ -397,18 +399,22 @@ class Buffer:
             self._next_input = call.empty(shape, torch.bfloat16)
         return self._next_input
 
-    def _submit(self, *calls: tuple[str, Fields], only_sends: bool = False) -> int:
-        return self._exchange.submit(calls, only_sends, current_stream(self.device))
+    def _submit(self, *calls: tuple[str, Fields]) -> None:
+        self._exchange.submit(calls, False, current_stream(self.device))
 
     def _start(
         self, call: Call, calls: list[tuple[str, Fields]], has_event: bool, has_hook: bool, then: Hook
     ) -> tuple[EventOverlap, Hook | None]:
         """Makes a low-latency call, and `then` when it has received."""
-        ticket = self._submit(*calls, only_sends=bool(has_hook))
+        stream = current_stream(self.device)
+        ticket = self._exchange.submit(calls, bool(has_hook), stream)
 
         def hook() -> None:
             self._exchange.receive(ticket, current_stream(self.device))
             then()
+            if current_stream(self.device) != stream:
+                for tensor in call.tensors:
+                    tensor.record_stream(torch.cuda.current_stream(self.device))
             call.tensors.clear()
 
         if not has_hook:
