@@ -1,6 +1,7 @@
 //! Dispatch and combine, on the host and on simulated GPUs.
 
 mod faults;
+mod raw;
 mod results;
 
 use std::sync::{Condvar, Mutex};
