@@ -65,19 +65,18 @@ struct Round {
     return least(divide_up(tokens, arch::grid_size()), launch.geometry.batch);
   }
 
-  // A row is moved in parts: its pieces, and then whatever else concerns it.
-  UNISONO_DEVICE u32 pieces() const { return divide_up(launch.geometry.row_bytes, Piece::kBytes); }
   UNISONO_DEVICE u32 side_bytes() const { return 4 * launch.call.signature.side_words; }
 
-  // Sends a part of the row at `from`, whose side words are at `side`. If the part is a piece, it is loaded.
-  UNISONO_DEVICE void send_part(u32 part, const Piece& piece, u64 from, u64 side, u64 slot, u32 rank) const {
-    const bool is_mapped = shmem::detail::is_mapped(launch.pe, rank);
-    if (part < pieces()) {
-      if (is_mapped) piece.store<false>(shmem::detail::on_peer(launch.pe, slot, rank));
-      return;
+  // Sends a piece of the row at `from`. The first takes the side words along, and as a request the whole row.
+  UNISONO_DEVICE void send_piece(const Piece& piece, bool is_first, u64 from, u64 side, u64 slot,
+                                 u32 rank) const {
+    if (shmem::detail::is_mapped(launch.pe, rank)) {
+      piece.store<false>(shmem::detail::on_peer(launch.pe, slot, rank));
+    } else if (is_first) {
+      put_words(launch.pe, slot, from, launch.geometry.row_bytes, rank);
     }
-    if (!is_mapped) put_words(launch.pe, slot, from, launch.geometry.row_bytes, rank);
-    put_words(launch.pe, slot + launch.geometry.row_bytes, side, side_bytes(), rank);
+    if (is_first && side_bytes() != 0)
+      put_words(launch.pe, slot + launch.geometry.row_bytes, side, side_bytes(), rank);
   }
 
   UNISONO_DEVICE void signal() const {

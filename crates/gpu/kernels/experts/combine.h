@@ -18,12 +18,16 @@ struct Combine {
   static UNISONO_DEVICE void send(const Round& round) {
     const Launch& launch = round.launch;
     const Call& call = launch.call;
-    const u32 parts = round.pieces() + 1, row_bytes = launch.geometry.row_bytes, ranks = round.ranks();
+    const u32 row_bytes = launch.geometry.row_bytes, parts = Piece::count(row_bytes);
+    // This rank's own turn is the last.
+    const u32 ranks = round.ranks() - round.is_direct(round.own()),
+              longest = round.longest_batch(call.most_tokens);
     UNISONO_NO_UNROLL
-    for (u32 item = wave(); item < round.longest_batch(call.most_tokens) * ranks * parts; item += waves()) {
-      const u32 part = item % parts, rank = round.peer(item / parts % ranks), index = item / parts / ranks;
+    for (u32 item = wave(); item < ranks * longest * parts; item += waves()) {
+      const u32 part = item % parts, index = item / parts % longest,
+                rank = round.peer(item / parts / longest);
       const Batch batch = round.batch(arch::load<u64>(call.arrivals + 8 * (1 + rank)));
-      if (index >= batch.count || round.is_direct(rank)) continue;
+      if (index >= batch.count) continue;
       const auto row = [&](u32 column) {
         return arch::load<u64>(rows_of(launch, rank, batch.first + index) + 8 * column);
       };
@@ -33,21 +37,24 @@ struct Combine {
                   side = call.side_input + row(column) * round.side_bytes();
         Piece piece(part, row_bytes);
         if (shmem::detail::is_mapped(launch.pe, rank)) piece.load(from);
-        round.send_part(part, piece, from, side,
-                        slot(round, index, call.signature.by_expert ? column : round.own()), rank);
+        round.send_piece(piece, part == 0, from, side,
+                         slot(round, index, call.signature.by_expert ? column : round.own()), rank);
       });
     }
   }
 
   static UNISONO_DEVICE bool begin(const Round&) { return true; }
 
-  struct Sum {
-    float values[Piece::kVectors][8] = {};
+  // Its sums take twice as many registers again.
+  using Term = PieceOf<8>;
 
-    UNISONO_DEVICE void add(Piece& piece, u64 row, float weight) {
+  struct Sum {
+    float values[Term::kVectors][8] = {};
+
+    UNISONO_DEVICE void add(Term& piece, u64 row, float weight) {
       piece.load(row);
       UNISONO_UNROLL
-      for (u32 i = 0; i < 4 * Piece::kVectors; i++) {
+      for (u32 i = 0; i < 4 * Term::kVectors; i++) {
         float pair[2];
         BFloat16::unpack(piece.words[i / 4][i % 4], pair);
         values[i / 4][i % 4 * 2] += pair[0] * weight;
@@ -55,9 +62,9 @@ struct Combine {
       }
     }
 
-    UNISONO_DEVICE void store(Piece& piece, u64 row) const {
+    UNISONO_DEVICE void store(Term& piece, u64 row) const {
       UNISONO_UNROLL
-      for (u32 i = 0; i < 4 * Piece::kVectors; i++)
+      for (u32 i = 0; i < 4 * Term::kVectors; i++)
         piece.words[i / 4][i % 4] = BFloat16::pack(values[i / 4] + i % 4 * 2);
       piece.store<true>(row);
     }
@@ -68,7 +75,7 @@ struct Combine {
     const Call& call = launch.call;
     const Batch batch = round.batch(call.tokens);
     const u32 row_bytes = launch.geometry.row_bytes, columns = launch.geometry.columns;
-    const u32 words = call.signature.side_words, parts = round.pieces() + (words != 0);
+    const u32 words = call.signature.side_words, parts = Term::count(row_bytes);
     const bool by_expert = call.signature.by_expert;
     UNISONO_NO_UNROLL
     for (u32 item = wave(); item < batch.count * parts; item += waves()) {
@@ -86,29 +93,27 @@ struct Combine {
         return is_wanted &&
                (round.is_direct(rank(column)) ? own_row(column) != kNoRow : rank(column) < round.ranks());
       };
-      if (part < round.pieces()) {
-        Piece piece(part, row_bytes);
-        Sum sum;
-        UNISONO_NO_UNROLL
-        for (u32 i = 0; i < 2; i++)
-          if (call.biases[i] != 0) sum.add(piece, call.biases[i] + offset, 1);
-        for_each_passing(columns, counts, [&](u32 column) {
-          sum.add(piece,
-                  round.is_direct(rank(column)) ? call.input + own_row(column) * row_bytes
-                                                : slot(round, index, column),
-                  by_expert ? arch::load<float>(call.weights + 4 * (u64(token) * columns + column)) : 1);
-        });
-        sum.store(piece, call.output + offset);
-        continue;
-      }
-      float sum = 0;
+      Term piece(part, row_bytes);
+      Sum sum;
+      UNISONO_NO_UNROLL
+      for (u32 i = 0; i < 2; i++)
+        if (call.biases[i] != 0) sum.add(piece, call.biases[i] + offset, 1);
+      for_each_passing(columns, counts, [&](u32 column) {
+        sum.add(piece,
+                round.is_direct(rank(column)) ? call.input + own_row(column) * row_bytes
+                                              : slot(round, index, column),
+                by_expert ? arch::load<float>(call.weights + 4 * (u64(token) * columns + column)) : 1);
+      });
+      sum.store(piece, call.output + offset);
+      if (part != 0 || words == 0) continue;
+      float total = 0;
       for_each_passing(columns, counts, [&](u32 column) {
         const u64 side = round.is_direct(rank(column))
                              ? call.side_input + own_row(column) * round.side_bytes()
                              : slot(round, index, column) + row_bytes;
-        if (lane() < words) sum += arch::load<float>(side + 4 * lane());
+        if (lane() < words) total += arch::load<float>(side + 4 * lane());
       });
-      const u32 bits = sum != sum ? 0x7fffffff : arch::bits_of(sum);
+      const u32 bits = total != total ? 0x7fffffff : arch::bits_of(total);
       if (lane() < words) arch::store<u32>(call.side_output + 4 * (u64(token) * words + lane()), bits);
     }
   }

@@ -60,7 +60,7 @@ struct Dispatch {
     const Launch& launch = round.launch;
     const Call& call = launch.call;
     const Batch batch = round.batch(call.tokens);
-    const u32 parts = round.pieces() + 1, row_bytes = launch.geometry.row_bytes;
+    const u32 row_bytes = launch.geometry.row_bytes, parts = Piece::count(row_bytes);
     send_lists(round, batch);
     UNISONO_NO_UNROLL
     for (u32 item = wave(); item < batch.count * parts; item += waves()) {
@@ -77,7 +77,7 @@ struct Dispatch {
         return goes && !round.is_direct(rank);
       };
       for_each_passing(round.ranks(), goes_there, [&](u32 turn) {
-        round.send_part(part, piece, row, side, slot(round, round.own(), index), round.peer(turn));
+        round.send_piece(piece, part == 0, row, side, slot(round, round.own(), index), round.peer(turn));
       });
     }
   }
@@ -152,12 +152,12 @@ struct Dispatch {
   static UNISONO_DEVICE void receive(const Round& round) {
     const Launch& launch = round.launch;
     const Call& call = launch.call;
-    const u32 parts = round.pieces() + 1, row_bytes = launch.geometry.row_bytes,
+    const u32 row_bytes = launch.geometry.row_bytes, parts = Piece::count(row_bytes),
               depth = launch.geometry.depth;
-    const u32 ranks = round.ranks(), items = round.longest_batch(round.channel.most_tokens) * ranks * parts;
+    const u32 ranks = round.ranks(), longest = round.longest_batch(round.channel.most_tokens);
     UNISONO_NO_UNROLL
-    for (u32 item = wave(); item < items; item += waves()) {
-      const u32 part = item % parts, source = item / parts % ranks, index = item / parts / ranks;
+    for (u32 item = wave(); item < ranks * longest * parts; item += waves()) {
+      const u32 part = item % parts, index = item / parts % longest, source = item / parts / longest;
       const Batch batch = round.batch(round.channel.tokens[source]);
       if (index >= batch.count) continue;
       const u32 token = batch.first + index;
@@ -169,24 +169,22 @@ struct Dispatch {
       const auto row = [&](u64 place) { return u64(bin_of(place)) * call.capacity + in_bin(place); };
       const bool is_direct = round.is_direct(source);
       const u64 from = is_direct ? call.input + u64(token) * row_bytes : slot(round, source, index);
-      if (part < round.pieces()) {
-        if (!arch::wave_any(lane() < depth && is_here(lane()))) continue;
-        Piece piece(part, row_bytes);
-        piece.load(from);
-        for_each_passing(depth, is_here, [&](u32 column) {
-          piece.store<true>(call.output + row(place(column)) * row_bytes);
-        });
-        continue;
-      }
-      if (lane() < depth && records(call)) {
-        const u64 own_row = is_here(lane()) ? row(place(lane())) : kNoRow;
+      const u64 own_row = lane() < depth && is_here(lane()) ? row(place(lane())) : kNoRow;
+      if (part == 0 && lane() < depth && records(call)) {
         arch::store<u64>(rows_of(launch, source, token) + 8 * lane(), own_row);
         if (own_row != kNoRow && call.sources != 0) arch::store<u32>(call.sources + 4 * own_row, token);
       }
+      if (!arch::wave_any(own_row != kNoRow)) continue;
+      Piece piece(part, row_bytes);
+      piece.load(from);
       const u64 side = is_direct ? call.side_input + u64(token) * round.side_bytes() : from + row_bytes;
-      for_each_passing(depth, is_here, [&](u32 column) {
-        receive_rest(round, source, index, side, bin_of(place(column)), in_bin(place(column)));
-      });
+      for_each_passing(
+          depth, [&](u32) { return own_row != kNoRow; },
+          [&](u32 column) {
+            const u64 at = place(column);
+            if (part == 0) receive_rest(round, source, index, side, bin_of(at), in_bin(at));
+            piece.store<true>(call.output + row(at) * row_bytes);
+          });
     }
   }
 

@@ -30,14 +30,21 @@ UNISONO_DEVICE void for_each_passing(u32 count, Test test, Visit visit) {
   }
 }
 
-// A run of a row in a wave's registers. Its loads are all in flight at once.
-struct Piece {
-  static constexpr u32 kVectors = 8, kStep = 16 * arch::kWave, kBytes = kVectors * kStep;
+// One of the equal runs of a row, in a wave's registers. Its loads are all in flight at once.
+template <u32 kMostVectors>
+struct PieceOf {
+  static constexpr u32 kVectors = kMostVectors, kStep = 16 * arch::kWave;
 
   u32 start, end;
   u32 words[kVectors][4] = {};
 
-  UNISONO_DEVICE Piece(u32 number, u32 row_bytes) : start(number * kBytes + 16 * lane()), end(row_bytes) {}
+  static UNISONO_DEVICE u32 count(u32 row_bytes) { return divide_up(row_bytes, kVectors * kStep); }
+
+  UNISONO_DEVICE PieceOf(u32 number, u32 row_bytes) {
+    const u32 bytes = divide_up(row_bytes, count(row_bytes) * kStep) * kStep;
+    start = number * bytes + 16 * lane();
+    end = least(row_bytes, (number + 1) * bytes);
+  }
 
   UNISONO_DEVICE void load(u64 row) {
     UNISONO_UNROLL
@@ -55,6 +62,8 @@ struct Piece {
     }
   }
 };
+
+using Piece = PieceOf<16>;
 
 // Puts a short run of 4-byte words, or any run to a rank that only requests reach.
 UNISONO_DEVICE void put_words(const Pe& pe, u64 to, u64 from, u32 bytes, u32 rank) {
