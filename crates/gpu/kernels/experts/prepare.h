@@ -40,40 +40,40 @@ UNISONO_DEVICE u32 scan(u32 items, u32 columns, Test test, Visit visit) {
   return count;
 }
 
-// The whole grid refuses a choice that is neither an expert nor -1. All that are no expert go to `skip`.
-template <class Skip>
-UNISONO_DEVICE void check_choices(const Launch& launch, Skip skip) {
+// The whole grid refuses a choice that is neither an expert nor -1, and visits each with whether it is an
+// expert.
+template <class Visit>
+UNISONO_DEVICE void check_choices(const Launch& launch, Visit visit) {
   const Call& call = launch.call;
   const u32 experts = call.signature.experts, top_k = call.signature.top_k;
   bool is_wrong = false;
   for (u32 index = shmem::thread_in_grid(); index < call.tokens * top_k; index += shmem::grid_threads()) {
     const i64 choice = choice_at(call, index);
-    if (u64(choice) < experts) continue;
-    skip(index);
-    if (choice != -1) fail(launch, Fault::kNoSuchExpert, index / top_k, choice, experts), is_wrong = true;
+    visit(index, u64(choice) < experts);
+    if (choice >= -1 && choice < i64(experts)) continue;
+    fail(launch, Fault::kNoSuchExpert, index / top_k, choice, experts);
+    is_wrong = true;
   }
   if (arch::wave_any(is_wrong) && lane() == 0) await_verdict(launch.hold);
 }
 
-// A wave for each expert, and one for each rank.
+// A wave for each rank. The experts' counts start as 0.
 UNISONO_DEVICE void lay_out(const Launch& launch) {
   const Call& call = launch.call;
-  const u32 experts = call.signature.experts, top_k = call.signature.top_k, ranks = launch.pe.count;
-  const u32 expert = wave_in_grid(), rank = expert - experts, local = experts / ranks;
-  if (expert < experts) {
-    const auto is_chosen = [&](u32 index, u32) { return choice_at(call, index) == expert; };
-    const u32 count = scan(call.tokens * top_k, 1, is_chosen, [](u32, u32, u32) {});
-    if (lane() == 0) arch::store<u32>(call.expert_counts + 4 * expert, count);
-  } else if (rank < ranks) {
-    const auto is_there = [&](u32 token, u32 column) {
-      return u64(choice_at(call, token * top_k + column)) - rank * local < local;
-    };
-    const u32 count = scan(call.tokens, top_k, is_there, [&](u32 token, u32 passed, u32) {
-      arch::store<u8>(call.mask + u64(token) * ranks + rank, passed != 0);
-    });
-    if (lane() == 0) arch::store<u32>(call.counts + 4 * rank, count);
-  }
-  check_choices(launch, [](u32) {});
+  const u32 top_k = call.signature.top_k, ranks = launch.pe.count;
+  const u32 rank = wave_in_grid(), local = call.signature.experts / ranks;
+  check_choices(launch, [&](u32 index, bool is_expert) {
+    if (is_expert)
+      arch::update_word(shmem::Atomic::kAdd, call.expert_counts + 4 * choice_at(call, index), 1u, 0u);
+  });
+  if (rank >= ranks) return;
+  const auto is_there = [&](u32 token, u32 column) {
+    return u64(choice_at(call, token * top_k + column)) - rank * local < local;
+  };
+  const u32 count = scan(call.tokens, top_k, is_there, [&](u32 token, u32 passed, u32) {
+    arch::store<u8>(call.mask + u64(token) * ranks + rank, passed != 0);
+  });
+  if (lane() == 0) arch::store<u32>(call.counts + 4 * rank, count);
 }
 
 // A token's place: a rank, one of its bins, and how many of this rank's tokens go there before it.
@@ -94,8 +94,8 @@ UNISONO_DEVICE void route(const Launch& launch) {
   const u32 bins = launch.geometry.bins, depth = launch.geometry.depth, ranks = launch.pe.count;
   const u32 bin = wave_in_grid(), rank = bin / bins;
   const bool by_expert = call.signature.by_expert;
-  check_choices(launch, [&](u32 index) {
-    if (by_expert) arch::store<u64>(places_of(launch, 0, 0) + 8ull * index, kNowhere);
+  check_choices(launch, [&](u32 index, bool is_expert) {
+    if (by_expert && !is_expert) arch::store<u64>(places_of(launch, 0, 0) + 8ull * index, kNowhere);
   });
   if (rank >= ranks) return;
   const u64 place = u64(rank) << 48 | u64(bin % bins) << 32;

@@ -144,13 +144,16 @@ impl Kernels {
         // A wave scans the tokens for each bin, and a thread checks a few choices.
         let scan = |bins: u32| prepare((bins * info.wave).max(call.tokens * call.signature.top_k / 4).into());
         let (blocks, threads) = match kind {
-            Kind::Layout => scan(call.signature.experts + ranks),
+            Kind::Layout => scan(ranks),
             Kind::Route => scan(ranks * launch.geometry.bins),
             Kind::Quantize => prepare(u64::from(call.tokens) * u64::from(call.signature.hidden / 8)),
             _ => (call.signature.blocks, (info.max_block / 2).min(THREADS as u32)),
         };
         let kernel = self.kernels[kind as usize].remote(self.is_remote && launch.sends != 0);
         self.ordering.before(&[stream], capture.as_ref())?;
+        if kind == Kind::Layout {
+            self.gpu.fill(stream, call.expert_counts, 0, 4 * call.signature.experts as usize)?;
+        }
         // SAFETY: every kernel takes a `Launch`, and the caller vouches for the memory.
         unsafe { self.gpu.launch(kernel, stream, Launch { blocks, threads, overlap: false }, &launch) }?;
         self.ordering.after(&[stream], capture.as_ref())?;
