@@ -127,6 +127,9 @@ pub trait Link: Send {
     /// Sends a copy of a short message.
     fn send(&mut self, peer: usize, message: &[u8]) -> Result<()>;
 
+    /// While this is set, the link may hold writes and messages back, so that they leave together when it is cleared.
+    fn cork(&mut self, _is_corked: bool) {}
+
     /// Whether all writes and messages will arrive without further polls by this rank.
     fn is_flushed(&self) -> bool;
 

@@ -129,6 +129,10 @@ impl Connections {
     /// Hands the link what can leave.
     pub fn flush(&mut self) -> Result<()> {
         let Self { link, peers, stirred, staging, last_told, .. } = self;
+        if stirred.is_empty() {
+            return Ok(());
+        }
+        link.cork(true);
         for to in &*stirred {
             // SAFETY: the sources are valid until they have been sent.
             unsafe {
@@ -161,6 +165,7 @@ impl Connections {
                 unsafe { link.write(to.peer, &write) }?;
             }
         }
+        link.cork(false);
         Ok(())
     }
 

@@ -41,6 +41,7 @@ pub struct Tcp {
     /// Takes turns with the mailbox's, so that the user is called without the lock.
     events: Events,
     registered: u64,
+    is_corked: bool,
     polls: u32,
     inspected: Instant,
     _service: Arc<Service>,
@@ -73,6 +74,7 @@ impl Tcp {
             records: Arc::default(),
             events: Events::default(),
             registered: 0,
+            is_corked: false,
             polls: 0,
             inspected: Instant::now(),
             _service: service,
@@ -120,7 +122,9 @@ impl Tcp {
         let frame =
             Frame { stripes: stripes as u16, sender: rank as u16, link: *link, number, ..Frame::default() };
         push(connection, Origin { link: self.number, peer, number }, frame);
-        connection.flush(self.number, mailboxes);
+        if !self.is_corked {
+            connection.flush(self.number, mailboxes);
+        }
         if !connection.is_flushed() && !state.busy.contains(endpoint) {
             state.busy.push(*endpoint);
         }
@@ -254,6 +258,13 @@ impl Link for Tcp {
             let frame = Frame { kind: MESSAGE, bytes: message.len() as u64, ..frame };
             connection.streams[0].outbound.push(origin, &frame, message);
         })
+    }
+
+    fn cork(&mut self, is_corked: bool) {
+        self.is_corked = is_corked;
+        if !is_corked {
+            self.endpoint.lock().flush(self.number);
+        }
     }
 
     fn is_flushed(&self) -> bool {

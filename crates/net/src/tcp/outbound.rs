@@ -12,6 +12,9 @@ use super::frame::{Frame, VOID, WHOLE};
 
 /// Up to this, a copy and a plain send are quicker than a gathering one.
 const LONGEST_COPIED: usize = 2048;
+/// One system call takes further frames until it has this many bytes, or has run out of slices.
+const GATHERED_BYTES: usize = 256 << 10;
+const MOST_SLICES: usize = 25;
 static FILLER: [u8; 16 << 10] = [0; 16 << 10];
 
 /// Which of this endpoint's links has queued a frame, for which rank, and under which number.
@@ -45,6 +48,18 @@ pub struct Outbound {
 
 // SAFETY: a source is read only for its link, whose user keeps it valid on any thread.
 unsafe impl Send for Outbound {}
+
+impl Piece {
+    #[inline]
+    fn is_due(&self, link: u32) -> bool {
+        self.origin.link == link || self.borrowed == 0 || self.last == Some(VOID)
+    }
+
+    #[inline]
+    fn length(&self) -> usize {
+        self.own + self.borrowed + self.last.as_slice().len()
+    }
+}
 
 impl Outbound {
     /// Queues a stripe that is made of `head` and then bytes from `source`.
@@ -88,9 +103,7 @@ impl Outbound {
     /// Whether a flush for `link` has something to write.
     #[inline]
     pub fn is_due(&self, link: u32) -> bool {
-        self.pieces
-            .front()
-            .is_some_and(|piece| piece.origin.link == link || piece.borrowed == 0 || piece.last == Some(VOID))
+        self.pieces.front().is_some_and(|piece| piece.is_due(link))
     }
 
     /// Gives up frames. One that has begun is filled up, and its receiver ignores it.
@@ -116,32 +129,22 @@ impl Outbound {
     ) -> Result<bool> {
         let before = self.written;
         while self.is_due(link) {
-            let piece = &mut self.pieces[0];
-            let middle = match piece.last {
-                _ if piece.borrowed == 0 => &[],
-                Some(VOID) => &FILLER[..piece.borrowed.min(FILLER.len())],
-                // SAFETY: the source is this link's, and valid until it has been reported, which comes after this.
-                _ => unsafe { std::slice::from_raw_parts(piece.source, piece.borrowed) },
-            };
-            let last = piece.last.filter(|_| middle.len() == piece.borrowed);
-            let slices = [&self.bytes.make_contiguous()[..piece.own], middle, last.as_slice()];
-            let (offered, count) =
-                (slices.iter().map(|slice| slice.len()).sum(), if piece.last.is_some() { 3 } else { 1 });
-            piece.is_begun = true;
-            let sent = write(&slices.map(IoSlice::new)[..count])?;
+            let (offered, mut sent) = self.offer(link, &mut write)?;
+            let is_full = sent < offered;
             self.written += sent as u64;
-            if sent >= piece.own + piece.borrowed + piece.last.as_slice().len() {
-                self.bytes.drain(..piece.own);
+            // An encrypted stream also counts what it took from an earlier offer, which may have been longer.
+            while let Some(piece) = self.pieces.front_mut().filter(|_| sent > 0) {
+                let own = sent.min(piece.own);
+                self.bytes.drain(..own);
+                let Some(rest) = sent.checked_sub(piece.length()) else {
+                    (piece.own, piece.borrowed) = (piece.own - own, piece.borrowed - (sent - own));
+                    piece.source = piece.source.wrapping_add(sent - own);
+                    break;
+                };
                 has_left(piece.origin);
-                self.pieces.pop_front();
-                continue;
+                (sent, _) = (rest, self.pieces.pop_front());
             }
-            let own = sent.min(piece.own);
-            self.bytes.drain(..own);
-            piece.own -= own;
-            (piece.source, piece.borrowed) =
-                (piece.source.wrapping_add(sent - own), piece.borrowed - (sent - own));
-            if sent < offered {
+            if is_full {
                 break;
             }
         }
@@ -150,5 +153,67 @@ impl Outbound {
             self.bytes.clear();
         }
         Ok(self.written > before)
+    }
+
+    /// Writes the first frames together, and gives how many bytes were offered and how many were taken.
+    #[inline]
+    fn offer(
+        &mut self,
+        link: u32,
+        write: impl FnOnce(&[IoSlice<'_>]) -> Result<usize>,
+    ) -> Result<(usize, usize)> {
+        let (mut slices, mut count, mut offered) = ([IoSlice::new(&[]); MOST_SLICES], 0, 0);
+        // Neighbours' own bytes share a slice, unless a source lies between them.
+        let (mut rest, mut own) = (&*self.bytes.make_contiguous(), 0);
+        for piece in self.pieces.iter_mut().take_while(|piece| piece.is_due(link)) {
+            piece.is_begun = true;
+            (own, offered) = (own + piece.own, offered + piece.own);
+            if let Some(last) = &piece.last {
+                let middle = match *last {
+                    VOID => &FILLER[..piece.borrowed.min(FILLER.len())],
+                    // SAFETY: any bytes are this link's source, valid until it has been reported, which comes after this.
+                    _ => unsafe { std::slice::from_raw_parts(piece.source, piece.borrowed) },
+                };
+                let is_whole = middle.len() == piece.borrowed;
+                let last = if is_whole { std::slice::from_ref(last) } else { &[] };
+                slices[count..][..3].copy_from_slice(&[&rest[..own], middle, last].map(IoSlice::new));
+                (rest, own, count, offered) =
+                    (&rest[own..], 0, count + 3, offered + middle.len() + last.len());
+                if !is_whole || count + 3 >= MOST_SLICES {
+                    break;
+                }
+            }
+            if offered >= GATHERED_BYTES {
+                break;
+            }
+        }
+        slices[count] = IoSlice::new(&rest[..own]);
+        Ok((offered, write(&slices[..count + usize::from(own > 0)])?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frames_that_wait_together_leave_in_one_write_but_for_another_links_source() {
+        let (mut outbound, source) = (Outbound::default(), [7; 2 * LONGEST_COPIED]);
+        for (number, link) in (0..).zip([1, 1, 1, 2]) {
+            let origin = Origin { link, peer: 0, number };
+            outbound.push(origin, &Frame::default(), b"a header");
+            let frame = Frame { bytes: source.len() as u64, ..Frame::default() };
+            // SAFETY: the source stays until the end.
+            unsafe { outbound.push_stripe(origin, &frame, &[], source.as_ptr()) };
+        }
+        for (link, expected) in [(1, &[0, 0, 1, 1, 2, 2, 3][..]), (2, &[3])] {
+            let (mut writes, mut left) = (0, Vec::new());
+            let write = |slices: &[IoSlice<'_>]| {
+                writes += 1;
+                Ok(slices.iter().map(|slice| slice.len()).sum())
+            };
+            outbound.flush(link, write, |origin| left.push(origin.number)).unwrap();
+            assert_eq!((writes, &left[..]), (1, expected));
+        }
     }
 }
