@@ -39,7 +39,7 @@ def layout_of(like: Any) -> Layout:
         return Layout(array.array(like.typecode))
     if hasattr(like, "new_empty"):
         return Layout(like.new_empty(0, device="cpu"), tuple(like.shape[1:]))
-    if hasattr(like, "__array_function__") or hasattr(like, "__array_interface__"):
+    if hasattr(like, "flags"):
         plain = in_c_order(like)
         return Layout(sys.modules["numpy"].empty_like(like, shape=0), plain.shape[1:], plain is not like)
     raise TypeError(f"an output like a {type(like).__name__} cannot be allocated; pass one")
