@@ -98,7 +98,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--limit", type=float, default=120, help="seconds for each test")
     parser.add_argument("--logs", type=Path, default=Path(tempfile.gettempdir(), "upstream"))
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     arguments.logs.mkdir(exist_ok=True)
     os.environ.update(BACKEND=arguments.backend, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     # Otherwise importing the tests starts CUDA, which forked ranks then cannot use.

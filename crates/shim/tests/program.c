@@ -46,12 +46,14 @@ static void map_memory(int gpu) {
   EXPECT(attributes.device == gpu);
 }
 
+// The first and the last GPU are on one card, and so have the same default stream.
 static void all_reduce(int gpus, float** buffers) {
   ncclComm_t comms[8];
-  CUstream streams[8];
+  CUstream streams[8] = {NULL};
   OK(ncclCommInitAll(comms, gpus, NULL) || ncclGroupStart());
   for (int gpu = 0, found; gpu < gpus; gpu++) {
-    OK(cudaSetDevice(gpu) || cuStreamCreate(&streams[gpu], CU_STREAM_NON_BLOCKING));
+    OK(cudaSetDevice(gpu));
+    if (gpu == 1) OK(cuStreamCreate(&streams[gpu], CU_STREAM_NON_BLOCKING));
     OK(cuMemcpyHtoD((CUdeviceptr)buffers[gpu], &(float){gpu + 1}, sizeof(float)));
     OK(ncclAllReduce(buffers[gpu], buffers[gpu], 1, ncclFloat, ncclSum, comms[gpu], streams[gpu]));
     EXPECT(ncclCommCuDevice(comms[gpu], &found) == ncclSuccess && found == gpu);

@@ -242,6 +242,7 @@ impl<'a> Local<'a> {
                 (
                     Executor::Gpu(executor.into()),
                     Some(GpuSide {
+                        gpu: gpu.clone(),
                         monitor,
                         reach: Reach::new(gpu),
                         quarantine,

@@ -6,7 +6,6 @@
 use unisono_gpu::driver::{Event, OwnedStream, Stream};
 
 use super::StreamHandle;
-use crate::device::open_gpu;
 use crate::{Communicator, Result};
 
 /// A rank's way around the streams that it shares.
@@ -23,19 +22,22 @@ impl<'a> Detour<'a> {
     /// Starts one if `own` shares a stream with another rank of its communicator.
     pub fn start(own: Place<'a>, mut all: impl Iterator<Item = Place<'a>>) -> Result<Option<Self>> {
         let (core, shared) = (&own.0.core, own.1);
+        let Some(side) = &core.gpu else { return Ok(None) };
+        // One card may have several numbers.
         let is_in_the_way = |(other, streams): Place| {
-            other.device() == core.device
+            other.core.gpu.as_ref().is_some_and(|other| other.gpu.info().uuid == side.gpu.info().uuid)
                 && other.rank() != core.rank
                 && other.core.session.id() == core.session.id()
                 && or_default(streams).any(|stream| or_default(shared).any(|own| own == stream))
         };
-        let Some(side) = core.gpu.as_ref().filter(|_| all.any(is_in_the_way)) else { return Ok(None) };
-        let gpu = open_gpu(core.device)?.expect("it is on a GPU");
+        if !all.any(is_in_the_way) {
+            return Ok(None);
+        }
         let stream = match side.detour.get() {
             Some(stream) => stream,
-            None => OwnedStream::new(&gpu).map(|stream| side.detour.get_or_init(|| stream))?,
+            None => OwnedStream::new(&side.gpu).map(|stream| side.detour.get_or_init(|| stream))?,
         };
-        let event = Event::new(&gpu)?;
+        let event = Event::new(&side.gpu)?;
         or_default(shared)
             .try_for_each(|from| event.record(from).and_then(|()| event.hold(stream.handle())))?;
         Ok(Some(Self { stream: stream.handle().raw().into(), shared, event }))
