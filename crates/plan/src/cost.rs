@@ -153,8 +153,9 @@ pub struct Costs {
 /// A variant's load on its busiest rank, for each byte of a part.
 #[derive(Clone, Debug)]
 pub(crate) struct Load {
-    /// The root's plan, which stands for all in the fields that ranks share.
-    pub plan: Plan,
+    /// The root's plan, which stands for all in the fields that ranks share. Its phases grow with the job, and are not kept.
+    plan: Plan,
+    pub hops: usize,
     /// Traffic in elements and in partial results.
     traffic: [f64; 2],
     operands: usize,
@@ -176,6 +177,7 @@ impl Load {
         let framing =
             machine.areas[variant.protocol as usize].map(|area| area.frame as f64 / area.payload as f64)?;
         let mut load = Self {
+            hops: plan.phases.len() - 1,
             plan,
             traffic: [0.0; 2],
             operands: 0,
@@ -190,19 +192,14 @@ impl Load {
                 load.include(rank, &plan_of(rank).filter(|plan| machine.can_run(plan))?, &machine.costs);
             }
         } else {
-            let planned = |ranks: Vec<_>| {
-                ranks
-                    .into_iter()
-                    .map(|(rank, weight)| {
-                        Some((rank, weight, plan_of(rank).filter(|plan| machine.can_run(plan))?))
-                    })
-                    .collect()
-            };
-            let plans: Vec<Vec<_>> =
-                crossing::sample(topology, &load.plan).into_iter().map(planned).collect::<Option<_>>()?;
-            plans.iter().flatten().for_each(|(rank, _, plan)| load.include(*rank, plan, &machine.costs));
-            load.crossing = Crossing::new(topology, &plans);
+            let sample = crossing::sample(topology, &load.plan);
+            load.crossing = Crossing::new(topology, &sample, load.hops, |rank| {
+                plan_of(rank)
+                    .filter(|plan| machine.can_run(plan))
+                    .inspect(|plan| load.include(rank, plan, &machine.costs))
+            })?;
         }
+        load.plan.phases = Vec::new();
         Some(load)
     }
 
@@ -262,7 +259,7 @@ impl Load {
         let geometry =
             cut(worthwhile.max(for_one_round).max(machine.least_channels).min(machine.most_channels));
 
-        let (rounds, hops) = (geometry.rounds(), self.plan.phases.len() - 1);
+        let (rounds, hops) = (geometry.rounds(), self.hops);
         let is_short = rounds == 1 && self.is_exchange;
         let (start, hop) = match variant.route {
             Route::Read => (costs.direct_start, costs.read_hop),

@@ -84,16 +84,22 @@ fn sum(parts: impl Iterator<Item = Parts>) -> Parts {
 }
 
 impl Crossing {
-    /// `plans` are those of a [`sample`], each with its rank and its weight.
-    pub fn new(topology: &Topology, plans: &[Vec<(usize, usize, Plan)>]) -> Self {
+    /// From the plans of a [`sample`], which have so many `hops`. It holds one at a time, and is `None` if a rank has none.
+    pub fn new(
+        topology: &Topology,
+        sample: &[Vec<(usize, usize)>],
+        hops: usize,
+        mut plan_of: impl FnMut(usize) -> Option<Plan>,
+    ) -> Option<Self> {
         let mut crossing = Self::default();
-        let mut worst = vec![Tally::default(); plans[0][0].2.phases.len() - 1];
-        for machine in plans {
+        let mut worst = vec![Tally::default(); hops];
+        for machine in sample {
             let (mut tallies, mut reduced) = (vec![Tally::default(); worst.len()], 0);
-            for (rank, weight, plan) in machine {
-                let is_far = |peer| !topology.share_machine(*rank, peer);
+            for &(rank, weight) in machine {
+                let plan = plan_of(rank)?;
+                let is_far = |peer| !topology.share_machine(rank, peer);
                 for (tally, phases) in tallies.iter_mut().zip(plan.phases.windows(2)) {
-                    tally.add(&phases[0], &phases[1], *weight, is_far);
+                    tally.add(&phases[0], &phases[1], weight, is_far);
                     reduced += weight * phases[0].network_reductions.len();
                 }
                 let peers = plan.phases.iter().flat_map(|phase| phase.waits.iter().chain(&phase.signals));
@@ -120,7 +126,7 @@ impl Crossing {
             crossing.in_turn = sum(seen.clone().map(Tally::parts)).map(|parts| parts * scale);
             crossing.messages = seen.map(|tally| tally.messages - 1).sum::<usize>() as f64 * scale;
         }
-        crossing
+        Some(crossing)
     }
 
     /// The bytes that the busiest machine sends or receives, if parts have `stride` bytes.

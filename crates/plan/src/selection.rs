@@ -221,7 +221,7 @@ impl Selector {
                 variant,
                 microseconds,
                 rounds: geometry.rounds(),
-                hops: load.plan.phases.len() - 1,
+                hops: load.hops,
                 remote_peers: load.crossing.peers,
                 network_bytes: load.network_traffic(signature.bytes(), widening(signature)),
                 link_bytes: load.link_traffic(signature.bytes(), widening(signature)),
