@@ -68,7 +68,7 @@ pub struct Placement {
     pub place: usize,
     /// How many are on other machines.
     pub far: usize,
-    /// Whether some processes take turns on a GPU, so that a kernel which spins would hold up its peer.
+    /// Whether streams wait, and not kernels: processes take turns on a GPU, so a kernel that spins holds up its peer.
     pub sliced: bool,
     /// The ranks on the fullest GPU.
     pub ranks_per_gpu: u32,
@@ -149,12 +149,13 @@ impl Placement {
         let take_turns = (0..ranks).any(|rank| {
             in_context(rank) < beside(rank).count() && beside(rank).any(|peer| !devices[peer].under_mps)
         });
-        // Streams wait on memory that all ranks share, so across machines kernels wait even then.
-        let sliced = take_turns && far == 0;
+        // Streams wait on memory that all ranks share, so only on one machine. And they must be in separate contexts,
+        // whose streams CUDA may run in any order that it does not know to be wrong.
+        let sliced = take_turns && far == 0 && (0..ranks).all(|rank| in_context(rank) == 1);
         if take_turns && !sliced && session.rank() == 0 {
-            warn!(
-                "processes take turns on a GPU in a job of several machines, so each wait costs milliseconds; start CUDA MPS"
-            );
+            let why =
+                if far == 0 { "and one has several ranks there" } else { "in a job of several machines" };
+            warn!("processes take turns on a GPU {why}, so each wait costs milliseconds; start CUDA MPS");
         }
         let sharers = |rank| if take_turns { in_context(rank) } else { beside(rank).count() } as u32;
         let share = |rank: usize| devices[rank].multiprocessors / sharers(rank);
