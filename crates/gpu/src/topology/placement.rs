@@ -149,8 +149,8 @@ impl Placement {
         let take_turns = (0..ranks).any(|rank| {
             in_context(rank) < beside(rank).count() && beside(rank).any(|peer| !devices[peer].under_mps)
         });
-        // Streams wait on memory that all ranks share, so only on one machine. And they must be in separate contexts,
-        // whose streams CUDA may run in any order that it does not know to be wrong.
+        // Streams wait on pinned memory that all ranks share, so only on one machine. Unpinning it waits for every stream
+        // of the context, so no peer may be there: it could be waiting for this rank already.
         let sliced = take_turns && far == 0 && (0..ranks).all(|rank| in_context(rank) == 1);
         if take_turns && !sliced && session.rank() == 0 {
             let why =
