@@ -189,6 +189,15 @@ fn processes_that_see_one_gpu_each_keep_nvlink() {
 }
 
 #[test]
+fn a_slow_block_without_room_has_read_its_input_before_that_is_overwritten() {
+    let send = "Unit unit(args, {}, first";
+    let late =
+        format!("for (u32 i = 0; i < 200 * arch::block_index() * !minds_headers; i++) arch::sleep(); {send}");
+    let slow = on(Machine::Nvswitch).plant_in("exchange_2_Few_false.cu", send, &late);
+    run_apart(&slow, "CUDA_VISIBLE_DEVICES", "verify --quick --registered --only busy-neighbours");
+}
+
+#[test]
 fn a_container_that_hides_nvml_or_sysfs_gets_the_cautious_choice() {
     let text =
         run_apart(&on(Machine::Nvswitch).without_nvml(), "UNISONO_LOG=info CUDA_VISIBLE_DEVICES", GLANCE);

@@ -332,7 +332,9 @@ UNISONO_DEVICE void run_exchanges(const Args& args) {
       const Roll early = duties == 0 ? launch.load_roll() : Roll{};
       each_duty([](const Unit& unit) { return unit.receive_headers(); },
                 [&] {
-                  if (arch::thread_index() == 0) roll = launch.await_roll(early).duties();
+                  if (arch::thread_index() != 0) return;
+                  roll = launch.await_roll(early).duties();
+                  if (UNISONO_UNLIKELY(roll != 1)) arch::fence();
                 });
     } else {
       each_duty([](const Unit& unit) { return unit.receive(); }, [] {});

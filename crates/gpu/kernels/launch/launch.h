@@ -75,9 +75,15 @@ class Launch {
     bool is_denied = false;
     if (arch::thread_index() == 0) {
       is_denied = occupied_ + context_.block_room > context_.room;
-      arch::add(context_.state + kState_roll + 8 * is_denied, 1ull << arch::block_index());
+      if (!is_denied) arch::add(context_.state + kState_roll, 1ull << arch::block_index());
     }
-    return !arch::block_any(is_denied);
+    if (!arch::block_any(is_denied)) return true;
+    // Only now has every wave read its input, which the block that stands in may overwrite with the output.
+    if (arch::thread_index() == 0) {
+      arch::fence();
+      arch::add(context_.state + kState_roll + 8, 1ull << arch::block_index());
+    }
+    return false;
   }
 
   // Whether the block may have to do the work of others.
