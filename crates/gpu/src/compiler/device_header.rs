@@ -1,21 +1,16 @@
 //! The device header's text, and the kernel that makes the host's calls with it.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{LazyLock, Mutex};
 
 use unisono_bootstrap::Result;
 
-use crate::compiler::{self, Source};
+use crate::compiler::kernels::{Loaded, once};
+use crate::compiler::{self, Source, embedded};
 use crate::driver::{Gpu, Kernel, Module};
-use crate::one_sided::lock;
-
-macro_rules! embedded {
-    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../include/", $name)))),*] };
-}
 
 /// The name and text of `unisono/shmem.h` and of all that it includes in a kernel that is compiled at run time.
-pub const HEADERS: &[(&str, &str)] = embedded![
+pub const HEADERS: &[(&str, &str)] = &embedded!["../../include/":
     "unisono/shmem.h",
     "unisono/arch.h",
     "unisono/arch/cuda.h",
@@ -59,13 +54,9 @@ pub fn with_host_call_source<T>(work: impl FnOnce(&Source) -> T) -> T {
 
 /// Loads the kernel once for each GPU. That waits for running kernels, so it is done at start-up.
 pub fn host_call_kernel(gpu: &Gpu, cache: Option<&Path>) -> Result<Kernel> {
-    static LOADED: LazyLock<Mutex<HashMap<usize, Kernel>>> = LazyLock::new(Mutex::default);
-    let mut loaded = lock(&LOADED);
-    if let Some(&kernel) = loaded.get(&gpu.ordinal()) {
-        return Ok(kernel);
-    }
-    let image = with_host_call_source(|source| compiler::build(gpu.info().architecture, source, cache))?;
-    let kernel = Module::load(gpu, &image)?.kernel("unisono_host_call")?;
-    loaded.insert(gpu.ordinal(), kernel);
-    Ok(kernel)
+    static LOADED: Loaded<Kernel> = LazyLock::new(Mutex::default);
+    once(&LOADED, gpu, false, || {
+        let image = with_host_call_source(|source| compiler::build(gpu.info().architecture, source, cache))?;
+        Module::load(gpu, &image)?.kernel("unisono_host_call")
+    })
 }

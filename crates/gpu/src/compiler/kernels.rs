@@ -9,17 +9,13 @@ use std::{
 
 use unisono_bootstrap::Result;
 
-use super::Source;
+use super::{Source, embedded};
 use crate::{
     driver::{Architecture, Gpu, Kernel, Module},
     layout::{self, MOST_TEAMS},
 };
 
 const MOST_THREADS: u32 = 512;
-
-macro_rules! embedded {
-    ($directory:literal: $($name:literal),*) => { [$(($name, include_str!(concat!($directory, $name)))),*] };
-}
 
 /// A file, and the macros that it is compiled with.
 #[derive(Clone, Copy)]
@@ -125,10 +121,10 @@ pub struct Kernels {
     exchanges: Vec<Kernel>,
 }
 
-type Loaded<T> = LazyLock<Mutex<HashMap<(usize, bool), T>>>;
+pub type Loaded<T> = LazyLock<Mutex<HashMap<(usize, bool), T>>>;
 
 /// Makes something once for each GPU, with tracing and without.
-fn once<T: Clone>(
+pub fn once<T: Clone>(
     loaded: &Loaded<T>,
     gpu: &Gpu,
     traces: bool,

@@ -15,6 +15,12 @@ use unisono_bootstrap::Result;
 use crate::driver::{Architecture, Vendor};
 pub use search::in_python_environments;
 
+/// The names and texts of some headers in a directory, for a [`Source`].
+macro_rules! embedded {
+    ($directory:literal: $($name:literal),* $(,)?) => { [$(($name, include_str!(concat!($directory, $name)))),*] };
+}
+pub(crate) use embedded;
+
 /// One translation unit, with everything that it includes.
 #[derive(Clone, Copy, Debug)]
 pub struct Source<'a> {

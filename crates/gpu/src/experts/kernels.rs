@@ -1,6 +1,5 @@
 //! Loads and launches the experts' kernels.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, LazyLock, Mutex};
 
@@ -9,11 +8,12 @@ use unisono_bootstrap::{Error, ErrorKind, Result, Session};
 use super::layout::{self, Kind, MOST_BLOCKS, MOST_EXPERTS, PREPARE_THREADS, Status, THREADS};
 use super::watch::{Wait, Watch};
 use crate::Hold;
-use crate::compiler::{self, Source};
+use crate::compiler::kernels::{Loaded, once};
+use crate::compiler::{self, Source, embedded};
 use crate::driver::{Event, Gpu, Kernel, Launch, Module, PinnedMemory, Stream};
 use crate::launch::Ordering;
 use crate::one_sided::layout::{Backend, Pe};
-use crate::one_sided::{GpuHeap, HEADERS, lock};
+use crate::one_sided::{GpuHeap, HEADERS};
 
 /// What a rank takes unless its communicator or its call names another number.
 const DEFAULT_BLOCKS: u32 = 32;
@@ -22,10 +22,7 @@ const NAMES: [&str; 7] = ["lay_out", "route", "quantize", "count", "dispatch", "
 
 /// Hands `work` all that a compiler needs for the kernels.
 pub fn with_source<T>(work: impl FnOnce(&Source) -> T) -> T {
-    macro_rules! embedded {
-        ($($name:literal),*) => { [$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
-    }
-    let own = embedded!(
+    let own = embedded!("../../kernels/":
         "experts/channel.h",
         "experts/combine.h",
         "experts/dispatch.h",
@@ -43,16 +40,12 @@ pub fn with_source<T>(work: impl FnOnce(&Source) -> T) -> T {
 
 /// Loads them once for each GPU.
 fn load(gpu: &Gpu, cache: Option<&Path>) -> Result<Vec<Kernel>> {
-    static LOADED: LazyLock<Mutex<HashMap<usize, Vec<Kernel>>>> = LazyLock::new(Mutex::default);
-    let mut loaded = lock(&LOADED);
-    if let Some(kernels) = loaded.get(&gpu.ordinal()) {
-        return Ok(kernels.clone());
-    }
-    let module =
-        Module::load(gpu, &with_source(|source| compiler::build(gpu.info().architecture, source, cache))?)?;
-    let kernels =
-        NAMES.iter().map(|name| module.kernel(&format!("unisono_{name}"))).collect::<Result<_>>()?;
-    Ok(loaded.entry(gpu.ordinal()).or_insert(kernels).clone())
+    static LOADED: Loaded<Vec<Kernel>> = LazyLock::new(Mutex::default);
+    once(&LOADED, gpu, false, || {
+        let image = with_source(|source| compiler::build(gpu.info().architecture, source, cache))?;
+        let module = Module::load(gpu, &image)?;
+        NAMES.iter().map(|name| module.kernel(&format!("unisono_{name}"))).collect()
+    })
 }
 
 /// One rank's use of the kernels. Dropping it waits for its launches.
