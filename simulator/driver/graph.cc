@@ -151,6 +151,7 @@ CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream_handle) {
       require(!step.event || !step.event->was_destroyed, CUDA_ERROR_INVALID_HANDLE,
               "the graph uses a destroyed event");
     }
+    stream->take_queue();
     // An executable never runs alongside itself.
     merge(stream->frontier, executable->latest_replay);
     executable->latest_replay = stream->frontier = replay(executable->graph, stream->frontier);

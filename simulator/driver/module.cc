@@ -170,6 +170,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void*
     const auto rows = [](uint32_t threads) { return (threads + 127) / 128; };
     const bool fills =
         2 * rows(config->blockDimX) > rows(std::clamp(kernel.most_threads, kMostThreads / 2, kMostThreads));
+    stream->take_queue();
     stream->submit({stream->device, config->gridDimX,
                     [launch = std::move(launch)](uint32_t block) { run_block(launch, block); },
                     fills ? 2u : 1u});

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <thread>
+#include <utility>
 
 #include "capture.h"
 
@@ -78,6 +79,22 @@ void wait_for_uncaptured(Stream& stream, const Event& event) {
 
 }  // namespace
 
+void Stream::take_queue() {
+  static auto& taking = immortal<std::vector<Stream*>>();
+  const std::chrono::milliseconds moment(setting("SIMULATED_QUEUE_RACE", 0));
+  if (moment.count() == 0 || captured.capture || std::exchange(has_queue, true)) return;
+  const std::vector<Stream*> rivals = taking;
+  taking.push_back(this);
+  {
+    Unlocked unlocked;
+    std::this_thread::sleep_for(moment);
+  }
+  std::erase(taking, this);
+  for (const Stream* rival : all_streams()) {
+    if (std::ranges::count(rivals, rival)) merge(frontier, rival->frontier);
+  }
+}
+
 void Stream::submit(Task task) {
   auto shared = std::make_shared<const Task>(std::move(task));
   if (captured.capture) return add_step(captured, {Step::kTask, shared, nullptr});
@@ -133,6 +150,10 @@ CUresult cuStreamDestroy(CUstream handle) {
     }
     streams.remove(handle);
   });
+}
+
+CUresult cuStreamGetId(CUstream handle, unsigned long long* id) {
+  return entry([&] { *id = find_stream(handle)->id; });
 }
 
 CUresult cuStreamSynchronize(CUstream handle) {

@@ -18,6 +18,13 @@ struct Stream {
   enum Kind { kLegacy, kBlocking, kNonBlocking } kind;
   Frontier frontier;
   CapturePoint captured;
+  uint64_t id = ++made;
+  bool has_queue = false;
+  static inline uint64_t made;
+
+  // Comes before a launch. Threads whose streams get their hardware queues at the same moment get the same
+  // one. SIMULATED_QUEUE_RACE is the length of that moment, in milliseconds.
+  void take_queue();
 
   // Queues the task, or adds it to the graph during a capture.
   void submit(Task task);

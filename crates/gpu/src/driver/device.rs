@@ -7,6 +7,7 @@ use std::sync::Mutex;
 
 use unisono_bootstrap::{Result, lock};
 
+use super::queues::Queues;
 use super::table::{self, Api, Handle, call};
 use super::vendor::{Driver, Own, by_vendor};
 use super::{Architecture, Vendor, cuda, device_error};
@@ -55,6 +56,7 @@ struct Opened {
     /// Null on HIP, which has no contexts.
     context: Handle,
     info: Info,
+    queues: Queues,
 }
 
 /// A GPU and its primary context, which stays alive until the process ends.
@@ -93,7 +95,8 @@ impl Vendor {
         self.claim()?;
         // Creating a context is slow, so it happens outside the lock. Threads that race get the same one.
         let context = by_vendor!(driver, start_using(device))?;
-        let keep = || Gpu(Box::leak(Box::new(Opened { driver, ordinal, device, context, info })));
+        let queues = Queues::default();
+        let keep = || Gpu(Box::leak(Box::new(Opened { driver, ordinal, device, context, info, queues })));
         Ok(opened().entry(ordinal).or_insert_with(keep).clone())
     }
 }
@@ -227,6 +230,11 @@ impl Gpu {
     #[inline]
     pub(super) fn context(&self) -> Handle {
         self.0.context
+    }
+
+    #[inline]
+    pub(super) fn queues(&self) -> &'static Queues {
+        &self.0.queues
     }
 }
 

@@ -4,6 +4,7 @@ use std::ptr::null;
 
 use unisono_bootstrap::Result;
 
+use super::queues::Work;
 use super::table::{self, Handle, call};
 use super::vendor::by_vendor;
 use super::{Capture, Gpu, Stream};
@@ -35,7 +36,7 @@ impl Event {
     /// Marks everything that the stream holds now.
     #[inline]
     pub fn record(&self, stream: Stream) -> Result<()> {
-        let _entered = self.gpu.enter()?;
+        let (_entered, _turn) = (self.gpu.enter()?, self.gpu.turn(stream, Work::Other)?);
         // SAFETY: both handles are alive.
         unsafe { call!(self.gpu.api(), cuEventRecord(self.handle, stream.0)) }
     }
@@ -79,7 +80,7 @@ impl Event {
 
     /// Makes the stream's later work wait for the marked point.
     pub fn hold(&self, stream: Stream) -> Result<()> {
-        let _entered = self.gpu.enter()?;
+        let (_entered, _turn) = (self.gpu.enter()?, self.gpu.turn(stream, Work::Other)?);
         // SAFETY: both handles are alive.
         unsafe { call!(self.gpu.api(), cuStreamWaitEvent(stream.0, self.handle, 0)) }
     }

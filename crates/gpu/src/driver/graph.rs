@@ -8,6 +8,7 @@ use std::thread;
 
 use unisono_bootstrap::Result;
 
+use super::queues::Work;
 use super::table::{self, Handle, call};
 use super::{Gpu, Stream, device_error};
 
@@ -87,6 +88,7 @@ impl Gpu {
             instantiated?;
         }
         let graph = Graph { gpu: self.clone(), executable };
+        let _turn = self.turn(stream, Work::Other)?;
         // SAFETY: both handles are alive.
         unsafe { call!(api, cuGraphUpload(executable, stream.0)) }?;
         Ok(graph)
@@ -134,7 +136,7 @@ impl<T: Send + 'static> Drop for HeldByGraph<T> {
 impl Graph {
     /// Queues one replay.
     pub fn launch(&self, stream: Stream) -> Result<()> {
-        let _entered = self.gpu.enter()?;
+        let (_entered, _turn) = (self.gpu.enter()?, self.gpu.turn(stream, Work::Graph(self.executable))?);
         // SAFETY: both handles are alive.
         unsafe { call!(self.gpu.api(), cuGraphLaunch(self.executable, stream.0)) }
     }

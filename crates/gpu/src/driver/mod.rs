@@ -13,6 +13,7 @@ mod memory;
 mod module;
 mod pieces;
 mod pinned;
+mod queues;
 pub(crate) mod quiet;
 mod reservation;
 mod sharing;

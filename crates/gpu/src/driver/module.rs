@@ -5,6 +5,7 @@ use std::ffi::{CStr, CString, c_void};
 use bytemuck::Pod;
 use unisono_bootstrap::Result;
 
+use super::queues::Work;
 use super::table::{self, Handle, call};
 use super::vendor::by_vendor;
 use super::{Gpu, Stream, device_error};
@@ -108,6 +109,7 @@ impl Gpu {
         args: &A,
     ) -> Result<()> {
         let (_entered, parameter) = (self.enter()?, std::ptr::from_ref(args).cast());
+        let _turn = self.turn(stream, Work::Kernel)?;
         // SAFETY: the caller vouches for the parameter.
         unsafe { by_vendor!(self.driver(), launch(self, kernel, stream, launch, parameter)) }
     }

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use unisono_bootstrap::Result;
 
 use super::Gpu;
+use super::queues::Work;
 use super::table::{self, Handle, call};
 use super::vendor::by_vendor;
 
@@ -117,7 +118,7 @@ impl Gpu {
         if bytes == 0 {
             return Ok(());
         }
-        let _entered = self.enter_relaxed()?;
+        let (_entered, _turn) = (self.enter_relaxed()?, self.turn(stream, Work::Other)?);
         // SAFETY: the stream is alive, and the driver refuses a range that it does not know.
         unsafe { call!(self.api(), cuMemsetD8Async(address, byte, bytes, stream.0)) }
     }
@@ -127,14 +128,14 @@ impl Gpu {
         if bytes == 0 {
             return Ok(());
         }
-        let _entered = self.enter_relaxed()?;
+        let (_entered, _turn) = (self.enter_relaxed()?, self.turn(stream, Work::Other)?);
         // SAFETY: the stream is alive, and the executor keeps both ranges valid, as it does for kernels.
         unsafe { by_vendor!(self.driver(), copy(stream, to, from, bytes)) }
     }
 
     /// Queues operations, which run in order. HIP cannot capture them.
     pub fn memory_operations(&self, stream: Stream, operations: &[MemoryOperation]) -> Result<()> {
-        let _entered = self.enter()?;
+        let (_entered, _turn) = (self.enter()?, self.turn(stream, Work::Other)?);
         by_vendor!(self.driver(), memory_operations(self, stream, operations))
     }
 }

@@ -50,6 +50,9 @@ impl Executor {
             let switch = (policy.wants_multicast() && ranks > 1).then(connect_switch).transpose()?;
             break (placement, arena, links, switch);
         };
+        if placement.ranks_in_context > 1 {
+            gpu.share_queues();
+        }
         let signals = Arc::new(Signals::new(&session, &gpu, &placement)?);
         let residency = Residency::new(&gpu, &placement)?;
         let start_trace =

@@ -15,6 +15,7 @@ mod leaks;
 mod long_groups;
 mod norm;
 mod processes;
+mod queues;
 mod registered;
 mod regroup;
 mod residency;

@@ -136,6 +136,7 @@ function_table! {
         cuMemExportToShareableHandle(*mut c_void, u64, u32, u64);
         cuMemImportFromShareableHandle(*mut u64, *mut c_void, u32);
 
+        cuStreamGetId(Handle, *mut u64);
         cuStreamBatchMemOp_v2(Handle, u32, *mut BatchedOperation, u32);
         cuMemcpyAsync(u64, u64, usize, Handle);
         cuEventRecordWithFlags(Handle, Handle, u32);
