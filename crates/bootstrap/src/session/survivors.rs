@@ -25,6 +25,8 @@ impl Session {
         abort_flag: &AbortFlag,
         join: impl FnOnce() -> T,
     ) -> T {
+        // A join can end before the first tick. A death is seen at once on a route, but only slowly by a later call.
+        self.watched.call_successors(members);
         let (watched, members, abort_flag) =
             (Arc::clone(&self.watched), members.to_vec(), abort_flag.clone());
         let check = move || {
